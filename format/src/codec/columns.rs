@@ -1,0 +1,131 @@
+//! A payload is a list of columns, each of which says what it is and how long.
+
+use super::{integers, varint};
+use crate::{Arg, ChunkHeader, Fault};
+
+/// A field of an event, and which of that field's columns this is.
+pub type ColumnId = (u8, u8);
+
+const STRINGS_COLUMN: ColumnId = (0, 0);
+/// Runs let a few bytes stand for many values, so the chunk's length cannot bound a count.
+pub const MAX_VALUES: usize = 1 << 21;
+
+#[derive(Clone, Copy)]
+enum ColumnType {
+    Integers = 0,
+    Strings = 1,
+}
+
+pub struct ColumnWriter<'a> {
+    /// What the rows' [`crate::Args`] point into.
+    pub(super) args: &'a [Arg],
+    chunk: Vec<u8>,
+    values: Vec<u64>,
+    data: Vec<u8>,
+}
+
+impl<'a> ColumnWriter<'a> {
+    pub(crate) fn new(args: &'a [Arg]) -> Self {
+        Self { args, chunk: vec![0; ChunkHeader::SIZE], values: Vec::new(), data: Vec::new() }
+    }
+
+    /// A column of zeros is left out: that is what an absent column reads as.
+    pub(crate) fn integers(&mut self, id: ColumnId, values: impl Iterator<Item = u64>) {
+        self.values.clear();
+        self.values.extend(values);
+        if self.values.iter().fold(0, |any, value| any | value) != 0 {
+            let encoding = integers::encode(&mut self.values, &mut self.data);
+            self.column(id, ColumnType::Integers, encoding, self.values.len());
+        }
+    }
+
+    pub(crate) fn strings<'s>(&mut self, strings: impl ExactSizeIterator<Item = &'s [u8]>) {
+        let count = strings.len();
+        if count > 0 {
+            strings.for_each(|string| varint::put_bytes(&mut self.data, string));
+            self.column(STRINGS_COLUMN, ColumnType::Strings, 0, count);
+        }
+    }
+
+    fn column(&mut self, (field, part): ColumnId, holds: ColumnType, encoding: u8, count: usize) {
+        self.chunk.extend([field, part, holds as u8, encoding]);
+        varint::put(&mut self.chunk, count as u64);
+        varint::put_bytes(&mut self.chunk, &self.data);
+        self.data.clear();
+    }
+
+    /// Room for the header, then the payload.
+    pub(crate) fn finish(self) -> Vec<u8> {
+        self.chunk
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Column<'a> {
+    id: ColumnId,
+    holds: u8,
+    encoding: u8,
+    count: usize,
+    data: &'a [u8],
+}
+
+pub struct ColumnReader<'a> {
+    /// Filled by the field that holds the rows' [`crate::Args`].
+    pub(crate) args: Vec<Arg>,
+    columns: Vec<Column<'a>>,
+    values: Vec<u64>,
+}
+
+impl<'a> ColumnReader<'a> {
+    pub(crate) fn new(mut payload: &'a [u8]) -> Result<Self, Fault> {
+        let mut columns: Vec<Column> = Vec::new();
+        while let Some((&[field, part, holds, encoding], rest)) = payload.split_first_chunk() {
+            payload = rest;
+            let count = varint::take(&mut payload)? as usize;
+            let data = varint::take_bytes(&mut payload)?;
+            if count > MAX_VALUES || columns.len() > usize::from(u16::MAX) {
+                return Err(Fault::Malformed("too many values or columns"));
+            }
+            columns.push(Column { id: (field, part), holds, encoding, count, data });
+        }
+        if !payload.is_empty() {
+            return Err(Fault::Malformed("bytes after the last column"));
+        }
+        Ok(Self { args: Vec::new(), columns, values: Vec::new() })
+    }
+
+    fn find(&self, id: ColumnId, holds: ColumnType) -> Result<Option<Column<'a>>, Fault> {
+        match self.columns.iter().find(|column| column.id == id) {
+            Some(column) if column.holds != holds as u8 => Err(Fault::Malformed("a column has the wrong type")),
+            column => Ok(column.copied()),
+        }
+    }
+
+    /// The column's `count` values, or none at all if they are all zero.
+    pub(crate) fn integers(&mut self, id: ColumnId, count: usize) -> Result<&[u64], Fault> {
+        let Some(column) = self.find(id, ColumnType::Integers)? else { return Ok(&[]) };
+        if column.count != count {
+            return Err(Fault::Malformed("a column has the wrong count"));
+        }
+        integers::decode(column.encoding, column.data, count, &mut self.values)?;
+        Ok(&self.values)
+    }
+
+    /// Exactly `count` values, zeros included.
+    pub(crate) fn all_integers(&mut self, id: ColumnId, count: usize) -> Result<Vec<u64>, Fault> {
+        if count > MAX_VALUES {
+            return Err(Fault::Malformed("too many values or columns"));
+        }
+        let mut values = self.integers(id, count)?.to_vec();
+        values.resize(count, 0);
+        Ok(values)
+    }
+
+    pub(crate) fn strings(&self, mut each: impl FnMut(&[u8])) -> Result<(), Fault> {
+        let Some(mut column) = self.find(STRINGS_COLUMN, ColumnType::Strings)? else { return Ok(()) };
+        if column.encoding != 0 {
+            return Err(Fault::UnknownEncoding(column.encoding));
+        }
+        (0..column.count).try_for_each(|_| varint::take_bytes(&mut column.data).map(&mut each))
+    }
+}

@@ -1,0 +1,104 @@
+//! A column of 64-bit integers, as values or differences, one by one or in runs.
+
+use super::varint::{self, unzigzag, zigzag};
+use crate::Fault;
+
+const DELTA: u8 = 1;
+const RUNS: u8 = 2;
+
+/// How many neighbours are looked at to choose an encoding, at each of a few places.
+const SAMPLE: usize = 32;
+const SAMPLE_PLACES: usize = 8;
+
+/// Appends `values` in the encoding that promises to be smallest, and returns it. Spoils `values`.
+pub fn encode(values: &mut [u64], out: &mut Vec<u8>) -> u8 {
+    let encoding = choose(values);
+    if encoding & DELTA != 0 {
+        let mut previous = 0;
+        for value in values.iter_mut() {
+            (*value, previous) = (zigzag(value.wrapping_sub(previous)), *value);
+        }
+    }
+    if encoding & RUNS != 0 {
+        for run in values.chunk_by(u64::eq) {
+            varint::put(out, run[0]);
+            varint::put(out, run.len() as u64);
+        }
+    } else {
+        values.iter().for_each(|&value| varint::put(out, value));
+    }
+    encoding
+}
+
+/// Samples rather than measures, because this runs inside the traced process.
+fn choose(values: &[u64]) -> u8 {
+    let mut sizes = [0; 4];
+    for place in values.chunks((values.len() / SAMPLE_PLACES).max(SAMPLE)) {
+        let mut previous_step = None;
+        for pair in place.windows(2).take(SAMPLE) {
+            let step = zigzag(pair[1].wrapping_sub(pair[0]));
+            sizes[0] += varint::size(pair[1]);
+            sizes[usize::from(DELTA)] += varint::size(step);
+            if step != 0 {
+                sizes[usize::from(RUNS)] += varint::size(pair[1]) + 1;
+            }
+            if previous_step.replace(step) != Some(step) {
+                sizes[usize::from(DELTA | RUNS)] += varint::size(step) + 1;
+            }
+        }
+    }
+    (0..4).min_by_key(|&encoding| sizes[usize::from(encoding)]).unwrap_or(0)
+}
+
+/// Replaces `values` with the `count` integers in `bytes`. The caller has bounded `count`.
+pub fn decode(encoding: u8, mut bytes: &[u8], count: usize, values: &mut Vec<u64>) -> Result<(), Fault> {
+    if encoding > (DELTA | RUNS) {
+        return Err(Fault::UnknownEncoding(encoding));
+    }
+    values.clear();
+    while values.len() < count {
+        let value = varint::take(&mut bytes)?;
+        if encoding & RUNS == 0 {
+            values.push(value);
+            continue;
+        }
+        let run = varint::take(&mut bytes)? as usize;
+        if run > count - values.len() {
+            return Err(Fault::Malformed("a run is longer than its column"));
+        }
+        values.resize(values.len() + run, value);
+    }
+    if !bytes.is_empty() {
+        return Err(Fault::Malformed("a column is longer than its count"));
+    }
+    if encoding & DELTA != 0 {
+        let mut previous = 0u64;
+        for value in values.iter_mut() {
+            previous = previous.wrapping_add(unzigzag(*value));
+            *value = previous;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn round_trip(values: &[u64]) -> (u8, usize) {
+        let (mut bytes, mut back) = (Vec::new(), Vec::new());
+        let encoding = encode(&mut values.to_vec(), &mut bytes);
+        decode(encoding, &bytes, values.len(), &mut back).unwrap();
+        assert_eq!(back, values);
+        (encoding, bytes.len())
+    }
+
+    #[test]
+    fn each_pattern_gets_its_encoding() {
+        let column = |value: fn(u64) -> u64| (0..1000).map(value).collect::<Vec<_>>();
+        assert_eq!(round_trip(&column(|i| i * 37 % 101)), (0, 1000));
+        assert_eq!(round_trip(&column(|i| (1 << 40) + i * 20 + i * i % 7)), (DELTA, 1005));
+        assert_eq!(round_trip(&column(|_| 7)), (RUNS, 3));
+        assert_eq!(round_trip(&column(|i| i * 3)), (DELTA | RUNS, 5));
+    }
+}

@@ -1,0 +1,153 @@
+//! Work that ran on a GPU.
+
+use crate::{Args, Correlation, Fault, Interval, Symbol, codec};
+
+/// Where a GPU operation ran, and from which graph. A `graph` of zero is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Queue {
+    pub device: u32,
+    pub context: u32,
+    pub stream: u32,
+    pub graph: u32,
+}
+
+impl codec::Field for Queue {
+    fn write(field: u8, values: impl Iterator<Item = Self> + Clone, out: &mut codec::ColumnWriter) {
+        out.integers((field, 0), values.clone().map(|queue| queue.device.into()));
+        out.integers((field, 1), values.clone().map(|queue| queue.context.into()));
+        out.integers((field, 2), values.clone().map(|queue| queue.stream.into()));
+        out.integers((field, 3), values.map(|queue| queue.graph.into()));
+    }
+
+    fn read<'a>(
+        field: u8,
+        slots: impl ExactSizeIterator<Item = &'a mut Self>,
+        input: &mut codec::ColumnReader,
+    ) -> Result<(), Fault> {
+        let [devices, contexts, streams, graphs] =
+            [0, 1, 2, 3].map(|part| input.all_integers((field, part), slots.len()));
+        let (devices, contexts, streams, graphs) = (devices?, contexts?, streams?, graphs?);
+        for (row, slot) in slots.enumerate() {
+            let [device, context, stream, graph] =
+                [&devices, &contexts, &streams, &graphs].map(|column| column[row] as u32);
+            *slot = Self { device, context, stream, graph };
+        }
+        Ok(())
+    }
+}
+
+/// The shape of a kernel launch. Zero is unknown or none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Launch {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    /// For each thread.
+    pub registers: u32,
+    pub static_shared_bytes: u32,
+    pub dynamic_shared_bytes: u32,
+    /// For each thread.
+    pub local_bytes: u32,
+    pub cluster: [u32; 3],
+}
+
+impl Launch {
+    pub(crate) const WORDS: usize = 13;
+
+    pub(crate) fn to_words(self) -> [u32; Self::WORDS] {
+        let Self { grid: [gx, gy, gz], block: [bx, by, bz], cluster: [cx, cy, cz], .. } = self;
+        let Self { registers, static_shared_bytes: fixed, dynamic_shared_bytes: dynamic, local_bytes: local, .. } =
+            self;
+        [gx, gy, gz, bx, by, bz, registers, fixed, dynamic, local, cx, cy, cz]
+    }
+
+    pub(crate) fn from_words(words: [u32; Self::WORDS]) -> Self {
+        let [gx, gy, gz, bx, by, bz, registers, static_shared_bytes, dynamic_shared_bytes, local_bytes, cx, cy, cz] =
+            words;
+        let (grid, block, cluster) = ([gx, gy, gz], [bx, by, bz], [cx, cy, cz]);
+        Self { grid, block, registers, static_shared_bytes, dynamic_shared_bytes, local_bytes, cluster }
+    }
+}
+
+event! {
+    Kernel = 64, indexed by time and correlation {
+        1 => time: Interval,
+        2 => correlation: Option<Correlation>,
+        3 => queue: Queue,
+        /// Its node in `queue.graph`.
+        4 => node: u64,
+        5 => args: Args,
+        6 => name: Symbol,
+        7 => launch: Launch,
+    }
+}
+
+choice! {
+    /// Numbered as in CUPTI and Nsight Systems. An array is a CUDA array, on the device.
+    Direction {
+        Unknown = 0,
+        HostToDevice = 1,
+        DeviceToHost = 2,
+        HostToArray = 3,
+        ArrayToHost = 4,
+        ArrayToArray = 5,
+        ArrayToDevice = 6,
+        DeviceToArray = 7,
+        DeviceToDevice = 8,
+        HostToHost = 9,
+        PeerToPeer = 10,
+    }
+}
+
+choice! {
+    /// Numbered as in CUPTI.
+    Memory {
+        Unknown = 0,
+        Pageable = 1,
+        Pinned = 2,
+        Device = 3,
+        Array = 4,
+        Managed = 5,
+        DeviceStatic = 6,
+        ManagedStatic = 7,
+    }
+}
+
+event! {
+    Memcpy = 65, indexed by time and correlation {
+        1 => time: Interval,
+        2 => correlation: Option<Correlation>,
+        3 => queue: Queue,
+        4 => node: u64,
+        5 => args: Args,
+        6 => bytes: u64,
+        7 => direction: Direction,
+        8 => source: Memory,
+        9 => destination: Memory,
+        /// Of a peer-to-peer copy.
+        10 => source_device: Option<u32>,
+        11 => destination_device: Option<u32>,
+    }
+}
+
+event! {
+    Memset = 66, indexed by time and correlation {
+        1 => time: Interval,
+        2 => correlation: Option<Correlation>,
+        3 => queue: Queue,
+        4 => node: u64,
+        5 => args: Args,
+        6 => bytes: u64,
+        7 => memory: Memory,
+        8 => value: Option<u32>,
+    }
+}
+
+event! {
+    /// One replay of a whole graph, recorded instead of its nodes.
+    GraphRun = 67, indexed by time and correlation {
+        1 => time: Interval,
+        2 => correlation: Option<Correlation>,
+        3 => queue: Queue,
+        5 => args: Args,
+    }
+}

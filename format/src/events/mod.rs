@@ -1,0 +1,120 @@
+//! Every kind of row. Kind and field numbers are in released files: add new ones, never reuse one.
+
+use std::fmt::Debug;
+
+use crate::codec::{ColumnReader, ColumnWriter};
+use crate::{Correlation, Fault, Interval, Kind};
+
+/// A row of a chunk. All rows default to zeros, which cost nothing to store.
+pub trait Event: Copy + Default + Debug + Send + Sync + 'static {
+    const KIND: Kind;
+    /// Each field's number and name.
+    const FIELDS: &[(u8, &str)];
+
+    /// Untimed for a row that has no time.
+    fn time(&self) -> Interval {
+        Interval::EMPTY
+    }
+
+    fn correlation(&self) -> Option<Correlation> {
+        None
+    }
+
+    #[doc(hidden)]
+    fn write(rows: &[Self], out: &mut ColumnWriter);
+
+    #[doc(hidden)]
+    fn read(rows: &mut [Self], input: &mut ColumnReader) -> Result<(), Fault>;
+}
+
+/// Defines a row type. `indexed by` names the fields whose range goes into the chunk's header.
+macro_rules! event {
+    (
+        $(#[$doc:meta])*
+        $name:ident = $kind:literal $(, indexed by $time:ident $(and $correlation:ident)?)? {
+            $($(#[$field_doc:meta])* $number:literal => $field:ident: $type:ty,)*
+        }
+    ) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq)]
+        pub struct $name {
+            $($(#[$field_doc])* pub $field: $type,)*
+        }
+
+        impl $crate::Event for $name {
+            const KIND: $crate::Kind = $crate::Kind($kind);
+            const FIELDS: &[(u8, &str)] = &[$(($number, stringify!($field))),*];
+
+            $(
+                fn time(&self) -> $crate::Interval {
+                    self.$time
+                }
+                $(
+                    fn correlation(&self) -> Option<$crate::Correlation> {
+                        self.$correlation
+                    }
+                )?
+            )?
+
+            fn write(rows: &[Self], out: &mut $crate::codec::ColumnWriter) {
+                $($crate::codec::Field::write($number, rows.iter().map(|row| row.$field), out);)*
+            }
+
+            fn read(rows: &mut [Self], input: &mut $crate::codec::ColumnReader) -> Result<(), $crate::Fault> {
+                $($crate::codec::Field::read($number, rows.iter_mut().map(|row| &mut row.$field), input)?;)*
+                Ok(())
+            }
+        }
+    };
+}
+
+/// Defines a stored enum. A number from a newer writer reads as the first variant, which is 0.
+macro_rules! choice {
+    (
+        $(#[$doc:meta])*
+        $name:ident {
+            $(#[$first_doc:meta])* $first:ident = 0,
+            $($(#[$variant_doc:meta])* $variant:ident = $number:literal,)*
+        }
+    ) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum $name {
+            $(#[$first_doc])*
+            #[default]
+            $first = 0,
+            $($(#[$variant_doc])* $variant = $number,)*
+        }
+
+        impl $name {
+            pub const fn from_number(number: u64) -> Self {
+                match number {
+                    $($number => Self::$variant,)*
+                    _ => Self::$first,
+                }
+            }
+        }
+
+        impl $crate::codec::Integer for $name {
+            fn to_bits(self) -> u64 {
+                self as u64
+            }
+
+            fn from_bits(bits: u64) -> Self {
+                Self::from_number(bits)
+            }
+        }
+    };
+}
+
+pub(crate) use event;
+
+mod generic;
+mod gpu;
+mod host;
+mod tables;
+
+pub use generic::*;
+pub use gpu::*;
+pub use host::*;
+pub use tables::*;

@@ -1,0 +1,94 @@
+//! A file that grows through a mapped window, so that what is written survives its process.
+//!
+//! No descriptor stays open: the host program may close it and get its number for a file of its own.
+
+#![allow(unsafe_code)]
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{Ordering, fence};
+
+use memmap2::{Advice, MmapMut, MmapOptions};
+
+use super::Sink;
+use crate::chunk::MARK;
+
+/// The window grows with the file, between these, so that a killed process leaves little padding.
+const SMALLEST_WINDOW: u64 = 64 << 10;
+const LARGEST_WINDOW: u64 = 4 << 20;
+
+pub struct MappedFile {
+    path: PathBuf,
+    inode: u64,
+    length: u64,
+    window: Option<MmapMut>,
+    window_used: usize,
+}
+
+impl MappedFile {
+    /// Fails if the file exists.
+    pub fn create(path: &Path) -> io::Result<Self> {
+        let path = std::path::absolute(path)?;
+        let inode = File::create_new(&path)?.metadata()?.ino();
+        Ok(Self { path, inode, length: 0, window: None, window_used: 0 })
+    }
+
+    fn reopen(&self) -> io::Result<File> {
+        let file = OpenOptions::new().read(true).write(true).open(&self.path)?;
+        if file.metadata()?.ino() == self.inode { Ok(file) } else { Err(io::Error::other("the file was replaced")) }
+    }
+}
+
+impl Sink for MappedFile {
+    fn put(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let window = match &mut self.window {
+            Some(window) if window.len() - self.window_used >= bytes.len() => window,
+            _ => {
+                let size = self.length.clamp(SMALLEST_WINDOW, LARGEST_WINDOW).max(bytes.len() as u64);
+                let window = reserve_and_map(&self.reopen()?, self.length, size)?;
+                self.window_used = 0;
+                self.window.insert(window)
+            }
+        };
+        // The mark goes last, so that a reader of a live or killed process sees whole chunks only.
+        let (mark, rest) = window[self.window_used..][..bytes.len()].split_at_mut(MARK.len());
+        rest.copy_from_slice(&bytes[MARK.len()..]);
+        fence(Ordering::Release);
+        mark.copy_from_slice(&bytes[..MARK.len()]);
+        self.window_used += bytes.len();
+        self.length += bytes.len() as u64;
+        Ok(())
+    }
+
+    fn close(&mut self) -> io::Result<()> {
+        self.window = None;
+        self.reopen()?.set_len(self.length)
+    }
+}
+
+/// Maps a stretch of a file after allocating it, so that a full disk is an error and not SIGBUS.
+/// A forked child does not inherit the mapping.
+pub fn reserve_and_map(file: &File, offset: u64, length: u64) -> io::Result<MmapMut> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: `limit` is valid to write.
+    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
+    if offset + length > limit.rlim_cur {
+        // Trying would raise SIGXFSZ, which kills the process.
+        return Err(io::Error::from_raw_os_error(libc::EFBIG));
+    }
+    loop {
+        // SAFETY: the descriptor is open, and the call touches no memory of ours.
+        match unsafe { libc::posix_fallocate(file.as_raw_fd(), offset as libc::off_t, length as libc::off_t) } {
+            0 => break,
+            libc::EINTR => {}
+            code => return Err(io::Error::from_raw_os_error(code)),
+        }
+    }
+    // SAFETY: this process created the file and is its only writer; readers never change or trim it.
+    let map = unsafe { MmapOptions::new().offset(offset).len(length as usize).map_mut(file)? };
+    map.advise(Advice::DontFork)?;
+    Ok(map)
+}

@@ -1,0 +1,72 @@
+//! A file is a header, chunks, and if it was closed an index and a trailer.
+
+mod frame;
+mod index;
+mod mapped;
+mod reader;
+mod scan;
+mod writer;
+
+pub use frame::VERSION;
+pub use mapped::MappedFile;
+pub use reader::{TraceFile, is_trace};
+pub use writer::{Sink, Writer};
+
+use crate::{Batch, Chunk, ChunkHeader, Damage, Event};
+
+/// What is known of a file before its chunks are read.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Health {
+    /// Its writer closed it, and it has not been cut since.
+    pub finished: bool,
+    /// Its process is still running.
+    pub live: bool,
+    /// It is unfinished, and events may be missing from its end.
+    pub tail_missing: bool,
+    /// Stretches that hold no chunk. Damage inside a chunk shows when the chunk is read.
+    pub damage: Vec<Damage>,
+}
+
+/// Chunks that can be listed cheaply and read in any order, from many threads.
+pub trait Store: Send + Sync {
+    /// In the order they were written. Equal headers are copies of one chunk.
+    fn headers(&self) -> &[ChunkHeader];
+
+    /// Reads and checks the chunk at this place in [`Store::headers`].
+    fn read(&self, place: usize) -> Result<Chunk, Damage>;
+
+    fn health(&self) -> &Health;
+
+    /// Where in the file the chunk at this place lies, for messages.
+    fn offset(&self, place: usize) -> u64;
+
+    fn decode<E: Event>(&self, place: usize) -> Result<Batch<E>, Damage>
+    where
+        Self: Sized,
+    {
+        (self as &dyn Store).batch(place)
+    }
+
+    /// Every chunk of one kind, copies left out. For tables and small files.
+    fn read_all<E: Event>(&self) -> Result<Vec<Batch<E>>, Damage>
+    where
+        Self: Sized,
+    {
+        let mut seen = foldhash::HashSet::default();
+        let wanted =
+            self.headers().iter().enumerate().filter(|(_, header)| header.kind == E::KIND && seen.insert(**header));
+        wanted.map(|(place, _)| self.decode(place)).collect()
+    }
+}
+
+impl dyn Store + '_ {
+    /// [`Store::decode`], for a store of unknown type.
+    pub fn batch<E: Event>(&self, place: usize) -> Result<Batch<E>, Damage> {
+        let chunk = self.read(place)?;
+        chunk.decode().map_err(|fault| Damage {
+            offset: self.offset(place),
+            length: chunk.header().total_bytes(),
+            fault,
+        })
+    }
+}

@@ -1,0 +1,42 @@
+//! The `.cuflow` file: typed events, packed into checksummed column chunks.
+//!
+//! `docs/format.md` is the specification.
+//!
+//! ```
+//! use cuflow_format::{Encoder, Interval, Kernel, SourceId, Store, TraceFile, Writer};
+//!
+//! let folder = tempfile::tempdir()?;
+//! let path = folder.path().join("example.cuflow");
+//!
+//! let mut writer = Writer::new(std::fs::File::create(&path)?)?;
+//! let mut process = Encoder::new(SourceId(1));
+//! let name = process.symbol(b"saxpy");
+//! process.push(Kernel { time: Interval::new(100, 250), name, ..Kernel::default() });
+//! process.write_all(&mut writer)?;
+//! writer.finish()?;
+//!
+//! let file = TraceFile::open(&path)?;
+//! let kernels = file.read_all::<Kernel>()?;
+//! assert_eq!(kernels[0].rows[0].time.duration(), 150);
+//! assert!(file.health().finished);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod batch;
+mod builder;
+mod chunk;
+mod codec;
+mod encoder;
+mod error;
+mod events;
+mod file;
+mod values;
+
+pub use batch::Batch;
+pub use builder::{Builder, MAX_TEXT_BYTES};
+pub use chunk::{Chunk, ChunkHeader, Kind, SourceId};
+pub use encoder::Encoder;
+pub use error::{Damage, Fault, OpenError};
+pub use events::*;
+pub use file::{Health, MappedFile, Sink, Store, TraceFile, VERSION, Writer, is_trace};
+pub use values::{Arg, Args, Correlation, Interval, Number, Symbol, Text, Value};

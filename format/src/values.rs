@@ -1,0 +1,147 @@
+//! The values that events are made of.
+
+/// Nanoseconds on the clock of the event's process. Both ends are inclusive.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Interval {
+    pub start: i64,
+    pub end: i64,
+}
+
+impl Interval {
+    /// Holds no time, and is the identity of [`Interval::cover`].
+    pub const EMPTY: Self = Self { start: i64::MAX, end: i64::MIN };
+
+    pub const fn new(start: i64, end: i64) -> Self {
+        Self { start, end }
+    }
+
+    pub const fn at(time: i64) -> Self {
+        Self::new(time, time)
+    }
+
+    /// From a profiler's GPU record, where a time of zero means that it was never measured.
+    pub const fn measured(start: i64, end: i64) -> Self {
+        if start == 0 { Self::new(0, -1) } else { Self::new(start, end) }
+    }
+
+    /// An event that ends before it starts happened, but nobody knows when.
+    pub const fn is_timed(self) -> bool {
+        self.start <= self.end
+    }
+
+    pub const fn duration(self) -> i64 {
+        self.end.saturating_sub(self.start)
+    }
+
+    pub const fn overlaps(self, other: Self) -> bool {
+        self.is_timed() && other.is_timed() && self.start <= other.end && other.start <= self.end
+    }
+
+    /// The smallest interval that holds the timed ones of the two.
+    pub fn cover(self, other: Self) -> Self {
+        match (self.is_timed(), other.is_timed()) {
+            (true, true) => Self::new(self.start.min(other.start), self.end.max(other.end)),
+            (true, false) => self,
+            (false, true) => other,
+            (false, false) => Self::EMPTY,
+        }
+    }
+}
+
+/// Ties GPU work to the call that launched it, within one process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Correlation(pub u64);
+
+impl Correlation {
+    /// The id nearest to `self` that ends in these 32 bits. CUPTI's ids wrap, and arrive out of order.
+    pub fn widen(self, low: u32) -> Self {
+        let step = low.wrapping_sub(self.0 as u32) as i32;
+        Self(self.0.checked_add_signed(step.into()).unwrap_or(low.into()))
+    }
+}
+
+/// A string of one chunk. The default is the empty string.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Text(pub(crate) u32);
+
+impl Text {
+    pub const fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    /// Dense within a chunk, so that work done for a string can be kept in a vector.
+    pub const fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A kernel or function name, shared by all chunks of a process through [`crate::SymbolName`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Symbol(pub u32);
+
+/// A scalar that keeps its type.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Number {
+    Int(i64),
+    Uint(u64),
+    Float(f64),
+}
+
+/// The value of a free argument.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Value {
+    Null,
+    Number(Number),
+    Bool(bool),
+    Text(Text),
+    /// An array or object, as JSON. It comes from a trace, so check it before copying it into JSON.
+    Json(Text),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Arg {
+    pub key: Text,
+    pub value: Value,
+}
+
+/// An event's arguments, within its chunk. The default is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Args {
+    pub(crate) first: u32,
+    pub(crate) count: u32,
+}
+
+impl Args {
+    pub const fn is_empty(self) -> bool {
+        self.count == 0
+    }
+
+    pub(crate) fn of(self, all: &[Arg]) -> &[Arg] {
+        &all[self.first as usize..][..self.count as usize]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn correlation_ids_widen_across_the_wrap_in_either_order() {
+        let before = Correlation(0).widen(0xFFFF_FFFE);
+        assert_eq!(before, Correlation(0xFFFF_FFFE));
+        let after = before.widen(1);
+        assert_eq!(after, Correlation(0x1_0000_0001));
+        assert_eq!(after.widen(0xFFFF_FFFF), Correlation(0xFFFF_FFFF));
+        assert_eq!(after.widen(0), Correlation(0x1_0000_0000));
+    }
+
+    #[test]
+    fn unmeasured_times_are_untimed_and_cover_nothing() {
+        for (start, end) in [(0, 0), (50, 0), (0, 50), (50, 40)] {
+            let time = Interval::measured(start, end);
+            assert!(!time.is_timed());
+            assert_eq!(Interval::new(7, 9).cover(time), Interval::new(7, 9));
+        }
+        assert!(Interval::measured(50, 50).is_timed());
+    }
+}
