@@ -29,7 +29,12 @@ impl<E: Event> AnyBuilder for Builder<E> {
 
 impl Encoder {
     pub fn new(source: SourceId) -> Self {
-        Self { source, builders: Vec::new(), symbols: Default::default(), symbol_bytes: 0, last_symbol: 0 }
+        Self::with_symbols_after(source, 0)
+    }
+
+    /// For a source whose lower symbols another encoder defines.
+    pub fn with_symbols_after(source: SourceId, last_symbol: u32) -> Self {
+        Self { source, builders: Vec::new(), symbols: Default::default(), symbol_bytes: 0, last_symbol }
     }
 
     pub fn source(&self) -> SourceId {

@@ -30,6 +30,7 @@ mod encoder;
 mod error;
 mod events;
 mod file;
+pub mod live;
 mod values;
 
 pub use batch::Batch;

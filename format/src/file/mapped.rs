@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use memmap2::{Advice, MmapMut, MmapOptions};
 
@@ -19,6 +19,8 @@ use crate::chunk::MARK;
 /// The window grows with the file, between these, so that a killed process leaves little padding.
 const SMALLEST_WINDOW: u64 = 64 << 10;
 const LARGEST_WINDOW: u64 = 4 << 20;
+/// Kept free until growing fails, so that there is room to say why the recording ends.
+const HEADROOM: usize = 2 << 10;
 
 pub struct MappedFile {
     path: PathBuf,
@@ -26,6 +28,7 @@ pub struct MappedFile {
     length: u64,
     window: Option<MmapMut>,
     window_used: usize,
+    headroom: usize,
 }
 
 impl MappedFile {
@@ -33,7 +36,7 @@ impl MappedFile {
     pub fn create(path: &Path) -> io::Result<Self> {
         let path = std::path::absolute(path)?;
         let inode = File::create_new(&path)?.metadata()?.ino();
-        Ok(Self { path, inode, length: 0, window: None, window_used: 0 })
+        Ok(Self { path, inode, length: 0, window: None, window_used: 0, headroom: HEADROOM })
     }
 
     fn reopen(&self) -> io::Result<File> {
@@ -45,10 +48,11 @@ impl MappedFile {
 impl Sink for MappedFile {
     fn put(&mut self, bytes: &[u8]) -> io::Result<()> {
         let window = match &mut self.window {
-            Some(window) if window.len() - self.window_used >= bytes.len() => window,
+            Some(window) if window.len() - self.window_used >= bytes.len() + self.headroom => window,
             _ => {
-                let size = self.length.clamp(SMALLEST_WINDOW, LARGEST_WINDOW).max(bytes.len() as u64);
-                let window = reserve_and_map(&self.reopen()?, self.length, size)?;
+                let size = self.length.clamp(SMALLEST_WINDOW, LARGEST_WINDOW).max((bytes.len() + HEADROOM) as u64);
+                let grown = self.reopen().and_then(|file| reserve_and_map(&file, self.length, size));
+                let window = grown.inspect_err(|_| self.headroom = 0)?;
                 self.window_used = 0;
                 self.window.insert(window)
             }
@@ -91,4 +95,21 @@ pub fn reserve_and_map(file: &File, offset: u64, length: u64) -> io::Result<Mmap
     let map = unsafe { MmapOptions::new().offset(offset).len(length as usize).map_mut(file)? };
     map.advise(Advice::DontFork)?;
     Ok(map)
+}
+
+/// Keeps a mapping for the life of the process, as words that its threads share.
+pub fn shared_words(map: MmapMut) -> &'static [AtomicU64] {
+    let map = Box::leak(Box::new(map));
+    // SAFETY: the mapping starts on a page boundary, is never unmapped, and is reached only through these atomics.
+    unsafe { std::slice::from_raw_parts(map.as_mut_ptr().cast(), map.len() / 8) }
+}
+
+/// Zeros that take no memory until they are written, and that a forked child does not inherit.
+pub fn anonymous_words(count: usize) -> io::Result<&'static [AtomicU64]> {
+    if count == 0 {
+        return Ok(&[]);
+    }
+    let map = MmapOptions::new().len(count * 8).no_reserve_swap().map_anon()?;
+    map.advise(Advice::DontFork)?;
+    Ok(shared_words(map))
 }

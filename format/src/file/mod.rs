@@ -2,13 +2,14 @@
 
 mod frame;
 mod index;
-mod mapped;
+pub(crate) mod mapped;
 mod reader;
 mod scan;
 mod writer;
 
 pub use frame::VERSION;
 pub use mapped::MappedFile;
+pub(crate) use reader::is_continued_by;
 pub use reader::{TraceFile, is_trace};
 pub use writer::{Sink, Writer};
 

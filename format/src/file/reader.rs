@@ -9,12 +9,15 @@ use std::path::Path;
 use super::frame::{HEADER_BYTES, SIGNATURE, TRAILER_BYTES, VERSION, parse_trailer};
 use super::scan::{Scan, read_bytes, read_chunk, scan};
 use super::{Health, Store, index};
-use crate::{Chunk, ChunkHeader, Damage, Fault, OpenError};
+use crate::live::{Tail, read_tail};
+use crate::{Chunk, ChunkHeader, Damage, Event, Fault, Note, NoteKind, OpenError};
 
 pub struct TraceFile {
     file: File,
     offsets: Vec<u64>,
     headers: Vec<ChunkHeader>,
+    /// Made from the hidden file. Their headers come last.
+    tail: Vec<Chunk>,
     health: Health,
 }
 
@@ -29,25 +32,47 @@ pub fn is_trace(file: &File) -> io::Result<bool> {
 }
 
 impl TraceFile {
+    /// Of a live or killed process, this also reads the events that are still in its hidden file.
     pub fn open(path: &Path) -> Result<Self, OpenError> {
         let file = File::open(path).map_err(|cause| OpenError::Io { path: path.into(), cause })?;
         Self::from_file(file, path)
     }
 
-    /// `path` names the file in messages.
+    /// `path` names the file in messages, and leads to its hidden file.
     pub fn from_file(file: File, path: &Path) -> Result<Self, OpenError> {
         let failed = |cause| OpenError::Io { path: path.into(), cause };
+        // Read first, so that the recording holds at least what the checkpoint says it does.
+        let tail = read_tail(path).filter(|tail| is_continued_by(&file, tail).unwrap_or(false));
         let length = file.metadata().map_err(failed)?.len();
         let mut damage = Vec::from_iter(check_header(&file, length, path)?);
-        let found = match index::read(&file, length) {
-            Some(chunks) => Scan { chunks, damage: Vec::new(), has_trailer: true },
-            None => scan(&file, length).map_err(failed)?,
+        let (found, tail) = match index::read(&file, length) {
+            Some(chunks) => (Scan { chunks, damage: Vec::new(), has_trailer: true }, None),
+            None => (scan(&file, tail.as_ref().map_or(length, |tail| tail.length)).map_err(failed)?, tail),
         };
         damage.extend(found.damage);
-        let health = Health { finished: found.has_trailer, live: false, tail_missing: !found.has_trailer, damage };
-        let (offsets, headers) = found.chunks.into_iter().unzip();
-        Ok(Self { file, offsets, headers, health })
+        let (finished, live) = (found.has_trailer, tail.as_ref().is_some_and(|tail| tail.live));
+        let (offsets, mut headers): (_, Vec<_>) = found.chunks.into_iter().unzip();
+        let tail = tail.map_or_else(Vec::new, |tail| tail.chunks);
+        headers.extend(tail.iter().map(Chunk::header));
+        let mut trace =
+            Self { file, offsets, headers, tail, health: Health { finished, live, tail_missing: false, damage } };
+        trace.health.tail_missing = !finished && !trace.ends_recovered();
+        Ok(trace)
     }
+
+    fn ends_recovered(&self) -> bool {
+        let last = self.headers.len().checked_sub(1).filter(|&last| self.headers[last].kind == Note::KIND);
+        let notes = last.and_then(|last| self.decode::<Note>(last).ok());
+        notes.is_some_and(|notes| notes.rows.iter().any(|note| note.kind == NoteKind::Recovered))
+    }
+}
+
+/// Whether a hidden file belongs to this recording, and carries on from a place within it.
+pub fn is_continued_by(file: &File, tail: &Tail) -> io::Result<bool> {
+    let first = read_bytes(file, HEADER_BYTES, ChunkHeader::SIZE as u64)?;
+    let is_same_source = ChunkHeader::parse(&first).is_ok_and(|header| header.source == tail.owner.source);
+    let length = file.metadata()?.len();
+    Ok(is_same_source && tail.length <= length && index::read(file, length).is_none())
 }
 
 /// Refuses a file that is not ours to read, and reports a header that is merely damaged.
@@ -76,7 +101,8 @@ impl Store for TraceFile {
     }
 
     fn read(&self, place: usize) -> Result<Chunk, Damage> {
-        let (offset, header) = (self.offsets[place], &self.headers[place]);
+        let Some(&offset) = self.offsets.get(place) else { return Ok(self.tail[place - self.offsets.len()].clone()) };
+        let header = &self.headers[place];
         read_chunk(&self.file, offset, header).map_err(|fault| Damage { offset, length: header.total_bytes(), fault })
     }
 
@@ -85,6 +111,6 @@ impl Store for TraceFile {
     }
 
     fn offset(&self, place: usize) -> u64 {
-        self.offsets[place]
+        self.offsets.get(place).or(self.offsets.last()).copied().unwrap_or(HEADER_BYTES)
     }
 }

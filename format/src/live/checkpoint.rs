@@ -1,0 +1,95 @@
+//! How far the packer has got. There are two copies, so that a kill while writing one leaves the other.
+//!
+//! In words: the count and checksum of the rest; the seven numbers below; the count of blocks, and
+//! for each its index, ticket and packed words; 1 if what is open follows; then runs of a thread
+//! id, a count of words, and the slots that began what it has open.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::packer::TickRate;
+use super::pool::{Header, Pool};
+use super::slot::Word;
+use crate::Correlation;
+
+/// Leaves room for the rest of a checkpoint.
+const MAX_OPEN_WORDS: usize = 7000;
+
+pub struct Checkpoint {
+    /// Of the recording. Chunks beyond it are made again from the slots.
+    pub length: u64,
+    pub rate: TickRate,
+    pub correlation: Correlation,
+    pub noted_drops: u64,
+    pub packed_buffers: u64,
+    pub progress: BTreeMap<usize, (u64, usize)>,
+    /// None if too much was open to keep.
+    pub open: Option<Vec<(i64, Vec<Word>)>>,
+}
+
+impl Checkpoint {
+    pub fn fit<'a>(open: impl Iterator<Item = (i64, &'a Vec<Word>)>) -> Option<Vec<(i64, Vec<Word>)>> {
+        let mut total = 0;
+        let copy = |(thread, words): (i64, &Vec<Word>)| {
+            total += 2 + words.len();
+            (total <= MAX_OPEN_WORDS).then(|| (thread, words.clone()))
+        };
+        open.filter(|(_, words)| !words.is_empty()).map(copy).collect()
+    }
+
+    pub fn store(&self, pool: &Pool) {
+        let TickRate { ticks, time, nanoseconds_per_tick } = self.rate;
+        let mut numbers = vec![self.length, ticks, time as u64, nanoseconds_per_tick];
+        numbers.extend([self.correlation.0, self.noted_drops, self.packed_buffers, self.progress.len() as u64]);
+        numbers
+            .extend(self.progress.iter().flat_map(|(&index, &(ticket, packed))| [index as u64, ticket, packed as u64]));
+        numbers.push(self.open.is_some().into());
+        let mut words: Vec<Word> = numbers.into_iter().map(u64::to_le_bytes).collect();
+        for (thread, slots) in self.open.iter().flatten() {
+            words.extend([thread.to_le_bytes(), (slots.len() as u64).to_le_bytes()]);
+            words.extend(slots);
+        }
+
+        let generation = pool.header(Header::Generation).load(Relaxed) + 1;
+        let seal = (words.len() as u64) << 32 | u64::from(crc32fast::hash(words.as_flattened()));
+        let values = [seal].into_iter().chain(words.into_iter().map(u64::from_le_bytes));
+        pool.checkpoint_words(generation).iter().zip(values).for_each(|(place, value)| place.store(value, Relaxed));
+        pool.header(Header::Generation).store(generation, Release);
+    }
+
+    pub fn load(pool: &Pool) -> Option<Self> {
+        let (seal, stored) = pool.checkpoint_words(pool.header(Header::Generation).load(Acquire)).split_first()?;
+        let seal = seal.load(Relaxed);
+        let words: Vec<Word> =
+            stored.get(..(seal >> 32) as usize)?.iter().map(|word| word.load(Relaxed).to_le_bytes()).collect();
+        if crc32fast::hash(words.as_flattened()) != seal as u32 {
+            return None;
+        }
+
+        let words = &mut &words[..];
+        let [length, ticks, time, nanoseconds_per_tick, correlation, noted_drops, packed_buffers, blocks] =
+            take(words)?;
+        let block = |_| take(words).map(|[index, ticket, packed]| (index as usize, (ticket, packed as u32 as usize)));
+        let progress = (0..blocks).map(block).collect::<Option<_>>()?;
+        let [has_open] = take(words)?;
+        let mut open = Vec::new();
+        while let Some([thread, count]) = take(words) {
+            open.push((thread as i64, words.split_off(..count as usize)?.to_vec()));
+        }
+        Some(Self {
+            length,
+            rate: TickRate { ticks, time: time as i64, nanoseconds_per_tick },
+            correlation: Correlation(correlation),
+            noted_drops,
+            packed_buffers,
+            progress,
+            open: (has_open != 0).then_some(open),
+        })
+    }
+}
+
+fn take<const N: usize>(words: &mut &[Word]) -> Option<[u64; N]> {
+    let (first, rest) = words.split_first_chunk::<N>()?;
+    *words = rest;
+    Some(first.map(u64::from_le_bytes))
+}

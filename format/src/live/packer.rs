@@ -1,0 +1,284 @@
+//! Turns slots into events: pairs each beginning with its end, and brings ticks onto the clock.
+
+use std::collections::BTreeMap;
+
+use super::checkpoint::Checkpoint;
+use super::open::{Ending, Stack, emit};
+use super::pool::{Header, Pool};
+use super::slot::{Attributes, Slot, Tag, Word};
+use crate::{Correlation, Encoder, Interval, Label, Note, NoteKind, Subject};
+
+/// Blocks are freed only once their events are written, so a backlog is worked off in parts.
+pub(super) const BLOCKS_PER_PASS: usize = 64;
+/// Beyond this many start/end ranges at once, the oldest is written as never closed.
+const MAX_FREE_RANGES: usize = 1 << 16;
+
+/// A straight line from ticks to nanoseconds.
+#[derive(Clone, Copy, Debug)]
+pub struct TickRate {
+    pub ticks: u64,
+    pub time: i64,
+    /// Times 2^32.
+    pub nanoseconds_per_tick: u64,
+}
+
+impl TickRate {
+    pub const NANOSECONDS: Self = Self { ticks: 0, time: 0, nanoseconds_per_tick: 1 << 32 };
+
+    #[inline]
+    pub fn time_of(&self, ticks: u64) -> i64 {
+        let elapsed = i128::from(ticks.wrapping_sub(self.ticks) as i64) * i128::from(self.nanoseconds_per_tick as i64);
+        self.time.wrapping_add((elapsed >> 32) as i64)
+    }
+}
+
+#[derive(Default)]
+struct Thread {
+    /// Times never go back within a thread, though the line that converts them is redrawn.
+    latest: i64,
+    calls: Stack,
+    /// By domain.
+    ranges: Vec<Stack>,
+    pieces: Vec<u8>,
+}
+
+/// Blocks whose events have been packed, to be freed by [`Packer::commit`].
+#[must_use]
+pub struct Pass {
+    spent: Vec<usize>,
+    checkpoint: Checkpoint,
+    /// More slots were waiting.
+    pub is_behind: bool,
+}
+
+pub struct Packer {
+    pub events: Encoder,
+    /// The latest id seen, against which the next is widened.
+    correlation: Correlation,
+    threads: BTreeMap<i64, Thread>,
+    /// Start and End slots that wait for each other, by id, each with its thread.
+    halves: BTreeMap<u64, (i64, Vec<Word>)>,
+    labelled_threads: foldhash::HashSet<i64>,
+    /// For each block, the ticket it had and how many of its words have been packed.
+    progress: BTreeMap<usize, (u64, usize)>,
+    noted_drops: u64,
+    packed_buffers: u64,
+    last_pass_time: i64,
+    pub(super) met_garbage: bool,
+}
+
+impl Packer {
+    pub fn new(events: Encoder, time: i64) -> Self {
+        Self {
+            events,
+            correlation: Correlation(0),
+            threads: BTreeMap::new(),
+            halves: BTreeMap::new(),
+            labelled_threads: Default::default(),
+            progress: BTreeMap::new(),
+            noted_drops: 0,
+            packed_buffers: 0,
+            last_pass_time: time,
+            met_garbage: false,
+        }
+    }
+
+    /// Takes over where the writer of `checkpoint` stopped.
+    pub(super) fn resume(events: Encoder, checkpoint: &Checkpoint) -> Self {
+        let mut packer = Self::new(events, checkpoint.rate.time);
+        packer.progress.clone_from(&checkpoint.progress);
+        packer.noted_drops = checkpoint.noted_drops;
+        for (thread, words) in checkpoint.open.iter().flatten() {
+            // Each run is in order, but a thread's runs are not.
+            packer.threads.entry(*thread).or_default().latest = 0;
+            packer.correlation = checkpoint.correlation;
+            packer.pack(*thread, words, TickRate::NANOSECONDS);
+        }
+        packer.correlation = checkpoint.correlation;
+        packer
+    }
+
+    #[inline]
+    pub fn widen(&mut self, id: u32) -> Correlation {
+        self.correlation = self.correlation.widen(id);
+        self.correlation
+    }
+
+    /// Says that a buffer counted by [`Pool::count_unsafe_buffer`] is now in [`Packer::events`].
+    pub fn count_packed_buffer(&mut self) {
+        self.packed_buffers += 1;
+    }
+
+    /// Packs the oldest waiting slots. `rate` should have been measured just now.
+    pub fn pass(&mut self, pool: &Pool, rate: TickRate) -> Pass {
+        let (mut words, mut spent) = (Vec::new(), Vec::new());
+        let mut blocks = pool.taken().into_iter();
+        for block in blocks.by_ref() {
+            let packed = self.progress.get(&block.index).filter(|seen| seen.0 == block.ticket).map_or(0, |seen| seen.1);
+            let is_spent = block.copy(packed, &mut words);
+            self.progress.insert(block.index, (block.ticket, packed + words.len()));
+            self.pack(block.thread(), &words, rate);
+            if is_spent {
+                self.packed_buffers += u64::from(block.index >= pool.file_blocks());
+                spent.push(block.index);
+                if spent.len() == BLOCKS_PER_PASS {
+                    break;
+                }
+            }
+        }
+        self.note_drops(pool, rate.time);
+        Pass { spent, checkpoint: self.checkpoint(pool, rate), is_behind: blocks.len() > 0 }
+    }
+
+    /// Call once all events up to `pass` are in the recording, which is then `length` bytes long.
+    pub fn commit(pass: Pass, pool: &Pool, length: u64) {
+        Checkpoint { length, ..pass.checkpoint }.store(pool);
+        pass.spent.into_iter().for_each(|index| pool.free(index));
+    }
+
+    /// The last moment that any slot or pass has told of.
+    pub(super) fn latest(&self) -> i64 {
+        self.threads.values().map(|thread| thread.latest).fold(self.last_pass_time, i64::max)
+    }
+
+    /// Makes events of the ranges and calls that are still open.
+    pub fn close(&mut self, time: i64) {
+        let time = time.max(self.latest());
+        for (id, mut thread) in std::mem::take(&mut self.threads) {
+            self.close_thread(id, &mut thread, time);
+        }
+        while !self.halves.is_empty() {
+            self.close_oldest_half(time);
+        }
+    }
+
+    fn note_drops(&mut self, pool: &Pool, now: i64) {
+        let dropped = pool.header(Header::Dropped).load(std::sync::atomic::Ordering::Relaxed);
+        let count = dropped.saturating_sub(std::mem::replace(&mut self.noted_drops, dropped));
+        let time = Interval::new(std::mem::replace(&mut self.last_pass_time, now), now);
+        if count > 0 {
+            let text = "events came faster than they could be written, and the recorder's memory was full";
+            self.events.push_with(|notes| Note { kind: NoteKind::Dropped, time, count, text: notes.text(text) });
+        }
+    }
+
+    fn checkpoint(&self, pool: &Pool, rate: TickRate) -> Checkpoint {
+        let stacks = self
+            .threads
+            .iter()
+            .flat_map(|(&id, thread)| thread.ranges.iter().chain([&thread.calls]).map(move |stack| (id, &stack.words)));
+        let open = stacks.chain(self.halves.values().map(|(thread, words)| (*thread, words)));
+        Checkpoint {
+            length: 0,
+            rate,
+            correlation: self.correlation,
+            noted_drops: self.noted_drops,
+            packed_buffers: self.packed_buffers,
+            progress: self.progress.range(..pool.file_blocks()).map(|(&index, &seen)| (index, seen)).collect(),
+            open: Checkpoint::fit(open),
+        }
+    }
+
+    fn pack(&mut self, id: i64, mut words: &[Word], rate: TickRate) {
+        if words.is_empty() {
+            return;
+        }
+        let mut thread = self.threads.remove(&id).unwrap_or_default();
+        let mut has_ended = false;
+        while let Some(mut slot) = Slot::take(&mut words) {
+            thread.latest = thread.latest.max(rate.time_of(slot.ticks));
+            slot.ticks = thread.latest as u64;
+            has_ended = slot.tag == Tag::ThreadEnds;
+            if slot.continued {
+                let text = [&std::mem::take(&mut thread.pieces), slot.text].concat();
+                self.pack_slot(id, &mut thread, &Slot { text: &text, continued: false, ..slot });
+            } else {
+                self.pack_slot(id, &mut thread, &slot);
+            }
+        }
+        self.met_garbage |= !words.is_empty();
+        if !has_ended {
+            self.threads.insert(id, thread);
+        }
+    }
+
+    #[inline(always)]
+    fn pack_slot(&mut self, id: i64, thread: &mut Thread, slot: &Slot) {
+        let ending = Ending { time: thread.latest, ..Ending::default() };
+        match slot.tag {
+            Tag::Push => {
+                if thread.ranges.len() <= slot.domain as usize {
+                    thread.ranges.resize_with(slot.domain as usize + 1, Stack::default);
+                }
+                thread.ranges[slot.domain as usize].begin(slot);
+            }
+            Tag::Pop => {
+                if let Some(stack) = thread.ranges.get_mut(slot.domain as usize) {
+                    stack.end(slot.depth, |begun| emit(&mut self.events, id, begun, ending));
+                }
+            }
+            Tag::Enter => {
+                let extras = [self.widen(slot.extra(0) as u32).0, slot.extra(1)].map(u64::to_le_bytes);
+                thread.calls.begin(&Slot { extras: &extras, ..*slot });
+            }
+            Tag::Exit => {
+                let ending = Ending { result: slot.extra(0) as u32, ..ending };
+                thread.calls.end(slot.depth, |begun| emit(&mut self.events, id, begun, ending));
+            }
+            Tag::Mark => emit(&mut self.events, id, slot, ending),
+            Tag::Start => self.pack_half(slot.extra(Attributes::WORDS), id, slot),
+            Tag::End => self.pack_half(slot.extra(0), id, slot),
+            Tag::Label => {
+                let (subject, id) = (Subject::from_number(slot.extra(0)), slot.extra(1) as i64);
+                if subject == Subject::Thread {
+                    self.labelled_threads.insert(id);
+                }
+                let parent = slot.extra(2).checked_sub(1).map(|parent| parent as u32);
+                self.events.push_with(|labels| Label { subject, id, parent, name: labels.text(slot.text) });
+            }
+            Tag::ThreadBegins if self.labelled_threads.contains(&id) => {}
+            Tag::ThreadBegins => {
+                let subject = Subject::Thread;
+                self.events.push_with(|labels| Label { subject, id, parent: None, name: labels.text(slot.text) });
+            }
+            Tag::ThreadEnds => self.close_thread(id, thread, ending.time),
+            Tag::Piece if slot.depth == 0 => thread.pieces = slot.text.into(),
+            Tag::Piece => thread.pieces.extend(slot.text),
+        }
+    }
+
+    /// Threads are packed one after another, so an end may come before its start.
+    fn pack_half(&mut self, range: u64, thread: i64, slot: &Slot) {
+        let waiting = self.halves.remove(&range);
+        let other = waiting.as_ref().and_then(|(thread, words)| Some((*thread, Slot::take(&mut &words[..])?)));
+        let ((start_thread, start), (end_thread, end)) = match other {
+            Some(other) if other.1.tag == Tag::Start && slot.tag == Tag::End => (other, (thread, *slot)),
+            Some(other) if other.1.tag == Tag::End && slot.tag == Tag::Start => ((thread, *slot), other),
+            _ => {
+                let mut words = Vec::with_capacity(slot.word_count());
+                slot.append_to(&mut words);
+                self.halves.insert(range, (thread, words));
+                if self.halves.len() > MAX_FREE_RANGES {
+                    self.close_oldest_half(slot.ticks as i64);
+                }
+                return;
+            }
+        };
+        let ending = Ending { time: end.ticks as i64, thread: Some(end_thread), ..Ending::default() };
+        emit(&mut self.events, start_thread, &start, ending);
+    }
+
+    fn close_oldest_half(&mut self, time: i64) {
+        let Some((_, (thread, words))) = self.halves.pop_first() else { return };
+        if let Some(start) = Slot::take(&mut &words[..]).filter(|slot| slot.tag == Tag::Start) {
+            emit(&mut self.events, thread, &start, Ending { time, open: true, ..Ending::default() });
+        }
+    }
+
+    fn close_thread(&mut self, id: i64, thread: &mut Thread, time: i64) {
+        let Thread { calls, ranges, .. } = std::mem::take(thread);
+        for begun in ranges.iter().chain([&calls]).flat_map(Stack::slots) {
+            emit(&mut self.events, id, &begun, Ending { time, open: true, ..Ending::default() });
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! Blocks of slots, handed to threads without a lock.
+//!
+//! ```text
+//! the hidden file:  header | checkpoint 0 | checkpoint 1 | blocks
+//! a block:          words used, top bit set once it is let go | ticket | thread id | slots
+//! ```
+//!
+//! When the file's blocks run out, threads get blocks of ordinary memory, which a crash does lose.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use super::slot::{MAX_TEXT, Slot, Tag, Word};
+use crate::SourceId;
+use crate::file::mapped::{anonymous_words, reserve_and_map, shared_words};
+
+const SIGNATURE: u64 = u64::from_le_bytes(*b"CFSLOTS1");
+pub(super) const MAX_FILE_BYTES: u64 = 64 << 20;
+
+/// Words of the header.
+#[derive(Clone, Copy)]
+pub(super) enum Header {
+    Signature,
+    Source,
+    Clock,
+    Pid,
+    /// How many checkpoints have been written. Its lowest bit says which is current.
+    Generation,
+    /// Events that found no room.
+    Dropped,
+    /// Buffers handed out that a crash would lose: spare blocks, and CUPTI's.
+    Unsafe,
+}
+
+const HEADER_WORDS: usize = 512;
+const CHECKPOINT_WORDS: usize = 8192;
+const FIRST_BLOCK: usize = HEADER_WORDS + 2 * CHECKPOINT_WORDS;
+const FILE_BLOCKS: usize = 128;
+
+const BLOCK_WORDS: usize = 2048;
+const USED: usize = 0;
+const TICKET: usize = 1;
+const THREAD: usize = 2;
+const FIRST_SLOT: usize = 3;
+const LET_GO: u64 = 1 << 63;
+const PIECE_BYTES: usize = 4096;
+
+/// The process that fills a pool.
+#[derive(Clone, Copy)]
+pub struct Owner {
+    pub source: SourceId,
+    pub clock: u64,
+    pub pid: u32,
+}
+
+pub struct Pool<'a> {
+    file: &'a [AtomicU64],
+    spare: &'a [AtomicU64],
+    /// A bit for each block.
+    taken: Vec<AtomicU64>,
+    /// Orders the blocks of a thread.
+    last_ticket: AtomicU64,
+}
+
+/// A block that a thread has, or has let go.
+pub(super) struct Taken<'a> {
+    pub index: usize,
+    pub ticket: u64,
+    words: &'a [AtomicU64],
+}
+
+impl Pool<'static> {
+    /// Creates the hidden file, which stays mapped and locked until the process ends.
+    pub fn create(path: &Path, owner: Owner, total_bytes: usize) -> io::Result<Self> {
+        let blocks = (total_bytes / 8 / BLOCK_WORDS).max(1);
+        let file = File::options().read(true).write(true).create(true).truncate(true).open(path)?;
+        // The lock tells readers that the process lives. The mapping holds it once the file is closed.
+        // Where there are no locks, readers are told so too, and leave the recording alone.
+        let _ = file.lock();
+        let file_words = FIRST_BLOCK + blocks.min(FILE_BLOCKS) * BLOCK_WORDS;
+        let words = shared_words(reserve_and_map(&file, 0, file_words as u64 * 8)?);
+        let pool = Self::new(words, anonymous_words(blocks.saturating_sub(FILE_BLOCKS) * BLOCK_WORDS)?);
+        pool.header(Header::Signature).store(SIGNATURE, Relaxed);
+        pool.header(Header::Source).store(owner.source.0, Relaxed);
+        pool.header(Header::Clock).store(owner.clock, Relaxed);
+        pool.header(Header::Pid).store(owner.pid.into(), Relaxed);
+        Ok(pool)
+    }
+}
+
+impl<'a> Pool<'a> {
+    fn new(file: &'a [AtomicU64], spare: &'a [AtomicU64]) -> Self {
+        let mut pool = Self { file, spare, taken: Vec::new(), last_ticket: AtomicU64::new(0) };
+        pool.taken.resize_with(pool.block_count().div_ceil(64), AtomicU64::default);
+        pool
+    }
+
+    /// Over a copy of a hidden file, if that is what `file` is.
+    pub(super) fn from_copy(file: &'a [AtomicU64]) -> Option<Self> {
+        if file.len() < FIRST_BLOCK || file[Header::Signature as usize].load(Relaxed) != SIGNATURE {
+            return None;
+        }
+        let pool = Self::new(file, &[]);
+        pool.taken.iter().for_each(|bits| bits.store(u64::MAX, Relaxed));
+        pool.last_ticket.store(u64::MAX, Relaxed);
+        Some(pool)
+    }
+
+    pub(super) fn header(&self, word: Header) -> &AtomicU64 {
+        &self.file[word as usize]
+    }
+
+    pub(super) fn checkpoint_words(&self, generation: u64) -> &[AtomicU64] {
+        &self.file[HEADER_WORDS + generation as usize % 2 * CHECKPOINT_WORDS..][..CHECKPOINT_WORDS]
+    }
+
+    pub fn count_dropped(&self, events: u64) {
+        self.header(Header::Dropped).fetch_add(events, Relaxed);
+    }
+
+    /// Says that events are about to go where a crash would lose them, until [`super::Packer::count_packed_buffer`].
+    pub fn count_unsafe_buffer(&self) {
+        self.header(Header::Unsafe).fetch_add(1, Release);
+    }
+
+    /// How many of [`super::Packer::pass`] it takes to empty a full pool.
+    pub fn passes_to_empty(&self) -> usize {
+        self.block_count().div_ceil(super::packer::BLOCKS_PER_PASS)
+    }
+
+    pub(super) fn file_blocks(&self) -> usize {
+        (self.file.len() - FIRST_BLOCK) / BLOCK_WORDS
+    }
+
+    pub(super) fn block_count(&self) -> usize {
+        self.file_blocks() + self.spare.len() / BLOCK_WORDS
+    }
+
+    fn block(&self, index: usize) -> &'a [AtomicU64] {
+        match index.checked_sub(self.file_blocks()) {
+            None => &self.file[FIRST_BLOCK + index * BLOCK_WORDS..][..BLOCK_WORDS],
+            Some(index) => &self.spare[index * BLOCK_WORDS..][..BLOCK_WORDS],
+        }
+    }
+
+    /// The lowest free block, which is the likeliest to be in the file and in the cache.
+    fn take(&self, thread: i64) -> Option<Taken<'a>> {
+        let index = self.taken.iter().enumerate().find_map(|(word, bits)| {
+            let lowest_free = |bits: u64| word * 64 + bits.trailing_ones() as usize;
+            let take =
+                |bits: u64| (bits != u64::MAX && lowest_free(bits) < self.block_count()).then(|| bits | (bits + 1));
+            bits.fetch_update(Acquire, Relaxed, take).ok().map(lowest_free)
+        })?;
+        if index >= self.file_blocks() {
+            self.count_unsafe_buffer();
+        }
+        let (words, ticket) = (self.block(index), self.last_ticket.fetch_add(1, AcqRel) + 1);
+        words[THREAD].store(thread as u64, Relaxed);
+        words[TICKET].store(ticket, Release);
+        Some(Taken { index, ticket, words })
+    }
+
+    /// Oldest first. If a thread's block is among them, so are all its earlier ones.
+    pub(super) fn taken(&self) -> Vec<Taken<'a>> {
+        let last_ticket = self.last_ticket.load(Acquire);
+        let mut blocks: Vec<_> = (0..self.block_count())
+            .filter(|index| self.taken[index / 64].load(Acquire) >> (index % 64) & 1 != 0)
+            .map(|index| Taken { index, ticket: self.block(index)[TICKET].load(Acquire), words: self.block(index) })
+            .filter(|block| (1..=last_ticket).contains(&block.ticket))
+            .collect();
+        blocks.sort_by_key(|block| block.ticket);
+        blocks
+    }
+
+    pub(super) fn free(&self, index: usize) {
+        self.block(index)[TICKET].store(0, Release);
+        self.block(index)[USED].store(0, Release);
+        self.taken[index / 64].fetch_and(!(1 << (index % 64)), Release);
+    }
+}
+
+impl Taken<'_> {
+    pub fn thread(&self) -> i64 {
+        self.words[THREAD].load(Relaxed) as i64
+    }
+
+    /// Copies the slots that follow the first `skip` words. True if no more will come.
+    pub fn copy(&self, skip: usize, into: &mut Vec<Word>) -> bool {
+        let used = self.words[USED].load(Acquire);
+        let fresh = self.words[FIRST_SLOT..].get(skip..(used & !LET_GO) as usize).unwrap_or_default();
+        into.clear();
+        into.extend(fresh.iter().map(|word| word.load(Relaxed).to_le_bytes()));
+        used & LET_GO != 0
+    }
+}
+
+/// A thread's place in its block.
+pub struct Cursor<'a> {
+    block: &'a [AtomicU64],
+    /// Past the end while there is no block.
+    next: usize,
+}
+
+impl<'a> Cursor<'a> {
+    pub const NONE: Self = Self { block: &[], next: FIRST_SLOT };
+
+    /// The common case: a bounds check and a copy. False if the slot does not fit.
+    #[inline(always)]
+    pub fn try_write(&mut self, slot: &Slot) -> bool {
+        let end = self.next + slot.word_count();
+        let Some(room) = self.block.get(self.next..end) else { return false };
+        let mut room = room.iter();
+        slot.encode(|word| room.next().into_iter().for_each(|place| place.store(word, Relaxed)));
+        self.next = end;
+        self.block[USED].store((end - FIRST_SLOT) as u64, Release);
+        true
+    }
+
+    /// Takes blocks as needed, and calls `took` with the ticket of each. False if the pool is empty.
+    pub fn write(&mut self, slot: &Slot, pool: &Pool<'a>, thread: i64, took: impl Fn(u64)) -> bool {
+        let mut write = |slot: &Slot| {
+            self.try_write(slot) || {
+                self.let_go();
+                pool.take(thread).is_some_and(|block| {
+                    self.block = block.words;
+                    took(block.ticket);
+                    self.try_write(slot)
+                })
+            }
+        };
+        let mut pieces = slot.text.chunks(PIECE_BYTES);
+        let text = pieces.next_back().unwrap_or_default();
+        let continued = pieces.len() > 0;
+        slot.text.len() <= MAX_TEXT
+            && (0..).zip(pieces).all(|(depth, text)| write(&Slot { depth, text, ..Slot::new(Tag::Piece, slot.ticks) }))
+            && write(&Slot { text, continued, ..*slot })
+    }
+
+    pub fn let_go(&mut self) {
+        if let Some(used) = self.block.get(USED) {
+            used.fetch_or(LET_GO, Release);
+        }
+        *self = Self::NONE;
+    }
+}

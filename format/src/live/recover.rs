@@ -1,0 +1,94 @@
+//! Reads the events that a live or dead process has not written to its recording.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::checkpoint::Checkpoint;
+use super::pool::{Header, MAX_FILE_BYTES, Pool};
+use super::{Owner, Packer, boot_clock, slots_path};
+use crate::{Chunk, Encoder, Interval, Note, NoteKind, SourceId};
+
+/// Above any symbol that the process itself has defined.
+const FIRST_SYMBOL: u32 = 1 << 31;
+/// A live writer may pass a checkpoint while its file is being copied.
+const COPY_ATTEMPTS: usize = 20;
+
+pub struct Tail {
+    pub owner: Owner,
+    pub live: bool,
+    /// The chunks follow this many bytes of the recording.
+    pub length: u64,
+    /// They end with a [`NoteKind::Recovered`] if nothing is missing.
+    pub chunks: Vec<Chunk>,
+}
+
+/// None if the recording has no hidden file that can be read; its end then counts as missing.
+pub fn read_tail(recording: &Path) -> Option<Tail> {
+    let file = File::open(slots_path(recording)).ok()?;
+    tail_of(&file, matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
+fn tail_of(file: &File, live: bool) -> Option<Tail> {
+    let words = (0..COPY_ATTEMPTS).find_map(|_| copy_between_checkpoints(file))?;
+    let pool = Pool::from_copy(&words)?;
+    let checkpoint = Checkpoint::load(&pool)?;
+    let header = |word| pool.header(word).load(Relaxed);
+    let owner = Owner {
+        source: SourceId(header(Header::Source)),
+        clock: header(Header::Clock),
+        pid: header(Header::Pid) as u32,
+    };
+
+    let mut packer = Packer::resume(Encoder::with_symbols_after(owner.source, FIRST_SYMBOL), &checkpoint);
+    loop {
+        let pass = packer.pass(&pool, checkpoint.rate);
+        if !pass.is_behind {
+            break;
+        }
+        Packer::commit(pass, &pool, checkpoint.length);
+    }
+    let time = Interval::at(packer.latest());
+    packer.close(time.end);
+    let mut chunks = packer.events.take_chunks(true);
+    if !live && checkpoint.open.is_some() && !packer.met_garbage && checkpoint.packed_buffers == header(Header::Unsafe)
+    {
+        let text = "the process ended without closing its file; all its events were saved";
+        packer.events.push_with(|notes| Note { kind: NoteKind::Recovered, time, count: 0, text: notes.text(text) });
+        chunks.extend(packer.events.take_chunks(true));
+    }
+    Some(Tail { owner, live, length: checkpoint.length, chunks })
+}
+
+fn copy_between_checkpoints(file: &File) -> Option<Vec<AtomicU64>> {
+    let mut words = vec![[0; 8]; (file.metadata().ok()?.len().min(MAX_FILE_BYTES) / 8) as usize];
+    file.read_exact_at(words.as_flattened_mut(), 0).ok()?;
+    let mut generation = [0; 8];
+    file.read_exact_at(&mut generation, Header::Generation as u64 * 8).ok()?;
+    (generation == words[Header::Generation as usize])
+        .then(|| words.into_iter().map(|word| u64::from_le_bytes(word).into()).collect())
+}
+
+/// If the process of this recording has died, moves what its hidden file holds into the recording,
+/// which then stands alone. It stays unfinished. Does nothing unless the death is certain.
+pub fn salvage(recording: &Path) -> io::Result<()> {
+    let hidden = slots_path(recording);
+    let Ok(slots) = File::options().read(true).write(true).open(&hidden) else { return Ok(()) };
+    let Some(tail) = slots.try_lock().ok().and_then(|()| tail_of(&slots, false)) else { return Ok(()) };
+    // Some network file systems lock only within one host, and trimming a live file would kill its process.
+    if tail.owner.clock != boot_clock() || Path::new("/proc").join(tail.owner.pid.to_string()).join("exe").exists() {
+        return Ok(());
+    }
+    let file = File::options().read(true).write(true).open(recording)?;
+    if crate::file::is_continued_by(&file, &tail)? {
+        let bytes: Vec<u8> = tail.chunks.iter().flat_map(Chunk::bytes).copied().collect();
+        file.write_all_at(&bytes, tail.length)?;
+        file.set_len(tail.length + bytes.len() as u64)?;
+        file.sync_data()?;
+        fs::remove_file(hidden)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,141 @@
+//! What an application thread writes for one event: a few 64-bit words.
+//!
+//! ```text
+//! word 0   bits 0-3 tag, 4-6 count of extras, 7 continued, 8-21 depth, 22-37 domain, 38-63 bytes of text
+//! word 1   ticks
+//! then     the extras, then the text, padded with zeros
+//! ```
+
+use crate::{Number, Value};
+
+/// Eight bytes, little-endian, so that a run of words can also be read as text.
+pub type Word = [u8; 8];
+
+pub const MAX_DEPTH: u32 = (1 << 14) - 1;
+pub const MAX_DOMAIN: u32 = (1 << 16) - 1;
+pub const MAX_TEXT: usize = (1 << 26) - 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tag {
+    /// Extras: [`Attributes`], if any.
+    Push = 1,
+    Pop = 2,
+    /// Extras: [`Attributes`], the range's id.
+    Start = 3,
+    /// Extras: the range's id.
+    End = 4,
+    /// Extras: [`Attributes`], if any.
+    Mark = 5,
+    /// Extras: the 32-bit correlation id, the [`crate::Api`]. The text is the function.
+    Enter = 6,
+    /// Extras: the result.
+    Exit = 7,
+    /// Extras: the [`crate::Subject`], its id, its parent plus one.
+    Label = 8,
+    /// The thread's name in the system, which a label overrides.
+    ThreadBegins = 9,
+    ThreadEnds = 10,
+    /// A leading piece of a text too long for a block. The depth counts the pieces.
+    Piece = 11,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Slot<'a> {
+    pub tag: Tag,
+    /// How many ranges of this domain, or how many calls, are open around it.
+    pub depth: u32,
+    pub domain: u32,
+    pub ticks: u64,
+    /// At most seven.
+    pub extras: &'a [Word],
+    pub text: &'a [u8],
+    /// Its text began in pieces.
+    pub continued: bool,
+}
+
+impl<'a> Slot<'a> {
+    #[inline]
+    pub const fn new(tag: Tag, ticks: u64) -> Self {
+        Self { tag, depth: 0, domain: 0, ticks, extras: &[], text: &[], continued: false }
+    }
+
+    #[inline]
+    pub(super) fn word_count(&self) -> usize {
+        2 + self.extras.len() + self.text.len().div_ceil(8)
+    }
+
+    #[inline(always)]
+    pub(super) fn encode(&self, mut put: impl FnMut(u64)) {
+        let small = self.tag as u64 | (self.extras.len() as u64) << 4 | u64::from(self.continued) << 7;
+        put(small | u64::from(self.depth) << 8 | u64::from(self.domain) << 22 | (self.text.len() as u64) << 38);
+        put(self.ticks);
+        let (whole, rest) = self.text.as_chunks();
+        self.extras.iter().for_each(|&word| put(u64::from_le_bytes(word)));
+        whole.iter().for_each(|&word| put(u64::from_le_bytes(word)));
+        if !rest.is_empty() {
+            put(rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)));
+        }
+    }
+
+    #[inline]
+    pub(super) fn append_to(&self, words: &mut Vec<Word>) {
+        self.encode(|word| words.push(word.to_le_bytes()));
+    }
+
+    /// Takes the next slot, unless `words` is empty or starts with something else.
+    #[inline(always)]
+    pub(super) fn take(words: &mut &'a [Word]) -> Option<Self> {
+        use Tag::*;
+        let (&[head, ticks], rest) = words.split_first_chunk()?;
+        let head = u64::from_le_bytes(head);
+        let tags = [Push, Pop, Start, End, Mark, Enter, Exit, Label, ThreadBegins, ThreadEnds, Piece];
+        let tag = *tags.get((head as usize & 15).checked_sub(1)?)?;
+        let text_bytes = (head >> 38) as usize;
+        let (extras, rest) = rest.split_at_checked(head as usize >> 4 & 7)?;
+        let (text, rest) = rest.split_at_checked(text_bytes.div_ceil(8))?;
+        *words = rest;
+        Some(Self {
+            tag,
+            depth: (head >> 8) as u32 & MAX_DEPTH,
+            domain: (head >> 22) as u32 & MAX_DOMAIN,
+            ticks: u64::from_le_bytes(ticks),
+            extras,
+            text: &text.as_flattened()[..text_bytes],
+            continued: head & 0x80 != 0,
+        })
+    }
+
+    /// Zero if it has no such extra.
+    #[inline]
+    pub(super) fn extra(&self, place: usize) -> u64 {
+        self.extras.get(place).copied().map_or(0, u64::from_le_bytes)
+    }
+}
+
+/// What an NVTX event may have beside its name.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Attributes {
+    pub category: u32,
+    pub color: Option<u32>,
+    pub payload: Option<Number>,
+}
+
+impl Attributes {
+    pub const WORDS: usize = 3;
+
+    #[inline]
+    pub fn to_words(self) -> [Word; Self::WORDS] {
+        let (payload_type, payload) = self.payload.map_or(Value::Null, Value::Number).to_parts();
+        let color = self.color.map_or(0, |color| u64::from(color) + 1);
+        [u64::from(self.category) | payload_type << 32, color, payload].map(u64::to_le_bytes)
+    }
+
+    #[inline]
+    pub(super) fn of(slot: &Slot) -> Self {
+        let payload = match Value::from_parts(slot.extra(0) >> 32, slot.extra(2)) {
+            Value::Number(number) => Some(number),
+            _ => None,
+        };
+        Self { category: slot.extra(0) as u32, color: slot.extra(1).checked_sub(1).map(|color| color as u32), payload }
+    }
+}

@@ -1,0 +1,195 @@
+//! The parts of CUPTI's interface that we use. Records only grow at their end, so one prefix serves 12 and 13.
+
+use std::ffi::{c_char, c_void};
+
+macro_rules! constants {
+    ($($name:ident = $value:expr,)*) => {
+        $(pub const $name: u32 = $value;)*
+
+        #[cfg(test)]
+        pub const CONSTANTS: &[(&str, u32)] = &[$((stringify!($name), $name)),*];
+    };
+}
+
+constants! {
+    SUCCESS = 0,
+    ERROR_MAX_LIMIT_REACHED = 12,
+    ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED = 39,
+    ACTIVITY_KIND_MEMCPY = 1,
+    ACTIVITY_KIND_MEMSET = 2,
+    ACTIVITY_KIND_DEVICE = 8,
+    ACTIVITY_KIND_CONTEXT = 9,
+    ACTIVITY_KIND_CONCURRENT_KERNEL = 10,
+    ACTIVITY_KIND_OVERHEAD = 17,
+    ACTIVITY_KIND_MEMCPY2 = 22,
+    ACTIVITY_KIND_GRAPH_TRACE = 51,
+    ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER = 5,
+    ACTIVITY_FLAG_FLUSH_FORCED = 1,
+    ACTIVITY_OBJECT_THREAD = 2,
+    ACTIVITY_THREAD_ID_TYPE_SYSTEM = 1,
+    CB_DOMAIN_DRIVER_API = 1,
+    CB_DOMAIN_RUNTIME_API = 2,
+    API_ENTER = 0,
+}
+
+// These two are missing from the headers of CUDA 12.0, whose library refuses the domain.
+pub const CB_DOMAIN_STATE: u32 = 6;
+pub const CBID_STATE_FATAL_ERROR: u32 = 1;
+
+crate::layout::c_structs! {
+    KernelRecord = "CUpti_ActivityKernel" from 9 {
+        kind: u32,
+        _cache: u16,
+        registersPerThread: u16,
+        _partitioning: [u32; 2],
+        start: u64,
+        end: u64,
+        _completed: u64,
+        deviceId: u32,
+        contextId: u32,
+        streamId: u32,
+        gridX: u32,
+        gridY: u32,
+        gridZ: u32,
+        blockX: u32,
+        blockY: u32,
+        blockZ: u32,
+        staticSharedMemory: u32,
+        dynamicSharedMemory: u32,
+        localMemoryPerThread: u32,
+        _localMemoryTotal: u32,
+        correlationId: u32,
+        _gridId: i64,
+        name: *const c_char,
+        _launch: [u64; 4],
+        graphNodeId: u64,
+        _sharedLimit: u32,
+        graphId: u32,
+        _channel: [u64; 2],
+        clusterX: u32,
+        clusterY: u32,
+        clusterZ: u32,
+    }
+    MemcpyRecord = "CUpti_ActivityMemcpy" from 5 {
+        kind: u32,
+        copyKind: u8,
+        srcKind: u8,
+        dstKind: u8,
+        bytes: u64,
+        start: u64,
+        end: u64,
+        deviceId: u32,
+        contextId: u32,
+        streamId: u32,
+        correlationId: u32,
+        _reserved: [u64; 2],
+        graphNodeId: u64,
+        graphId: u32,
+    }
+    PeerMemcpyRecord = "CUpti_ActivityMemcpyPtoP" from 4 {
+        kind: u32,
+        copyKind: u8,
+        srcKind: u8,
+        dstKind: u8,
+        bytes: u64,
+        start: u64,
+        end: u64,
+        deviceId: u32,
+        contextId: u32,
+        streamId: u32,
+        srcDeviceId: u32,
+        _srcContextId: u32,
+        dstDeviceId: u32,
+        _dstContextId: u32,
+        correlationId: u32,
+        _reserved: u64,
+        graphNodeId: u64,
+        graphId: u32,
+    }
+    MemsetRecord = "CUpti_ActivityMemset" from 4 {
+        kind: u32,
+        value: u32,
+        bytes: u64,
+        start: u64,
+        end: u64,
+        deviceId: u32,
+        contextId: u32,
+        streamId: u32,
+        correlationId: u32,
+        _flags: u16,
+        memoryKind: u16,
+        _reserved: u64,
+        graphNodeId: u64,
+        graphId: u32,
+    }
+    GraphRecord = "CUpti_ActivityGraphTrace" {
+        kind: u32,
+        correlationId: u32,
+        start: u64,
+        end: u64,
+        deviceId: u32,
+        graphId: u32,
+        contextId: u32,
+        streamId: u32,
+    }
+    OverheadRecord = "CUpti_ActivityOverhead" {
+        kind: u32,
+        overheadKind: u32,
+        objectKind: u32,
+        objectId: [u32; 3],
+        start: u64,
+        end: u64,
+    }
+    ContextRecord = "CUpti_ActivityContext" {
+        kind: u32,
+        contextId: u32,
+        deviceId: u32,
+        _api: u16,
+        nullStreamId: u16,
+    }
+    DeviceRecord = "CUpti_ActivityDevice" from 4 {
+        kind: u32,
+        _bandwidth: u64,
+        globalMemorySize: u64,
+        _caches: [u32; 2],
+        numThreadsPerWarp: u32,
+        _engines: [u32; 2],
+        numMultiprocessors: u32,
+        _maxIPC: u32,
+        maxWarpsPerMultiprocessor: u32,
+        maxBlocksPerMultiprocessor: u32,
+        maxSharedMemoryPerMultiprocessor: u32,
+        maxRegistersPerMultiprocessor: u32,
+        _limits: [u32; 9],
+        computeCapabilityMajor: u32,
+        computeCapabilityMinor: u32,
+        id: u32,
+        _ecc: u32,
+        uuid: [u8; 16],
+        name: *const c_char,
+        isCudaVisible: u8,
+    }
+    CallbackData = "CUpti_CallbackData" {
+        callbackSite: u32,
+        functionName: *const c_char,
+        _parameters: *const c_void,
+        functionReturnValue: *const u32,
+        _context: [u64; 4],
+        correlationId: u32,
+    }
+}
+
+/// `CUpti_StateData`.
+#[repr(C)]
+pub struct StateData {
+    pub result: u32,
+    pub message: *const c_char,
+}
+
+/// # Safety
+/// `string` must be null or a C string that lives for `'a`.
+#[inline(always)]
+pub unsafe fn bytes_of<'a>(string: *const c_char) -> &'a [u8] {
+    // SAFETY: the caller's promise.
+    if string.is_null() { b"" } else { unsafe { std::ffi::CStr::from_ptr(string) }.to_bytes() }
+}

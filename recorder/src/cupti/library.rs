@@ -1,0 +1,100 @@
+//! CUPTI, opened at run time through a small table.
+
+use std::ffi::{c_char, c_void};
+use std::path::Path;
+
+use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
+
+use super::abi::{SUCCESS, bytes_of};
+
+pub type Handle = *mut c_void;
+type Callback = unsafe extern "C" fn(user: Handle, domain: u32, id: u32, data: *const c_void);
+type BufferRequested = unsafe extern "C" fn(buffer: *mut *mut u8, size: *mut usize, max_records: *mut usize);
+type BufferCompleted = unsafe extern "C" fn(context: Handle, stream: u32, buffer: *mut u8, size: usize, valid: usize);
+
+/// CUPTI's own version numbers.
+pub const CUDA_12_0: u32 = 18;
+pub const CUDA_12_9: u32 = 27;
+
+macro_rules! functions {
+    ($($field:ident = $symbol:literal: fn($($argument:ty),*);)*) => {
+        /// Each returns a `CUptiResult`.
+        pub struct Cupti {
+            $(pub $field: unsafe extern "C" fn($($argument),*) -> u32,)*
+        }
+
+        impl Cupti {
+            fn resolve(library: &Library) -> Result<Self, String> {
+                // SAFETY: each type is the function's declaration in CUPTI's headers, the same in 12 and 13.
+                unsafe { Ok(Self { $($field: *library.get($symbol).map_err(|_| format!("it has no {}", $symbol))?,)* }) }
+            }
+        }
+    };
+}
+
+functions! {
+    get_version = "cuptiGetVersion": fn(*mut u32);
+    get_result_string = "cuptiGetResultString": fn(u32, *mut *const c_char);
+    get_timestamp = "cuptiGetTimestamp": fn(*mut u64);
+    get_callback_name = "cuptiGetCallbackName": fn(u32, u32, *mut *const c_char);
+    get_context_id = "cuptiGetContextId": fn(Handle, *mut u32);
+    get_stream_id = "cuptiGetStreamIdEx": fn(Handle, Handle, u8, *mut u32);
+    set_thread_id_type = "cuptiSetThreadIdType": fn(u32);
+    subscribe = "cuptiSubscribe": fn(*mut Handle, Callback, Handle);
+    unsubscribe = "cuptiUnsubscribe": fn(Handle);
+    enable_callback = "cuptiEnableCallback": fn(u32, Handle, u32, u32);
+    enable_domain = "cuptiEnableDomain": fn(u32, Handle, u32);
+    set_attribute = "cuptiActivitySetAttribute": fn(u32, *mut usize, Handle);
+    register_clock = "cuptiActivityRegisterTimestampCallback": fn(extern "C" fn() -> u64);
+    register_buffers = "cuptiActivityRegisterCallbacks": fn(BufferRequested, BufferCompleted);
+    enable = "cuptiActivityEnable": fn(u32);
+    disable = "cuptiActivityDisable": fn(u32);
+    flush = "cuptiActivityFlushAll": fn(u32);
+    next_record = "cuptiActivityGetNextRecord": fn(*mut u8, usize, *mut *mut u8);
+    take_dropped = "cuptiActivityGetNumDroppedRecords": fn(Handle, u32, *mut usize);
+}
+
+impl Cupti {
+    pub fn open(path: &Path) -> Result<Self, String> {
+        // SAFETY: loading runs CUPTI's constructors, as linking with it would.
+        let library = unsafe { Library::open(Some(path), RTLD_LAZY | RTLD_LOCAL) }.map_err(|error| cause_of(&error))?;
+        // CUPTI starts threads and hooks the driver, so it must never be unloaded.
+        Self::resolve(Box::leak(Box::new(library)))
+    }
+
+    pub fn version(&self) -> Result<u32, String> {
+        let mut version = 0;
+        // SAFETY: `version` is valid to write.
+        self.check(unsafe { (self.get_version)(&mut version) })?;
+        Ok(version)
+    }
+
+    pub fn check(&self, result: u32) -> Result<(), String> {
+        if result == SUCCESS {
+            return Ok(());
+        }
+        let mut name = std::ptr::null();
+        // SAFETY: `name` is valid to write, and is then null or a static string.
+        let name = unsafe {
+            (self.get_result_string)(result, &mut name);
+            bytes_of(name)
+        };
+        Err(if name.is_empty() { format!("CUPTI error {result}") } else { String::from_utf8_lossy(name).into() })
+    }
+}
+
+/// The loader's own words.
+pub fn cause_of(error: &libloading::Error) -> String {
+    std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
+}
+
+/// The CUDA release of a CUPTI version number.
+pub fn release_of(version: u32) -> String {
+    match version {
+        130_000.. => format!("{}.{}", version / 10_000, version / 100 % 100),
+        CUDA_12_9.. => "12.9".into(),
+        20.. => format!("12.{}", version - 18),
+        CUDA_12_0.. => "12.0 or 12.1".into(),
+        _ => "11 or older".into(),
+    }
+}

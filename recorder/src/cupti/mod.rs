@@ -1,0 +1,213 @@
+//! GPU work and CUDA calls, from CUPTI.
+
+mod abi;
+mod attach;
+mod buffers;
+mod callbacks;
+mod calls;
+mod find;
+mod library;
+mod records;
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::time::{Duration, Instant};
+
+#[cfg(test)]
+pub use abi::{CONSTANTS, LAYOUTS};
+pub use attach::attach;
+use buffers::Buffers;
+pub use calls::OpenCalls;
+use cuflow_format::NoteKind;
+pub use find::DRIVER;
+pub use library::cause_of;
+use library::{CUDA_12_9, Cupti, Handle};
+
+use crate::clock;
+use crate::session::Session;
+
+/// How long an exit waits for work in flight to get its times. The program itself would not wait at all.
+const EXIT_GRACE: Duration = Duration::from_millis(25);
+/// Packed records that may wait for a slow disk, at about 10 bytes each.
+const MAX_BACKLOG: u64 = 1 << 20;
+
+pub struct Gpu {
+    cupti: Cupti,
+    version: u32,
+    /// Null once given up.
+    subscriber: AtomicPtr<std::ffi::c_void>,
+    buffers: Buffers,
+    /// CUPTI is ours, and may be called.
+    is_watching: AtomicBool,
+    backlog: AtomicU64,
+    dropped: AtomicU64,
+    foreign: AtomicU64,
+}
+
+impl Gpu {
+    fn new(cupti: Cupti, version: u32, subscriber: Handle, pool_bytes: usize) -> Self {
+        Self {
+            cupti,
+            version,
+            subscriber: AtomicPtr::new(subscriber),
+            buffers: Buffers::new(pool_bytes),
+            is_watching: AtomicBool::new(false),
+            backlog: AtomicU64::new(0),
+            dropped: AtomicU64::new(0),
+            foreign: AtomicU64::new(0),
+        }
+    }
+
+    fn subscriber(&self) -> Handle {
+        self.subscriber.load(Acquire)
+    }
+
+    fn begin_watching(&self) {
+        self.is_watching.store(true, Release);
+    }
+
+    fn lend_buffer(&self, session: &Session) -> Option<*mut u8> {
+        // A newer CUPTI counts what it drops for want of a buffer. An older one can crash.
+        self.buffers.lend(self.version < CUDA_12_9).inspect(|_| session.pool.count_unsafe_buffer())
+    }
+
+    /// Packing here, rather than on the writer thread, frees the buffer at once however slow the disk is.
+    ///
+    /// # Safety
+    /// `buffer` must hold `valid_bytes` of CUPTI's records.
+    unsafe fn pack_buffer(&self, session: &Session, buffer: *mut u8, valid_bytes: usize) {
+        let mut packer = session.packer();
+        let is_kept = self.backlog.load(Relaxed) < MAX_BACKLOG;
+        let (mut record, mut count, mut foreign) = (std::ptr::null_mut(), 0, 0);
+        let mut result = abi::ERROR_MAX_LIMIT_REACHED;
+        // SAFETY: the caller's promise. CUPTI steps through whole records, whose strings live until it detaches.
+        unsafe {
+            while valid_bytes > 0 && {
+                result = (self.cupti.next_record)(buffer, valid_bytes, &mut record);
+                result == abi::SUCCESS
+            } {
+                count += 1;
+                foreign += u64::from(is_kept && !records::pack(record, &mut packer));
+            }
+        }
+        packer.count_packed_buffer();
+        let backlog = if is_kept { &self.backlog } else { &self.dropped }.fetch_add(count, Relaxed);
+        drop(packer);
+        self.foreign.fetch_add(foreign, Relaxed);
+        self.buffers.take_back(buffer, valid_bytes);
+        if result != abi::ERROR_MAX_LIMIT_REACHED {
+            session.note(NoteKind::Incomplete, 0, "CUPTI handed over a buffer whose last records were not complete");
+        }
+        if backlog > MAX_BACKLOG / 8 {
+            session.wake_writer();
+        }
+    }
+
+    /// Call with the packer held, on taking its chunks.
+    pub fn forget_backlog(&self) {
+        self.backlog.store(0, Relaxed);
+    }
+
+    /// Gathers the records of work that has finished.
+    pub fn collect(&self, session: &Session) {
+        if self.is_still_ours(session) {
+            self.flush(session, 0);
+        }
+    }
+
+    /// Gathers all that is left. Work still running gets no times.
+    pub fn close(&self, session: &Session) {
+        if !self.is_still_ours(session) {
+            return;
+        }
+        // SAFETY: a plain value. Otherwise each flush makes a record, which takes another buffer.
+        unsafe { (self.cupti.disable)(abi::ACTIVITY_KIND_OVERHEAD) };
+        let deadline = Instant::now() + EXIT_GRACE;
+        self.flush(session, 0);
+        while self.buffers.lent_count() > 0 && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+            self.flush(session, 0);
+        }
+        self.flush(session, abi::ACTIVITY_FLAG_FLUSH_FORCED);
+        self.is_watching.store(false, Release);
+        let foreign = self.foreign.load(Relaxed);
+        if foreign > 0 {
+            session.note(NoteKind::Skipped, foreign, "CUPTI records of kinds that the program itself switched on");
+        }
+    }
+
+    fn flush(&self, session: &Session, flags: u32) {
+        let mut declined = 0;
+        // SAFETY: buffer callbacks are registered, and `declined` is valid to write.
+        unsafe {
+            (self.cupti.flush)(flags);
+            (self.cupti.take_dropped)(std::ptr::null_mut(), 0, &mut declined);
+        }
+        let dropped = declined as u64 + self.dropped.swap(0, Relaxed);
+        if dropped > 0 {
+            session.note(
+                NoteKind::Dropped,
+                dropped,
+                "GPU work came faster than it could be written, and the recorder's memory was full",
+            );
+        }
+    }
+
+    /// torch.profiler takes CUPTI without asking, but gives itself away by replacing our clock.
+    fn is_still_ours(&self, session: &Session) -> bool {
+        if !self.is_watching.load(Acquire) {
+            return false;
+        }
+        let (before, mut time) = (clock::now(), 0);
+        // SAFETY: `time` is valid to write.
+        let result = unsafe { (self.cupti.get_timestamp)(&mut time) };
+        if result == abi::SUCCESS && !(before..=clock::now()).contains(&(time as i64)) {
+            self.lose(session, "another profiler in the program, most likely torch.profiler, has taken over CUPTI");
+            self.unsubscribe();
+        } else if let Some(rival) = find::rival(&find::loaded_libraries()) {
+            self.flush(session, 0);
+            self.lose(session, &format!("the program has loaded {rival}, and only one tool can hold CUPTI"));
+            self.step_aside();
+        }
+        self.is_watching.load(Acquire)
+    }
+
+    fn lose(&self, session: &Session, cause: &str) {
+        if self.is_watching.swap(false, AcqRel) {
+            session.pool.count_unsafe_buffer();
+            session.complain(&format!("GPU work is no longer being recorded: {cause}"));
+        }
+    }
+
+    /// Switches off what we switched on, unless someone else has taken CUPTI since.
+    pub fn step_aside(&self) {
+        self.is_watching.store(false, Release);
+        if self.unsubscribe() {
+            for kind in attach::activity_kinds(crate::settings::Graphs::Whole) {
+                // SAFETY: a plain value.
+                unsafe { (self.cupti.disable)(kind) };
+            }
+        }
+    }
+
+    fn unsubscribe(&self) -> bool {
+        let subscriber = self.subscriber.swap(std::ptr::null_mut(), AcqRel);
+        // SAFETY: the subscription was live, and the swap lets only one thread end it.
+        !subscriber.is_null() && unsafe { (self.cupti.unsubscribe)(subscriber) } == abi::SUCCESS
+    }
+
+    pub fn context_id(&self, context: Handle) -> Option<u32> {
+        // SAFETY: the program named this context, and CUPTI checks it.
+        self.ask(|id| unsafe { (self.cupti.get_context_id)(context, id) })
+    }
+
+    pub fn stream_id(&self, stream: Handle) -> Option<u32> {
+        // SAFETY: the program named this stream, and CUPTI checks it.
+        self.ask(|id| unsafe { (self.cupti.get_stream_id)(std::ptr::null_mut(), stream, 0, id) })
+    }
+
+    fn ask(&self, question: impl FnOnce(&mut u32) -> u32) -> Option<u32> {
+        let mut id = 0;
+        (self.is_watching.load(Acquire) && question(&mut id) == abi::SUCCESS).then_some(id)
+    }
+}

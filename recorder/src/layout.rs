@@ -1,0 +1,75 @@
+//! C structs that we read, without NVIDIA's headers at build time. A test checks them against the headers.
+
+/// Declares the leading fields of a C struct, under their C names. Fields that start with `_` are skipped over.
+/// `from` is the oldest numbered version of the struct that must match.
+macro_rules! c_structs {
+    ($($name:ident = $c_name:literal $(from $version:literal)? { $($field:ident: $type:ty,)* })*) => {
+        $(
+            #[repr(C)]
+            #[derive(Clone, Copy)]
+            #[allow(non_snake_case)]
+            pub struct $name {
+                $(pub $field: $type,)*
+            }
+        )*
+
+        #[cfg(test)]
+        pub const LAYOUTS: &[$crate::layout::Layout] = &[$($crate::layout::Layout {
+            name: $c_name,
+            oldest_version: 0 $(+ $version)?,
+            fields: &[$((stringify!($field), std::mem::offset_of!($name, $field), size_of::<$type>())),*],
+        }),*];
+    };
+}
+
+pub(crate) use c_structs;
+
+#[cfg(test)]
+pub struct Layout {
+    pub name: &'static str,
+    pub oldest_version: u32,
+    /// Name, offset and size.
+    pub fields: &'static [(&'static str, usize, usize)],
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fmt::Write;
+    use std::process::Command;
+
+    fn compile(source: &str, includes: &str, flag: &str) -> String {
+        let file = tempfile::Builder::new().suffix(".cpp").tempfile().unwrap();
+        std::fs::write(&file, source).unwrap();
+        let includes = includes.split(':').map(|folder| format!("-I{folder}"));
+        let output = Command::new("g++").args(includes).args([flag, "-w"]).arg(file.path()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8_lossy(&output.stdout).into_owned()
+    }
+
+    #[test]
+    #[ignore = "needs NVIDIA's headers in CUFLOW_INCLUDE; tests/run runs it against several versions"]
+    fn structs_and_constants_match_the_headers() {
+        let includes = std::env::var("CUFLOW_INCLUDE").unwrap();
+        let mut source =
+            String::from("#include <cstddef>\n#include <cupti_activity.h>\n#include <nvtx3/nvToolsExt.h>\n");
+        let headers = compile(&source, &includes, "-E");
+        for layout in [crate::cupti::LAYOUTS, crate::nvtx::LAYOUTS].into_iter().flatten() {
+            let versions = (layout.oldest_version..99).map(|version| match version {
+                0 => layout.name.to_owned(),
+                _ => format!("{}{version}", layout.name),
+            });
+            let versions: Vec<_> = versions.filter(|name| headers.contains(&format!(" {name};"))).collect();
+            assert!(!versions.is_empty(), "the headers have no {}", layout.name);
+            for name in versions {
+                for (field, offset, size) in layout.fields.iter().filter(|field| !field.0.starts_with('_')) {
+                    let test = format!("offsetof({name}, {field}) == {offset} && sizeof({name}::{field}) == {size}");
+                    writeln!(source, "static_assert({test}, \"{name}::{field}\");").unwrap();
+                }
+            }
+        }
+        for (name, value) in crate::cupti::CONSTANTS {
+            writeln!(source, "static_assert(CUPTI_{name} == {value}, \"{name}\");").unwrap();
+        }
+        compile(&source, &includes, "-fsyntax-only");
+    }
+}

@@ -1,0 +1,60 @@
+//! The library that CUDA and NVTX load into a traced program.
+//!
+//! It is a guest: it never crashes or blocks the program, prints to its stdout, takes its signals
+//! or changes its exit status. On trouble it says so once, notes it in the file and steps aside.
+
+#![allow(unsafe_code)]
+
+mod clock;
+mod cupti;
+mod identity;
+mod layout;
+mod message;
+mod nvtx;
+pub mod probe;
+mod session;
+pub mod settings;
+mod thread;
+mod writer;
+
+pub use identity::shell_quoted;
+
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+/// Called by the CUDA driver as it starts, because `CUDA_INJECTION64_PATH` names this library.
+#[unsafe(no_mangle)]
+extern "C" fn InitializeInjection() -> c_int {
+    guard(|| {
+        session::set_up();
+        if let Some(session) = session::start() {
+            cupti::attach(session);
+        }
+    });
+    1
+}
+
+/// Called once by each library that uses NVTX, because `NVTX_INJECTION64_PATH` names this one.
+///
+/// # Safety
+/// `export_table` must be NVTX's.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn InitializeInjectionNvtx2(export_table: nvtx::GetExportTable) -> c_int {
+    guard(|| {
+        session::set_up();
+        // SAFETY: the caller's promise.
+        unsafe { nvtx::install(export_table) };
+    });
+    1
+}
+
+/// Runs after the program's exit handlers and static destructors, whose events it can then still write.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_UNLOAD: extern "C" fn() = session::close_at_exit;
+
+/// Keeps a fault of ours from unwinding into the program. Every function that C calls runs inside it.
+#[inline(always)]
+fn guard<T: Default>(body: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_default()
+}

@@ -1,0 +1,64 @@
+//! The smallest CUDA program, through the driver alone, for `cuflow doctor` to record.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ptr::{null, null_mut};
+
+use libloading::os::unix::{Library, RTLD_LAZY};
+
+use crate::cupti::{DRIVER, cause_of};
+
+type Handle = *mut c_void;
+
+const KERNEL: &CStr = c".version 6.3\n.target sm_50\n.address_size 64\n.visible .entry doctor() { ret; }";
+
+/// Launches one empty kernel on the first GPU, and waits for it.
+pub fn launch_one_kernel() -> Result<(), String> {
+    // SAFETY: loading runs the driver's constructors, as linking with it would. It is never unloaded.
+    let driver = unsafe { Library::open(Some(DRIVER), RTLD_LAZY) };
+    let driver = driver.map_err(|error| {
+        format!("no NVIDIA driver is installed, or this container has no GPU ({})", cause_of(&error))
+    })?;
+    let driver: &Library = Box::leak(Box::new(driver));
+
+    macro_rules! call {
+        ($name:literal($($value:expr => $type:ty),*)) => {{
+            // SAFETY: the types are those of cuda.h, and each pointer is null where allowed, or valid.
+            let result = unsafe {
+                let function = driver.get::<unsafe extern "C" fn($($type),*) -> c_int>($name);
+                function.map_err(|_| format!("the driver has no {}", $name))?($($value),*)
+            };
+            if result != 0 {
+                return Err(format!("{} failed with {}", $name, error_name(driver, result)));
+            }
+        }};
+    }
+    let (mut context, mut module, mut kernel) = (null_mut(), null_mut(), null_mut());
+    call!("cuInit"(0 => c_uint));
+    call!("cuDevicePrimaryCtxRetain"(&mut context => *mut Handle, 0 => c_int));
+    call!("cuCtxSetCurrent"(context => Handle));
+    call!("cuModuleLoadData"(&mut module => *mut Handle, KERNEL.as_ptr() => *const c_char));
+    call!("cuModuleGetFunction"(&mut kernel => *mut Handle, module => Handle, c"doctor".as_ptr() => *const c_char));
+    call!("cuLaunchKernel"(
+        kernel => Handle, 1 => c_uint, 1 => c_uint, 1 => c_uint, 1 => c_uint, 1 => c_uint, 1 => c_uint,
+        0 => c_uint, null_mut() => Handle, null_mut() => Handle, null_mut() => Handle
+    ));
+    call!("cuCtxSynchronize"());
+    Ok(())
+}
+
+fn error_name(driver: &Library, result: c_int) -> String {
+    let mut name = null();
+    // SAFETY: the type is that of cuda.h, and the function leaves `name` null or a static string.
+    unsafe {
+        if let Ok(get) = driver.get::<unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int>("cuGetErrorName") {
+            get(result, &mut name);
+        }
+        if name.is_null() { format!("error {result}") } else { CStr::from_ptr(name).to_string_lossy().into() }
+    }
+}
+
+/// Loads the recorder as CUDA would, to find out whether it can be.
+pub fn load(library: &std::path::Path) -> Result<(), String> {
+    // SAFETY: the library is ours, and does nothing until one of its entry points is called.
+    unsafe { Library::open(Some(library), RTLD_LAZY) }.map(drop).map_err(|error| cause_of(&error))
+}

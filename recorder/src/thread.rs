@@ -1,0 +1,182 @@
+//! What an application thread does for an event: fill a slot in a block of its own.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, c_void};
+use std::mem::ManuallyDrop;
+use std::sync::OnceLock;
+
+use cuflow_format::live::{Cursor, MAX_DEPTH, Slot, Tag};
+
+use crate::session::{self, Session};
+use crate::{clock, guard};
+
+/// The writer is woken early each time this many blocks have been taken.
+const BLOCKS_PER_WAKE: u64 = 32;
+
+/// How deep a thread is in the ranges of one domain, or in calls.
+#[derive(Clone, Copy)]
+pub struct Nesting {
+    depth: u32,
+    /// From this depth on, beginnings were dropped. Their ends must not close anything else.
+    dropped_from: u32,
+}
+
+impl Nesting {
+    pub const OUTSIDE: Self = Self { depth: 0, dropped_from: u32::MAX };
+
+    /// Returns the depth of the new level.
+    #[inline(always)]
+    pub fn begin(&mut self, slots: &mut Slots, slot: Slot) -> u32 {
+        let depth = self.depth;
+        self.depth = depth.saturating_add(1);
+        if depth >= self.dropped_from || depth >= MAX_DEPTH {
+            count_dropped();
+        } else if slots.write(Slot { depth, ..slot }) {
+            return depth;
+        }
+        self.dropped_from = self.dropped_from.min(depth);
+        depth
+    }
+
+    /// Returns the depth of the level that ended, if there was one.
+    #[inline(always)]
+    pub fn end(&mut self, slots: &mut Slots, slot: Slot) -> Option<u32> {
+        self.depth = self.depth.checked_sub(1)?;
+        if self.depth < self.dropped_from {
+            slots.write(Slot { depth: self.depth, ..slot });
+        } else if self.depth == self.dropped_from {
+            self.dropped_from = u32::MAX;
+        }
+        Some(self.depth)
+    }
+}
+
+pub struct Slots {
+    cursor: Cursor<'static>,
+    /// Zero until the thread has introduced itself to this process's session.
+    id: i64,
+    name: [u8; 16],
+}
+
+pub struct Thread {
+    pub slots: Slots,
+    /// By domain.
+    pub ranges: Vec<Nesting>,
+    pub calls: crate::cupti::OpenCalls,
+}
+
+thread_local! {
+    // Without a destructor, so that it still works in the program's own destructors and exit handlers.
+    static THREAD: ManuallyDrop<RefCell<Thread>> = const { ManuallyDrop::new(RefCell::new(Thread::NEW)) };
+}
+
+/// Its destructor runs after those of C++ and Rust thread-locals, and runs again if they record.
+static EXIT_KEY: OnceLock<libc::pthread_key_t> = OnceLock::new();
+
+pub fn set_up() {
+    let mut key = 0;
+    // SAFETY: `key` is valid to write, and the destructor's library is never unloaded.
+    if unsafe { libc::pthread_key_create(&mut key, Some(thread_ends)) } == 0 {
+        EXIT_KEY.get_or_init(|| key);
+    }
+}
+
+/// An event from a signal handler that interrupted another is counted as dropped.
+#[inline(always)]
+pub fn with<T: Default>(body: impl FnOnce(&mut Thread) -> T) -> T {
+    guard(|| {
+        THREAD.with(|thread| match thread.try_borrow_mut() {
+            Ok(mut thread) => body(&mut thread),
+            Err(_) => {
+                count_dropped();
+                T::default()
+            }
+        })
+    })
+}
+
+pub fn forget_parent() {
+    with(|thread| thread.slots = Thread::NEW.slots);
+}
+
+unsafe extern "C" fn thread_ends(_: *mut c_void) {
+    with(|thread| {
+        let mut slots = std::mem::replace(thread, Thread::NEW).slots;
+        if slots.id != 0 {
+            slots.tell_name();
+            slots.write(Slot::new(Tag::ThreadEnds, clock::ticks()));
+            slots.cursor.let_go();
+        }
+    });
+}
+
+#[cold]
+fn count_dropped() {
+    session::start().inspect(|session| session.pool.count_dropped(1));
+}
+
+impl Thread {
+    const NEW: Self = Self {
+        slots: Slots { cursor: Cursor::NONE, id: 0, name: [0; 16] },
+        ranges: Vec::new(),
+        calls: crate::cupti::OpenCalls::NONE,
+    };
+}
+
+impl Slots {
+    /// False if the event was dropped, and counted.
+    #[inline(always)]
+    pub fn write(&mut self, slot: Slot) -> bool {
+        self.cursor.try_write(&slot) || self.write_slowly(slot)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn write_slowly(&mut self, mut slot: Slot) -> bool {
+        // SAFETY: the location is this thread's own, and valid while it lives.
+        let errno = unsafe { *libc::__errno_location() };
+        let is_written = session::start().is_some_and(|session| {
+            if self.id == 0 {
+                self.introduce();
+                // Starting the session is our time, not the event's.
+                slot.ticks = clock::ticks();
+            }
+            let is_written = self.write_to(session, &slot);
+            let is_an_event = !matches!(slot.tag, Tag::ThreadBegins | Tag::ThreadEnds);
+            session.pool.count_dropped((is_an_event && !is_written).into());
+            is_written
+        });
+        // SAFETY: as above.
+        unsafe { *libc::__errno_location() = errno };
+        is_written
+    }
+
+    fn write_to(&mut self, session: &'static Session, slot: &Slot) -> bool {
+        self.cursor.write(slot, &session.pool, self.id, |ticket| {
+            if ticket % BLOCKS_PER_WAKE == 0 {
+                session.wake_writer();
+            }
+        })
+    }
+
+    fn introduce(&mut self) {
+        // SAFETY: the call takes no argument. The `gettid` wrapper would need glibc 2.30.
+        self.id = unsafe { libc::syscall(libc::SYS_gettid) };
+        if let Some(&key) = EXIT_KEY.get() {
+            // SAFETY: the key exists. The value only has to be other than null for the destructor to run.
+            unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) };
+        }
+        self.tell_name();
+    }
+
+    /// Records the system's name for this thread, if it has changed.
+    fn tell_name(&mut self) {
+        let mut name = [0u8; 16];
+        // SAFETY: the call writes at most 16 bytes.
+        unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+        if std::mem::replace(&mut self.name, name) != name {
+            let text = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_bytes();
+            self.write(Slot { text, ..Slot::new(Tag::ThreadBegins, clock::ticks()) });
+        }
+    }
+}
