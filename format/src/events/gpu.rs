@@ -109,6 +109,8 @@ choice! {
         Managed = 5,
         DeviceStatic = 6,
         ManagedStatic = 7,
+        /// Pageable or pinned: ROCm does not say which.
+        Host = 64,
     }
 }
 

@@ -1,0 +1,138 @@
+//! Kernels, copies and memsets.
+
+use cuflow_format::{Correlation, Direction, Kernel, Launch, Memcpy, Memory, Memset, Queue, Value};
+
+use super::layout::Place;
+use super::{Arguments, Importer, Slice};
+use crate::Cause;
+
+/// It is the bytes over the duration.
+const BANDWIDTH: &str = "memory bandwidth (GB/s)";
+
+/// What all GPU work has.
+struct Work {
+    place: Place,
+    correlation: Option<Correlation>,
+    queue: Queue,
+    node: u64,
+}
+
+impl Importer {
+    fn work(&mut self, slice: Slice, args: &mut Arguments) -> Result<Work, Cause> {
+        // A peer-to-peer copy names three devices and contexts. It runs in the `in` ones.
+        let device = args.take("device").or_else(|| args.take("inDevice"));
+        let context = args.take("context").or_else(|| args.take("inContext")).unwrap_or(0);
+        let stream = args.take::<u32>("stream").map(i64::from);
+        let correlation = args.correlation();
+        let place = self.layout.gpu(slice.event, device, stream, correlation, &mut self.spool)?;
+        let graph = args.take("graph id").unwrap_or(0);
+        let queue = Queue { device: place.device.unwrap_or(0), context, stream: place.track as u32, graph };
+        Ok(Work { place, correlation, queue, node: args.take("graph node id").unwrap_or(0) })
+    }
+
+    pub(super) fn kernel(&mut self, slice: Slice, args: &mut Arguments) -> Result<Place, Cause> {
+        let Work { place, correlation, queue, node } = self.work(slice, args)?;
+        let launch = Launch {
+            grid: args.dimensions("grid"),
+            block: args.dimensions("block"),
+            registers: args.take("registers per thread").unwrap_or(0),
+            // The file has only the sum of static and dynamic.
+            static_shared_bytes: args.take("shared memory").unwrap_or(0),
+            ..Launch::default()
+        };
+        // Zero unless queueing times were asked for.
+        args.take_with("queued", |value| value.integer().filter(|&queued: &u64| queued == 0));
+        let process = self.spool.process(place.slot)?;
+        let name = process.symbol(&slice.event.name);
+        process.push_with(|kernels| {
+            let args = args.store(kernels, &mut self.scratch);
+            Kernel { time: slice.time, correlation, queue, node, args, name, launch }
+        });
+        Ok(place)
+    }
+
+    pub(super) fn memcpy(&mut self, slice: Slice, args: &mut Arguments) -> Result<Place, Cause> {
+        let Work { place, correlation, queue, node } = self.work(slice, args)?;
+        let name = &*slice.event.name;
+        let (named, is_whole_name) = copy_named(str::from_utf8(name).unwrap_or_default());
+        let bytes = take_bytes(args);
+        let (source_device, destination_device) = (args.take("fromDevice"), args.take("toDevice"));
+        self.spool.process(place.slot)?.push_with(|copies| {
+            if !is_whole_name {
+                let name = Value::Text(copies.text(name));
+                copies.arg("name", name);
+            }
+            let args = args.store(copies, &mut self.scratch);
+            Memcpy {
+                time: slice.time,
+                correlation,
+                queue,
+                node,
+                args,
+                bytes,
+                source_device,
+                destination_device,
+                ..named
+            }
+        });
+        Ok(place)
+    }
+
+    pub(super) fn memset(&mut self, slice: Slice, args: &mut Arguments) -> Result<Place, Cause> {
+        let Work { place, correlation, queue, node } = self.work(slice, args)?;
+        let name = &*slice.event.name;
+        let memory = match str::from_utf8(name).unwrap_or_default() {
+            "Memset" => Some(Memory::Unknown),
+            name => name.strip_prefix("Memset (").and_then(|rest| memory_named(rest.strip_suffix(')')?)),
+        };
+        let (bytes, value) = (take_bytes(args), args.take("value"));
+        self.spool.process(place.slot)?.push_with(|memsets| {
+            if memory.is_none() {
+                let name = Value::Text(memsets.text(name));
+                memsets.arg("name", name);
+            }
+            let (args, memory) = (args.store(memsets, &mut self.scratch), memory.unwrap_or_default());
+            Memset { time: slice.time, correlation, queue, node, args, bytes, memory, value }
+        });
+        Ok(place)
+    }
+}
+
+fn take_bytes(args: &mut Arguments) -> u64 {
+    args.take("bytes").inspect(|_| args.discard(BANDWIDTH)).unwrap_or(0)
+}
+
+/// What a name such as `Memcpy HtoD (Pinned -> Device)` says, and whether that is all of the name.
+fn copy_named(name: &str) -> (Memcpy, bool) {
+    let Some(rest) = name.strip_prefix("Memcpy ") else {
+        let direction = match name.trim_end_matches("2D") {
+            "CopyHostToDevice" => Direction::HostToDevice,
+            "CopyDeviceToHost" => Direction::DeviceToHost,
+            "CopyDeviceToDevice" => Direction::DeviceToDevice,
+            _ => Direction::Unknown,
+        };
+        return (Memcpy { direction, ..Memcpy::default() }, name == "Memcpy");
+    };
+    let (direction, ends) = rest.split_once(' ').unwrap_or((rest, "(Unknown -> Unknown)"));
+    let ends = ends.strip_prefix('(').and_then(|ends| ends.strip_suffix(')')?.split_once(" -> "));
+    let (source, destination) = ends.map_or((None, None), |(from, to)| (memory_named(from), memory_named(to)));
+    let direction = direction_named(direction);
+    let copy = Memcpy {
+        direction: direction.unwrap_or_default(),
+        source: source.unwrap_or_default(),
+        destination: destination.unwrap_or_default(),
+        ..Memcpy::default()
+    };
+    (copy, direction.is_some() && source.is_some() && destination.is_some())
+}
+
+fn direction_named(name: &str) -> Option<Direction> {
+    let names = ["Unknown", "HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"];
+    names.iter().position(|&known| known == name).map(|number| Direction::from_number(number as u64))
+}
+
+fn memory_named(name: &str) -> Option<Memory> {
+    let names = ["Unknown", "Pageable", "Pinned", "Device", "Array", "Managed", "Device Static", "Managed Static"];
+    let number = names.iter().position(|&known| known == name);
+    number.map(|number| Memory::from_number(number as u64)).or((name == "Host").then_some(Memory::Host))
+}

@@ -1,0 +1,111 @@
+//! Calls, ranges, counters, and the slices that mean nothing special.
+
+use cuflow_format::{Api, Call, Number, Range, RangeStyle, Span, SpanStyle};
+
+use super::layout::{Place, Side};
+use super::{Arguments, Importer, Slice};
+use crate::Cause;
+use crate::json::{Event, Member, Value};
+use crate::vocabulary::{Sample, call_name};
+
+impl Importer {
+    pub(super) fn call(&mut self, slice: Slice, api: Api, args: &mut Arguments) -> Result<Place, Cause> {
+        let Slice { event, time, open, .. } = slice;
+        let correlation = args.correlation();
+        let place = self.layout.call(event, correlation, &mut self.spool)?;
+        // CUPTI's and ROCm's numbers for the name. They matter only where torch.profiler could not spell it.
+        if !matches!(&*event.name, b"INVALID" | b"") {
+            args.discard("cbid");
+            args.discard("cid");
+        }
+        let result = args.take("result").unwrap_or(0);
+        let process = self.spool.process(place.slot)?;
+        let name = process.symbol(call_name(&event.name));
+        process.push_with(|calls| {
+            let args = args.store(calls, &mut self.scratch);
+            Call { time, correlation, thread: place.track, open, args, name, api, result }
+        });
+        Ok(place)
+    }
+
+    pub(super) fn range(&mut self, slice: Slice, args: &mut Arguments) -> Result<Place, Cause> {
+        let Slice { event, time, open, .. } = slice;
+        let place = self.layout.place(event, Side::Host, &mut self.spool)?;
+        let style = match slice.style {
+            SpanStyle::Complete => RangeStyle::Nested,
+            SpanStyle::Async => RangeStyle::Free,
+            SpanStyle::Instant => RangeStyle::Mark,
+        };
+        self.spool.process(place.slot)?.push_with(|ranges| {
+            let (args, name) = (args.store(ranges, &mut self.scratch), ranges.text(&event.name));
+            Range { time, thread: place.track, open, args, name, style, ..Range::default() }
+        });
+        Ok(place)
+    }
+
+    pub(super) fn span(&mut self, slice: Slice, side: Side, args: &mut Arguments) -> Result<Place, Cause> {
+        let Slice { event, time, style, open } = slice;
+        let place = match side {
+            Side::Gpu => self.layout.gpu(event, args.take("device"), args.take("stream"), None, &mut self.spool)?,
+            _ => self.layout.place(event, side, &mut self.spool)?,
+        };
+        let correlation = args.correlation();
+        self.spool.process(place.slot)?.push_with(|spans| Span {
+            time,
+            correlation,
+            track: place.track,
+            open,
+            args: args.store(spans, &mut self.scratch),
+            name: spans.text(&event.name),
+            style,
+            category: spans.text(&event.category),
+            device: place.device,
+        });
+        Ok(place)
+    }
+
+    /// Each argument is a series, named as Perfetto names it.
+    pub(super) fn counters(&mut self, event: &Event, time: i64, args: &[Member]) -> Result<(), Cause> {
+        if args.is_empty() {
+            return self.skip("counter events with no value");
+        }
+        let place = self.layout.place(event, Side::Either, &mut self.spool)?;
+        for Member { key, value } in args {
+            let Some(value) = value.number().filter(|value| !matches!(value, Number::Float(x) if !x.is_finite()))
+            else {
+                self.spool.skip("counter values that are not numbers", 1);
+                continue;
+            };
+            let id = event.id.as_ref().map(|id| id.text()).unwrap_or_default();
+            let key = if args.len() == 1 && (**key == *b"value" || *key == event.name) { &[][..] } else { key };
+            let words: Vec<&[u8]> = [&event.name, &*id, key].into_iter().filter(|word| !word.is_empty()).collect();
+            let sample = Sample { time, name: &words.join(&b' '), value, unit: "", device: place.device };
+            sample.push(self.spool.process(place.slot)?);
+        }
+        Ok(())
+    }
+
+    /// The totals in torch.profiler's `[memory]` events, which are easier read as a graph.
+    pub(super) fn memory_counters(&mut self, event: &Event, time: i64, args: &[Member]) -> Result<(), Cause> {
+        if *event.name != *b"[memory]" {
+            return Ok(());
+        }
+        let slot = self.layout.place(event, Side::Host, &mut self.spool)?.slot;
+        let args = &mut Arguments::new(args);
+        let device = args.take("Device Id").filter(|_| args.take::<i64>("Device Type") != Some(0));
+        let names = match device {
+            Some(_) => ["Memory allocated", "Memory reserved"],
+            None => ["Host memory allocated", "Host memory reserved"],
+        };
+        for (key, name) in ["Total Allocated", "Total Reserved"].into_iter().zip(names) {
+            // The host has no cache of blocks, so its reserve is always zero.
+            let bytes =
+                args.take_with(key, Value::integer).filter(|&bytes| bytes != 0 || name != "Host memory reserved");
+            if let Some(bytes) = bytes {
+                let sample = Sample { time, name: name.as_bytes(), value: Number::Int(bytes), unit: "bytes", device };
+                sample.push(self.spool.process(slot)?);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,312 @@
+//! What each pid and tid of a trace stands for.
+//!
+//! In torch.profiler's files a pid is a process, one of its GPUs, or a heading such as `Spans`, and the metadata that
+//! says so comes last. So events are placed by what is known so far, and [`Layout::settle`] checks that afterwards.
+
+use cuflow_format::{Correlation, NoteKind, Subject};
+use foldhash::HashMap;
+
+use super::owners::Owners;
+use crate::Cause;
+use crate::json::{Event, Id, Member};
+use crate::spool::{Slot, Spool};
+use crate::vocabulary::{WHOLE_DEVICE, WHOLE_DEVICE_NAME};
+
+const MAX_TRACKS: usize = 1 << 20;
+const MAX_NAME_BYTES: usize = 128 << 20;
+/// Tracks that the file names instead of numbering get numbers from here.
+const FIRST_NAMED_TRACK: i64 = 1_000_000_000;
+/// A larger pid is not the number of a GPU.
+const MAX_DEVICE: u32 = 255;
+
+/// Where an event's category says that it happened.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    Host,
+    Gpu,
+    Either,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Place {
+    pub slot: Slot,
+    pub device: Option<u32>,
+    /// A thread, or a stream of `device`.
+    pub track: i64,
+}
+
+#[derive(Default)]
+pub struct Pid {
+    pub id: Id<'static>,
+    pub name: Vec<u8>,
+    pub labels: Vec<u8>,
+    /// Once it has had an event as a process.
+    pub slot: Option<Slot>,
+    pub makes_calls: bool,
+    is_host: bool,
+    /// The GPU that it has had work for.
+    device: Option<u32>,
+    /// The pid that launched that work.
+    owner: Option<usize>,
+    /// Where that work went.
+    work_slots: Vec<Slot>,
+}
+
+#[derive(Default)]
+struct Track {
+    pid: usize,
+    tid: Id<'static>,
+    name: Vec<u8>,
+    is_host: bool,
+    /// Its device and stream, if it has had GPU events.
+    stream: Option<(u32, i64)>,
+    /// Where its events went, as a thread and as a stream.
+    placed: [Option<Place>; 2],
+    /// Whether events that could be either were taken for each of the two.
+    guessed: [bool; 2],
+}
+
+#[derive(Default)]
+pub struct Layout {
+    pub pids: Vec<Pid>,
+    pid_numbers: HashMap<Id<'static>, usize>,
+    tracks: Vec<Track>,
+    track_numbers: HashMap<(Id<'static>, Id<'static>), usize>,
+    name_bytes: usize,
+    has_host: bool,
+    first_slot_taken: bool,
+    owners: Owners,
+    unsure_owners: u64,
+}
+
+impl Layout {
+    fn track(&mut self, pid: &Id, tid: &Id) -> Result<usize, Cause> {
+        let known: &HashMap<(Id, Id), usize> = &self.track_numbers;
+        if let Some(&number) = known.get(&(pid.clone(), tid.clone())) {
+            return Ok(number);
+        }
+        if self.tracks.len() == MAX_TRACKS {
+            return Err(Cause::TooMany("more than 1,048,576 threads and streams"));
+        }
+        self.count_name(pid.text().len() + tid.text().len())?;
+        let pid_number = *self.pid_numbers.entry(pid.owned()).or_insert_with(|| {
+            self.pids.push(Pid { id: pid.owned(), ..Pid::default() });
+            self.pids.len() - 1
+        });
+        self.track_numbers.insert((pid.owned(), tid.owned()), self.tracks.len());
+        self.tracks.push(Track { pid: pid_number, tid: tid.owned(), ..Track::default() });
+        Ok(self.tracks.len() - 1)
+    }
+
+    fn count_name(&mut self, bytes: usize) -> Result<(), Cause> {
+        self.name_bytes += bytes;
+        if self.name_bytes > MAX_NAME_BYTES {
+            return Err(Cause::TooMany("the names of processes and threads take more than 128 MiB"));
+        }
+        Ok(())
+    }
+
+    fn slot(&mut self, pid: usize, spool: &mut Spool) -> Result<Slot, Cause> {
+        if let Some(slot) = self.pids[pid].slot {
+            return Ok(slot);
+        }
+        let slot = if std::mem::replace(&mut self.first_slot_taken, true) { spool.add_process()? } else { Slot(0) };
+        Ok(*self.pids[pid].slot.insert(slot))
+    }
+
+    fn number(&self, track: usize) -> i64 {
+        let number = match &self.tracks[track].tid {
+            Id::Number(number) => Some(*number),
+            Id::Text(text) => text.strip_prefix(b"stream ").and_then(|rest| str::from_utf8(rest).ok()?.parse().ok()),
+        };
+        number.unwrap_or(FIRST_NAMED_TRACK + track as i64)
+    }
+
+    /// Takes a metadata event.
+    pub fn name(&mut self, event: &Event, args: &[Member], spool: &mut Spool) -> Result<(), Cause> {
+        let key: &[u8] = match &*event.name {
+            b"process_name" | b"thread_name" => b"name",
+            b"process_labels" => b"labels",
+            b"process_sort_index" | b"thread_sort_index" => return Ok(()),
+            _ => b"",
+        };
+        let Some(arg) = args.iter().find(|arg| *arg.key == *key) else {
+            spool.skip("metadata events that name no process or thread", 1);
+            return Ok(());
+        };
+        let name = arg.value.clone().into_text().trim_ascii().to_vec();
+        let track = self.track(&event.pid, &event.tid)?;
+        let track = &mut self.tracks[track];
+        let kept = match &*event.name {
+            b"thread_name" => &mut track.name,
+            b"process_name" => &mut self.pids[track.pid].name,
+            _ => &mut self.pids[track.pid].labels,
+        };
+        let growth = name.len().saturating_sub(kept.len());
+        *kept = name;
+        self.count_name(growth)
+    }
+
+    pub fn call(&mut self, event: &Event, id: Option<Correlation>, spool: &mut Spool) -> Result<Place, Cause> {
+        let track = self.track(&event.pid, &event.tid)?;
+        let pid = self.tracks[track].pid;
+        self.pids[pid].makes_calls = true;
+        id.inspect(|&id| self.owners.call(pid, id));
+        self.host(track, spool)
+    }
+
+    /// `device` and `stream` are the event's own word, which counts for more than its pid and tid.
+    pub fn gpu(
+        &mut self,
+        event: &Event,
+        device: Option<u32>,
+        stream: Option<i64>,
+        id: Option<Correlation>,
+        spool: &mut Spool,
+    ) -> Result<Place, Cause> {
+        let track = self.track(&event.pid, &event.tid)?;
+        let pid = self.tracks[track].pid;
+        let (known_device, known_stream) = self.stream(track);
+        let (device, stream) = (device.unwrap_or(known_device), stream.unwrap_or(known_stream));
+        self.pids[pid].device = Some(device);
+        self.tracks[track].stream = Some((device, stream));
+        id.inspect(|&id| self.owners.work(pid, id));
+        self.on_gpu(track, spool)
+    }
+
+    pub fn place(&mut self, event: &Event, side: Side, spool: &mut Spool) -> Result<Place, Cause> {
+        if side == Side::Either
+            && let Some(name) = heading(event)
+        {
+            let track = self.track(&Id::Text(b"".into()), &Id::Text(name.into()))?;
+            let place = Place { slot: Slot(0), device: None, track: self.number(track) };
+            return Ok(*self.tracks[track].placed[0].insert(place));
+        }
+        let track = self.track(&event.pid, &event.tid)?;
+        if side == Side::Host {
+            return self.host(track, spool);
+        }
+        let is_stream = self.is_stream(track);
+        self.tracks[track].guessed[usize::from(is_stream)] = true;
+        if is_stream { self.on_gpu(track, spool) } else { self.on_thread(track, spool) }
+    }
+
+    fn host(&mut self, track: usize, spool: &mut Spool) -> Result<Place, Cause> {
+        let pid = self.tracks[track].pid;
+        (self.has_host, self.pids[pid].is_host, self.tracks[track].is_host) = (true, true, true);
+        self.on_thread(track, spool)
+    }
+
+    fn on_thread(&mut self, track: usize, spool: &mut Spool) -> Result<Place, Cause> {
+        if let Some(place) = self.tracks[track].placed[0] {
+            return Ok(place);
+        }
+        let place = Place { slot: self.slot(self.tracks[track].pid, spool)?, device: None, track: self.number(track) };
+        Ok(*self.tracks[track].placed[0].insert(place))
+    }
+
+    fn on_gpu(&mut self, track: usize, spool: &mut Spool) -> Result<Place, Cause> {
+        let pid = self.tracks[track].pid;
+        let slot = match self.pids[pid].owner {
+            Some(owner) => self.slot(owner, spool)?,
+            None => self.pids[pid].slot.unwrap_or_default(),
+        };
+        if !self.pids[pid].work_slots.contains(&slot) {
+            self.pids[pid].work_slots.push(slot);
+        }
+        let (device, stream) = self.stream(track);
+        Ok(*self.tracks[track].placed[1].insert(Place { slot, device: Some(device), track: stream }))
+    }
+
+    fn stream(&self, track: usize) -> (u32, i64) {
+        self.tracks[track].stream.unwrap_or_else(|| {
+            let pid = &self.pids[self.tracks[track].pid];
+            let numbered = || pid.id.number()?.try_into().ok().filter(|&device| device <= MAX_DEVICE);
+            (pid.gpu().or_else(numbered).unwrap_or(0), self.number(track))
+        })
+    }
+
+    /// Both must be asked, because a process in a container may have the pid 1, like its second GPU.
+    fn is_stream(&self, track: usize) -> bool {
+        let (track, pid) = (&self.tracks[track], &self.pids[self.tracks[track].pid]);
+        !track.is_host && (track.stream.is_some() || self.has_host && !pid.is_host && pid.gpu().is_some())
+    }
+
+    /// Decides whose each GPU is, and returns whether every event already went where it belongs.
+    pub fn settle(&mut self) -> bool {
+        let callers: Vec<usize> = (0..self.pids.len()).filter(|&pid| self.pids[pid].makes_calls).collect();
+        let first_host = callers.first().copied().or_else(|| self.pids.iter().position(|pid| pid.is_host));
+        let mut is_right =
+            (0..self.tracks.len()).all(|track| !self.tracks[track].guessed[usize::from(!self.is_stream(track))]);
+        for number in 0..self.pids.len() {
+            let pid = &self.pids[number];
+            let voted = self.owners.of(number);
+            if callers.len() > 1 && pid.device.is_some() && !pid.makes_calls && !voted.is_some_and(|(_, sure)| sure) {
+                self.unsure_owners += 1;
+            }
+            let is_own = pid.makes_calls || callers.is_empty() && (pid.is_host || first_host.is_none());
+            let owner = if is_own { Some(number) } else { voted.map(|(caller, _)| caller).or(first_host) };
+            let owner = owner.filter(|&owner| self.pids[owner].slot.is_some());
+            let slot = owner.and_then(|owner| self.pids[owner].slot).unwrap_or_default();
+            is_right &= pid.work_slots.iter().all(|&used| used == slot);
+            self.pids[number].owner = owner;
+        }
+        is_right
+    }
+
+    /// Forgets where events went, but not what they showed.
+    pub fn restart(mut self) -> Self {
+        self.first_slot_taken = false;
+        self.pids.iter_mut().for_each(|pid| pid.slot = None);
+        self.tracks.iter_mut().for_each(|track| track.placed = [None; 2]);
+        self
+    }
+
+    /// Labels the tracks that had events.
+    pub fn finish(&self, spool: &mut Spool) -> Result<(), Cause> {
+        for track in &self.tracks {
+            let name: &[u8] = match &track.tid {
+                Id::Text(tid) if track.name.is_empty() => tid,
+                _ => &track.name,
+            };
+            for Place { slot, device, track: id } in track.placed.into_iter().flatten() {
+                let (subject, name) = match device {
+                    Some(_) if id == WHOLE_DEVICE => (Subject::Stream, WHOLE_DEVICE_NAME),
+                    Some(_) if name == format!("stream {id}").as_bytes() => continue,
+                    Some(_) => (Subject::Stream, name),
+                    None => (Subject::Thread, thread_name(name, id)),
+                };
+                if !name.is_empty() {
+                    spool.label(slot, (subject, id, device), name)?;
+                }
+            }
+        }
+        if self.unsure_owners > 0 {
+            let text = "the file merges several processes and leaves unclear which one launched some of the GPU work, \
+                so arrows may be wrong; give cuflow the original files instead";
+            spool.note(NoteKind::Remark, 0, text);
+        }
+        Ok(())
+    }
+}
+
+impl Pid {
+    fn gpu(&self) -> Option<u32> {
+        self.device.or_else(|| str::from_utf8(self.labels.strip_prefix(b"GPU ")?).ok()?.parse().ok())
+    }
+}
+
+/// The track for what torch.profiler says of itself, under pids that are not processes.
+fn heading(event: &Event) -> Option<&'static [u8]> {
+    match (&event.pid, &*event.category) {
+        (Id::Number(-1), b"overhead") => Some(b"Profiler overhead"),
+        (Id::Text(pid), b"Trace" | b"") if matches!(&**pid, b"Spans" | b"Traces" | b"") => Some(b"PyTorch Profiler"),
+        _ => None,
+    }
+}
+
+/// `python` of `thread 12 (python)`.
+fn thread_name(name: &[u8], id: i64) -> &[u8] {
+    let inner = name.strip_prefix(format!("thread {id} (").as_bytes()).and_then(|rest| rest.strip_suffix(b")"));
+    inner.unwrap_or(name)
+}

@@ -1,0 +1,125 @@
+//! What the top level says of the processes, their clock and their GPUs.
+
+use cuflow_format::{Anchor, Device, Encoder, Process};
+
+use super::{Arguments, Importer};
+use crate::Cause;
+use crate::json::{Id, Member, Value};
+use crate::spool::{Slot, Spool};
+use crate::vocabulary::is_plausible;
+
+const MAX_BYTES: usize = 16 << 20;
+/// A time after 2001, counted from 1970, is taken for one.
+const EARLIEST_WALL_TIME: i64 = 1_000_000_000_000_000_000;
+/// What these hold is events, or is for events that are not read.
+const UNREAD: [&str; 4] = ["systemTraceEvents", "powerTraceAsString", "samples", "stackFrames"];
+
+/// The members of the top level.
+#[derive(Default)]
+pub struct Metadata {
+    members: Vec<Member<'static>>,
+    bytes: usize,
+}
+
+impl Metadata {
+    pub fn add(&mut self, member: Member<'static>, spool: &mut Spool) {
+        let bytes = size_of::<Member>() + member.key.len() + member.value.bytes();
+        if let Some(key) = UNREAD.iter().find(|key| *key.as_bytes() == *member.key) {
+            let mut items = member.value.members().len() as u64;
+            member.value.for_each_item(|_| items += 1);
+            let lines = member.value.text().map_or(0, |text| text.split_inclusive(|&byte| byte == b'\n').count());
+            spool.skip(&format!("entries of \"{key}\""), items + lines as u64);
+        } else if self.bytes + bytes > MAX_BYTES {
+            spool.skip("top-level values beyond the first 16 MiB", 1);
+        } else {
+            self.bytes += bytes;
+            self.members.push(member);
+        }
+    }
+}
+
+impl Importer {
+    pub(super) fn finish(mut self) -> Result<Spool, Cause> {
+        self.layout.finish(&mut self.spool)?;
+        let members = &mut self.metadata.members;
+        members.sort_by(|one, other| one.key.cmp(&other.key));
+        let find = |key: &str| members.iter().find(|member| *member.key == *key.as_bytes()).map(|member| &member.value);
+        let job = find("distributedInfo").map(Value::members).unwrap_or_default();
+        let (rank, world_size) = (Arguments::new(&job).take("rank"), Arguments::new(&job).take("world_size"));
+        let is_kineto = self.saw_kineto || find("schemaVersion").is_some();
+
+        let top = &mut Arguments::new(members);
+        let host = top.take_with("host_name", Value::text).unwrap_or_default();
+        let devices = top.take_with("deviceProperties", Some);
+        top.discard("displayTimeUnit");
+        let base = top.take("baseTimeNanoseconds").filter(|&base| base > 0 && is_plausible(base));
+        let first = if self.covered.is_timed() { self.covered.start } else { 0 };
+        let base = if first >= EARLIEST_WALL_TIME { Some(0) } else { base };
+
+        let mut pids: Vec<_> = self.layout.pids.iter().filter_map(|pid| Some((pid.slot?, pid))).collect();
+        let nameless = Default::default();
+        if pids.is_empty() {
+            pids.push((Slot(0), &nameless));
+        }
+        let clock = self.spool.clock();
+        for (slot, pid) in pids {
+            let process = self.spool.process(slot)?;
+            process.push_with(|rows| {
+                if !matches!(&*pid.labels, b"" | b"CPU") && !pid.labels.starts_with(b"GPU ") {
+                    let labels = cuflow_format::Value::Text(rows.text(&pid.labels));
+                    rows.arg("labels", labels);
+                }
+                Process {
+                    host: rows.text(host),
+                    pid: pid.id.number().unwrap_or(0),
+                    rank,
+                    world_size,
+                    name: rows.text(match &pid.id {
+                        Id::Text(text) if pid.name.is_empty() => text,
+                        _ => &pid.name[..],
+                    }),
+                    clock,
+                    producer: rows.text(if is_kineto { "torch.profiler" } else { "Chrome trace" }),
+                    args: if slot == Slot(0) { top.store(rows, &mut self.scratch) } else { rows.take_args() },
+                    ..Process::default()
+                }
+            });
+            if let Some(base) = base {
+                process.push(Anchor { time: first, wall: base + first });
+            }
+            if let Some(devices) = devices.filter(|_| slot == Slot(0) || pid.makes_calls) {
+                push_devices(devices, process, &mut self.scratch);
+            }
+        }
+        Ok(self.spool)
+    }
+}
+
+fn push_devices(devices: &Value, process: &mut Encoder, scratch: &mut Vec<u8>) {
+    let mut place = 0..;
+    devices.for_each_item(|device| {
+        let (members, place) = (device.members(), place.next());
+        let properties = &mut Arguments::new(&members);
+        let warp_size = properties.take("warpSize").unwrap_or(0);
+        let threads = properties
+            .take_with("maxThreadsPerMultiprocessor", |threads| threads.integer::<u32>()?.checked_div(warp_size));
+        let shared_bytes = properties.take("sharedMemPerMultiprocessor");
+        process.push_with(|rows| Device {
+            id: properties.take("id").or(place).unwrap_or(0),
+            name: rows.text(properties.take_with("name", Value::text).unwrap_or_default()),
+            memory_bytes: properties.take("totalGlobalMem").unwrap_or(0),
+            compute_major: properties.take("computeMajor").unwrap_or(0),
+            compute_minor: properties.take("computeMinor").unwrap_or(0),
+            multiprocessors: properties.take("numSms").unwrap_or(0),
+            warp_size,
+            warps_per_multiprocessor: threads.unwrap_or(0),
+            registers_per_multiprocessor: properties.take("regsPerMultiprocessor").unwrap_or(0),
+            // The second is ROCm's name for it.
+            shared_bytes_per_multiprocessor: shared_bytes
+                .or_else(|| properties.take("maxSharedMemoryPerMultiProcessor"))
+                .unwrap_or(0),
+            args: properties.store(rows, scratch),
+            ..Device::default()
+        });
+    });
+}

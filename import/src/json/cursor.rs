@@ -1,0 +1,242 @@
+//! JSON values in a buffer that may end anywhere.
+//!
+//! It also takes what torch.profiler writes by mistake: a bare quote, backslash or control character in a string,
+//! `nan` and `inf`, a key with no value, and a comma too many.
+
+use super::value::{Bytes, Member, Value, number};
+
+const MAX_DEPTH: usize = 256;
+const MAX_STRING_BYTES: usize = 16 << 20;
+/// Of an event, or a top-level value other than the events.
+pub const MAX_VALUE_BYTES: usize = 24 << 20;
+pub const MAX_MEMBERS: usize = 1 << 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Limit {
+    #[error("arrays and objects are nested more than {MAX_DEPTH} deep")]
+    Depth,
+    #[error("a string is longer than {} MiB", MAX_STRING_BYTES >> 20)]
+    String,
+    #[error("an event or top-level value is longer than {} MiB", MAX_VALUE_BYTES >> 20)]
+    Value,
+    #[error("an event has more than {MAX_MEMBERS} arguments")]
+    Members,
+}
+
+/// Why a value was not parsed. The cursor is left at the trouble.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// The buffer ends before the value does.
+    End,
+    Expected(Expected),
+    Limit(Limit),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expected {
+    Value,
+    Key,
+    Colon,
+    Comma,
+}
+
+impl Expected {
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::Value => "a value",
+            Self::Key => "a key in quotes",
+            Self::Colon => "a colon",
+            Self::Comma => "a comma or a closing bracket",
+        }
+    }
+}
+
+pub struct Cursor<'a> {
+    bytes: &'a [u8],
+    pub at: usize,
+    depth: usize,
+}
+
+impl<'a> Cursor<'a> {
+    pub fn new(bytes: &'a [u8], at: usize) -> Self {
+        Self { bytes, at, depth: 0 }
+    }
+
+    /// Moves to the next byte that is not white space, and returns it.
+    #[inline]
+    pub fn peek(&mut self) -> Result<u8, Stop> {
+        loop {
+            match *self.bytes.get(self.at).ok_or(Stop::End)? {
+                b' ' | b'\n' | b'\t' | b'\r' => self.at += 1,
+                byte => return Ok(byte),
+            }
+        }
+    }
+
+    #[inline]
+    fn expect(&mut self, byte: u8, otherwise: Expected) -> Result<(), Stop> {
+        if self.peek()? != byte {
+            return Err(Stop::Expected(otherwise));
+        }
+        self.at += 1;
+        Ok(())
+    }
+
+    pub fn value(&mut self) -> Result<Value<'a>, Stop> {
+        Ok(match self.peek()? {
+            b'"' => Value::Text(self.string()?),
+            b'[' | b'{' => {
+                let start = self.at;
+                self.skip()?;
+                Value::Nested(self.bytes[start..self.at].into())
+            }
+            _ => match self.word()? {
+                b"null" | b"" => Value::Null,
+                b"true" => Value::Bool(true),
+                b"false" => Value::Bool(false),
+                word => Value::Number(number(word).ok_or(Stop::Expected(Expected::Value))?),
+            },
+        })
+    }
+
+    pub fn skip(&mut self) -> Result<(), Stop> {
+        match self.peek()? {
+            b'[' => self.array(Self::skip),
+            b'{' => self.object(|cursor, _| cursor.skip()),
+            _ => self.value().map(drop),
+        }
+    }
+
+    /// A number or literal, unchecked; empty where a value was left out.
+    #[inline]
+    pub fn word(&mut self) -> Result<&'a [u8], Stop> {
+        let rest = &self.bytes[self.at..];
+        let is_word = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'+');
+        let length = rest.iter().position(|&byte| !is_word(byte)).ok_or(Stop::End)?;
+        if length == 0 && !matches!(rest[0], b',' | b'}') {
+            return Err(Stop::Expected(Expected::Value));
+        }
+        self.at += length;
+        Ok(&rest[..length])
+    }
+
+    /// The cursor is at the opening quote.
+    #[inline]
+    pub fn string(&mut self) -> Result<Bytes<'a>, Stop> {
+        let rest = &self.bytes[self.at + 1..];
+        // Nearly every string is short, plain and followed at once by punctuation.
+        if let Some(length) = find_quote_or_backslash(rest)
+            && let [b'"', b',' | b':' | b'}' | b']', ..] = rest[length..]
+            && length <= MAX_STRING_BYTES
+        {
+            self.at += length + 2;
+            return Ok(rest[..length].into());
+        }
+        self.unusual_string(rest)
+    }
+
+    fn unusual_string(&mut self, rest: &'a [u8]) -> Result<Bytes<'a>, Stop> {
+        let (mut length, mut escaped) = (0, false);
+        loop {
+            let found = rest.get(length..).and_then(find_quote_or_backslash);
+            length = found.map_or(rest.len(), |found| length + found);
+            if length > MAX_STRING_BYTES {
+                return Err(Stop::Limit(Limit::String));
+            }
+            if *rest.get(length).ok_or(Stop::End)? == b'\\' {
+                (length, escaped) = (length + 2, true);
+            } else if matches!(Cursor::new(rest, length + 1).peek()?, b',' | b':' | b'}' | b']') {
+                self.at += length + 2;
+                return Ok(if escaped {
+                    super::strings::unescape(&rest[..length]).into()
+                } else {
+                    rest[..length].into()
+                });
+            } else {
+                length += 1;
+            }
+        }
+    }
+
+    /// A key and its colon.
+    #[inline]
+    pub fn key(&mut self) -> Result<Bytes<'a>, Stop> {
+        if self.peek()? != b'"' {
+            return Err(Stop::Expected(Expected::Key));
+        }
+        let key = self.string()?;
+        self.expect(b':', Expected::Colon)?;
+        Ok(key)
+    }
+
+    /// `member` gets each key, and must move past its value.
+    #[inline]
+    pub fn object(&mut self, mut member: impl FnMut(&mut Self, Bytes<'a>) -> Result<(), Stop>) -> Result<(), Stop> {
+        self.sequence(b'{', b'}', |cursor| {
+            let key = cursor.key()?;
+            member(cursor, key)
+        })
+    }
+
+    pub fn array(&mut self, item: impl FnMut(&mut Self) -> Result<(), Stop>) -> Result<(), Stop> {
+        self.sequence(b'[', b']', item)
+    }
+
+    /// Appends an object's members.
+    pub fn members(&mut self, members: &mut Vec<Member<'a>>) -> Result<(), Stop> {
+        let full = members.len() + MAX_MEMBERS;
+        self.object(|cursor, key| {
+            if members.len() == full {
+                return Err(Stop::Limit(Limit::Members));
+            }
+            members.push(Member { key, value: cursor.value()? });
+            Ok(())
+        })
+    }
+
+    #[inline]
+    fn sequence(
+        &mut self,
+        open: u8,
+        close: u8,
+        mut item: impl FnMut(&mut Self) -> Result<(), Stop>,
+    ) -> Result<(), Stop> {
+        self.expect(open, Expected::Value)?;
+        self.depth += 1;
+        if self.depth > MAX_DEPTH {
+            return Err(Stop::Limit(Limit::Depth));
+        }
+        let mut separated = true;
+        loop {
+            match self.peek()? {
+                b',' => (self.at, separated) = (self.at + 1, true),
+                byte if byte == close => break,
+                _ if separated => {
+                    item(self)?;
+                    separated = false;
+                }
+                _ => return Err(Stop::Expected(Expected::Comma)),
+            }
+        }
+        self.at += 1;
+        self.depth -= 1;
+        Ok(())
+    }
+}
+
+#[inline]
+fn find_quote_or_backslash(bytes: &[u8]) -> Option<usize> {
+    const ONES: u64 = u64::MAX / 0xFF;
+    // Eight bytes at a time beats a call to memchr, until the string proves long.
+    let mut searched = 0;
+    for word in bytes.as_chunks().0.iter().take(4) {
+        let word = u64::from_le_bytes(*word);
+        let zero_bytes = |word: u64| word.wrapping_sub(ONES) & !word & (ONES << 7);
+        let found = zero_bytes(word ^ (ONES * u64::from(b'"'))) | zero_bytes(word ^ (ONES * u64::from(b'\\')));
+        if found != 0 {
+            return Some(searched + found.trailing_zeros() as usize / 8);
+        }
+        searched += 8;
+    }
+    memchr::memchr2(b'"', b'\\', &bytes[searched..]).map(|found| searched + found)
+}

@@ -1,0 +1,172 @@
+//! The top level: an object with `traceEvents`, or a bare array of events.
+
+use std::fs::File;
+
+use cuflow_format::NoteKind;
+
+use super::cursor::{Limit, MAX_VALUE_BYTES};
+use super::event::Event;
+use super::pieces::{self, Ending, Fault};
+use super::value::Member;
+use super::window::{Text, Window};
+use crate::spool::Spool;
+use crate::{Cause, Progress};
+
+/// Gets what the file holds, in the file's order.
+pub trait Receiver: Send {
+    /// It has a phase.
+    fn event(&mut self, event: &Event, args: &[Member]) -> Result<(), Cause>;
+
+    /// A top-level member other than the events.
+    fn metadata(&mut self, member: Member<'static>);
+
+    fn spool(&mut self) -> &mut Spool;
+}
+
+/// Notes what is cut off or malformed, and fails if that leaves nothing.
+pub fn read(file: &File, receiver: &mut impl Receiver, progress: Progress) -> Result<(), Cause> {
+    let mut window = Window::new(file, progress)?;
+    let mut document = Document { receiver, has_array: false, events: 0, strays: 0, faults: 0, first_fault: None };
+    let is_whole = match document.top_level(&mut window) {
+        Err(fault @ Cause::Syntax { .. }) => {
+            document.fault(|| fault);
+            true
+        }
+        is_whole => is_whole? && !window.gzip_is_cut(),
+    };
+    document.finish(is_whole)
+}
+
+struct Document<'a, R> {
+    receiver: &'a mut R,
+    has_array: bool,
+    events: u64,
+    /// Items of the array that are not events.
+    strays: u64,
+    faults: u64,
+    first_fault: Option<Cause>,
+}
+
+impl<R: Receiver> Document<'_, R> {
+    /// This and the next two return false if the file is cut short.
+    fn top_level(&mut self, window: &mut Window) -> Result<bool, Cause> {
+        let is_whole = match window.peek()? {
+            Some(b'[') => self.array(window)?,
+            Some(b'{') => self.object(window)?,
+            Some(_) => return Err(Cause::NotATrace("it is not a JSON object or array".into())),
+            None => return Err(Cause::Empty),
+        };
+        if is_whole && window.peek()?.is_some() {
+            return Err(Cause::Syntax { position: window.text.position(0), expected: "the end of the file" });
+        }
+        Ok(is_whole)
+    }
+
+    fn object(&mut self, window: &mut Window) -> Result<bool, Cause> {
+        window.advance(1);
+        let mut is_event = false;
+        loop {
+            match window.peek()? {
+                None => return Ok(false),
+                Some(b',') => window.advance(1),
+                Some(b'}') => break,
+                Some(_) => {
+                    let Some(key) = window.parse(|cursor| Ok(cursor.key()?.into_owned()))? else { return Ok(false) };
+                    is_event |= key == b"ph";
+                    if key == b"traceEvents" && window.peek()? == Some(b'[') {
+                        if !self.array(window)? {
+                            return Ok(false);
+                        }
+                    } else if let Some(value) = window.parse(|cursor| Ok(cursor.value()?.into_owned()))? {
+                        self.receiver.metadata(Member { key: key.into(), value });
+                    } else {
+                        return Ok(false);
+                    }
+                }
+            }
+        }
+        window.advance(1);
+        match (self.has_array, is_event) {
+            (true, _) => Ok(true),
+            (false, true) => Err(Cause::Unsupported(
+                "events with no array around them; put `[` before the first and `]` after the last".into(),
+            )),
+            (false, false) if window.peek()? == Some(b'{') => Err(Cause::NotATrace(
+                "it is JSON lines, with no \"traceEvents\" array; from Nsight Systems, export with `--type sqlite`"
+                    .into(),
+            )),
+            (false, false) => Err(Cause::NotATrace("the JSON has no \"traceEvents\" array".into())),
+        }
+    }
+
+    fn array(&mut self, window: &mut Window) -> Result<bool, Cause> {
+        self.has_array = true;
+        window.advance(1);
+        loop {
+            let is_last = window.is_last();
+            match window.read_during(|text| self.items(text, is_last))? {
+                Ending::Closed => return Ok(true),
+                _ if is_last => return Ok(false),
+                _ => {}
+            }
+        }
+    }
+
+    /// Returns how much of the text it used, and why no more.
+    fn items(&mut self, text: &Text, is_last: bool) -> Result<(usize, Ending), Cause> {
+        let syntax = |Fault { at, expected }| Cause::Syntax { position: text.position(at), expected: expected.words() };
+        let (mut used, mut ending) = (0, Ending::Starved);
+        for piece in pieces::parse(text.rest()) {
+            for (event, args) in piece.events() {
+                if event.phase == 0 {
+                    self.strays += 1;
+                } else {
+                    self.events += 1;
+                    self.receiver.event(event, args)?;
+                }
+            }
+            self.strays += piece.strays;
+            piece.faults.iter().for_each(|&fault| self.fault(|| syntax(fault)));
+            (used, ending) = (piece.end, piece.ending);
+        }
+        let is_too_long = text.rest().len() - used > MAX_VALUE_BYTES;
+        match ending {
+            Ending::Refused(limit) => Err(Cause::Limit { position: text.position(used), limit }),
+            Ending::Starved if is_too_long => Err(Cause::Limit { position: text.position(used), limit: Limit::Value }),
+            Ending::Stuck(fault) if is_last || is_too_long => Err(syntax(fault)),
+            _ => Ok((used, ending)),
+        }
+    }
+
+    fn fault(&mut self, describe: impl FnOnce() -> Cause) {
+        self.faults += 1;
+        self.first_fault.get_or_insert_with(describe);
+    }
+
+    fn finish(self, is_whole: bool) -> Result<(), Cause> {
+        let spool = self.receiver.spool();
+        match (self.first_fault, self.events) {
+            (Some(fault), 0) => return Err(fault),
+            (None, 0) if self.strays > 0 => {
+                return Err(Cause::NotATrace("no item of its JSON array is an event with a \"ph\"".into()));
+            }
+            (None, 0) if !is_whole => return Err(Cause::CutBeforeEvents),
+            (Some(fault), _) => {
+                let text = match self.faults {
+                    1 => format!("the file is damaged, and what could not be read is left out: {fault}"),
+                    faults => {
+                        format!("the file is damaged in {faults} places, which are left out; the first is {fault}")
+                    }
+                };
+                spool.note(NoteKind::Incomplete, 0, &text);
+            }
+            (None, _) => {}
+        }
+        if !is_whole {
+            let text = format!("the file is cut short; the {} whole events before the cut were read", self.events);
+            spool.note(NoteKind::Incomplete, 0, &text);
+        }
+        spool.skip("items of the event array that have no \"ph\"", self.strays);
+        Ok(())
+    }
+}

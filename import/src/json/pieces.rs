@@ -1,0 +1,145 @@
+//! Parses a stretch of the event array on many threads.
+//!
+//! Each piece starts at a guess: the next `}, {`. The guess is right if the piece before ends exactly there, and
+//! otherwise the piece is parsed again from where that one did end. So the result is that of one pass from the left.
+
+use rayon::prelude::*;
+
+use super::cursor::{Cursor, Expected, Limit, MAX_VALUE_BYTES, Stop};
+use super::event::Event;
+use super::value::Member;
+
+pub const PIECE_BYTES: usize = 128 << 10;
+
+/// Where the text is not JSON.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub at: usize,
+    pub expected: Expected,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Ending {
+    /// At the next piece's start, or past it.
+    #[default]
+    Reached,
+    /// At an event that the buffer does not hold whole.
+    Starved,
+    /// At a malformed event, with none after it in the buffer.
+    Stuck(Fault),
+    /// After the array's closing bracket.
+    Closed,
+    /// At an event that is over a limit.
+    Refused(Limit),
+}
+
+#[derive(Default)]
+pub struct Piece<'a> {
+    /// Each with its count of arguments.
+    events: Vec<(Event<'a>, usize)>,
+    args: Vec<Member<'a>>,
+    /// Items of the array that are not objects.
+    pub strays: u64,
+    /// Malformed events that were passed over.
+    pub faults: Vec<Fault>,
+    pub end: usize,
+    pub ending: Ending,
+}
+
+impl<'a> Piece<'a> {
+    pub fn events(&self) -> impl Iterator<Item = (&Event<'a>, &[Member<'a>])> {
+        let mut args = &self.args[..];
+        self.events.iter().map(move |(event, count)| (event, args.split_off(..*count).unwrap_or_default()))
+    }
+
+    /// Parses the items that start in `start..until`.
+    fn parse(bytes: &'a [u8], start: usize, until: usize) -> Self {
+        let room = until.saturating_sub(start).min(PIECE_BYTES) / 192;
+        let (events, args) = (Vec::with_capacity(room), Vec::with_capacity(room * 4));
+        let mut piece = Self { events, args, end: start, ..Self::default() };
+        piece.ending = loop {
+            let mut cursor = Cursor::new(bytes, piece.end);
+            let next = cursor.peek();
+            piece.end = cursor.at;
+            let parsed = match next {
+                Err(_) => break Ending::Starved,
+                Ok(_) if piece.end >= until => break Ending::Reached,
+                Ok(b']') => {
+                    piece.end += 1;
+                    break Ending::Closed;
+                }
+                Ok(b',') => {
+                    piece.end += 1;
+                    continue;
+                }
+                Ok(b'{') => piece.event(&mut cursor),
+                Ok(_) => piece.stray(&mut cursor),
+            };
+            piece.end = match parsed {
+                Ok(()) if cursor.at - piece.end > MAX_VALUE_BYTES => break Ending::Refused(Limit::Value),
+                Ok(()) => cursor.at,
+                Err(Stop::End) => break Ending::Starved,
+                Err(Stop::Limit(limit)) => break Ending::Refused(limit),
+                Err(Stop::Expected(expected)) => {
+                    let fault = Fault { at: cursor.at, expected };
+                    let Some(next) = likely_event(bytes, cursor.at) else { break Ending::Stuck(fault) };
+                    piece.faults.push(fault);
+                    next
+                }
+            };
+        };
+        piece
+    }
+
+    fn event(&mut self, cursor: &mut Cursor<'a>) -> Result<(), Stop> {
+        let before = self.args.len();
+        let event = Event::parse(cursor, &mut self.args).inspect_err(|_| self.args.truncate(before))?;
+        self.events.push((event, self.args.len() - before));
+        Ok(())
+    }
+
+    /// Only a whole item between commas counts. Anything else is what is left of a broken event.
+    fn stray(&mut self, cursor: &mut Cursor) -> Result<(), Stop> {
+        let start = cursor.at;
+        cursor.skip()?;
+        if cursor.at == start || !matches!(cursor.peek()?, b',' | b']') {
+            return Err(Stop::Expected(Expected::Comma));
+        }
+        self.strays += 1;
+        Ok(())
+    }
+}
+
+/// The opening brace of the first `}, {` at or after `from`.
+fn likely_event(bytes: &[u8], from: usize) -> Option<usize> {
+    memchr::memchr_iter(b'}', &bytes[from..]).find_map(|brace| {
+        let mut cursor = Cursor::new(bytes, from + brace + 1);
+        if cursor.peek() != Ok(b',') {
+            return None;
+        }
+        cursor.at += 1;
+        (cursor.peek() == Ok(b'{')).then_some(cursor.at)
+    })
+}
+
+/// `bytes` starts between two items. Every piece but the last has the ending `Reached`.
+pub fn parse(bytes: &[u8]) -> Vec<Piece<'_>> {
+    let mut bounds = vec![0];
+    while let Some(next) = likely_event(bytes, (bounds[bounds.len() - 1] + PIECE_BYTES).min(bytes.len())) {
+        bounds.push(next);
+    }
+    bounds.push(usize::MAX);
+    let guessed: Vec<_> = bounds.par_windows(2).map(|bounds| Piece::parse(bytes, bounds[0], bounds[1])).collect();
+
+    let (mut pieces, mut end) = (Vec::new(), 0);
+    for (guess, bounds) in guessed.into_iter().zip(bounds.windows(2)) {
+        let piece = if bounds[0] == end { guess } else { Piece::parse(bytes, end, bounds[1]) };
+        let is_last = piece.ending != Ending::Reached;
+        end = piece.end;
+        pieces.push(piece);
+        if is_last {
+            break;
+        }
+    }
+    pieces
+}

@@ -1,0 +1,153 @@
+//! The part of the text that is in memory.
+
+use std::fs::File;
+use std::io::{self, Read, Seek};
+
+use super::cursor::{Cursor, Limit, MAX_VALUE_BYTES, Stop};
+use super::pieces::PIECE_BYTES;
+use crate::error::Position;
+use crate::{Cause, Progress, detect};
+
+/// Enough pieces for the threads to share evenly, and few enough to stay in the processor's cache.
+const PIECES_PER_THREAD: usize = 8;
+const MAX_PIECES: usize = 128;
+
+struct Source<'a> {
+    content: Box<dyn Read + Send + 'a>,
+    gzipped: bool,
+    /// Read, and not yet in the window.
+    block: Vec<u8>,
+    ended: bool,
+    /// The gzip stream lacks its end.
+    cut: bool,
+}
+
+impl Source<'_> {
+    fn read(&mut self, length: usize) -> Result<(), Cause> {
+        self.block.reserve(length);
+        match self.content.by_ref().take(length as u64).read_to_end(&mut self.block) {
+            Ok(read) => self.ended = read < length,
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => (self.ended, self.cut) = (true, true),
+            Err(error) if self.gzipped && error.raw_os_error().is_none() => return Err(Cause::Gzip(error)),
+            Err(error) => return Err(Cause::Read(error)),
+        }
+        Ok(())
+    }
+}
+
+/// Bytes, and what came before them.
+pub struct Text {
+    bytes: Vec<u8>,
+    /// How many of them are done with.
+    used: usize,
+    origin: Position,
+}
+
+impl Text {
+    pub fn rest(&self) -> &[u8] {
+        &self.bytes[self.used..]
+    }
+
+    /// Of a place in [`Text::rest`].
+    pub fn position(&self, at: usize) -> Position {
+        let before = &self.bytes[..self.used + at];
+        let lines = memchr::memchr_iter(b'\n', before).count();
+        Position { line: self.origin.line + lines as u64, byte: self.origin.byte + before.len() as u64 }
+    }
+}
+
+pub struct Window<'a> {
+    pub text: Text,
+    source: Source<'a>,
+    file: &'a File,
+    length: u64,
+    progress: Progress<'a>,
+}
+
+impl<'a> Window<'a> {
+    pub fn new(file: &'a File, progress: Progress<'a>) -> Result<Self, Cause> {
+        let length = file.metadata().map_err(Cause::Read)?.len();
+        let (content, gzipped) = detect::content(file).map_err(Cause::Read)?;
+        let source = Source { content, gzipped, block: Vec::new(), ended: false, cut: false };
+        let text = Text { bytes: Vec::new(), used: 0, origin: Position { line: 1, byte: 0 } };
+        let mut window = Self { text, source, file, length, progress };
+        window.extend()?;
+        if window.text.rest().starts_with(detect::BYTE_ORDER_MARK) {
+            window.advance(detect::BYTE_ORDER_MARK.len());
+        }
+        Ok(window)
+    }
+
+    /// The window reaches the end of the input.
+    pub fn is_last(&self) -> bool {
+        self.source.ended
+    }
+
+    pub fn gzip_is_cut(&self) -> bool {
+        self.source.cut
+    }
+
+    pub fn advance(&mut self, length: usize) {
+        self.text.used += length;
+    }
+
+    fn extend(&mut self) -> Result<(), Cause> {
+        self.read_during(|_| Ok((0, ())))
+    }
+
+    /// Reads on while `work` has the text. It returns how much of that it used, and its own result.
+    pub fn read_during<T: Send>(
+        &mut self,
+        work: impl FnOnce(&Text) -> Result<(usize, T), Cause> + Send,
+    ) -> Result<T, Cause> {
+        let Self { text, source, .. } = self;
+        let length = (rayon::current_num_threads() * PIECES_PER_THREAD).min(MAX_PIECES) * PIECE_BYTES;
+        // Growing by half keeps a long value from being parsed anew after each block.
+        let length = length.max(text.rest().len() / 2);
+        let (worked, read) = rayon::join(|| work(text), || if source.ended { Ok(()) } else { source.read(length) });
+        let (used, result) = read.and(worked)?;
+
+        text.origin = text.position(used);
+        text.bytes.drain(..std::mem::take(&mut text.used) + used);
+        text.bytes.append(&mut source.block);
+        (self.progress)(self.file.stream_position().map_err(Cause::Read)?.min(self.length), self.length);
+        Ok(result)
+    }
+
+    /// Moves to the next byte that is not white space, and returns it unless the input ends first.
+    pub fn peek(&mut self) -> Result<Option<u8>, Cause> {
+        loop {
+            let mut cursor = Cursor::new(self.text.rest(), 0);
+            let (next, skipped) = (cursor.peek().ok(), cursor.at);
+            self.advance(skipped);
+            if next.is_some() || self.is_last() {
+                return Ok(next);
+            }
+            self.extend()?;
+        }
+    }
+
+    /// Parses one thing and moves past it, unless the input ends first.
+    pub fn parse<T>(&mut self, parse: impl Fn(&mut Cursor) -> Result<T, Stop>) -> Result<Option<T>, Cause> {
+        loop {
+            let mut cursor = Cursor::new(self.text.rest(), 0);
+            let (parsed, at) = (parse(&mut cursor), cursor.at);
+            let reached = if matches!(parsed, Err(Stop::End)) { self.text.rest().len() } else { at };
+            match parsed {
+                Err(Stop::Limit(limit)) => return Err(Cause::Limit { position: self.text.position(at), limit }),
+                _ if reached > MAX_VALUE_BYTES => {
+                    return Err(Cause::Limit { position: self.text.position(0), limit: Limit::Value });
+                }
+                Ok(value) => {
+                    self.advance(at);
+                    return Ok(Some(value));
+                }
+                Err(Stop::End) if self.is_last() => return Ok(None),
+                Err(Stop::End) => self.extend()?,
+                Err(Stop::Expected(expected)) => {
+                    return Err(Cause::Syntax { position: self.text.position(at), expected: expected.words() });
+                }
+            }
+        }
+    }
+}

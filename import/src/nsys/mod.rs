@@ -1,0 +1,159 @@
+//! The SQLite export of Nsight Systems, schemas 2 and 3. Any table may be missing, and so may most columns.
+
+mod cuda;
+mod database;
+mod memory;
+mod nvtx;
+mod spans;
+mod target;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::Path;
+
+use cuflow_format::{Encoder, Interval, Symbol};
+use foldhash::HashMap;
+
+use crate::spool::{Labelled, Slot, Spool};
+use crate::vocabulary::{NO_TIME, is_plausible};
+use crate::{Cause, Progress};
+use database::{Database, Row, Strings};
+
+/// Rows between two reports of progress.
+const PROGRESS_ROWS: u64 = 1 << 14;
+
+pub(crate) fn import(path: &Path, file: &File, progress: Progress) -> Result<Spool, Cause> {
+    let length = file.metadata().map_err(Cause::Read)?.len();
+    let database = Database::open(path, file, length)?;
+    let rows = database.event_rows()?.max(1);
+    let mut report =
+        |done: u64| progress((u128::from(done.min(rows)) * u128::from(length) / u128::from(rows)) as u64, length);
+    let mut importer = Importer {
+        database: &database,
+        strings: Strings::new(&database)?,
+        spool: Spool::new(file)?,
+        processes: BTreeMap::new(),
+        symbols: HashMap::default(),
+        labels: BTreeMap::new(),
+        latest: i64::MIN,
+        rows: 0,
+        progress: &mut report,
+    };
+    importer.cuda()?;
+    importer.memory()?;
+    importer.spans()?;
+    // After the rest, because a range that never closed ends with the last event.
+    importer.nvtx()?;
+    importer.target()?;
+    for (table, rows) in database.unread_events()? {
+        importer.spool.skip(&format!("rows of {table}"), rows);
+    }
+    (importer.progress)(rows);
+    Ok(importer.spool)
+}
+
+pub(crate) fn export_hint(path: &Path) -> Cause {
+    let export = Some(path.with_extension("sqlite")).filter(|export| export != path);
+    let [report, export] = [path, &export.unwrap_or_else(|| path.with_extension("export.sqlite"))].map(shell_word);
+    Cause::Unsupported(format!(
+        "an Nsight Systems report, which only nsys can read. Export it, then give cuflow the .sqlite file:\n    \
+         nsys export --type sqlite --output {export} {report}"
+    ))
+}
+
+fn shell_word(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    let text = if text.starts_with('-') { format!("./{text}") } else { text.into() };
+    let is_plain = text.chars().all(|character| character.is_alphanumeric() || "/._-+,:@%=".contains(character));
+    if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+/// A `globalPid` or `globalTid`: 8 bits of hardware, 8 of virtual machine, 24 of pid and 24 of tid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct GlobalId(i64);
+
+impl GlobalId {
+    const MASK: i64 = (1 << 24) - 1;
+
+    fn of_process(hardware: i64, machine: i64, pid: i64) -> Self {
+        Self((hardware & 0xFF) << 56 | (machine & 0xFF) << 48 | (pid & Self::MASK) << 24)
+    }
+
+    fn process(self) -> Self {
+        Self(self.0 & !Self::MASK)
+    }
+
+    fn pid(self) -> i64 {
+        self.0 >> 24 & Self::MASK
+    }
+
+    fn tid(self) -> i64 {
+        self.0 & Self::MASK
+    }
+}
+
+/// A process that has had an event. The tables that describe processes list all those of the machine.
+struct Traced {
+    slot: Slot,
+    uses_cuda: bool,
+}
+
+struct Importer<'a> {
+    database: &'a Database,
+    strings: Strings<'a>,
+    spool: Spool,
+    processes: BTreeMap<GlobalId, Traced>,
+    /// By process and string id.
+    symbols: HashMap<(Slot, i64), Symbol>,
+    /// By process, which may turn out to have no event.
+    labels: BTreeMap<(GlobalId, Labelled), Vec<u8>>,
+    latest: i64,
+    rows: u64,
+    progress: &'a mut dyn FnMut(u64),
+}
+
+impl Importer<'_> {
+    fn slot(&mut self, id: GlobalId, uses_cuda: bool) -> Result<Slot, Cause> {
+        if let Some(traced) = self.processes.get_mut(&id.process()) {
+            traced.uses_cuda |= uses_cuda;
+            return Ok(traced.slot);
+        }
+        let slot = if self.processes.is_empty() { Slot(0) } else { self.spool.add_process()? };
+        self.processes.insert(id.process(), Traced { slot, uses_cuda });
+        Ok(slot)
+    }
+
+    /// The encoder for one row of a table of events.
+    fn encoder(&mut self, slot: Slot) -> Result<&mut Encoder, Cause> {
+        self.rows += 1;
+        if self.rows.is_multiple_of(PROGRESS_ROWS) {
+            (self.progress)(self.rows);
+        }
+        self.spool.process(slot)
+    }
+
+    fn label(&mut self, id: GlobalId, labelled: Labelled, name: &[u8]) {
+        if self.labels.get(&(id.process(), labelled)).is_none_or(|known| known != name) {
+            self.labels.insert((id.process(), labelled), name.into());
+        }
+    }
+
+    /// Of a row whose first columns are its start and its end. With no end it is a moment.
+    fn time(&mut self, row: &Row) -> Option<Interval> {
+        let start = row.optional(0).filter(|&start| is_plausible(start))?;
+        let time = Interval::new(start, row.optional(1).unwrap_or(start));
+        is_plausible(time.end).then(|| {
+            self.latest = self.latest.max(time.end);
+            time
+        })
+    }
+
+    /// The time and process of a row whose third column is a global id. A row with no time is counted as skipped.
+    fn timed(&mut self, row: &Row) -> Result<Option<(Interval, Slot)>, Cause> {
+        let Some(time) = self.time(row) else {
+            self.spool.skip(NO_TIME, 1);
+            return Ok(None);
+        };
+        Ok(Some((time, self.slot(row.global_id(2), false)?)))
+    }
+}

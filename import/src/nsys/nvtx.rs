@@ -1,0 +1,81 @@
+//! NVTX ranges and marks, and the names that NVTX gives to things.
+
+use cuflow_format::{Number, Range, RangeStyle, Subject, Value};
+
+use super::{Importer, Row};
+use crate::Cause;
+use crate::vocabulary::is_plausible;
+
+pub(super) const EVENTS: &str = "NVTX_EVENTS";
+
+#[rustfmt::skip]
+const COLUMNS: [&str; 19] = [
+    "start", "end", "globalTid", "eventType", "text", "textId", "domainId", "category", "color", "endGlobalTid",
+    "uint64Value", "int64Value", "doubleValue", "uint32Value", "int32Value", "floatValue",
+    "jsonText", "jsonTextId", "binaryData",
+];
+
+impl Importer<'_> {
+    pub(super) fn nvtx(&mut self) -> Result<(), Cause> {
+        if self.database.has(EVENTS, "start") && self.database.has(EVENTS, "end") {
+            let last = self.database.scalar(EVENTS, "max(max(start, ifnull(\"end\", start)))")?;
+            self.latest = self.latest.max(if is_plausible(last) { last } else { 0 });
+        }
+        self.database.each(EVENTS, &COLUMNS, |row| {
+            let (thread, domain) = (row.global_id(2), row.get::<u32>(6));
+            // Of each pair of types, the second comes from a text file of ranges.
+            let labelled = match row.optional(3) {
+                Some(59 | 70 | 35 | 66) | None => return self.range(row, RangeStyle::Nested),
+                Some(60 | 71 | 37 | 68) => return self.range(row, RangeStyle::Free),
+                Some(34 | 65) => return self.range(row, RangeStyle::Mark),
+                Some(33 | 64) => (Subject::Category, row.get(7), Some(domain)),
+                Some(39 | 72) => (Subject::Thread, thread.tid(), None),
+                Some(75) => (Subject::Domain, domain.into(), None),
+                // The end of a domain.
+                Some(76) => return Ok(()),
+                Some(other) => {
+                    self.spool.skip(&format!("NVTX events of type {other}"), 1);
+                    return Ok(());
+                }
+            };
+            let name = self.strings.of(row, if row.text(4).is_some() { 4 } else { 5 })?;
+            self.label(thread, labelled, &name);
+            Ok(())
+        })
+    }
+
+    fn range(&mut self, row: &Row, style: RangeStyle) -> Result<(), Cause> {
+        let Some((mut time, slot)) = self.timed(row)? else { return Ok(()) };
+        let open = style != RangeStyle::Mark && row.optional::<i64>(1).is_none();
+        if open {
+            time.end = self.latest;
+        }
+        let name = self.strings.of(row, if row.text(4).is_some() { 4 } else { 5 })?;
+        let json = self.strings.of(row, if row.text(16).is_some() { 16 } else { 17 })?;
+        if json.is_empty() && row.text(18).is_some() {
+            self.spool.skip("binary NVTX payloads (to keep them, export with `--include-json true`)", 1);
+        }
+        let thread = row.global_id(2).tid();
+        let end_thread = Some(row.global_id(9).tid()).filter(|&end| end != thread).unwrap_or(0);
+        self.encoder(slot)?.push_with(|ranges| {
+            if !json.is_empty() {
+                let json = Value::Json(ranges.text(json));
+                ranges.arg("data", json);
+            }
+            Range {
+                time,
+                thread,
+                open,
+                args: ranges.take_args(),
+                name: ranges.text(name),
+                style,
+                domain: row.get(6),
+                category: row.get(7),
+                payload: row.unsigned(10).map(Number::Uint).or_else(|| (11..=15).find_map(|column| row.number(column))),
+                color: row.unsigned(8).map(|color| color as u32),
+                end_thread,
+            }
+        });
+        Ok(())
+    }
+}

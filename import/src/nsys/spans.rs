@@ -1,0 +1,82 @@
+//! Everything else that threads did: libraries such as cuBLAS and MPI, the system, and the profiler itself.
+
+use cuflow_format::{Span, SpanStyle, Value};
+
+use super::Importer;
+use crate::Cause;
+
+const COLUMNS: [&str; 4] = ["start", "end", "globalTid", "nameId|textId"];
+/// These refer to other tables or repeat the name, so they would mean nothing as arguments.
+const LEFT_OUT: [&str; 9] =
+    ["start", "end", "globalTid", "nameId", "textId", "eventClass", "callchainId", "nestingLevel", "eventKind"];
+/// These hold ids of strings.
+const STRING_COLUMNS: [&str; 4] = ["srcFile", "funcName", "varName", "kernelName"];
+/// By the start of a table's name. Any other table's category is its name in lower case.
+const CATEGORIES: [(&str, &str); 10] = [
+    ("PROFILER_OVERHEAD", "overhead"),
+    ("CUPTI_ACTIVITY_KIND_OVERHEAD", "overhead"),
+    ("CUPTI_ACTIVITY_KIND_OPENACC", "openacc"),
+    ("CUDA_GRAPH_", "cuda_graph"),
+    ("CUBLAS_", "cublas"),
+    ("CUDNN_", "cudnn"),
+    ("MPI_", "mpi"),
+    ("OPENMP_", "openmp"),
+    ("OSRT_", "os_runtime"),
+    ("UCP_", "ucx"),
+];
+
+impl Importer<'_> {
+    /// Goes by a table's shape, so that one from a later version is read too.
+    pub(super) fn spans(&mut self) -> Result<(), Cause> {
+        for table in self.database.unread_tables() {
+            let has = |column| self.database.has(table, column);
+            let is_on_gpu = table.ends_with("_WORKLOAD");
+            if table != super::nvtx::EVENTS
+                && !is_on_gpu
+                && has("start")
+                && has("globalTid")
+                && (has("nameId") || has("textId"))
+            {
+                self.spans_of(table)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn spans_of(&mut self, table: &str) -> Result<(), Cause> {
+        let category = CATEGORIES.iter().find(|(prefix, _)| table.starts_with(prefix));
+        let category = category.map_or_else(|| table.to_lowercase(), |(_, category)| category.to_string());
+        let extra = self.database.columns(table).iter().map(String::as_str).filter(|name| !LEFT_OUT.contains(name));
+        let columns: Vec<&str> = COLUMNS.into_iter().chain(extra).collect();
+        self.database.each(table, &columns, |row| {
+            let Some((time, slot)) = self.timed(row)? else { return Ok(()) };
+            let name = self.strings.of(row, 3)?;
+            let mut strings = Vec::new();
+            for (column, &key) in columns.iter().enumerate().filter(|(_, key)| STRING_COLUMNS.contains(key)) {
+                strings.push((key, self.strings.of(row, column)?));
+            }
+            self.encoder(slot)?.push_with(|spans| {
+                for (column, &key) in columns.iter().enumerate().skip(COLUMNS.len()) {
+                    let is_success = key == "returnValue" && row.get::<i64>(column) == 0;
+                    if !is_success && !STRING_COLUMNS.contains(&key) {
+                        row.arg(column, key, spans);
+                    }
+                }
+                for (key, text) in strings.iter().filter(|(_, text)| !text.is_empty()) {
+                    let text = Value::Text(spans.text(text));
+                    spans.arg(key, text);
+                }
+                Span {
+                    time,
+                    track: row.global_id(2).tid(),
+                    args: spans.take_args(),
+                    name: spans.text(name),
+                    style: if time.start == time.end { SpanStyle::Instant } else { SpanStyle::Complete },
+                    category: spans.text(&category),
+                    ..Span::default()
+                }
+            });
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,244 @@
+//! The machine, its GPUs and the processes that were traced.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use cuflow_format::{Anchor, Context, Device, NoteKind, Process, Subject, Value};
+
+use super::{GlobalId, Importer};
+use crate::Cause;
+use crate::spool::Slot;
+use crate::vocabulary::is_plausible;
+
+/// Names of variables, in order of trust.
+const RANKS: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+const WORLD_SIZES: [&str; 4] = ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"];
+/// Diagnostics repeat for each process.
+const MAX_DIAGNOSTICS: usize = 8;
+
+/// The tables of names and values.
+#[derive(Default)]
+struct Properties {
+    values: BTreeMap<String, String>,
+    /// Only those that give a rank or world size: the rest of an environment is private.
+    variables: BTreeMap<String, u32>,
+}
+
+impl Properties {
+    fn add(&mut self, name: &str, value: &str) {
+        if name == "DeviceEnvironment" || name == "PROCESS_0:ENVIRONMENT_VARIABLE" {
+            for (name, value) in value.split(';').filter_map(|variable| variable.split_once('=')) {
+                if let Ok(number) = value.trim_matches('"').parse()
+                    && (RANKS.contains(&name) || WORLD_SIZES.contains(&name))
+                {
+                    self.variables.insert(name.into(), number);
+                }
+            }
+        } else if matches!(name, "Hostname" | "EXPORT_PRODUCT_VERSION" | "EXPORT_SCHEMA_VERSION") {
+            self.values.insert(name.into(), value.into());
+        }
+    }
+
+    fn get(&self, name: &str) -> &str {
+        self.values.get(name).map_or("", String::as_str)
+    }
+
+    fn variable(&self, names: &[&str]) -> Option<u32> {
+        names.iter().find_map(|&name| self.variables.get(name).copied())
+    }
+}
+
+impl Importer<'_> {
+    pub(super) fn target(&mut self) -> Result<(), Cause> {
+        if self.processes.is_empty() {
+            self.slot(GlobalId(0), false)?;
+        }
+        self.names()?;
+        self.process_rows()?;
+        self.devices()?;
+        self.contexts()?;
+        self.diagnostics()?;
+        for ((process, labelled), name) in std::mem::take(&mut self.labels) {
+            if let Some(slot) = self.traced(process) {
+                self.spool.label(slot, labelled, &name)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn traced(&self, id: GlobalId) -> Option<Slot> {
+        self.processes.get(&id.process()).map(|traced| traced.slot)
+    }
+
+    fn cuda_processes(&self) -> Vec<(GlobalId, Slot)> {
+        self.processes.iter().filter(|(_, traced)| traced.uses_cuda).map(|(&id, traced)| (id, traced.slot)).collect()
+    }
+
+    fn names(&mut self) -> Result<(), Cause> {
+        self.database.each("ThreadNames", &["globalTid", "nameId"], |row| {
+            let thread = row.global_id(0);
+            // A name given through NVTX is there already, and is the better one.
+            let key = (thread.process(), (Subject::Thread, thread.tid(), None));
+            if self.traced(thread).is_some() && !self.labels.contains_key(&key) {
+                self.labels.insert(key, self.strings.of(row, 1)?.to_vec());
+            }
+            Ok(())
+        })?;
+        for (table, subject, id) in [
+            ("TARGET_INFO_NVTX_CUDA_STREAM", Subject::Stream, "streamId"),
+            ("TARGET_INFO_NVTX_CUDA_CONTEXT", Subject::Context, "contextId"),
+            ("TARGET_INFO_NVTX_CUDA_DEVICE", Subject::Device, "deviceId"),
+        ] {
+            self.database.each(table, &["hwId", "vmId", "processId", "deviceId", id, "name"], |row| {
+                let name = self.strings.of(row, 5)?;
+                let labelled = (subject, row.get(4), row.optional(3).filter(|_| subject == Subject::Stream));
+                let processes = match row.optional(2) {
+                    Some(pid) => vec![GlobalId::of_process(row.get(0), row.get(1), pid)],
+                    None => self.processes.keys().copied().collect(),
+                };
+                processes.into_iter().for_each(|process| self.label(process, labelled, &name));
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Nsight Systems puts MPI's ranks in a table, and before it had one, in the name of a thread.
+    fn mpi_ranks(&self) -> Result<BTreeMap<GlobalId, u32>, Cause> {
+        let named = |name: &[u8]| str::from_utf8(name.strip_prefix(b"MPI Rank ")?).ok()?.parse().ok();
+        let threads = self.labels.iter().filter(|((_, (subject, ..)), _)| *subject == Subject::Thread);
+        let mut ranks: BTreeMap<_, _> =
+            threads.filter_map(|((process, _), name)| Some((*process, named(name)?))).collect();
+        self.database.each("MPI_RANKS", &["globalTid", "rank"], |row| {
+            ranks.extend(row.optional(1).map(|rank| (row.global_id(0).process(), rank)));
+            Ok(())
+        })?;
+        Ok(ranks)
+    }
+
+    fn process_rows(&mut self) -> Result<(), Cause> {
+        let mut properties = Properties::default();
+        for table in ["EXPORT_META_DATA", "META_DATA_EXPORT", "TARGET_INFO_SYSTEM_ENV", "META_DATA_CAPTURE"] {
+            self.database.each(table, &["name", "value"], |row| {
+                let [name, value] = [0, 1].map(|column| String::from_utf8_lossy(row.text(column).unwrap_or_default()));
+                properties.add(&name, &value);
+                Ok(())
+            })?;
+        }
+        let schema = properties.get("EXPORT_SCHEMA_VERSION");
+        if let Some(Ok(major @ (..2 | 4..))) = schema.split('.').next().map(str::parse::<u32>) {
+            let text = format!("the export has schema {major}, and cuflow knows 2 and 3; check what it shows");
+            self.spool.note(NoteKind::Remark, 0, &text);
+        }
+        let mut names = BTreeMap::new();
+        self.database.each("PROCESSES", &["globalPid", "name"], |row| {
+            names.insert(row.global_id(0).process(), self.strings.of(row, 1)?);
+            Ok(())
+        })?;
+        let mut start = None;
+        self.database.each("TARGET_INFO_SESSION_START_TIME", &["utcEpochNs"], |row| {
+            start = row.optional(0).filter(|&wall| wall > 0 && is_plausible(wall));
+            Ok(())
+        })?;
+
+        let (ranks, clock) = (self.mpi_ranks()?, self.spool.clock());
+        // The environment is the launcher's. Under torchrun or mpirun it says nothing of the workers.
+        let is_alone = self.cuda_processes().len() == 1;
+        let producer = format!("Nsight Systems {}", properties.get("EXPORT_PRODUCT_VERSION"));
+        for (id, traced) in &self.processes {
+            let variable = |names| properties.variable(names).filter(|_| is_alone && traced.uses_cuda);
+            let process = self.spool.process(traced.slot)?;
+            process.push_with(|rows| {
+                if !schema.is_empty() {
+                    let schema = Value::Text(rows.text(schema));
+                    rows.arg("schema", schema);
+                }
+                Process {
+                    host: rows.text(properties.get("Hostname")),
+                    pid: id.pid(),
+                    rank: ranks.get(id).copied().or_else(|| variable(&RANKS)),
+                    world_size: variable(&WORLD_SIZES),
+                    name: names.get(id).map(|name| rows.text(name)).unwrap_or_default(),
+                    clock,
+                    producer: rows.text(producer.trim_end()),
+                    args: rows.take_args(),
+                    ..Process::default()
+                }
+            });
+            start.inspect(|&wall| process.push(Anchor { time: 0, wall }));
+        }
+        Ok(())
+    }
+
+    /// Events give CUDA's number for a GPU, which depends on the process. The table of GPUs gives the machine's.
+    fn devices(&mut self) -> Result<(), Cause> {
+        let mut numbers: BTreeMap<i64, BTreeMap<i64, u32>> = BTreeMap::new();
+        self.database.each("TARGET_INFO_CUDA_DEVICE", &["pid", "gpuId", "cudaId"], |row| {
+            numbers.entry(row.get(0)).or_default().extend(row.optional::<i64>(1).map(|gpu| (gpu, row.get(2))));
+            Ok(())
+        })?;
+        #[rustfmt::skip]
+        let columns = [
+            "id", "cuDevice|id", "name", "uuid", "totalMemory", "computeMajor", "computeMinor", "smCount",
+            "threadsPerWarp", "maxWarpsPerSm", "maxBlocksPerSm", "maxRegistersPerSm", "maxShmemPerSm",
+            "busLocation", "chipName", "clockRate", "memoryBandwidth", "l2CacheSize",
+        ];
+        let processes = self.cuda_processes();
+        self.database.each("TARGET_INFO_GPU", &columns, |row| {
+            for &(process, slot) in &processes {
+                let number = numbers.get(&process.pid()).map_or(row.optional(1), |gpus| gpus.get(&row.get(0)).copied());
+                let Some(id) = number else { continue };
+                self.spool.process(slot)?.push_with(|rows| {
+                    (13..columns.len()).for_each(|column| row.arg(column, columns[column], rows));
+                    Device {
+                        id,
+                        name: rows.text(row.text(2).unwrap_or_default()),
+                        uuid: rows.text(row.text(3).unwrap_or_default()),
+                        memory_bytes: row.get(4),
+                        compute_major: row.get(5),
+                        compute_minor: row.get(6),
+                        multiprocessors: row.get(7),
+                        warp_size: row.get(8),
+                        warps_per_multiprocessor: row.get(9),
+                        blocks_per_multiprocessor: row.get(10),
+                        registers_per_multiprocessor: row.get(11),
+                        shared_bytes_per_multiprocessor: row.get(12),
+                        args: rows.take_args(),
+                    }
+                });
+            }
+            Ok(())
+        })
+    }
+
+    fn contexts(&mut self) -> Result<(), Cause> {
+        let columns = ["hwId", "vmId", "processId", "contextId", "deviceId", "nullStreamId|streamId"];
+        for table in ["TARGET_INFO_CUDA_CONTEXT_INFO", "TARGET_INFO_CUDA_NULL_STREAM"] {
+            self.database.each(table, &columns, |row| {
+                if let Some(slot) = self.traced(GlobalId::of_process(row.get(0), row.get(1), row.get(2))) {
+                    let context = Context { id: row.get(3), device: row.get(4), default_stream: row.optional(5) };
+                    self.spool.process(slot)?.push(context);
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Warnings and errors are where Nsight Systems says that it lost events.
+    fn diagnostics(&mut self) -> Result<(), Cause> {
+        let mut seen = BTreeSet::new();
+        self.database.each("DIAGNOSTIC_EVENT", &["severity", "text"], |row| {
+            let text = String::from_utf8_lossy(row.text(1).unwrap_or_default());
+            if !matches!(row.get(0), 2 | 3) || seen.contains(&*text) {
+                return Ok(());
+            }
+            if seen.len() < MAX_DIAGNOSTICS {
+                self.spool.note(NoteKind::Remark, 0, &format!("Nsight Systems said: {}", text.trim()));
+                seen.insert(text.into_owned());
+            } else {
+                self.spool.skip("further warnings of Nsight Systems", 1);
+            }
+            Ok(())
+        })
+    }
+}

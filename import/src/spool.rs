@@ -1,0 +1,123 @@
+//! Where imported events go: an encoder for each process, over one temporary file.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Seek, SeekFrom};
+use std::path::Path;
+
+use cuflow_format::{Encoder, Interval, Label, Note, NoteKind, SourceId, Subject, TraceFile, Writer};
+
+use crate::Cause;
+
+const MAX_PROCESSES: usize = 1 << 16;
+/// A process's full chunks are written after this many events. Counting keeps the output the same however the
+/// input was divided among threads.
+const EVENTS_PER_WRITE: u32 = 256;
+/// An input's identity covers this many blocks, which are all of it up to 4 MiB.
+const IDENTITY_BLOCKS: u64 = 64;
+const IDENTITY_BLOCK_BYTES: u64 = 64 << 10;
+
+/// A process of the input, numbered from 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Slot(pub usize);
+
+pub(crate) struct Spool {
+    writer: Writer<BufWriter<File>>,
+    identity: u64,
+    /// Each with its count of events.
+    processes: Vec<(Encoder, u32)>,
+    skipped: BTreeMap<String, u64>,
+}
+
+impl Spool {
+    /// It starts with the process in slot 0, which also carries the notes about the whole input.
+    pub fn new(input: &File) -> Result<Self, Cause> {
+        let identity = identity(input).map_err(Cause::Read)?;
+        let writer = tempfile::tempfile().map(BufWriter::new).and_then(Writer::new).map_err(Cause::spool)?;
+        let mut spool = Self { writer, identity, processes: Vec::new(), skipped: BTreeMap::new() };
+        spool.add_process()?;
+        Ok(spool)
+    }
+
+    /// The processes of one input share a clock.
+    pub fn clock(&self) -> u64 {
+        self.identity | 1
+    }
+
+    pub fn add_process(&mut self) -> Result<Slot, Cause> {
+        let slot = self.processes.len();
+        if slot == MAX_PROCESSES {
+            return Err(Cause::TooMany("more than 65,536 processes"));
+        }
+        self.processes.push((Encoder::new(SourceId(mix(self.identity, slot as u64))), 0));
+        Ok(Slot(slot))
+    }
+
+    /// The encoder to push one more row to.
+    pub fn process(&mut self, slot: Slot) -> Result<&mut Encoder, Cause> {
+        let (_, events) = &mut self.processes[slot.0];
+        *events = events.wrapping_add(1);
+        if events.is_multiple_of(EVENTS_PER_WRITE) {
+            self.write_full(slot)?;
+        }
+        Ok(&mut self.processes[slot.0].0)
+    }
+
+    /// Frees memory early, after a large event.
+    pub fn write_full(&mut self, slot: Slot) -> Result<(), Cause> {
+        self.processes[slot.0].0.write_full(&mut self.writer).map_err(Cause::spool)
+    }
+
+    pub fn label(&mut self, slot: Slot, (subject, id, parent): Labelled, name: &[u8]) -> Result<(), Cause> {
+        self.process(slot)?.push_with(|labels| Label { subject, id, parent, name: labels.text(name) });
+        Ok(())
+    }
+
+    /// Counts records that are left out. `what` names them, in the plural.
+    pub fn skip(&mut self, what: &str, count: u64) {
+        if let Some(total) = self.skipped.get_mut(what) {
+            *total += count;
+        } else if count > 0 {
+            self.skipped.insert(what.into(), count);
+        }
+    }
+
+    pub fn note(&mut self, kind: NoteKind, count: u64, text: &str) {
+        self.processes[0].0.push_with(|notes| Note { kind, time: Interval::EMPTY, count, text: notes.text(text) });
+    }
+
+    pub fn finish(mut self, path: &Path) -> Result<TraceFile, Cause> {
+        for (what, count) in std::mem::take(&mut self.skipped) {
+            self.note(NoteKind::Skipped, count, &what);
+        }
+        for (mut encoder, _) in self.processes {
+            encoder.write_all(&mut self.writer).map_err(Cause::spool)?;
+        }
+        let file = self.writer.finish().and_then(|sink| Ok(sink.into_inner()?)).map_err(Cause::spool)?;
+        TraceFile::from_file(file, path).map_err(|error| Cause::spool(io::Error::other(error)))
+    }
+}
+
+/// A label's subject, id and parent.
+pub(crate) type Labelled = (Subject, i64, Option<u32>);
+
+/// Tells inputs apart without reading a large one twice: its length, and blocks spread from its start to its end.
+fn identity(mut file: &File) -> io::Result<u64> {
+    let length = file.metadata()?.len();
+    let blocks = length.div_ceil(IDENTITY_BLOCK_BYTES).min(IDENTITY_BLOCKS);
+    let (mut identity, mut bytes) = (length, Vec::new());
+    for block in 0..blocks {
+        file.seek(SeekFrom::Start(length.saturating_sub(IDENTITY_BLOCK_BYTES) * block / (blocks - 1).max(1)))?;
+        bytes.clear();
+        file.take(IDENTITY_BLOCK_BYTES).read_to_end(&mut bytes)?;
+        identity = mix(identity, crc32fast::hash(&bytes).into());
+    }
+    Ok(identity)
+}
+
+/// Folds a value into a hash. Unlike a hash table's, it is the same in every build.
+pub(crate) fn mix(hash: u64, value: u64) -> u64 {
+    const GOLDEN_RATIO: u64 = 0x9E37_79B9_7F4A_7C15;
+    let stir = |bits: u64| (bits ^ bits >> 31).wrapping_mul(GOLDEN_RATIO);
+    stir(stir(hash.wrapping_add(GOLDEN_RATIO)) ^ value)
+}
