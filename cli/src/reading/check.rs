@@ -1,0 +1,83 @@
+//! `cuflow check`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use cuflow_timeline::Counts;
+use indicatif::HumanCount;
+
+use super::options::Reading;
+use super::summary::Summary;
+use crate::terminal::{self, counted};
+
+/// Say what traces hold, and whether they are whole
+#[derive(clap::Args)]
+#[command(after_help = "The exit status is 1 if events were dropped or untimed, or a file is damaged or unfinished.
+
+Examples:
+  cuflow check run
+  cuflow check run --range step:40 --format json")]
+pub struct Args {
+    /// For people or for programs
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+
+    #[command(flatten)]
+    reading: Reading,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Table,
+    Json,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let opened = args.reading.open()?;
+    let summary = Summary::exact(&opened, &opened.timeline.select(&args.reading.selection())?);
+    terminal::print(match args.format {
+        Format::Table => describe(&summary),
+        Format::Json => serde_json::to_string_pretty(&summary)?,
+    })?;
+    Ok(ExitCode::from(u8::from(!summary.findings.is_empty())))
+}
+
+fn describe(summary: &Summary) -> String {
+    let events = counted(summary.counts.events(), "event", "events");
+    let start = summary.start.as_ref().map(|start| format!(", in a trace that starts at {start}")).unwrap_or_default();
+    let mut lines = vec![format!("{events} over {}{start}", terminal::duration(summary.duration_ns)), String::new()];
+    lines.extend(table(summary));
+    lines.push(String::new());
+    lines.extend(summary.notes.iter().chain(&summary.omissions).map(|note| format!("note: {note}")));
+    lines.extend(summary.findings.iter().map(|finding| format!("problem: {finding}")));
+    let verdict = if summary.findings.is_empty() { "whole" } else { "not whole" };
+    lines.push(format!("The trace is {verdict}."));
+    lines.join("\n")
+}
+
+fn table(summary: &Summary) -> Vec<String> {
+    type Column = (&'static str, fn(&Counts) -> u64);
+    const COLUMNS: [Column; 8] = [
+        ("kernels", |counts| counts.kernels),
+        ("copies", |counts| counts.copies),
+        ("memsets", |counts| counts.memsets),
+        ("graph runs", |counts| counts.graph_runs),
+        ("API calls", |counts| counts.api_calls),
+        ("ranges", |counts| counts.ranges),
+        ("marks", |counts| counts.marks),
+        ("other", |counts| counts.other),
+    ];
+    let processes = summary.processes.iter();
+    let mut rows: Vec<_> = processes.map(|it| (format!("{} (pid {})", it.title, it.pid), it.counts)).collect();
+    if rows.len() != 1 {
+        rows.push(("all".into(), summary.counts));
+    }
+    // The name goes last, where its length and script cannot upset the columns.
+    let line = |cell: &dyn Fn(&Column) -> String, name: &str| {
+        let shown = COLUMNS.iter().filter(|(title, count)| *title == "kernels" || count(&summary.counts) > 0);
+        let width = |(title, count): &Column| title.len().max(HumanCount(count(&summary.counts)).to_string().len());
+        shown.map(|column| format!("{:>1$}  ", cell(column), width(column))).collect::<String>() + name
+    };
+    let body = rows.iter().map(|(name, counts)| line(&|(_, count)| HumanCount(count(counts)).to_string(), name));
+    std::iter::once(line(&|(title, _)| title.to_string(), "process")).chain(body).collect()
+}

@@ -1,0 +1,155 @@
+//! `cuflow convert`.
+
+use std::ffi::OsStr;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use cuflow_convert::{Conversion, Format, Written};
+use cuflow_timeline::{Counts, View};
+use indicatif::HumanBytes;
+
+use super::options::{Reading, parse_duration};
+use super::summary::Summary;
+use super::{output, size};
+use crate::terminal::{self, counted};
+
+/// Convert traces for Perfetto, or to Chrome JSON
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  cuflow convert run -o run.pftrace
+  cuflow convert run -o step.pftrace --range step:40
+  cuflow convert rank-*.json.gz -o hta/job.json --split process")]
+pub struct Args {
+    /// The file to write. Its name chooses the format: .pftrace, .json or .json.gz
+    #[arg(short, long, value_name = "OUT")]
+    output: PathBuf,
+
+    /// Write several files: one for each `process`, or one for each stretch of a length such as 10s
+    #[arg(long, value_name = "BY", value_parser = parse_split)]
+    split: Option<Split>,
+
+    #[command(flatten)]
+    reading: Reading,
+}
+
+#[derive(Clone, Copy)]
+enum Split {
+    Process,
+    Every(i64),
+}
+
+/// More than this is a slip of the unit.
+const MAX_PIECES: i64 = 10_000;
+
+fn parse_split(text: &str) -> Result<Split, String> {
+    match parse_duration(text) {
+        _ if text == "process" => Ok(Split::Process),
+        Ok(length @ 1..) => Ok(Split::Every(length)),
+        _ => Err("expected `process`, or a length of time such as 10s".into()),
+    }
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let target = Target::named(&args.output)?;
+    let opened = args.reading.open()?;
+    let view = opened.timeline.select(&args.reading.selection())?;
+    let events = match args.split {
+        None => target.write(&view, None)?,
+        Some(Split::Process) => {
+            let parts = view.split_by_process().into_iter().zip(process_labels(&view));
+            parts.map(|(part, label)| target.write(&part, Some(label))).sum::<Result<u64>>()?
+        }
+        Some(Split::Every(length)) => {
+            let last = view.span().duration().max(0) / length;
+            ensure!(last < MAX_PIECES, "--split would write up to {} files; give a longer time", last + 1);
+            let digits = last.to_string().len().max(3);
+            let write = |part| target.write(&view.piece(length, part), Some(format!("{part:0digits$}")));
+            (0..=last).map(write).sum::<Result<u64>>()?
+        }
+    };
+    warn_of_loss(Summary::quick(&opened, &view), events);
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Call it after converting, which is when damage inside chunks is found.
+pub fn warn_of_loss(summary: Summary, events_written: u64) {
+    summary.findings.iter().chain(&summary.omissions).for_each(terminal::warn);
+    if events_written == 0 {
+        terminal::warn("there are no events to show");
+    }
+}
+
+pub fn survey<'v>(view: &'v View<'v>) -> Conversion<'v> {
+    let progress = terminal::progress("Surveying", view.quick_census().into_iter().sum::<Counts>().events());
+    Conversion::new(view, &|rows| progress.inc(rows))
+}
+
+/// Shows progress, and says what could not be drawn.
+pub fn export(conversion: &Conversion, format: Format, out: &mut (dyn Write + Send)) -> io::Result<Written> {
+    let progress = terminal::progress("Converting", conversion.events());
+    let written = conversion.write(format, out, &|events| progress.inc(events))?;
+    drop(progress);
+    if conversion.untimed() > 0 {
+        let events = counted(conversion.untimed(), "untimed event", "untimed events");
+        terminal::warn(format_args!("left out {events}, whose start or end was never measured"));
+    }
+    if written.undrawn > 0 {
+        let count = indicatif::HumanCount(written.undrawn);
+        terminal::warn(format_args!("imported arrow ends or counter samples with nothing to draw: {count}"));
+    }
+    Ok(written)
+}
+
+/// The output's name, less its extension.
+struct Target<'a> {
+    stem: &'a OsStr,
+    format: Format,
+}
+
+impl<'a> Target<'a> {
+    fn named(path: &'a Path) -> Result<Self> {
+        let with_format = |format: Format| {
+            let stem = path.as_os_str().as_bytes().strip_suffix(format.extension().as_bytes())?;
+            Some(Self { stem: OsStr::from_bytes(stem), format })
+        };
+        let known = Format::ALL.into_iter().find_map(with_format);
+        known.with_context(|| format!("{}: the output's name must end in .pftrace, .json or .json.gz", path.display()))
+    }
+
+    /// Returns how many events it wrote. A labelled part with none is not written.
+    fn write(&self, view: &View, label: Option<String>) -> Result<u64> {
+        let conversion = survey(view);
+        if label.is_some() && conversion.events() == 0 {
+            return Ok(0);
+        }
+        let mut name = self.stem.to_owned();
+        name.extend(label.iter().flat_map(|label| ["-", label]).chain([self.format.extension()]).map(OsStr::new));
+        let path = Path::new(&name);
+        if let Some(size::TooBig { complaint, window, length }) = size::too_big(view, &conversion, self.format) {
+            let by_process = if view.processes().len() > 1 { " or --split process" } else { "" };
+            terminal::warn(format_args!(
+                "{complaint}.\nTo view them, add --split {length}{by_process}, or choose a window such as {window}."
+            ));
+        }
+        let written = output::write(path, view.timeline(), |file| export(&conversion, self.format, file))?;
+        let events = counted(written.events, "event", "events");
+        terminal::say(format_args!("Wrote {}: {events}, {}", path.display(), HumanBytes(written.bytes)));
+        Ok(written.events)
+    }
+}
+
+/// Such as `rank3` or `pid4711`, and numbered where those repeat.
+fn process_labels(view: &View) -> Vec<String> {
+    let mut uses = std::collections::HashMap::new();
+    let label = |process: &cuflow_timeline::Process| {
+        let label = process.rank.map_or_else(|| format!("pid{}", process.pid), |rank| format!("rank{rank}"));
+        match uses.entry(label.clone()).and_modify(|count| *count += 1).or_insert(1) {
+            1 => label,
+            count => format!("{label}-{count}"),
+        }
+    };
+    view.processes().map(label).collect()
+}

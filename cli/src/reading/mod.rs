@@ -1,0 +1,10 @@
+//! The commands that read traces, and what they share.
+
+pub mod check;
+pub mod convert;
+mod inputs;
+pub mod open;
+mod options;
+mod output;
+mod size;
+pub mod summary;

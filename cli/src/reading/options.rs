@@ -1,0 +1,124 @@
+//! The arguments that every reading command takes.
+
+use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::UNIX_EPOCH;
+
+use anyhow::Result;
+use cuflow_timeline::{Moment, RangeChoice, Selection};
+
+use super::inputs::{self, Opened};
+
+#[derive(clap::Args, Default)]
+pub struct Reading {
+    /// Recordings, torch.profiler JSON, Nsight Systems SQLite, or folders of them
+    #[arg(value_name = "INPUT", required = true)]
+    pub inputs: Vec<PathBuf>,
+
+    /// How many threads to work with [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+
+    /// Start here: a time since the trace began (2.5s, 1m30s) or on the wall clock (2026-03-01T12:00:05Z)
+    #[arg(long, value_name = "TIME", value_parser = parse_moment, help_heading = "Selection")]
+    from: Option<Moment>,
+
+    /// End here. Slices that cross either edge stay whole
+    #[arg(long, value_name = "TIME", value_parser = parse_moment, help_heading = "Selection")]
+    to: Option<Moment>,
+
+    /// Only the Nth NVTX range or profiler step of this name, from 1, with the GPU work that it launched
+    #[arg(long, value_name = "NAME[:N]", help_heading = "Selection")]
+    range: Option<String>,
+
+    /// Only these ranks, such as 0,4-7
+    #[arg(long, value_name = "RANKS", value_delimiter = ',', value_parser = parse_ranks, help_heading = "Selection")]
+    rank: Vec<RangeInclusive<u32>>,
+
+    /// Leave out these categories, such as python_function,cuda_driver
+    #[arg(long, value_name = "CATEGORIES", value_delimiter = ',', help_heading = "Selection")]
+    exclude: Vec<String>,
+}
+
+impl Reading {
+    /// All of some inputs.
+    pub fn of(inputs: &[PathBuf]) -> Self {
+        Self { inputs: inputs.to_vec(), ..Self::default() }
+    }
+
+    pub fn open(&self) -> Result<Opened> {
+        if let Some(threads) = self.threads {
+            rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
+        }
+        inputs::open(&self.inputs)
+    }
+
+    pub fn selection(&self) -> Selection {
+        Selection {
+            from: self.from,
+            to: self.to,
+            range: self.range.clone().map(RangeChoice),
+            ranks: self.rank.clone(),
+            excluded: self.exclude.clone(),
+        }
+    }
+}
+
+/// In nanoseconds.
+pub fn parse_duration(text: &str) -> Result<i64, String> {
+    let duration = humantime::parse_duration(text).map_err(|error| format!("{error}; try 2.5s, 300ms or 1m30s"))?;
+    duration.as_nanos().try_into().map_err(|_| "too long".into())
+}
+
+fn parse_moment(text: &str) -> Result<Moment, String> {
+    if !text.contains(':') {
+        return parse_duration(text).map(Moment::SinceStart);
+    }
+    let invalid = || "expected a wall-clock time such as 2026-03-01T12:00:05.5Z or 2026-03-01T13:00:05+01:00".into();
+    let (local, seconds_ahead) = split_zone(text).ok_or_else(invalid)?;
+    let since_1970 = humantime::parse_rfc3339_weak(local).ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    let nanoseconds = since_1970.and_then(|since| i64::try_from(since.as_nanos()).ok());
+    nanoseconds.and_then(|time| time.checked_sub(seconds_ahead * 1_000_000_000)).map(Moment::Wall).ok_or_else(invalid)
+}
+
+/// Takes an ending such as `+01:00` off a time. With none, it is UTC.
+fn split_zone(text: &str) -> Option<(&str, i64)> {
+    let Some(sign) = text.rfind(['+', '-']).filter(|&sign| text[..sign].contains(':')) else { return Some((text, 0)) };
+    let (hours, minutes) = text[sign + 1..].split_once(':')?;
+    let seconds = i64::from(hours.parse::<u8>().ok()?) * 3600 + i64::from(minutes.parse::<u8>().ok()?) * 60;
+    Some((&text[..sign], if text[sign..].starts_with('+') { seconds } else { -seconds }))
+}
+
+fn parse_ranks(text: &str) -> Result<RangeInclusive<u32>, String> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.parse(), last.parse()) {
+        (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err("expected ranks such as 3 or 0,4-7".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_exact() {
+        for (text, expected) in [
+            ("0", Moment::SinceStart(0)),
+            ("2.5s", Moment::SinceStart(2_500_000_000)),
+            ("1.000000001s", Moment::SinceStart(1_000_000_001)),
+            ("1m30s", Moment::SinceStart(90_000_000_000)),
+            ("0.25ms", Moment::SinceStart(250_000)),
+            ("1970-01-02T00:00:00.5Z", Moment::Wall(86_400_500_000_000)),
+            ("1970-01-02 00:00:00", Moment::Wall(86_400_000_000_000)),
+            ("1970-01-02T01:30:00+01:30", Moment::Wall(86_400_000_000_000)),
+            ("1970-01-01T16:00:00-08:00", Moment::Wall(86_400_000_000_000)),
+        ] {
+            assert_eq!(parse_moment(text), Ok(expected), "{text}");
+        }
+        for text in ["", "5", "12:00", "soon", "1000years", "9999-01-01T00:00:00Z"] {
+            assert!(parse_moment(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Outputs appear by rename, never half-written, and never in place of an input.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, Once, PoisonError};
+
+use anyhow::{Context, Result, bail};
+use cuflow_timeline::Timeline;
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+/// The file being written, which an interrupt must not leave behind.
+static UNFINISHED: Mutex<Option<PathBuf>> = Mutex::new(None);
+
+pub fn write<T>(path: &Path, timeline: &Timeline, fill: impl FnOnce(&mut File) -> io::Result<T>) -> Result<T> {
+    if let Ok(existing) = fs::metadata(path) {
+        let is_same = |input: fs::Metadata| (input.dev(), input.ino()) == (existing.dev(), existing.ino());
+        if timeline.inputs().iter().any(|input| fs::metadata(&input.path).is_ok_and(is_same)) {
+            bail!("{}: this is an input; choose another name for the output", path.display());
+        }
+        if !existing.is_file() {
+            bail!("{}: this exists and is not a file", path.display());
+        }
+    }
+    let attempt = || {
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        fs::create_dir_all(folder)?;
+        remove_on_interrupt();
+        let mut unfinished = UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut file = tempfile::Builder::new()
+            .prefix(".cuflow-")
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(folder)?;
+        *unfinished = Some(file.path().into());
+        drop(unfinished);
+        let result = fill(file.as_file_mut())?;
+        file.persist(path)?;
+        io::Result::Ok(result)
+    };
+    attempt().with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn remove_on_interrupt() {
+    static WATCHING: Once = Once::new();
+    WATCHING.call_once(|| {
+        let Ok(mut signals) = signal_hook::iterator::Signals::new([SIGINT, SIGTERM]) else { return };
+        std::thread::spawn(move || {
+            for signal in &mut signals {
+                let unfinished = UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner);
+                _ = unfinished.as_ref().map(fs::remove_file);
+                _ = signal_hook::low_level::emulate_default_handler(signal);
+            }
+        });
+    });
+}

@@ -1,0 +1,67 @@
+//! Words, numbers and progress for people. Text from a trace never reaches the terminal as a control sequence.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+
+/// One line, with control characters and changes of writing direction spelled out.
+pub fn plain(text: &str) -> String {
+    let mut line = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() || matches!(character, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}') {
+            line.extend(character.escape_default());
+        } else {
+            line.push(character);
+        }
+    }
+    line
+}
+
+/// Writes to stderr.
+pub fn say(message: impl Display) {
+    for line in message.to_string().split('\n') {
+        // There is nowhere left to report a failure.
+        _ = writeln!(io::stderr(), "{}", plain(line));
+    }
+}
+
+pub fn warn(message: impl Display) {
+    say(format_args!("warning: {message}"));
+}
+
+/// Writes a result to stdout. A reader that has seen enough, such as `head`, is no error.
+pub fn print(result: impl Display) -> io::Result<()> {
+    match writeln!(io::stdout(), "{result}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// Such as `1 copy` or `1,200 copies`.
+pub fn counted(count: u64, one: &str, many: &str) -> String {
+    format!("{} {}", HumanCount(count), if count == 1 { one } else { many })
+}
+
+/// Such as `2.500 s`.
+pub fn duration(nanoseconds: i64) -> String {
+    let units = [(1e9, "s"), (1e6, "ms"), (1e3, "us")];
+    match units.into_iter().find(|(size, _)| nanoseconds.unsigned_abs() as f64 >= *size) {
+        Some((size, unit)) => format!("{:.3} {unit}", nanoseconds as f64 / size),
+        None => format!("{nanoseconds} ns"),
+    }
+}
+
+/// Drawn only on a terminal, and gone when dropped.
+pub fn progress(doing: &'static str, total: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {bar:30} {percent}%, {eta} left").expect("the template is valid");
+    ProgressBar::new(total).with_style(style).with_message(doing).with_finish(ProgressFinish::AndClear)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn control_characters_are_spelled_out() {
+        assert_eq!(super::plain("a\x1b[2J\n\u{9b}\u{202E}é\\"), r"a\u{1b}[2J\n\u{9b}\u{202e}é\");
+    }
+}

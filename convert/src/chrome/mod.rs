@@ -1,0 +1,143 @@
+//! Encodes a slab as Chrome trace events, one a line.
+
+mod header;
+mod json;
+
+use cuflow_format::{Number, Queue};
+use cuflow_timeline::{Event, Process, Slab};
+
+pub use self::header::opening;
+use self::json::Json;
+use crate::fields::{self, Field, Likeness};
+use crate::layout::{Extra, Mark, Placed, Role, Slot, Track, is_instant};
+
+pub const CLOSING: &str = "\n]}\n";
+
+pub fn encode(slab: &Slab, placed: &Placed) -> Vec<u8> {
+    let mut encoder = Encoder {
+        process: slab.process(),
+        pid: placed.pid,
+        json: Json(Vec::with_capacity(slab.events().len() * 448)),
+        common: Default::default(),
+        position: Json::default(),
+    };
+    placed.tracks.iter().for_each(|track| encoder.track(track));
+    let mut extras = placed.extras.iter().peekable();
+    for (place, (event, slot)) in slab.events().zip(&placed.slots).enumerate() {
+        while let Some((_, extra)) = extras.next_if(|(before, _)| *before == place) {
+            encoder.extra(extra);
+        }
+        if let Some(slot) = slot {
+            encoder.slice(&event, *slot);
+        }
+    }
+    extras.for_each(|(_, extra)| encoder.extra(extra));
+    encoder.json.0
+}
+
+struct Encoder<'s> {
+    process: &'s Process,
+    pid: u32,
+    json: Json,
+    /// From the category to the last common argument.
+    common: foldhash::HashMap<Likeness, Json>,
+    /// The pid, tid and time of the event being written, which its arrows repeat.
+    position: Json,
+}
+
+impl Encoder<'_> {
+    fn track(&mut self, track: &Track) {
+        let number = |number: i64| Field::Number(Number::Int(number));
+        let tid = track.slot.tid;
+        match track.role {
+            Role::Process => {
+                self.metadata(0, "process_name", "name", Field::Text(&track.flat_name));
+                self.metadata(0, "process_sort_index", "sort_index", number(track.order.into()));
+            }
+            Role::Thread { .. } | Role::Slices => {
+                self.metadata(tid, "thread_name", "name", Field::Text(&track.flat_name));
+                self.metadata(tid, "thread_sort_index", "sort_index", number(tid.min(i32::MAX as u32).into()));
+            }
+            Role::Group | Role::Counter { .. } => {}
+        }
+    }
+
+    fn metadata(&mut self, tid: u32, name: &str, key: &str, value: Field) {
+        self.json.raw(",\n{\"ph\":\"M\",\"pid\":").int(self.pid).raw(",\"tid\":").int(tid);
+        self.json.raw(",\"name\":").string(name).raw(",\"args\":{").field(key, value).raw("}}");
+    }
+
+    #[inline]
+    fn move_to(&mut self, slot: Slot, time: i64) {
+        self.position.0.clear();
+        self.position.raw(",\"pid\":").int(self.pid).raw(",\"tid\":").int(slot.tid).raw(",\"ts\":").time(time);
+    }
+
+    fn slice(&mut self, event: &Event, slot: Slot) {
+        let time = event.time();
+        self.move_to(slot, time.start);
+        let Self { process, json, common, position, .. } = self;
+        if is_instant(event.row) {
+            json.raw(",\n{\"ph\":\"i\",\"s\":\"t\"").raw(&position.0);
+        } else {
+            json.raw(",\n{\"ph\":\"X\"").raw(&position.0).raw(",\"dur\":").time(time.duration());
+        }
+        match Likeness::of(event.row) {
+            Some(likeness) => {
+                let common = common.entry(likeness).or_insert_with(|| {
+                    let mut common = Json::default();
+                    describe(&mut common, process, event);
+                    common
+                });
+                json.raw(&common.0);
+            }
+            None => describe(json, process, event),
+        }
+        if let Some(id) = event.row.correlation() {
+            json.comma().raw("\"correlation\":").value(Field::count(id.0));
+        }
+        fields::own_fields(process, event, |key, value| _ = json.field(key, value));
+        json.raw("}}");
+        for end in fields::arrow_ends(event) {
+            json.raw(if end.is_head { ",\n{\"ph\":\"f\",\"bp\":\"e\"" } else { ",\n{\"ph\":\"s\"" }).raw(&position.0);
+            json.raw(",\"id\":").int(end.id).raw(",\"cat\":\"ac2g\",\"name\":\"ac2g\"}");
+        }
+    }
+
+    fn extra(&mut self, Extra { slot, time, mark }: &Extra) {
+        self.move_to(*slot, *time);
+        let phase = match mark {
+            Mark::Begin { .. } => b'B',
+            Mark::End => b'E',
+            Mark::Sample { .. } => b'C',
+            Mark::Arrow { phase, .. } => *phase,
+        };
+        let json = self.json.raw(",\n{\"ph\":\"").raw([phase, b'"']).raw(&self.position.0);
+        match mark {
+            Mark::Begin { name, category } => {
+                json.raw(",\"cat\":").string(category).raw(",\"name\":").string(name.as_str())
+            }
+            Mark::End => json,
+            Mark::Sample { series, value } => {
+                let key = if series.unit.is_empty() { "value" } else { &series.unit };
+                let value = if let Number::Uint(uint) = *value { Number::Float(uint as f64) } else { *value };
+                json.raw(",\"name\":").string(&series.name).raw(",\"args\":{").field(key, Field::Number(value)).raw("}")
+            }
+            Mark::Arrow { id, name, .. } => {
+                json.raw(",\"bp\":\"e\",\"id\":").int(*id);
+                json.raw(",\"cat\":").string(name.as_str()).raw(",\"name\":").string(name.as_str())
+            }
+        };
+        self.json.raw("}");
+    }
+}
+
+/// Leaves the arguments open.
+fn describe(json: &mut Json, process: &Process, event: &Event) {
+    json.raw(",\"cat\":").string(event.page.category(event.row));
+    json.raw(",\"name\":").string(&fields::name(process, event.page, event.row)).raw(",\"args\":{");
+    if let Some(Queue { device, context, stream, .. }) = event.row.queue() {
+        json.raw("\"device\":").int(device).raw(",\"context\":").int(context).raw(",\"stream\":").int(stream);
+    }
+    fields::common_fields(process, event.row, |key, value| _ = json.field(key, value));
+}

@@ -1,0 +1,203 @@
+//! What an event is called and which arguments it shows, in either format.
+
+use std::borrow::Cow;
+
+use cuflow_format::{Api, Direction, Launch, Memory, Number, Queue, Subject, Symbol, Value};
+use cuflow_timeline::{Event, Page, Process, Row};
+
+#[derive(Clone, Copy)]
+pub enum Field<'a> {
+    Null,
+    Bool(bool),
+    Number(Number),
+    Text(&'a str),
+    /// From a trace, so it may not be valid.
+    Json(&'a str),
+    Shape([u32; 3]),
+}
+
+impl<'a> Field<'a> {
+    pub fn of(value: Value, text: impl FnOnce(cuflow_format::Text) -> &'a str) -> Self {
+        match value {
+            Value::Null => Self::Null,
+            Value::Bool(flag) => Self::Bool(flag),
+            Value::Number(number) => Self::Number(number),
+            Value::Text(string) => Self::Text(text(string)),
+            Value::Json(json) => Self::Json(text(json)),
+        }
+    }
+
+    pub fn count(count: impl Into<u64>) -> Self {
+        Self::Number(Number::Uint(count.into()))
+    }
+}
+
+/// Events of one process with equal likeness have the same name, category and [`common_fields`].
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Likeness {
+    Kernel(Symbol, Launch, Queue),
+    Call(Symbol, Api),
+}
+
+impl Likeness {
+    #[inline]
+    pub fn of(row: Row) -> Option<Self> {
+        match row {
+            Row::Kernel(kernel) => Some(Self::Kernel(kernel.name, kernel.launch, kernel.queue)),
+            Row::Call(call) => Some(Self::Call(call.name, call.api)),
+            _ => None,
+        }
+    }
+}
+
+pub fn name<'a>(process: &'a Process, page: &'a Page, row: Row) -> Cow<'a, str> {
+    match row {
+        Row::Kernel(kernel) => process.symbol(kernel.name).short.as_str().into(),
+        Row::Call(call) => process.symbol(call.name).full.as_str().into(),
+        Row::Memcpy(copy) => match (memory(copy.source), memory(copy.destination)) {
+            (None, None) => ["Memcpy ", direction(copy.direction)].concat().into(),
+            (from, to) => {
+                let (from, to) = (from.unwrap_or("Unknown"), to.unwrap_or("Unknown"));
+                ["Memcpy ", direction(copy.direction), " (", from, " -> ", to, ")"].concat().into()
+            }
+        },
+        Row::Memset(set) => memory(set.memory).map_or("Memset".into(), |kind| ["Memset (", kind, ")"].concat().into()),
+        Row::GraphRun(run) => format!("Graph {}", run.queue.graph).into(),
+        Row::Range(range) => page.text(range.name).into(),
+        Row::Span(span) => page.text(span.name).into(),
+        Row::Counter(counter) => page.text(counter.name).into(),
+        Row::Flow(flow) => page.text(flow.name).into(),
+    }
+}
+
+/// The keys are torch.profiler's where it has one, so that tools written for it carry on working.
+pub fn common_fields(process: &Process, row: Row, mut field: impl FnMut(&str, Field)) {
+    if let Row::Kernel(kernel) = row {
+        let (name, launch) = (process.symbol(kernel.name), kernel.launch);
+        if name.full != name.short {
+            field("full name", Field::Text(&name.full));
+        }
+        for (key, shape) in [("grid", launch.grid), ("block", launch.block), ("cluster", launch.cluster)] {
+            if shape != [0; 3] {
+                field(key, Field::Shape(shape));
+            }
+        }
+        if launch != Launch::default() {
+            let shared = u64::from(launch.static_shared_bytes) + u64::from(launch.dynamic_shared_bytes);
+            field("registers per thread", Field::count(launch.registers));
+            field("shared memory", Field::count(shared));
+        }
+        let rare = [("dynamic shared memory", launch.dynamic_shared_bytes), ("local memory", launch.local_bytes)];
+        rare.into_iter().filter(|&(_, bytes)| bytes != 0).for_each(|(key, bytes)| field(key, Field::count(bytes)));
+    }
+    if let Some(queue) = row.queue().filter(|queue| queue.graph != 0) {
+        field("graph id", Field::count(queue.graph));
+    }
+}
+
+#[inline]
+pub fn own_fields(process: &Process, event: &Event, mut field: impl FnMut(&str, Field)) {
+    let (node, bytes) = match event.row {
+        Row::Kernel(kernel) => (kernel.node, None),
+        Row::Memcpy(copy) => (copy.node, Some(copy.bytes)),
+        Row::Memset(set) => (set.node, Some(set.bytes)),
+        _ => (0, None),
+    };
+    if node != 0 {
+        field("graph node id", Field::count(node));
+    }
+    if let Some(bytes) = bytes {
+        field("bytes", Field::count(bytes));
+        if let Some(rate) = bandwidth(bytes, event.time().duration()) {
+            field("memory bandwidth (GB/s)", Field::Number(Number::Float(rate)));
+        }
+    }
+    let mut optional = |key, value: Option<u32>| value.map(|value| field(key, Field::count(value)));
+    match event.row {
+        Row::Memcpy(copy) => {
+            optional("source device", copy.source_device);
+            optional("destination device", copy.destination_device);
+        }
+        Row::Memset(set) => _ = optional("value", set.value),
+        Row::Call(call) if call.result != 0 => field("result", Field::count(call.result)),
+        Row::Range(range) => range_fields(process, range, &mut field),
+        _ => {}
+    }
+    if event.row.is_open() {
+        field("unfinished", Field::Bool(true));
+    }
+    for arg in event.page.args(event.row.args()) {
+        field(event.page.text(arg.key), Field::of(arg.value, |text| event.page.text(text)));
+    }
+}
+
+fn range_fields(process: &Process, range: &cuflow_format::Range, field: &mut impl FnMut(&str, Field)) {
+    let labelled =
+        |subject, id: u32, parent| process.label(subject, id.into(), parent).map_or(Field::count(id), Field::Text);
+    if range.domain != 0 {
+        field("domain", labelled(Subject::Domain, range.domain, None));
+    }
+    if range.category != 0 {
+        field("category", labelled(Subject::Category, range.category, Some(range.domain)));
+    }
+    if let Some(payload) = range.payload {
+        field("payload", Field::Number(payload));
+    }
+    if let Some(color) = range.color {
+        field("color", Field::Text(&format!("#{:06x}", color & 0xFF_FFFF)));
+    }
+    if range.end_thread != 0 {
+        field("ended on thread", Field::Number(Number::Int(range.end_thread)));
+    }
+}
+
+/// In GB/s, which is bytes a nanosecond.
+pub fn bandwidth(bytes: u64, nanoseconds: i64) -> Option<f64> {
+    (nanoseconds > 0).then(|| bytes as f64 / nanoseconds as f64)
+}
+
+pub fn direction(direction: Direction) -> &'static str {
+    match direction {
+        Direction::Unknown => "Unknown",
+        Direction::HostToDevice => "HtoD",
+        Direction::DeviceToHost => "DtoH",
+        Direction::HostToArray => "HtoA",
+        Direction::ArrayToHost => "AtoH",
+        Direction::ArrayToArray => "AtoA",
+        Direction::ArrayToDevice => "AtoD",
+        Direction::DeviceToArray => "DtoA",
+        Direction::DeviceToDevice => "DtoD",
+        Direction::HostToHost => "HtoH",
+        Direction::PeerToPeer => "PtoP",
+    }
+}
+
+fn memory(memory: Memory) -> Option<&'static str> {
+    Some(match memory {
+        Memory::Unknown => return None,
+        Memory::Pageable => "Pageable",
+        Memory::Pinned => "Pinned",
+        Memory::Device => "Device",
+        Memory::Array => "Array",
+        Memory::Managed => "Managed",
+        Memory::DeviceStatic => "Device Static",
+        Memory::ManagedStatic => "Managed Static",
+        Memory::Host => "Host",
+    })
+}
+
+/// One end of an arrow between a call and its work.
+pub struct ArrowEnd {
+    pub id: u64,
+    /// Viewers draw arrows forward in time, so work that seems to start before its launch has its arrow reversed.
+    pub is_head: bool,
+}
+
+#[inline]
+pub fn arrow_ends<'a>(event: &Event<'a>) -> impl Iterator<Item = ArrowEnd> + 'a {
+    let start = event.time().start;
+    let launch = event.launch().filter(|launch| launch.is_selected);
+    let as_work = launch.map(|launch| ArrowEnd { id: event.number(), is_head: launch.start <= start });
+    let launched = event.launched().iter().filter(|work| work.is_selected);
+    launched.map(move |work| ArrowEnd { id: work.number, is_head: work.time.start < start }).chain(as_work)
+}

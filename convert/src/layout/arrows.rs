@@ -1,0 +1,86 @@
+//! Arrows that a trace came with, such as forward to backward.
+//!
+//! A viewer reports an error for a point with no slice around it, or no start before it. Those are left out.
+
+use cuflow_format::{Correlation, Flow, FlowStep, Interval};
+use cuflow_timeline::Event;
+
+use super::{Canvas, Label, Mark, Place, Slot};
+
+/// Starts whose end never comes would otherwise pile up. The older half is forgotten at this many.
+const MAX_STARTED: usize = 1 << 20;
+/// Leaves the ids below it to launches, and stays within what a JavaScript number holds.
+const FIRST_ID: u64 = 1 << 50;
+const IDS_PER_PROCESS: u64 = 1 << 34;
+
+pub struct Arrows {
+    next_id: u64,
+    started: foldhash::HashMap<Correlation, Started>,
+    /// Arrows that end at the next slice of a track.
+    waiting: foldhash::HashMap<Place, Vec<Started>>,
+}
+
+/// Every point repeats the start's name, because viewers match points by name as well as id.
+#[derive(Clone)]
+struct Started {
+    id: u64,
+    name: Label,
+}
+
+impl Arrows {
+    pub fn new(process_place: usize) -> Self {
+        let next_id = FIRST_ID + process_place as u64 * IDS_PER_PROCESS;
+        Self { next_id, started: Default::default(), waiting: Default::default() }
+    }
+
+    pub(super) fn point(&mut self, event: &Event, flow: &Flow, canvas: &mut Canvas) {
+        if self.try_point(event, flow, canvas).is_none() {
+            canvas.undrawn += 1;
+        }
+    }
+
+    fn try_point(&mut self, event: &Event, flow: &Flow, canvas: &mut Canvas) -> Option<()> {
+        let (key, now) = (flow.id?, event.time().start);
+        let place = match flow.device {
+            Some(device) => Place::Stream { device, stream: flow.track.try_into().ok()? },
+            None => Place::Thread(flow.track),
+        };
+        let around = canvas.tracks.lanes(place).and_then(|lanes| lanes.around(now));
+        let (phase, arrow) = match flow.step {
+            FlowStep::Start => (b's', around.map(|_| self.start(key, Label::Own(event.page.text(flow.name).into())))?),
+            FlowStep::Through => (b't', self.started.get(&key)?.clone()),
+            FlowStep::End | FlowStep::EndAtNext => (b'f', self.started.remove(&key)?),
+        };
+        if flow.step == FlowStep::EndAtNext && around.is_none_or(|(_, slice)| slice.start < now) {
+            self.waiting.entry(place).or_default().push(arrow);
+        } else {
+            let (lane, _) = around?;
+            let slot = canvas.tracks.slot(place, |_| lane);
+            canvas.draw(slot, now, Mark::Arrow { phase, id: arrow.id, name: arrow.name });
+        }
+        Some(())
+    }
+
+    fn start(&mut self, key: Correlation, name: Label) -> Started {
+        if self.started.len() >= MAX_STARTED {
+            self.started.retain(|_, arrow| arrow.id >= self.next_id - MAX_STARTED as u64 / 2);
+        }
+        let arrow = Started { id: self.next_id, name };
+        self.next_id += 1;
+        self.started.insert(key, arrow.clone());
+        arrow
+    }
+
+    #[inline]
+    pub(super) fn slice(&mut self, place: Place, slot: Slot, time: Interval, canvas: &mut Canvas) {
+        if !self.waiting.is_empty() {
+            for Started { id, name } in self.waiting.remove(&place).unwrap_or_default() {
+                canvas.draw(slot, time.start, Mark::Arrow { phase: b'f', id, name });
+            }
+        }
+    }
+
+    pub(super) fn finish(&mut self, canvas: &mut Canvas) {
+        canvas.undrawn += self.waiting.values().map(|arrows| arrows.len() as u64).sum::<u64>();
+    }
+}

@@ -1,0 +1,174 @@
+//! Counter tracks: each GPU's queue depth and copy bandwidth, and the counters that a trace came with.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::sync::Arc;
+
+use cuflow_format::{Counter, Direction, Number};
+use cuflow_timeline::{Event, Row};
+
+use super::{Canvas, Mark, Place, Series, Slot};
+use crate::fields;
+
+/// A sample for each change would double what a viewer must hold. So in a process with more events than this, up to
+/// [`THINNED_CHANGES`] changes within [`THINNED_TIME`] are drawn as their peak and their last value.
+const EXACT_EVENTS: usize = 100_000;
+const THINNED_CHANGES: u32 = 64;
+const THINNED_TIME: i64 = 1_000_000;
+
+pub struct Gauges {
+    derives: bool,
+    changes_per_sample: u32,
+    queues: BTreeMap<u32, Gauge>,
+    copies: BTreeMap<(u32, Direction), Copies>,
+    imported: foldhash::HashMap<Place, Line>,
+}
+
+/// A counter's track.
+struct Line {
+    slot: Slot,
+    series: Arc<Series>,
+}
+
+/// A sum that goes up and down. It is kept in whole steps, so that it returns to exactly zero.
+struct Gauge {
+    line: Line,
+    /// Of the unit. None for a count.
+    step: Option<f64>,
+    changes_per_sample: u32,
+    value: i128,
+    drawn: Option<i128>,
+    /// The changes that are not drawn yet.
+    changes: u32,
+    first_change: i64,
+    last_change: i64,
+    peak: i128,
+}
+
+struct Copies {
+    gauge: Gauge,
+    /// The end and rate of each copy in flight.
+    running: BinaryHeap<Reverse<(i64, i64)>>,
+}
+
+/// Bandwidth is summed in bytes a second.
+const BANDWIDTH_STEP: f64 = 1e-9;
+
+impl Gauges {
+    pub fn new(derives: bool, events: usize) -> Self {
+        let (queues, copies, imported) = Default::default();
+        let changes_per_sample = if events > EXACT_EVENTS { THINNED_CHANGES } else { 1 };
+        Self { derives, changes_per_sample, queues, copies, imported }
+    }
+
+    #[inline]
+    pub(super) fn slice(&mut self, event: &Event, canvas: &mut Canvas) {
+        if !self.derives {
+            return;
+        }
+        let time = event.time();
+        for work in event.launched().iter().filter(|work| work.is_selected && work.time.start > time.start) {
+            self.queue(work.queue.device, canvas).add(time.start, 1, canvas);
+        }
+        let Some(queue) = event.row.queue() else { return };
+        if event.launch().is_some_and(|launch| launch.is_selected && launch.start < time.start) {
+            self.queue(queue.device, canvas).add(time.start, -1, canvas);
+        }
+        if let Row::Memcpy(copy) = event.row
+            && let Some(rate) = fields::bandwidth(copy.bytes, time.duration())
+        {
+            let copies = self.copies.entry((queue.device, copy.direction)).or_insert_with(|| {
+                let name = format!("{} bandwidth", fields::direction(copy.direction));
+                let line = Line::new(Some(queue.device), &name, "GB/s", canvas);
+                Copies { gauge: Gauge::new(line, Some(BANDWIDTH_STEP), self.changes_per_sample), running: [].into() }
+            });
+            let rate = (rate / BANDWIDTH_STEP).round() as i64;
+            copies.end_until(time.start, canvas);
+            copies.gauge.add(time.start, rate, canvas);
+            copies.running.push(Reverse((time.end, rate)));
+        }
+    }
+
+    pub(super) fn imported(&mut self, event: &Event, counter: &Counter, canvas: &mut Canvas) {
+        let is_number = |value: &Number| !matches!(value, Number::Float(float) if !float.is_finite());
+        let Some(value) = counter.value.filter(is_number) else { return canvas.undrawn += 1 };
+        let (name, unit) = (event.page.text(counter.name), event.page.text(counter.unit));
+        let line = (self.imported.entry(Line::place(counter.device, name, unit, canvas)))
+            .or_insert_with(|| Line::new(counter.device, name, unit, canvas));
+        line.draw(event.time().start, value, canvas);
+    }
+
+    pub(super) fn finish(&mut self, canvas: &mut Canvas) {
+        self.queues.values_mut().for_each(|gauge| gauge.flush(canvas));
+        for copies in self.copies.values_mut() {
+            copies.end_until(i64::MAX, canvas);
+            copies.gauge.flush(canvas);
+        }
+    }
+
+    fn queue(&mut self, device: u32, canvas: &mut Canvas) -> &mut Gauge {
+        self.queues.entry(device).or_insert_with(|| {
+            Gauge::new(Line::new(Some(device), "queue depth", "ops", canvas), None, self.changes_per_sample)
+        })
+    }
+}
+
+impl Copies {
+    fn end_until(&mut self, now: i64, canvas: &mut Canvas) {
+        while let Some(&Reverse((end, rate))) = self.running.peek().filter(|first| first.0.0 <= now) {
+            self.running.pop();
+            self.gauge.add(end, -rate, canvas);
+        }
+    }
+}
+
+impl Line {
+    fn place(device: Option<u32>, name: &str, unit: &str, canvas: &mut Canvas) -> Place {
+        Place::Counter { device, name: canvas.tracks.word(name), unit: canvas.tracks.word(unit) }
+    }
+
+    fn new(device: Option<u32>, name: &str, unit: &str, canvas: &mut Canvas) -> Self {
+        let place = Self::place(device, name, unit, canvas);
+        let name = device.map_or_else(|| name.into(), |device| format!("GPU {device} {name}"));
+        Self { slot: canvas.tracks.slot(place, |_| 0), series: Arc::new(Series { name, unit: unit.into() }) }
+    }
+
+    fn draw(&self, time: i64, value: Number, canvas: &mut Canvas) {
+        canvas.draw(self.slot, time, Mark::Sample { series: self.series.clone(), value });
+    }
+}
+
+impl Gauge {
+    fn new(line: Line, step: Option<f64>, changes_per_sample: u32) -> Self {
+        let (value, drawn, changes, first_change, last_change, peak) = Default::default();
+        Self { line, step, changes_per_sample, value, drawn, changes, first_change, last_change, peak }
+    }
+
+    /// Changes come in time order. Those at one time count as one.
+    #[inline]
+    fn add(&mut self, time: i64, change: i64, canvas: &mut Canvas) {
+        if self.changes == 0 || time > self.last_change {
+            if self.changes >= self.changes_per_sample || time - self.first_change > THINNED_TIME {
+                self.flush(canvas);
+            }
+            match self.changes {
+                0 => (self.first_change, self.peak) = (time, 0),
+                _ => self.peak = self.peak.max(self.value),
+            }
+            self.changes += 1;
+            self.last_change = time;
+        }
+        self.value += i128::from(change);
+    }
+
+    fn flush(&mut self, canvas: &mut Canvas) {
+        let samples = [(self.first_change, self.peak, 2), (self.last_change, self.value, 1)];
+        for (time, value, changes_needed) in samples {
+            if self.changes >= changes_needed && self.drawn.replace(value) != Some(value) {
+                let number = self.step.map_or(Number::Int(value as i64), |step| Number::Float(value as f64 * step));
+                self.line.draw(time, number, canvas);
+            }
+        }
+        self.changes = 0;
+    }
+}

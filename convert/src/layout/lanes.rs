@@ -1,0 +1,122 @@
+//! Spreads the slices of one track over lanes, because viewers corrupt slices that overlap without nesting.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use cuflow_format::Interval;
+
+/// Lanes that are tried one by one. Further ones hold a slice at a time, so the first to be free is found at once.
+pub const SEARCHED_LANES: usize = 8;
+/// Perfetto drops slices that lie 255 deep.
+const MAX_DEPTH: usize = 240;
+
+pub struct Lanes {
+    max_depth: usize,
+    stacks: Vec<Vec<Open>>,
+    /// Each further lane, after the time at which it is free.
+    further: BinaryHeap<Reverse<(i64, usize)>>,
+}
+
+#[derive(Clone, Copy)]
+struct Open {
+    time: Interval,
+    is_sealed: bool,
+}
+
+impl Lanes {
+    pub fn new(nests: bool) -> Self {
+        Self { max_depth: if nests { MAX_DEPTH } else { 1 }, stacks: Vec::new(), further: BinaryHeap::new() }
+    }
+
+    /// The lane for the next slice. Slices come in order of start, the longer first.
+    ///
+    /// Nothing that starts together with a sealed slice is put inside it.
+    #[inline]
+    pub fn place(&mut self, time: Interval, is_sealed: bool) -> usize {
+        for lane in 0..SEARCHED_LANES {
+            if lane == self.stacks.len() {
+                self.stacks.push(Vec::new());
+            }
+            let stack = &mut self.stacks[lane];
+            while stack.pop_if(|open| open.time.end <= time.start).is_some() {}
+            let encloses = |top: &Open| time.end <= top.time.end && !(top.is_sealed && top.time.start == time.start);
+            if stack.len() < self.max_depth && stack.last().is_none_or(encloses) {
+                stack.push(Open { time, is_sealed });
+                return lane;
+            }
+        }
+        let lane = match self.further.peek() {
+            Some(&Reverse((free, lane))) if free <= time.start => {
+                self.further.pop();
+                lane
+            }
+            _ => SEARCHED_LANES + self.further.len(),
+        };
+        self.further.push(Reverse((time.end, lane)));
+        lane
+    }
+
+    /// The lane and time of the innermost slice around a moment that is no earlier than any slice placed.
+    pub fn around(&self, moment: i64) -> Option<(usize, Interval)> {
+        let holds = |open: &&Open| moment < open.time.end || moment == open.time.start;
+        let innermost = |(lane, stack): (usize, &Vec<Open>)| Some((lane, stack.iter().rev().find(holds)?.time));
+        self.stacks.iter().enumerate().filter_map(innermost).max_by_key(|(_, time)| (time.start, Reverse(time.end)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    fn lanes_of(slices: &[(i64, i64)], nests: bool) -> Vec<usize> {
+        let mut lanes = Lanes::new(nests);
+        slices.iter().map(|&(start, end)| lanes.place(Interval::new(start, end), false)).collect()
+    }
+
+    fn sorted_slices() -> impl Strategy<Value = Vec<(i64, i64)>> {
+        prop::collection::vec((0..60i64, 0..40i64), 0..120).prop_map(|slices| {
+            let mut slices: Vec<_> = slices.into_iter().map(|(start, length)| (start, start + length)).collect();
+            slices.sort_by_key(|&(start, end)| (start, -end));
+            slices
+        })
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn slices_that_share_a_lane_nest_or_are_apart(slices in sorted_slices(), nests: bool) {
+            let lanes = lanes_of(&slices, nests);
+            for (later, &(start, end)) in slices.iter().enumerate() {
+                for earlier in (0..later).filter(|&earlier| lanes[earlier] == lanes[later]) {
+                    let earlier_end = slices[earlier].1;
+                    prop_assert!(earlier_end <= start || (nests && end <= earlier_end));
+                }
+            }
+        }
+
+        #[test]
+        fn a_stream_gets_no_more_lanes_than_it_has_slices_at_once(slices in sorted_slices()) {
+            let at_once = |at: usize| 1 + slices[..at].iter().filter(|earlier| earlier.1 > slices[at].0).count();
+            let used = lanes_of(&slices, false).into_iter().max().map(|last| last + 1);
+            prop_assert_eq!(used, (0..slices.len()).map(at_once).max());
+        }
+    }
+
+    #[test]
+    fn nesting_stays_in_one_lane_up_to_the_depth_that_perfetto_keeps() {
+        let onion: Vec<_> = (0..300).map(|layer| (layer, 1000 - layer)).collect();
+        assert_eq!(lanes_of(&onion, true), [vec![0; MAX_DEPTH], vec![1; 300 - MAX_DEPTH]].concat());
+    }
+
+    #[test]
+    fn a_sealed_slice_admits_only_later_starts() {
+        let mut lanes = Lanes::new(true);
+        assert_eq!(lanes.place(Interval::new(0, 10), true), 0);
+        assert_eq!(lanes.place(Interval::new(0, 5), false), 1);
+        assert_eq!(lanes.place(Interval::new(6, 9), false), 0);
+    }
+}

@@ -1,0 +1,250 @@
+//! Decides which track and lane each event lies on, and derives what is drawn beside the events.
+//!
+//! This is the one step that carries state from slab to slab, so it does as little as it can.
+
+mod arrows;
+mod gauges;
+mod lanes;
+mod shadows;
+mod tracks;
+
+use std::sync::Arc;
+
+use cuflow_format::{Interval, NoteKind, Number, RangeStyle, SpanStyle, Text};
+use cuflow_timeline::{Event, Page, Process, Row, Slab, SlabPlan, View};
+
+use self::arrows::Arrows;
+use self::gauges::Gauges;
+use self::shadows::Shadows;
+use self::tracks::{Place, Tracks};
+pub use self::tracks::{Role, Slot, Track};
+use crate::Format;
+
+/// The layout of one slab.
+#[derive(Default)]
+pub struct Placed {
+    /// Its process's pid in the output.
+    pub pid: u32,
+    pub tracks: Vec<Track>,
+    /// For each event. Counter samples and points of arrows are drawn as extras instead.
+    pub slots: Vec<Option<Slot>>,
+    /// Each after the number of events that go before it.
+    pub extras: Vec<(usize, Extra)>,
+}
+
+pub struct Extra {
+    pub slot: Slot,
+    pub time: i64,
+    pub mark: Mark,
+}
+
+pub enum Mark {
+    /// A derived slice, whose end is not known yet. It lasts at least a nanosecond.
+    Begin {
+        name: Label,
+        category: &'static str,
+    },
+    End,
+    Sample {
+        series: Arc<Series>,
+        value: Number,
+    },
+    /// `phase` is `s`, `t` or `f`, as in Chrome's format.
+    Arrow {
+        phase: u8,
+        id: u64,
+        name: Label,
+    },
+}
+
+/// What JSON repeats in each sample of a counter.
+pub struct Series {
+    pub name: String,
+    pub unit: String,
+}
+
+#[derive(Clone)]
+pub enum Label {
+    InPage(Arc<Page>, Text),
+    Own(Box<str>),
+}
+
+impl Label {
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::InPage(page, text) => page.text(*text),
+            Self::Own(text) => text,
+        }
+    }
+}
+
+/// What the parts of the layout draw on.
+struct Canvas<'v> {
+    tracks: Tracks<'v>,
+    placed: Placed,
+    undrawn: u64,
+}
+
+impl Canvas<'_> {
+    fn draw(&mut self, slot: Slot, time: i64, mark: Mark) {
+        self.placed.extras.push((self.placed.slots.len(), Extra { slot, time, mark }));
+    }
+}
+
+pub struct Layout<'v> {
+    view: &'v View<'v>,
+    format: Format,
+    pids: Vec<u32>,
+    current: Option<ProcessLayout<'v>>,
+    next_uuid: u32,
+    undrawn: u64,
+}
+
+struct ProcessLayout<'v> {
+    canvas: Canvas<'v>,
+    shadows: Option<Shadows<'v>>,
+    gauges: Gauges,
+    arrows: Arrows,
+    /// In JSON an arrow binds to the innermost slice at its time, so a launch must be that at its start.
+    seals_launches: bool,
+}
+
+impl<'v> Layout<'v> {
+    pub fn new(view: &'v View<'v>, format: Format) -> Self {
+        Self { view, format, pids: distinct_pids(view), current: None, next_uuid: 2, undrawn: 0 }
+    }
+
+    /// Takes each of `plans` in turn.
+    pub fn place(&mut self, plans: &[SlabPlan<'v>], at: usize, slab: &Slab) -> Placed {
+        let place = plans[at].process_place();
+        let is_sibling = |plan: &&SlabPlan| plan.process_place() == place;
+        let mut layout = self.current.take().unwrap_or_else(|| {
+            self.begin(&plans[at], plans[at..].iter().take_while(is_sibling).map(SlabPlan::events).sum())
+        });
+        layout.canvas.placed.slots.reserve_exact(slab.events().len());
+        slab.events().for_each(|event| layout.add(&event));
+        let is_last = plans.get(at + 1).filter(is_sibling).is_none();
+        if is_last {
+            layout.finish();
+        }
+        let tracks = std::mem::take(&mut layout.canvas.tracks.fresh);
+        let placed = Placed { pid: self.pids[place], tracks, ..std::mem::take(&mut layout.canvas.placed) };
+        self.undrawn += std::mem::take(&mut layout.canvas.undrawn);
+        self.next_uuid = layout.canvas.tracks.next_uuid;
+        self.current = (!is_last).then_some(layout);
+        placed
+    }
+
+    pub fn undrawn(&self) -> u64 {
+        self.undrawn
+    }
+
+    fn begin(&self, plan: &SlabPlan<'v>, events: usize) -> ProcessLayout<'v> {
+        let process = plan.process();
+        let tracks = Tracks::new(process, plan.process_place(), self.next_uuid);
+        let mut canvas = Canvas { tracks, placed: Placed::default(), undrawn: 0 };
+        if self.view.shows_category(NOTE_CATEGORY) {
+            draw_notes(process, self.view.span(), &mut canvas);
+        }
+        let has_shadows = self.view.shows_category(shadows::CATEGORY);
+        ProcessLayout {
+            canvas,
+            shadows: has_shadows.then(|| Shadows::new(process, !plan.has_gpu_annotations())),
+            gauges: Gauges::new(self.view.shows_category("counter"), events),
+            arrows: Arrows::new(plan.process_place()),
+            seals_launches: self.format != Format::Perfetto,
+        }
+    }
+}
+
+impl ProcessLayout<'_> {
+    #[inline]
+    fn add(&mut self, event: &Event) {
+        let (canvas, time) = (&mut self.canvas, event.time());
+        let place = match event.row {
+            Row::Call(call) => Place::Thread(call.thread),
+            Row::Range(range) if range.style == RangeStyle::Free => Place::FreeRanges(range.thread),
+            Row::Range(range) => Place::Thread(range.thread),
+            Row::Span(span) => {
+                let mut category = || canvas.tracks.word(event.page.text(span.category));
+                match span.device {
+                    Some(device) => Place::DeviceSpans { device, stream: span.track, category: category() },
+                    None if span.style == SpanStyle::Async => Place::Async { category: category() },
+                    None => Place::Thread(span.track),
+                }
+            }
+            Row::Counter(counter) => {
+                canvas.placed.slots.push(None);
+                return self.gauges.imported(event, counter, canvas);
+            }
+            Row::Flow(flow) => {
+                self.arrows.point(event, flow, canvas);
+                return canvas.placed.slots.push(None);
+            }
+            work => {
+                let queue = work.queue().unwrap_or_default();
+                Place::Stream { device: queue.device, stream: queue.stream }
+            }
+        };
+        if is_instant(event.row) {
+            let slot = canvas.tracks.slot(place, |_| 0);
+            return canvas.placed.slots.push(Some(slot));
+        }
+
+        let (is_sealed, mut lane) = (self.seals_launches && !event.launched().is_empty(), 0);
+        let slot = canvas.tracks.slot(place, |lanes| {
+            lane = lanes.place(time, is_sealed);
+            lane
+        });
+        canvas.placed.slots.push(Some(slot));
+        self.arrows.slice(place, slot, time, canvas);
+        self.gauges.slice(event, canvas);
+        if let Some(shadows) = &mut self.shadows {
+            shadows.slice(event, place, lane, canvas);
+        }
+    }
+
+    fn finish(&mut self) {
+        self.gauges.finish(&mut self.canvas);
+        self.arrows.finish(&mut self.canvas);
+        self.shadows.iter_mut().for_each(|shadows| shadows.finish(&mut self.canvas));
+    }
+}
+
+#[inline]
+pub fn is_instant(row: Row) -> bool {
+    match row {
+        Row::Range(range) => range.style == RangeStyle::Mark,
+        Row::Span(span) => span.style == SpanStyle::Instant,
+        _ => false,
+    }
+}
+
+const NOTE_CATEGORY: &str = "recording";
+
+/// Shows where events are missing, so that an empty stretch is not taken for an idle one.
+fn draw_notes(process: &Process, span: Interval, canvas: &mut Canvas) {
+    let missing = (process.notes.iter())
+        .filter(|note| matches!(note.kind, NoteKind::Gap | NoteKind::Dropped | NoteKind::Incomplete));
+    let mut notes: Vec<_> = missing.filter_map(|note| Some((process.time_of(note)?, &note.text))).collect();
+    notes.sort_by_key(|(time, _)| time.start);
+    for (time, text) in notes.into_iter().filter(|(time, _)| time.overlaps(span)) {
+        let start = time.start.max(span.start);
+        let time = Interval::new(start, time.end.min(span.end).max(start + 1));
+        let slot = canvas.tracks.slot(Place::Recording, |lanes| lanes.place(time, false));
+        canvas.draw(slot, time.start, Mark::Begin { name: Label::Own(text.as_str().into()), category: NOTE_CATEGORY });
+        canvas.draw(slot, time.end, Mark::End);
+    }
+}
+
+/// Each process keeps its pid if a viewer can hold it and no earlier process has it.
+fn distinct_pids(view: &View) -> Vec<u32> {
+    // Above any pid that Linux gives.
+    const FIRST_SPARE: u32 = 10_000_000;
+    let mut used = foldhash::HashSet::default();
+    let choose = |(process, place): (&Process, u32)| {
+        let own = u32::try_from(process.pid).ok().filter(|&pid| (1..FIRST_SPARE).contains(&pid) && used.insert(pid));
+        own.unwrap_or(FIRST_SPARE + place)
+    };
+    view.processes().zip(0..).map(choose).collect()
+}

@@ -1,0 +1,222 @@
+//! The tracks of one process: what they are called, how they are grouped and ordered, and their ids.
+
+use std::sync::Arc;
+
+use cuflow_format::Subject;
+use cuflow_timeline::Process;
+
+use super::lanes::Lanes;
+
+/// What a track is for. Strings are numbered by [`Tracks::word`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Place {
+    Thread(i64),
+    /// NVTX start and end ranges, by the thread that began them.
+    FreeRanges(i64),
+    Async {
+        category: u32,
+    },
+    /// Gaps and loss.
+    Recording,
+    Stream {
+        device: u32,
+        stream: u32,
+    },
+    /// Ranges drawn over the work that they launched.
+    Shadows {
+        device: u32,
+        stream: u32,
+    },
+    DeviceSpans {
+        device: u32,
+        stream: i64,
+        category: u32,
+    },
+    Counter {
+        device: Option<u32>,
+        name: u32,
+        unit: u32,
+    },
+}
+
+/// One lane's id in each format.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Slot {
+    pub uuid: u32,
+    pub tid: u32,
+}
+
+/// A track, to be declared before its first event.
+pub struct Track {
+    pub slot: Slot,
+    pub role: Role,
+    pub parent: u32,
+    /// Among its siblings.
+    pub order: i32,
+    pub name: String,
+    /// For JSON, which has no groups and does not merge lanes.
+    pub flat_name: String,
+}
+
+pub enum Role {
+    Process,
+    Group,
+    Thread { id: i64 },
+    Slices,
+    Counter { unit: Arc<str> },
+}
+
+struct Known {
+    lanes: Lanes,
+    slots: Vec<Slot>,
+}
+
+/// Thread ids that JSON tracks borrow. Viewers sort by id, so these come after real threads, and GPUs last.
+const FIRST_HOST_TID: u32 = 900_000_000;
+const FIRST_GPU_TID: u32 = 1_000_000_000;
+
+pub struct Tracks<'v> {
+    process: &'v Process,
+    root: u32,
+    pub next_uuid: u32,
+    /// Those not yet handed to an encoder.
+    pub fresh: Vec<Track>,
+    known: foldhash::HashMap<Place, Known>,
+    gpus: foldhash::HashMap<u32, u32>,
+    words: Vec<Arc<str>>,
+    word_numbers: foldhash::HashMap<Arc<str>, u32>,
+    used_tids: foldhash::HashSet<u32>,
+    spare_tid: u32,
+}
+
+impl<'v> Tracks<'v> {
+    /// `order` is the process's place among the others.
+    pub fn new(process: &'v Process, order: usize, first_uuid: u32) -> Self {
+        let (fresh, known, gpus, words, word_numbers, used_tids) = Default::default();
+        let (root, next_uuid, spare_tid) = (first_uuid, first_uuid, FIRST_HOST_TID);
+        let mut tracks =
+            Self { process, root, next_uuid, fresh, known, gpus, words, word_numbers, used_tids, spare_tid };
+        tracks.declare(Role::Process, 0, order as i32, 0, process.title(), process.title());
+        tracks
+    }
+
+    pub fn word(&mut self, text: &str) -> u32 {
+        self.word_numbers.get(text).copied().unwrap_or_else(|| {
+            let (word, number) = (Arc::<str>::from(text), self.words.len() as u32);
+            self.words.push(word.clone());
+            self.word_numbers.insert(word, number);
+            number
+        })
+    }
+
+    pub fn lanes(&self, place: Place) -> Option<&Lanes> {
+        self.known.get(&place).map(|known| &known.lanes)
+    }
+
+    /// Lets `choose` pick a lane, and makes it if it is new.
+    #[inline]
+    pub fn slot(&mut self, place: Place, choose: impl FnOnce(&mut Lanes) -> usize) -> Slot {
+        let nests = matches!(place, Place::Thread(_) | Place::FreeRanges(_) | Place::DeviceSpans { .. });
+        let known = self.known.entry(place).or_insert_with(|| Known { lanes: Lanes::new(nests), slots: Vec::new() });
+        let lane = choose(&mut known.lanes);
+        known.slots.get(lane).copied().unwrap_or_else(|| self.add_lane(place))
+    }
+
+    #[cold]
+    pub fn add_lane(&mut self, place: Place) -> Slot {
+        let lane = self.known.get(&place).map_or(0, |known| known.slots.len());
+        let name = self.name(place);
+        let (device, order) = position(place);
+        let parent = device.map_or(self.root, |device| self.gpu(device));
+        let mut flat_name = device.map_or_else(|| name.clone(), |device| format!("GPU {device} {name}"));
+        if lane > 0 {
+            flat_name += &format!(" ({})", lane + 1);
+        }
+        let (role, wanted_tid) = match (place, device) {
+            (Place::Counter { unit, .. }, _) => (Role::Counter { unit: self.words[unit as usize].clone() }, None),
+            (Place::Thread(id), _) => (Role::Thread { id }, u32::try_from(id).ok().filter(|&tid| tid != 0)),
+            (_, Some(device)) => {
+                let within_gpu = order as u32 % 400_000 * 25 + lane.min(24) as u32;
+                (Role::Slices, Some(FIRST_GPU_TID + device % 100 * 10_000_000 + within_gpu))
+            }
+            (_, None) => (Role::Slices, None),
+        };
+        let tid = self.unused_tid(wanted_tid);
+        let slot = self.declare(role, parent, order, tid, name, flat_name);
+        let known = self.known.entry(place).or_insert_with(|| Known { lanes: Lanes::new(false), slots: Vec::new() });
+        known.slots.push(slot);
+        slot
+    }
+
+    fn unused_tid(&mut self, wanted: Option<u32>) -> u32 {
+        wanted.filter(|&tid| self.used_tids.insert(tid)).unwrap_or_else(|| {
+            while !self.used_tids.insert(self.spare_tid) {
+                self.spare_tid += 1;
+            }
+            self.spare_tid
+        })
+    }
+
+    fn declare(&mut self, role: Role, parent: u32, order: i32, tid: u32, name: String, flat_name: String) -> Slot {
+        let slot = Slot { uuid: self.next_uuid, tid };
+        self.next_uuid += 1;
+        self.fresh.push(Track { slot, role, parent, order, name, flat_name });
+        slot
+    }
+
+    fn gpu(&mut self, device: u32) -> u32 {
+        self.gpus.get(&device).copied().unwrap_or_else(|| {
+            let model = self.process.device_name(device).map(|name| format!(" ({name})")).unwrap_or_default();
+            let order = 4 + device.min(1 << 30) as i32;
+            let uuid =
+                self.declare(Role::Group, self.root, order, 0, format!("GPU {device}{model}"), String::new()).uuid;
+            self.gpus.insert(device, uuid);
+            uuid
+        })
+    }
+
+    fn name(&self, place: Place) -> String {
+        let word = |number: u32| &*self.words[number as usize];
+        match place {
+            Place::Thread(id) => self.thread_name(id),
+            Place::FreeRanges(id) => format!("NVTX start/end, {} {id}", self.thread_name(id)),
+            Place::Async { category } if word(category).is_empty() => "async".into(),
+            Place::Async { category } => word(category).into(),
+            Place::Recording => "recording".into(),
+            Place::Stream { device, stream } => {
+                let default = || self.process.is_default_stream(device, stream).then_some("default");
+                match self.process.label(Subject::Stream, stream.into(), Some(device)).or_else(default) {
+                    Some(label) => format!("stream {stream} ({label})"),
+                    None => format!("stream {stream}"),
+                }
+            }
+            Place::Shadows { stream, .. } => format!("stream {stream} ranges"),
+            Place::DeviceSpans { stream: ..0, category, .. } => word(category).into(),
+            Place::DeviceSpans { stream, category, .. } => format!("stream {stream} {}", word(category)),
+            Place::Counter { name, .. } => word(name).into(),
+        }
+    }
+
+    /// Viewers add the id, if it is one that they can hold.
+    fn thread_name(&self, id: i64) -> String {
+        let role = if id == self.process.pid { "main thread" } else { "thread" };
+        let name = self.process.label(Subject::Thread, id, None).unwrap_or(role);
+        if matches!(u32::try_from(id), Ok(1..)) { name.into() } else { format!("{name} {id}") }
+    }
+}
+
+/// The GPU that a track is grouped under, if any, and its order there or in its process.
+fn position(place: Place) -> (Option<u32>, i32) {
+    const LAST_STREAM: i64 = 1 << 28;
+    let of_stream = |stream: i64, row| (stream.clamp(0, LAST_STREAM) * 4 + row) as i32;
+    match place {
+        Place::Recording => (None, 0),
+        Place::Thread(_) => (None, 1),
+        Place::FreeRanges(_) | Place::Async { .. } => (None, 2),
+        Place::Counter { device: None, .. } => (None, 3),
+        Place::Shadows { device, stream } => (Some(device), of_stream(stream.into(), 0)),
+        Place::DeviceSpans { device, stream, .. } => (Some(device), of_stream(stream, 1)),
+        Place::Stream { device, stream } => (Some(device), of_stream(stream.into(), 2)),
+        Place::Counter { device, name, .. } => (device, of_stream(LAST_STREAM, 3 + i64::from(name.min(1 << 20)))),
+    }
+}

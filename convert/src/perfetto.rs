@@ -1,0 +1,184 @@
+//! Encodes a slab as one sequence of Perfetto packets.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::io::{self, Write};
+
+use cuflow_format::Number;
+use cuflow_proto::schema::track_descriptor::ChildOrdering;
+use cuflow_proto::schema::{CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TrackDescriptor};
+use cuflow_proto::{ArgValue, EventBytes, EventType, Sequence, Table};
+use cuflow_timeline::{Event, Process, Slab, View};
+use flate2::Compression;
+use flate2::write::ZlibEncoder;
+
+use crate::fields::{self, Field, Likeness};
+use crate::layout::{Extra, Mark, Placed, Role, Slot, Track, is_instant};
+
+/// Perfetto numbers the arrows of [`Mark::Arrow`] from zero, in the same space as launches.
+const FIRST_LAUNCH_ID: u64 = 1 << 40;
+
+pub fn opening(view: &View) -> Vec<u8> {
+    cuflow_proto::wall_clock(view.timeline().wall_start().and_then(|start| start.try_into().ok()).unwrap_or(0))
+}
+
+/// `place` is the slab's among all of the output.
+pub fn encode(place: usize, slab: &Slab, placed: &Placed) -> io::Result<Vec<u8>> {
+    let start = slab.events().next().map_or(0, |event| event.time().start);
+    let mut encoder = Encoder {
+        process: slab.process(),
+        sequence: Sequence::new(place as u32 + 2, start as u64),
+        event: EventBytes::default(),
+        common: Default::default(),
+        ends: BinaryHeap::new(),
+        last_start: -1,
+    };
+    encoder.sequence.reserve(slab.events().len() * 96);
+    placed.tracks.iter().for_each(|track| encoder.sequence.track(descriptor(track, slab.process(), placed.pid)));
+    let mut extras = placed.extras.iter().peekable();
+    for (place, (event, slot)) in slab.events().zip(&placed.slots).enumerate() {
+        while let Some((_, extra)) = extras.next_if(|(before, _)| *before == place) {
+            encoder.extra(extra);
+        }
+        if let Some(slot) = slot {
+            encoder.slice(&event, *slot);
+        }
+    }
+    extras.for_each(|(_, extra)| encoder.extra(extra));
+    encoder.end_until(i64::MAX);
+    compress(&encoder.sequence)
+}
+
+fn compress(sequence: &Sequence) -> io::Result<Vec<u8>> {
+    let mut out = Vec::new();
+    let mut zlib = ZlibEncoder::new(Vec::new(), Compression::new(1));
+    for block in sequence.blocks() {
+        zlib.write_all(block)?;
+        cuflow_proto::put_compressed(&mut out, block, &zlib.reset(Vec::new())?);
+    }
+    Ok(out)
+}
+
+fn descriptor(track: &Track, process: &Process, pid: u32) -> TrackDescriptor {
+    let (pid, name) = (Some(pid as i32), Some(track.name.clone()));
+    let mut descriptor = TrackDescriptor {
+        uuid: Some(track.slot.uuid.into()),
+        parent_uuid: (track.parent != 0).then_some(track.parent.into()),
+        sibling_order_rank: Some(track.order),
+        ..TrackDescriptor::default()
+    };
+    match &track.role {
+        Role::Process => {
+            let cmdline = Vec::from_iter(Some(process.command.clone()).filter(|command| !command.is_empty()));
+            descriptor.process = Some(ProcessDescriptor { pid, cmdline, process_name: name });
+        }
+        Role::Thread { id } => {
+            let tid = u32::try_from(*id).ok().filter(|&tid| tid != 0).unwrap_or(track.slot.tid);
+            descriptor.thread = Some(ThreadDescriptor { pid, tid: Some(tid.into()), thread_name: name });
+        }
+        Role::Group => (descriptor.name, descriptor.child_ordering) = (name, Some(ChildOrdering::Explicit.into())),
+        Role::Slices => descriptor.name = name,
+        Role::Counter { unit } => {
+            let unit_name = Some(unit.to_string()).filter(|unit| !unit.is_empty());
+            (descriptor.name, descriptor.counter) = (name, Some(CounterDescriptor { unit_name }));
+        }
+    }
+    descriptor
+}
+
+struct Encoder<'s> {
+    process: &'s Process,
+    sequence: Sequence,
+    event: EventBytes,
+    common: foldhash::HashMap<Likeness, EventBytes>,
+    /// The end and track of each open slice.
+    ends: BinaryHeap<Reverse<(i64, u32)>>,
+    last_start: i64,
+}
+
+impl Encoder<'_> {
+    fn slice(&mut self, event: &Event, slot: Slot) {
+        let time = event.time();
+        // Perfetto keeps the file's order among equal times, so an end goes before the next begin.
+        self.end_until(time.start);
+        self.last_start = time.start;
+        let kind = if is_instant(event.row) { EventType::Instant } else { EventType::SliceBegin };
+        if kind == EventType::SliceBegin {
+            self.ends.push(Reverse((time.end, slot.uuid)));
+        }
+        let Self { process, sequence, event: bytes, common, .. } = self;
+        let mut describe = |bytes: &mut EventBytes| {
+            bytes.name(sequence.intern(Table::Name, &fields::name(process, event.page, event.row)));
+            bytes.category(sequence.intern(Table::Category, event.page.category(event.row)));
+            fields::common_fields(process, event.row, |key, value| put_arg(sequence, bytes, key, value));
+        };
+        bytes.start(kind, slot.uuid.into());
+        match Likeness::of(event.row) {
+            Some(likeness) => {
+                _ = bytes.append(common.entry(likeness).or_insert_with(|| {
+                    let mut common = EventBytes::default();
+                    describe(&mut common);
+                    common
+                }))
+            }
+            None => describe(bytes),
+        }
+        fields::own_fields(process, event, |key, value| put_arg(sequence, bytes, key, value));
+        fields::arrow_ends(event).for_each(|end| _ = bytes.flow(FIRST_LAUNCH_ID + end.id, end.is_head));
+        sequence.event(time.start as u64, bytes);
+    }
+
+    #[inline]
+    fn end_until(&mut self, now: i64) {
+        while let Some(&Reverse((end, track))) = self.ends.peek().filter(|first| first.0.0 <= now) {
+            self.ends.pop();
+            self.sequence.event(end as u64, self.event.start(EventType::SliceEnd, track.into()));
+        }
+    }
+
+    fn extra(&mut self, Extra { slot, time, mark }: &Extra) {
+        // A slice of no length stays open for the arrows at its own time.
+        if matches!(mark, Mark::Arrow { .. }) && *time != self.last_start {
+            self.end_until(*time);
+        }
+        let (sequence, event, track) = (&mut self.sequence, &mut self.event, slot.uuid.into());
+        let mut named = |kind, name: &str, category| {
+            let (name, category) = (sequence.intern(Table::Name, name), sequence.intern(Table::Category, category));
+            event.start(kind, track).name(name).category(category);
+        };
+        match mark {
+            Mark::Begin { name, category } => named(EventType::SliceBegin, name.as_str(), category),
+            Mark::End => _ = event.start(EventType::SliceEnd, track),
+            Mark::Arrow { phase, id, name } => {
+                named(EventType::Unspecified, name.as_str(), name.as_str());
+                event.flow_point(*phase, *id);
+            }
+            Mark::Sample { value, .. } => {
+                event.start(EventType::Counter, track);
+                match *value {
+                    Number::Int(int) => event.int_sample(int),
+                    Number::Uint(uint) => event.float_sample(uint as f64),
+                    Number::Float(float) => event.float_sample(float),
+                };
+            }
+        }
+        sequence.event_aside(*time as u64, event);
+    }
+}
+
+fn put_arg(sequence: &mut Sequence, event: &mut EventBytes, key: &str, field: Field) {
+    let mut text = |text: &str| ArgValue::Text(sequence.intern(Table::ArgValue, text));
+    let value = match field {
+        Field::Null => text("null"),
+        Field::Bool(flag) => ArgValue::Bool(flag),
+        Field::Number(Number::Int(int)) => ArgValue::Int(int),
+        // Perfetto would show these as negative.
+        Field::Number(Number::Uint(uint)) => uint.try_into().map_or_else(|_| text(&uint.to_string()), ArgValue::Int),
+        Field::Number(Number::Float(float)) if float.is_finite() => ArgValue::Float(float),
+        Field::Number(Number::Float(float)) => text(&float.to_string()),
+        // One line, such as [[64, 128], []], reads better than a row for each element.
+        Field::Text(string) | Field::Json(string) => text(string),
+        Field::Shape(shape) => text(&format!("{shape:?}")),
+    };
+    event.arg(sequence.intern(Table::ArgName, key), value);
+}

@@ -1,0 +1,136 @@
+//! Runs the steps of a conversion side by side.
+
+use std::io::{self, Write};
+
+use cuflow_format::Interval;
+use cuflow_timeline::{Plan, Slab, SlabPlan, View};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use rayon::prelude::*;
+
+use crate::layout::{Layout, Placed};
+use crate::{Format, chrome, perfetto};
+
+/// Slabs move through the steps in waves. More in a wave keeps cores busier, and takes more memory.
+const SLABS_PER_THREAD: usize = 2;
+
+/// A view, surveyed and ready to write.
+pub struct Conversion<'v> {
+    view: &'v View<'v>,
+    plans: Vec<SlabPlan<'v>>,
+    untimed: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Written {
+    pub events: u64,
+    pub bytes: u64,
+    /// Points of imported arrows that have no slice or no start, and counter samples that are not numbers.
+    pub undrawn: u64,
+}
+
+impl<'v> Conversion<'v> {
+    /// Reads every selected chunk once. `progress` is told of rows as they are read.
+    pub fn new(view: &'v View<'v>, progress: &(dyn Fn(u64) + Sync)) -> Self {
+        let Plan { slabs: plans, untimed } = view.plan(progress);
+        Self { view, plans, untimed }
+    }
+
+    /// How many events are selected. For a range or a piece it may count some GPU work of the neighbours.
+    pub fn events(&self) -> u64 {
+        self.plans.iter().map(|plan| plan.events() as u64).sum()
+    }
+
+    /// Events that are left out because they have no time.
+    pub fn untimed(&self) -> u64 {
+        self.untimed
+    }
+
+    /// A window that holds about this many events, from the middle of the view, where a job is past its warm-up.
+    pub fn window_holding(&self, events: u64) -> Interval {
+        let mut plans: Vec<_> = self.plans.iter().collect();
+        plans.sort_by_key(|plan| plan.start());
+        let time_after = |wanted: u64| {
+            let mut total = 0;
+            let reached = plans.iter().find(|plan| {
+                total += plan.events() as u64;
+                total > wanted
+            });
+            reached.map_or(self.view.span().end, |plan| plan.start())
+        };
+        let before = self.events().saturating_sub(events) / 2;
+        Interval::new(time_after(before), time_after(before + events))
+    }
+
+    /// `progress` is told of events as they are written.
+    pub fn write(
+        &self,
+        format: Format,
+        out: &mut (dyn Write + Send),
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> io::Result<Written> {
+        let mut layout = Layout::new(self.view, format);
+        let mut written = Written::default();
+        let mut write = |(events, bytes): (u64, Vec<u8>)| {
+            written.events += events;
+            written.bytes += bytes.len() as u64;
+            progress(events);
+            out.write_all(&bytes)
+        };
+        write((0, self.opening(format)?))?;
+
+        let places: Vec<_> = (0..self.plans.len()).collect();
+        let mut waves = places.chunks(SLABS_PER_THREAD * rayon::current_num_threads());
+        let (mut loaded, mut placed, mut encoded) = (Vec::new(), Vec::new(), Vec::new());
+        for _ in 0..waves.len() + 3 {
+            let wave = waves.next().unwrap_or_default();
+            let load = || wave.par_iter().with_max_len(1).map(|&at| (at, self.plans[at].load())).collect::<Vec<_>>();
+            let mut place = |(at, slab): (usize, Slab<'v>)| (at, layout.place(&self.plans, at, &slab), slab);
+            let encode = |(at, placed, slab)| encode(format, at, &slab, &placed);
+            // The two steps that cannot be shared out are offered first.
+            let (next_placed, (outcome, (next_encoded, next_loaded))) = rayon::join(
+                || loaded.into_iter().map(&mut place).collect::<Vec<_>>(),
+                || {
+                    rayon::join(
+                        || encoded.into_iter().try_for_each(&mut write),
+                        || rayon::join(|| placed.into_par_iter().with_max_len(1).map(encode).collect(), load),
+                    )
+                },
+            );
+            outcome?;
+            let next_encoded: io::Result<Vec<_>> = next_encoded;
+            (loaded, placed, encoded) = (next_loaded, next_placed, next_encoded?);
+        }
+
+        if format != Format::Perfetto {
+            write((0, wrap_json(format, chrome::CLOSING.into())?))?;
+        }
+        out.flush()?;
+        Ok(Written { undrawn: layout.undrawn(), ..written })
+    }
+
+    fn opening(&self, format: Format) -> io::Result<Vec<u8>> {
+        match format {
+            Format::Perfetto => Ok(perfetto::opening(self.view)),
+            _ => wrap_json(format, chrome::opening(self.view)),
+        }
+    }
+}
+
+fn encode(format: Format, place: usize, slab: &Slab, placed: &Placed) -> io::Result<(u64, Vec<u8>)> {
+    let bytes = match format {
+        Format::Perfetto => perfetto::encode(place, slab, placed)?,
+        _ => wrap_json(format, chrome::encode(slab, placed))?,
+    };
+    Ok((slab.events().len() as u64, bytes))
+}
+
+/// Each part is a gzip member of its own, so parts are compressed in parallel.
+fn wrap_json(format: Format, json: Vec<u8>) -> io::Result<Vec<u8>> {
+    if format != Format::GzippedJson {
+        return Ok(json);
+    }
+    let mut member = GzEncoder::new(Vec::with_capacity(json.len() / 8), Compression::new(2));
+    member.write_all(&json)?;
+    member.finish()
+}

@@ -1,0 +1,159 @@
+//! Which chunks there are, whose they are, and what turned out to be damaged.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cuflow_format::{ChunkHeader, Damage, Interval, SourceId, Store};
+use rayon::prelude::*;
+
+use crate::cache::Cache;
+use crate::page::Key;
+use crate::{Page, Process, clocks};
+
+/// Chunks, and what to call them in messages.
+pub struct Input {
+    pub path: PathBuf,
+    pub store: Box<dyn Store>,
+}
+
+/// Timeline times are nanoseconds since the first event of any input, whatever is selected.
+pub struct Timeline {
+    pub(crate) inputs: Vec<Input>,
+    pub(crate) processes: Vec<Process>,
+    pub(crate) wall_start: Option<i64>,
+    pub(crate) files: Files,
+}
+
+/// A place in an input's [`Store::headers`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Address {
+    pub input: usize,
+    pub place: usize,
+}
+
+/// A distinct chunk.
+pub(crate) struct Entry {
+    pub header: ChunkHeader,
+    pub address: Address,
+    pub copies: Vec<Address>,
+    /// Rows are numbered through the whole timeline, from 1.
+    pub first_row: u64,
+}
+
+/// What reading has learnt so far.
+#[derive(Default)]
+pub(crate) struct Files {
+    cache: Cache,
+    damage: Mutex<BTreeMap<(usize, u64), Damage>>,
+}
+
+impl Files {
+    pub fn keep<T>(&self, address: Address, read: Result<T, Damage>) -> Option<T> {
+        read.map_err(|damage| {
+            self.damage.lock().unwrap_or_else(PoisonError::into_inner).insert((address.input, damage.offset), damage)
+        })
+        .ok()
+    }
+}
+
+impl Entry {
+    pub fn addresses(&self) -> impl Iterator<Item = Address> {
+        std::iter::once(self.address).chain(self.copies.iter().copied())
+    }
+}
+
+impl Timeline {
+    /// Reads the tables of every input, and no event.
+    pub fn new(inputs: Vec<Input>) -> Self {
+        let files = Files::default();
+        let read = |entries| Process::read(entries, &inputs, &files);
+        let mut processes: Vec<_> = entries_by_source(&inputs).into_par_iter().map(read).collect();
+        // Stable, so that the order of the inputs decides only where nothing else does.
+        processes.sort_by(|a, b| a.order().cmp(&b.order()));
+        let mut next_row = 1;
+        for entry in processes.iter_mut().flat_map(|process| &mut process.chunks) {
+            entry.first_row = next_row;
+            next_row += u64::from(entry.header.rows).max(1);
+        }
+        clocks::anchor(&mut processes);
+        let wall_start = clocks::count_from_start(&mut processes);
+        let timeline = Self { inputs, processes, wall_start, files };
+        // A damaged index costs no event, since a scan replaces it, but its file is still not whole.
+        timeline.inputs.par_iter().enumerate().for_each(|(input, Input { store, .. })| {
+            let indexes = store.headers().iter().enumerate().filter(|(_, header)| is_index(header));
+            indexes.for_each(|(place, _)| timeline.verify(Address { input, place }));
+        });
+        timeline
+    }
+
+    pub fn inputs(&self) -> &[Input] {
+        &self.inputs
+    }
+
+    /// By rank, then host, then pid.
+    pub fn processes(&self) -> &[Process] {
+        &self.processes
+    }
+
+    /// Time zero in nanoseconds since 1970, if any input has a wall clock.
+    pub fn wall_start(&self) -> Option<i64> {
+        self.wall_start
+    }
+
+    /// From zero to the end of the last event. Untimed if there is no event.
+    pub fn span(&self) -> Interval {
+        self.processes.iter().map(Process::span).fold(Interval::EMPTY, Interval::cover)
+    }
+
+    /// The damage found in an input so far. Damage inside a chunk is found when the chunk is read.
+    pub fn damage(&self, input: usize) -> Vec<Damage> {
+        let found = self.files.damage.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = self.inputs[input].store.health().damage.clone();
+        all.extend(found.range((input, 0)..=(input, u64::MAX)).map(|(_, damage)| damage.clone()));
+        all.sort_by_key(|damage| damage.offset);
+        all
+    }
+
+    /// None if every copy of the chunk is damaged.
+    pub(crate) fn page(&self, entry: &Entry) -> Option<Arc<Page>> {
+        let ChunkHeader { kind, rows, length, .. } = entry.header;
+        // Strings and arguments grow about eightfold when decoded.
+        let bytes = rows as usize * (Page::row_bytes(kind)? + size_of::<Key>()) + 8 * length as usize + 512;
+        self.files.cache.get(entry.first_row, bytes, || {
+            entry.addresses().find_map(|at| self.files.keep(at, Page::read(&*self.inputs[at.input].store, at.place)))
+        })
+    }
+
+    /// Checks a chunk whose rows are not needed.
+    pub(crate) fn verify(&self, address: Address) {
+        self.files.keep(address, self.inputs[address.input].store.read(address.place));
+    }
+}
+
+/// Whether a chunk describes its file rather than a process.
+fn is_index(header: &ChunkHeader) -> bool {
+    header.kind.0 < 2
+}
+
+/// Sources and their chunks, both in the order they are first met.
+fn entries_by_source(inputs: &[Input]) -> Vec<Vec<Entry>> {
+    let mut sources: Vec<Vec<Entry>> = Vec::new();
+    let mut source_places = foldhash::HashMap::<SourceId, usize>::default();
+    let mut entry_places = foldhash::HashMap::<&ChunkHeader, usize>::default();
+    for (input, Input { store, .. }) in inputs.iter().enumerate() {
+        for (place, header) in store.headers().iter().enumerate().filter(|(_, header)| !is_index(header)) {
+            let source = *source_places.entry(header.source).or_insert_with(|| {
+                sources.push(Vec::new());
+                sources.len() - 1
+            });
+            let (entries, address) = (&mut sources[source], Address { input, place });
+            let first = *entry_places.entry(header).or_insert(entries.len());
+            match entries.get_mut(first) {
+                Some(entry) => entry.copies.push(address),
+                None => entries.push(Entry { header: *header, address, copies: Vec::new(), first_row: 0 }),
+            }
+        }
+    }
+    sources
+}

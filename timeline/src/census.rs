@@ -1,0 +1,147 @@
+//! Counts what a view holds. Chunks are counted one by one, in any order.
+
+use cuflow_format::{
+    Call, Counter, Event, Flow, GraphRun, Interval, Kernel, Kind, Memcpy, Memset, Range, RangeStyle, Span,
+};
+use rayon::prelude::*;
+
+use crate::catalog::Entry;
+use crate::links::{Linker, Work};
+use crate::scope::Scope;
+use crate::{Page, Row, View};
+
+/// Untimed events are counted as that and as nothing else.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+pub struct Counts {
+    pub kernels: u64,
+    pub copies: u64,
+    pub memsets: u64,
+    pub graph_runs: u64,
+    pub api_calls: u64,
+    pub ranges: u64,
+    pub marks: u64,
+    /// Spans, counter samples and points of arrows.
+    pub other: u64,
+    /// Ranges, calls and spans that never ended.
+    pub open: u64,
+    pub untimed: u64,
+    /// GPU work with no recorded launch.
+    pub unlinked: u64,
+    /// GPU work that seems to start before its launch.
+    pub skewed: u64,
+    /// Events of kinds that only a newer cuflow knows.
+    pub unknown: u64,
+}
+
+/// The [`Counts`] of each of [`View::processes`].
+pub type Census = Vec<Counts>;
+
+impl Counts {
+    /// All that are on the timeline.
+    pub fn events(&self) -> u64 {
+        self.gpu_work() + self.api_calls + self.ranges + self.marks + self.other
+    }
+
+    pub fn gpu_work(&self) -> u64 {
+        self.kernels + self.copies + self.memsets + self.graph_runs
+    }
+
+    #[inline]
+    fn of_kind(&mut self, kind: Kind) -> &mut u64 {
+        match kind {
+            Kernel::KIND => &mut self.kernels,
+            Memcpy::KIND => &mut self.copies,
+            Memset::KIND => &mut self.memsets,
+            GraphRun::KIND => &mut self.graph_runs,
+            Call::KIND => &mut self.api_calls,
+            Range::KIND => &mut self.ranges,
+            Span::KIND | Counter::KIND | Flow::KIND => &mut self.other,
+            _ => &mut self.unknown,
+        }
+    }
+}
+
+impl std::iter::Sum for Counts {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |a, b| Self {
+            kernels: a.kernels + b.kernels,
+            copies: a.copies + b.copies,
+            memsets: a.memsets + b.memsets,
+            graph_runs: a.graph_runs + b.graph_runs,
+            api_calls: a.api_calls + b.api_calls,
+            ranges: a.ranges + b.ranges,
+            marks: a.marks + b.marks,
+            other: a.other + b.other,
+            open: a.open + b.open,
+            untimed: a.untimed + b.untimed,
+            unlinked: a.unlinked + b.unlinked,
+            skewed: a.skewed + b.skewed,
+            unknown: a.unknown + b.unknown,
+        })
+    }
+}
+
+impl View<'_> {
+    /// From chunk headers alone, so it takes no time. Untimed events count under their kind, marks count as
+    /// ranges, and a chunk that is selected in part counts in full.
+    pub fn quick_census(&self) -> Census {
+        let count = |scope: &Scope| {
+            let mut counts = Counts::default();
+            for Entry { header, .. } in self.chunks(scope) {
+                *counts.of_kind(header.kind) += u64::from(header.rows);
+            }
+            counts
+        };
+        self.scopes.iter().map(count).collect()
+    }
+
+    /// Reads every selected chunk, and so also finds all damage in them. `progress` is told of rows as they are read.
+    pub fn census(&self, progress: &(dyn Fn(u64) + Sync)) -> Census {
+        let of_scope = |scope: &Scope| {
+            // Bridged, so that the threads work on neighbouring chunks and share the calls that they look up.
+            let chunks = self.chunks(scope).par_bridge();
+            chunks.inspect(|entry| progress(entry.header.rows.into())).map(|entry| self.count(scope, entry)).sum()
+        };
+        self.scopes.par_iter().map(of_scope).collect()
+    }
+
+    fn count(&self, scope: &Scope, entry: &Entry) -> Counts {
+        let (process, kind, mut counts) = (self.process(scope), entry.header.kind, Counts::default());
+        entry.copies.iter().for_each(|&copy| self.timeline.verify(copy));
+        let Some(page) = self.timeline.page(entry) else {
+            if Page::row_bytes(kind).is_none() {
+                self.timeline.verify(entry.address);
+                counts.unknown = entry.header.rows.into();
+            }
+            return counts;
+        };
+        let count_work = |counts: &mut Counts, row: Row, launch: Option<Interval>| {
+            let (time, launch) = (process.to_timeline(row.time()), launch.map(|at| process.to_timeline(at).start));
+            if scope.holds_work(page.category(row), time, launch) {
+                *counts.of_kind(kind) += 1;
+                counts.unlinked += u64::from(launch.is_none());
+                counts.skewed += u64::from(launch.is_some_and(|launch| time.start < launch));
+            }
+        };
+        let mut work = Vec::new();
+        for (place, row) in page.rows().enumerate() {
+            let time = process.to_timeline(row.time());
+            if !scope.holds(&page, row, time) {
+                counts.untimed += u64::from(scope.misses(&page, row));
+                continue;
+            }
+            counts.open += u64::from(row.is_open());
+            match (row, row.queue().map(|_| row.correlation())) {
+                (_, Some(Some(id))) => work.push(Work::new(id, row.time().start, place)),
+                (_, Some(None)) => count_work(&mut counts, row, None),
+                (Row::Range(range), _) if range.style == RangeStyle::Mark => counts.marks += 1,
+                _ => *counts.of_kind(kind) += 1,
+            }
+        }
+        Linker { timeline: self.timeline, process, near: entry.header.time.start }.find_launches(&mut work);
+        for work in work {
+            count_work(&mut counts, page.row(work.tag), work.launch().map(|call| call.time));
+        }
+        counts
+    }
+}

@@ -1,0 +1,49 @@
+//! Many trace files as one timeline: one time base, a selection, launch links and readable names.
+//!
+//! A [`Timeline`] holds only chunk headers and tables. Events are read in [`Slab`]s, each a stretch of one
+//! process in time order. Slabs load independently, on any thread, and their bounds depend only on the data.
+//!
+//! ```
+//! use cuflow_format::{Call, Correlation, Encoder, Interval, Kernel, SourceId, TraceFile, Writer};
+//! use cuflow_timeline::{Input, Selection, Timeline};
+//!
+//! let folder = tempfile::tempdir()?;
+//! let path = folder.path().join("example.cuflow");
+//! let mut writer = Writer::new(std::fs::File::create(&path)?)?;
+//! let mut process = Encoder::new(SourceId(1));
+//! let correlation = Some(Correlation(7));
+//! process.push(Call { time: Interval::new(100, 105), correlation, ..Call::default() });
+//! process.push(Kernel { time: Interval::new(130, 250), correlation, ..Kernel::default() });
+//! process.write_all(&mut writer)?;
+//! writer.finish()?;
+//!
+//! let timeline = Timeline::new(vec![Input { store: Box::new(TraceFile::open(&path)?), path }]);
+//! let view = timeline.select(&Selection::default())?;
+//! let slab = view.plan(&|_| {}).slabs[0].load();
+//! let kernel = slab.event(1);
+//! assert_eq!(kernel.time(), Interval::new(30, 150));
+//! assert_eq!(kernel.launch().map(|launch| launch.start), Some(0));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod cache;
+mod catalog;
+mod census;
+mod clocks;
+mod links;
+mod names;
+mod page;
+mod plan;
+mod process;
+mod scope;
+mod select;
+mod slab;
+
+pub use catalog::{Input, Timeline};
+pub use census::{Census, Counts};
+pub use names::Name;
+pub use page::{Page, Row};
+pub use plan::{Plan, SlabPlan};
+pub use process::{Process, ProcessNote};
+pub use select::{Moment, RangeChoice, SelectError, Selection, View};
+pub use slab::{Event, Launch, Launched, Slab};

@@ -1,0 +1,212 @@
+//! Finds the call that launched GPU work, and the work that a call launched.
+//!
+//! Work can start long after its launch, or have none, so nothing is held while waiting for its other half. Each
+//! side looks the other up in the chunks whose range of ids fits. Both sides use one rule, [`Fit`], so they agree.
+
+use std::cmp::Reverse;
+
+use cuflow_format::{Api, Call, Correlation, Event, Interval, Kind, Queue};
+
+use crate::catalog::Entry;
+use crate::page::{Key, is_gpu_work};
+use crate::{Page, Process, Row, Timeline};
+
+/// A call that begins after its work is a clock error, so it counts as this many times further away.
+const SKEW_WEIGHT: i64 = 16;
+/// A call that begins this much later than some work is another use of the id.
+const MAX_SKEW: i64 = 60_000_000_000;
+
+/// How well a call fits as the launch of work that has its id. The least wins.
+///
+/// A call is never further from a moment than a call inside it, and it wins the tie, so the outermost is chosen.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Fit {
+    distance: i64,
+    start: i64,
+    end: Reverse<i64>,
+    api: Api,
+    number: u64,
+}
+
+fn distance(call: Interval, work_start: i64) -> Option<i64> {
+    match call.start.saturating_sub(work_start) {
+        ..=0 => Some(work_start.saturating_sub(call.end).max(0)),
+        skew @ ..=MAX_SKEW => Some(skew * SKEW_WEIGHT),
+        _ => None,
+    }
+}
+
+/// GPU work in search of its launch. Times here are on the process's own clock.
+pub(crate) struct Work {
+    pub id: Correlation,
+    pub start: i64,
+    /// The asker's own name for it.
+    pub tag: usize,
+    best: Option<Fit>,
+}
+
+/// The call that launched some [`Work`].
+#[derive(Clone, Copy)]
+pub(crate) struct FoundCall {
+    pub time: Interval,
+    pub api: Api,
+}
+
+impl Work {
+    pub fn new(id: Correlation, start: i64, tag: usize) -> Self {
+        Self { id, start, tag, best: None }
+    }
+
+    pub fn launch(&self) -> Option<FoundCall> {
+        self.best.map(|fit| FoundCall { time: Interval::new(fit.start, fit.end.0), api: fit.api })
+    }
+}
+
+/// A call in search of its work.
+pub(crate) struct Caller {
+    id: Correlation,
+    time: Interval,
+    number: u64,
+    tag: usize,
+    /// Work that starts outside this is nearer to another use of the id.
+    reach: Interval,
+    has_rival: bool,
+}
+
+impl Caller {
+    pub fn new(id: Correlation, time: Interval, number: u64, tag: usize) -> Self {
+        let reach = Interval::new(time.start.saturating_sub(MAX_SKEW), i64::MAX);
+        Self { id, time, number, tag, reach, has_rival: false }
+    }
+}
+
+/// Work that a [`Caller`] launched.
+#[derive(Clone, Copy)]
+pub(crate) struct FoundWork {
+    /// The caller's.
+    pub tag: usize,
+    pub number: u64,
+    pub time: Interval,
+    pub queue: Queue,
+    pub kind: Kind,
+}
+
+trait Seeker {
+    fn id(&self) -> Correlation;
+}
+
+impl Seeker for Work {
+    fn id(&self) -> Correlation {
+        self.id
+    }
+}
+
+impl Seeker for Caller {
+    fn id(&self) -> Correlation {
+        self.id
+    }
+}
+
+/// The lookups of one process, for events around one time.
+pub(crate) struct Linker<'a> {
+    pub timeline: &'a Timeline,
+    pub process: &'a Process,
+    /// On the process's own clock. It only orders the search.
+    pub near: i64,
+}
+
+impl Linker<'_> {
+    /// Fills in [`Work::launch`], and leaves `work` in order of id.
+    pub fn find_launches(&self, work: &mut [Work]) {
+        work.sort_by_key(Work::id);
+        let may_improve = |work: &Work, chunk| {
+            distance(chunk, work.start).is_some_and(|least| work.best.is_none_or(|best| least <= best.distance))
+        };
+        self.search(is_call, work, may_improve, |work, key, entry, page| {
+            let (Some(distance), Row::Call(call)) = (distance(key.time, work.start), page.row(key.row as usize)) else {
+                return;
+            };
+            let number = entry.first_row + u64::from(key.row);
+            let fit = Fit { distance, start: key.time.start, end: Reverse(key.time.end), api: call.api, number };
+            work.best = Some(work.best.map_or(fit, |best| best.min(fit)));
+        });
+    }
+
+    /// In order of tag, then of start.
+    pub fn find_work(&self, mut callers: Vec<Caller>) -> Vec<FoundWork> {
+        callers.sort_by_key(Caller::id);
+        let in_reach = |caller: &Caller, chunk| caller.reach.overlaps(chunk);
+        self.search(is_call, &mut callers, in_reach, |caller, rival, entry, _| {
+            caller.has_rival |= entry.first_row + u64::from(rival.row) != caller.number;
+            if rival.time.start > caller.time.end {
+                caller.reach.end = caller.reach.end.min(rival.time.start);
+            } else if rival.time.end < caller.time.start {
+                caller.reach.start = caller.reach.start.max(rival.time.end);
+            }
+        });
+
+        let mut found = Vec::with_capacity(callers.len());
+        let (mut claims, mut disputed) = (Vec::new(), Vec::new());
+        self.search(is_gpu_work, &mut callers, in_reach, |caller, key, entry, page| {
+            let Some(queue) = page.row(key.row as usize).queue() else { return };
+            let number = entry.first_row + u64::from(key.row);
+            let work = FoundWork { tag: caller.tag, number, time: key.time, queue, kind: entry.header.kind };
+            match (caller.reach.overlaps(Interval::at(key.time.start)), caller.has_rival) {
+                (false, _) => {}
+                (true, false) => found.push(work),
+                (true, true) => {
+                    disputed.push(Work::new(key.id, key.time.start, claims.len()));
+                    claims.push((caller.number, work));
+                }
+            }
+        });
+        self.find_launches(&mut disputed);
+        for work in disputed {
+            let (claimant, claimed) = claims[work.tag];
+            found.extend(work.best.filter(|best| best.number == claimant).map(|_| claimed));
+        }
+        found.sort_by_key(|work| (work.tag, work.time.start, work.number));
+        found
+    }
+
+    /// Shows each seeker the rows that have its id. `seekers` are in order of id.
+    ///
+    /// Nearer chunks come first, and one whose time no seeker `wants` is not read. So a trace that uses its ids
+    /// many times over costs little more than one that does not.
+    fn search<S: Seeker>(
+        &self,
+        is_wanted_kind: fn(Kind) -> bool,
+        seekers: &mut [S],
+        wants: impl Fn(&S, Interval) -> bool,
+        mut visit: impl FnMut(&mut S, &Key, &Entry, &Page),
+    ) {
+        let Some((first, last)) = seekers.first().map(S::id).zip(seekers.last().map(S::id)) else { return };
+        let fits = |Entry { header, .. }: &&Entry| {
+            let ids = header.correlations();
+            *ids.start() <= last && first <= *ids.end() && is_wanted_kind(header.kind) && header.time.is_timed()
+        };
+        let mut chunks: Vec<_> = self.process.chunks.iter().filter(fits).collect();
+        chunks.sort_by_key(|entry| entry.header.time.start.abs_diff(self.near));
+        for entry in chunks {
+            let ids = entry.header.correlations();
+            let from = seekers.partition_point(|seeker| seeker.id() < *ids.start());
+            let count = seekers[from..].partition_point(|seeker| seeker.id() <= *ids.end());
+            let seekers = &mut seekers[from..][..count];
+            let is_wanted = seekers.iter().any(|seeker| wants(seeker, entry.header.time));
+            let Some(page) = is_wanted.then(|| self.timeline.page(entry)).flatten() else { continue };
+            let mut keys = page.keys();
+            keys = &keys[keys.partition_point(|key| key.id < seekers[0].id())..];
+            for seeker in seekers {
+                let id = seeker.id();
+                keys = &keys[keys.iter().take_while(|key| key.id < id).count()..];
+                if wants(seeker, entry.header.time) {
+                    keys.iter().take_while(|key| key.id == id).for_each(|key| visit(seeker, key, entry, &page));
+                }
+            }
+        }
+    }
+}
+
+fn is_call(kind: Kind) -> bool {
+    kind == Call::KIND
+}

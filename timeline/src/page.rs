@@ -1,0 +1,188 @@
+//! A decoded chunk of events, of whichever kind.
+
+use std::sync::OnceLock;
+
+use cuflow_format::{
+    Api, Arg, Args, Batch, Call, Correlation, Counter, Damage, Event, Flow, GraphRun, Interval, Kernel, Kind, Memcpy,
+    Memset, Queue, Range, Span, Store, Text,
+};
+
+macro_rules! kinds {
+    ($($kind:ident),*) => {
+        /// One event. Its times are on its process's own clock, and its strings are in its [`Page`].
+        #[derive(Clone, Copy, Debug)]
+        pub enum Row<'a> {
+            $($kind(&'a $kind),)*
+        }
+
+        enum Rows {
+            $($kind(Batch<$kind>),)*
+        }
+
+        impl Row<'_> {
+            #[inline]
+            pub(crate) fn time(self) -> Interval {
+                match self { $(Self::$kind(row) => row.time(),)* }
+            }
+
+            #[inline]
+            pub fn correlation(self) -> Option<Correlation> {
+                match self { $(Self::$kind(row) => row.correlation(),)* }
+            }
+        }
+
+        impl Page {
+            /// The bytes of a decoded row, or none for a kind that is not an event that we know.
+            pub(crate) fn row_bytes(kind: Kind) -> Option<usize> {
+                match kind {
+                    $($kind::KIND => Some(size_of::<$kind>()),)*
+                    _ => None,
+                }
+            }
+
+            /// [`Page::row_bytes`] must know the chunk's kind.
+            pub(crate) fn read(store: &dyn Store, place: usize) -> Result<Self, Damage> {
+                let rows = match store.headers()[place].kind {
+                    $($kind::KIND => Rows::$kind(store.batch(place)?),)*
+                    kind => unreachable!("{kind:?} is not in the catalog"),
+                };
+                Ok(Self { rows, keys: OnceLock::new() })
+            }
+
+            pub(crate) fn len(&self) -> usize {
+                match &self.rows { $(Rows::$kind(batch) => batch.rows.len(),)* }
+            }
+
+            #[inline]
+            pub(crate) fn row(&self, row: usize) -> Row<'_> {
+                match &self.rows { $(Rows::$kind(batch) => Row::$kind(&batch.rows[row]),)* }
+            }
+
+            pub fn text(&self, text: Text) -> &str {
+                match &self.rows { $(Rows::$kind(batch) => batch.text(text),)* }
+            }
+
+            pub fn args(&self, args: Args) -> &[Arg] {
+                match &self.rows { $(Rows::$kind(batch) => batch.args(args),)* }
+            }
+        }
+    };
+}
+
+kinds!(Kernel, Memcpy, Memset, GraphRun, Call, Range, Span, Counter, Flow);
+
+/// Whether events of this kind run on a GPU because a call launched them.
+pub(crate) fn is_gpu_work(kind: Kind) -> bool {
+    matches!(kind, Kernel::KIND | Memcpy::KIND | Memset::KIND | GraphRun::KIND)
+}
+
+pub(crate) fn work_category(kind: Kind) -> &'static str {
+    match kind {
+        Kernel::KIND => "kernel",
+        Memcpy::KIND => "gpu_memcpy",
+        Memset::KIND => "gpu_memset",
+        _ => "gpu_graph",
+    }
+}
+
+pub(crate) fn call_category(api: Api) -> &'static str {
+    match api {
+        Api::Runtime => "cuda_runtime",
+        Api::Driver => "cuda_driver",
+    }
+}
+
+/// The rows of one chunk, with the strings and arguments that they point to.
+pub struct Page {
+    rows: Rows,
+    keys: OnceLock<Vec<Key>>,
+}
+
+/// A timed row that has a correlation id.
+#[derive(Clone, Copy)]
+pub(crate) struct Key {
+    pub id: Correlation,
+    pub time: Interval,
+    pub row: u32,
+}
+
+impl Page {
+    pub(crate) fn rows(&self) -> impl Iterator<Item = Row<'_>> {
+        (0..self.len()).map(|row| self.row(row))
+    }
+
+    /// In order of id.
+    pub(crate) fn keys(&self) -> &[Key] {
+        self.keys.get_or_init(|| {
+            let mut keys = Vec::with_capacity(self.len());
+            keys.extend(self.rows().zip(0..).filter_map(|(event, row)| {
+                let time = event.time();
+                Some(Key { id: event.correlation().filter(|_| time.is_timed())?, time, row })
+            }));
+            keys.sort_by_key(|key| key.id);
+            keys
+        })
+    }
+
+    /// The category that the exports show and that a selection can leave out.
+    #[inline]
+    pub fn category(&self, row: Row) -> &str {
+        match row {
+            Row::Kernel(_) => work_category(Kernel::KIND),
+            Row::Memcpy(_) => work_category(Memcpy::KIND),
+            Row::Memset(_) => work_category(Memset::KIND),
+            Row::GraphRun(_) => work_category(GraphRun::KIND),
+            Row::Call(call) => call_category(call.api),
+            Row::Range(_) => "nvtx",
+            Row::Span(span) => self.text(span.category),
+            Row::Flow(flow) => self.text(flow.category),
+            Row::Counter(_) => "counter",
+        }
+    }
+
+    /// The name of a stretch that the program marked: an NVTX range, or a torch.profiler annotation.
+    pub fn annotation(&self, row: Row) -> Option<Text> {
+        match row {
+            Row::Range(range) if range.style != cuflow_format::RangeStyle::Mark => Some(range.name),
+            Row::Span(span) if span.device.is_none() && self.text(span.category) == "user_annotation" => {
+                Some(span.name)
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Row<'_> {
+    /// Where it ran, if it is GPU work.
+    #[inline]
+    pub fn queue(self) -> Option<Queue> {
+        match self {
+            Self::Kernel(Kernel { queue, .. })
+            | Self::Memcpy(Memcpy { queue, .. })
+            | Self::Memset(Memset { queue, .. })
+            | Self::GraphRun(GraphRun { queue, .. }) => Some(*queue),
+            _ => None,
+        }
+    }
+
+    pub fn args(self) -> Args {
+        match self {
+            Self::Kernel(Kernel { args, .. })
+            | Self::Memcpy(Memcpy { args, .. })
+            | Self::Memset(Memset { args, .. })
+            | Self::GraphRun(GraphRun { args, .. })
+            | Self::Call(Call { args, .. })
+            | Self::Range(Range { args, .. })
+            | Self::Span(Span { args, .. }) => *args,
+            Self::Counter(_) | Self::Flow(_) => Args::default(),
+        }
+    }
+
+    /// It had not ended when the trace did.
+    pub fn is_open(self) -> bool {
+        match self {
+            Self::Call(Call { open, .. }) | Self::Range(Range { open, .. }) | Self::Span(Span { open, .. }) => *open,
+            _ => false,
+        }
+    }
+}

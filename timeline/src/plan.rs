@@ -1,0 +1,162 @@
+//! Cuts a view into slabs of about equal size.
+//!
+//! A chunk's header says only which time it covers, and one long range makes that the whole run. So each chunk is
+//! first read once, to learn when its rows start.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use cuflow_format::Interval;
+use rayon::prelude::*;
+
+use crate::catalog::Entry;
+use crate::scope::Scope;
+use crate::{Process, Row, Timeline, View};
+
+/// Large enough that what a slab costs by itself is small, and small enough to stay in a core's cache.
+const SLAB_EVENTS: usize = 1 << 15;
+/// An output may repeat a kernel's name at each launch, so this many bytes of name weigh as much as an event.
+const NAME_BYTES: usize = 512;
+const RUN_EVENTS: usize = 512;
+/// A run also ends at a gap longer than this part of its chunk's time.
+const GAP_SHARE: i64 = 16;
+/// Shorter gaps hold too few events of other chunks to matter.
+const SMALLEST_GAP: i64 = 10_000_000;
+
+/// A slab that has not been read yet: the selected events of one process that start in a stretch of time.
+pub struct SlabPlan<'v> {
+    pub(crate) timeline: &'v Timeline,
+    pub(crate) scope: &'v Scope,
+    pub(crate) starts: Interval,
+    pub(crate) chunks: Vec<&'v Entry>,
+    events: usize,
+    weight: usize,
+    process_place: usize,
+    has_gpu_annotations: bool,
+}
+
+/// Rows of one chunk that start close together.
+struct Run<'v> {
+    starts: Interval,
+    events: usize,
+    weight: usize,
+    chunk: &'v Entry,
+    has_gpu_annotations: bool,
+}
+
+impl<'v> SlabPlan<'v> {
+    pub fn process(&self) -> &'v Process {
+        &self.timeline.processes[self.scope.process]
+    }
+
+    /// Its place in [`View::processes`].
+    pub fn process_place(&self) -> usize {
+        self.process_place
+    }
+
+    /// Roughly how many events it holds.
+    pub fn events(&self) -> usize {
+        self.events
+    }
+
+    /// No event of it starts earlier.
+    pub fn start(&self) -> i64 {
+        self.starts.start
+    }
+
+    /// Whether its process came with annotations already drawn over its GPU work.
+    pub fn has_gpu_annotations(&self) -> bool {
+        self.has_gpu_annotations
+    }
+}
+
+/// A view, cut up.
+pub struct Plan<'v> {
+    /// Process by process, each in time order.
+    pub slabs: Vec<SlabPlan<'v>>,
+    /// Events that are in no slab because they have no time.
+    pub untimed: u64,
+}
+
+impl View<'_> {
+    /// Reads every selected chunk. `progress` is told of rows as they are read.
+    pub fn plan(&self, progress: &(dyn Fn(u64) + Sync)) -> Plan<'_> {
+        let untimed = AtomicU64::new(0);
+        let of_scope = |(place, scope)| {
+            let chunks: Vec<_> = self.chunks(scope).collect();
+            let chunks = chunks.into_par_iter().inspect(|chunk| progress(chunk.header.rows.into()));
+            self.cut(place, scope, chunks.flat_map_iter(|chunk| self.survey(scope, chunk, &untimed)).collect())
+        };
+        let slabs = self.scopes.par_iter().enumerate().flat_map_iter(of_scope).collect();
+        Plan { slabs, untimed: untimed.into_inner() }
+    }
+
+    fn cut<'v>(&'v self, process_place: usize, scope: &'v Scope, mut runs: Vec<Run<'v>>) -> Vec<SlabPlan<'v>> {
+        runs.sort_by_key(|run| run.starts.start);
+        let has_gpu_annotations = runs.iter().any(|run| run.has_gpu_annotations);
+        let mut plans: Vec<SlabPlan> = Vec::new();
+        for run in &runs {
+            match plans.last_mut() {
+                Some(last) if last.weight < SLAB_EVENTS || last.starts.start == run.starts.start => {
+                    last.events += run.events;
+                    last.weight += run.weight;
+                }
+                last => {
+                    if let Some(last) = last {
+                        last.starts.end = run.starts.start - 1;
+                    }
+                    plans.push(SlabPlan {
+                        timeline: self.timeline,
+                        scope,
+                        starts: Interval::new(run.starts.start, i64::MAX),
+                        chunks: Vec::new(),
+                        events: run.events,
+                        weight: run.weight,
+                        process_place,
+                        has_gpu_annotations,
+                    });
+                }
+            }
+        }
+        for run in &runs {
+            let first = plans.partition_point(|plan| plan.starts.end < run.starts.start);
+            for plan in plans[first..].iter_mut().take_while(|plan| plan.starts.start <= run.starts.end) {
+                plan.chunks.push(run.chunk);
+            }
+        }
+        for plan in &mut plans {
+            plan.chunks.sort_unstable_by_key(|chunk| chunk.first_row);
+            plan.chunks.dedup_by_key(|chunk| chunk.first_row);
+            plan.chunks.shrink_to_fit();
+        }
+        plans
+    }
+
+    fn survey<'v>(&self, scope: &Scope, chunk: &'v Entry, untimed: &AtomicU64) -> Vec<Run<'v>> {
+        let Some(page) = self.timeline.page(chunk) else { return Vec::new() };
+        let process = self.process(scope);
+        let (mut starts, mut name_bytes, mut has_gpu_annotations) = (Vec::with_capacity(page.len()), 0, false);
+        for row in page.rows() {
+            let time = process.to_timeline(row.time());
+            if scope.holds(&page, row, time) && scope.may_hold(chunk.header.kind, time) {
+                starts.push(time.start);
+                if let Row::Kernel(kernel) = row {
+                    name_bytes += process.symbol(kernel.name).full.len();
+                }
+            } else if scope.misses(&page, row) {
+                untimed.fetch_add(1, Ordering::Relaxed);
+            }
+            has_gpu_annotations |= matches!(row, Row::Span(_)) && page.category(row) == "gpu_user_annotation";
+        }
+        starts.sort_unstable();
+        let gap = starts.last().map_or(0, |last| (last - starts[0]) / GAP_SHARE);
+        let runs = starts.chunk_by(|a, b| b - a <= gap.max(SMALLEST_GAP)).flat_map(|dense| dense.chunks(RUN_EVENTS));
+        let describe = |run: &[i64]| Run {
+            starts: Interval::new(run[0], run[run.len() - 1]),
+            events: run.len(),
+            weight: run.len() + name_bytes / starts.len() * run.len() / NAME_BYTES,
+            chunk,
+            has_gpu_annotations,
+        };
+        runs.map(describe).collect()
+    }
+}

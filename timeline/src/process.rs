@@ -1,0 +1,173 @@
+//! One process: who it is, what it calls things, and where its events lie.
+
+use std::collections::BTreeMap;
+use std::sync::{LazyLock, OnceLock};
+
+use cuflow_format::{
+    self as format, Anchor, Batch, Context, Device, Event, Interval, Label, Note, NoteKind, Subject, Symbol, SymbolName,
+};
+
+use crate::catalog::{Entry, Files};
+use crate::{Input, Name, Page};
+
+/// Empty strings and a pid of zero are unknown.
+#[derive(Default)]
+pub struct Process {
+    pub host: String,
+    pub pid: i64,
+    pub rank: Option<u32>,
+    pub world_size: Option<u32>,
+    pub name: String,
+    pub command: String,
+    pub producer: String,
+    pub notes: Vec<ProcessNote>,
+    /// The places in [`crate::Timeline::inputs`] that hold it.
+    pub inputs: Vec<usize>,
+    /// Its own row, for the rest of what it says of itself.
+    pub description: Option<Batch<format::Process>>,
+    /// Each is the batch's only row.
+    pub devices: BTreeMap<u32, Batch<Device>>,
+    pub(crate) clock: u64,
+    /// Wall time less its own time, by each anchor.
+    pub(crate) anchors: Vec<i128>,
+    /// Timeline time less its own time.
+    pub(crate) shift: i128,
+    /// Its events, in order of their chunks' start.
+    pub(crate) chunks: Vec<Entry>,
+    /// Chunks of kinds from a newer cuflow.
+    pub(crate) unknown: Vec<Entry>,
+    /// Covers its events, on its own clock.
+    pub(crate) extent: Interval,
+    symbols: foldhash::HashMap<Symbol, (Box<str>, OnceLock<Name>)>,
+    labels: foldhash::HashMap<(Subject, i64, Option<u32>), String>,
+    default_streams: Vec<(u32, u32)>,
+}
+
+/// A [`Note`], with its text.
+#[derive(Clone, Debug)]
+pub struct ProcessNote {
+    pub kind: NoteKind,
+    pub count: u64,
+    pub text: String,
+    pub(crate) time: Interval,
+}
+
+impl Process {
+    pub(crate) fn read(entries: Vec<Entry>, inputs: &[Input], files: &Files) -> Self {
+        let mut process = Self { extent: Interval::EMPTY, ..Self::default() };
+        process.inputs = entries.iter().flat_map(Entry::addresses).map(|address| address.input).collect();
+        process.inputs.sort_unstable();
+        process.inputs.dedup();
+        for entry in entries {
+            let table = Table { entry: &entry, inputs, files };
+            match entry.header.kind {
+                format::Process::KIND => table.each(|batch, row| process.describe(batch, row)),
+                Anchor::KIND => table.each(|_, row: Anchor| process.anchors.push(row.wall as i128 - row.time as i128)),
+                SymbolName::KIND => table.each(|batch, row: SymbolName| {
+                    process.symbols.insert(row.symbol, (batch.text(row.name).into(), OnceLock::new()));
+                }),
+                Label::KIND => table.each(|batch, row: Label| {
+                    process.labels.insert((row.subject, row.id, row.parent), batch.text(row.name).into());
+                }),
+                Device::KIND => table.each(|batch, row: Device| {
+                    process.devices.insert(row.id, alone(batch, row));
+                }),
+                Context::KIND => table.each(|_, row: Context| {
+                    process.default_streams.extend(row.default_stream.map(|stream| (row.device, stream)));
+                }),
+                Note::KIND => table.each(|batch, Note { kind, time, count, text }| {
+                    process.notes.push(ProcessNote { kind, count, text: batch.text(text).into(), time });
+                }),
+                kind if Page::row_bytes(kind).is_some() => {
+                    process.extent = process.extent.cover(entry.header.time);
+                    process.chunks.push(entry);
+                }
+                _ => process.unknown.push(entry),
+            }
+        }
+        process.chunks.sort_by_key(|Entry { header, .. }| (header.time.start, header.kind, header.checksum));
+        process
+    }
+
+    fn describe(&mut self, batch: &Batch<format::Process>, row: format::Process) {
+        [self.host, self.name, self.command, self.producer] =
+            [row.host, row.name, row.command, row.producer].map(|text| batch.text(text).into());
+        (self.pid, self.rank, self.world_size, self.clock) = (row.pid, row.rank, row.world_size, row.clock);
+        self.description = Some(alone(batch, row));
+    }
+
+    pub(crate) fn order(&self) -> impl Ord {
+        (self.rank.is_none(), self.rank, &self.host, self.pid)
+    }
+
+    /// Such as `rank 3: python train.py on node7`.
+    pub fn title(&self) -> String {
+        let rank = self.rank.map(|rank| format!("rank {rank}: ")).unwrap_or_default();
+        let name = if self.name.is_empty() { "process" } else { &self.name };
+        let on = if self.host.is_empty() { "" } else { " on " };
+        format!("{rank}{name}{on}{}", self.host)
+    }
+
+    /// Covers its events, in timeline time.
+    pub fn span(&self) -> Interval {
+        self.to_timeline(self.extent)
+    }
+
+    /// When a note applies, in timeline time, if it says.
+    pub fn time_of(&self, note: &ProcessNote) -> Option<Interval> {
+        (note.time.is_timed() && note.time != Interval::default()).then(|| self.to_timeline(note.time))
+    }
+
+    #[inline]
+    pub(crate) fn to_timeline(&self, time: Interval) -> Interval {
+        let shifted = |time: i64| (i128::from(time) + self.shift).clamp(0, LAST_TIME.into()) as i64;
+        if time.is_timed() { Interval::new(shifted(time.start), shifted(time.end)) } else { Interval::EMPTY }
+    }
+
+    /// Demangled when first asked for.
+    pub fn symbol(&self, symbol: Symbol) -> &Name {
+        static LOST: LazyLock<Name> = LazyLock::new(|| Name::new("(unnamed)"));
+        self.symbols.get(&symbol).map_or(&LOST, |(raw, name)| name.get_or_init(|| Name::new(raw)))
+    }
+
+    /// What the program called something. A label with no parent serves for any.
+    pub fn label(&self, subject: Subject, id: i64, parent: Option<u32>) -> Option<&str> {
+        let label = self.labels.get(&(subject, id, parent)).or_else(|| self.labels.get(&(subject, id, None)));
+        label.map(String::as_str).filter(|label| !label.is_empty())
+    }
+
+    pub fn device_name(&self, device: u32) -> Option<&str> {
+        let model = || self.devices.get(&device).map(|batch| batch.text(batch.rows[0].name));
+        self.label(Subject::Device, device.into(), None).or_else(model).filter(|name| !name.is_empty())
+    }
+
+    pub fn is_default_stream(&self, device: u32, stream: u32) -> bool {
+        self.default_streams.contains(&(device, stream))
+    }
+}
+
+/// 146 years. Later times are held here, which leaves outputs room to add to any time.
+const LAST_TIME: i64 = i64::MAX / 2;
+
+fn alone<E: Event>(batch: &Batch<E>, row: E) -> Batch<E> {
+    let mut batch = batch.clone();
+    batch.rows = vec![row];
+    batch
+}
+
+struct Table<'a> {
+    entry: &'a Entry,
+    inputs: &'a [Input],
+    files: &'a Files,
+}
+
+impl Table<'_> {
+    /// Reads every copy, so that damage to a spare one is reported too.
+    fn each<E: Event>(&self, mut visit: impl FnMut(&Batch<E>, E)) {
+        let copies = self.entry.addresses();
+        let whole = copies.filter_map(|at| self.files.keep(at, self.inputs[at.input].store.batch::<E>(at.place)));
+        if let Some(mut batch) = whole.last() {
+            std::mem::take(&mut batch.rows).into_iter().for_each(|row| visit(&batch, row));
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Which events of one process are selected. All times here are timeline times.
+
+use std::sync::Arc;
+
+use cuflow_format::{Call, Event, Interval, Kind};
+
+use crate::page::is_gpu_work;
+use crate::{Page, Row};
+
+pub(crate) const ALWAYS: Interval = Interval::new(i64::MIN, i64::MAX);
+
+#[derive(Clone)]
+pub(crate) struct Scope {
+    /// Its place in [`crate::Timeline::processes`].
+    pub process: usize,
+    pub window: Interval,
+    /// An event must be in every one.
+    pub stretches: Vec<Stretch>,
+    pub excluded: Arc<[String]>,
+}
+
+/// A stretch of the host's time, with the GPU work that was launched in it, however much later that ran.
+#[derive(Clone, Copy)]
+pub(crate) struct Stretch {
+    /// Half open: what starts at its end belongs to the next stretch.
+    pub host: Interval,
+    /// Covers the work that it launched.
+    pub gpu: Interval,
+    /// It is one of several that tile the timeline, so each call and each operation must be in exactly one.
+    pub is_tile: bool,
+}
+
+impl Stretch {
+    pub fn holds(&self, moment: i64) -> bool {
+        (self.host.start..self.host.end).contains(&moment)
+    }
+
+    fn meets(&self, time: Interval) -> bool {
+        self.holds(time.start) || (time.start < self.host.start && self.host.start < time.end)
+    }
+}
+
+impl Scope {
+    pub fn is_all_time(&self) -> bool {
+        self.window == ALWAYS && self.stretches.is_empty()
+    }
+
+    /// Whether a chunk, or a part of one, that covers this time can hold a selected event.
+    pub fn may_hold(&self, kind: Kind, time: Interval) -> bool {
+        let reaches = |stretch: &Stretch| match kind {
+            Call::KIND => time.overlaps(stretch.host),
+            _ if is_gpu_work(kind) && !stretch.is_tile => time.overlaps(stretch.gpu),
+            _ => time.overlaps(stretch.host) || time.overlaps(stretch.gpu),
+        };
+        time.overlaps(self.window) && self.stretches.iter().all(reaches)
+    }
+
+    #[inline]
+    pub fn shows_category(&self, category: &str) -> bool {
+        !self.excluded.iter().any(|excluded| excluded == category)
+    }
+
+    /// For GPU work this is not yet the whole answer: see [`Scope::holds_work`].
+    #[inline]
+    pub fn holds(&self, page: &Page, row: Row, time: Interval) -> bool {
+        let in_stretch = |stretch: &Stretch| match row {
+            Row::Call(_) => Self::stretch_holds_call(stretch, time),
+            Row::Span(span) if span.device.is_some() && !stretch.is_tile => time.overlaps(stretch.gpu),
+            _ => row.queue().is_some() || stretch.meets(time),
+        };
+        time.overlaps(self.window)
+            && self.stretches.iter().all(in_stretch)
+            && (self.excluded.is_empty() || self.shows_category(page.category(row)))
+    }
+
+    /// Whether a row would be selected if only it had a time.
+    pub fn misses(&self, page: &Page, row: Row) -> bool {
+        !row.time().is_timed() && self.is_all_time() && self.shows_category(page.category(row))
+    }
+
+    #[inline]
+    pub fn holds_call(&self, category: &str, time: Interval) -> bool {
+        time.overlaps(self.window)
+            && self.stretches.iter().all(|stretch| Self::stretch_holds_call(stretch, time))
+            && self.shows_category(category)
+    }
+
+    #[inline]
+    pub fn holds_work(&self, category: &str, time: Interval, launch_start: Option<i64>) -> bool {
+        let in_stretch = |stretch: &Stretch| match launch_start {
+            Some(start) => stretch.holds(start),
+            None => stretch.is_tile && stretch.holds(time.start),
+        };
+        time.overlaps(self.window) && self.stretches.iter().all(in_stretch) && self.shows_category(category)
+    }
+
+    fn stretch_holds_call(stretch: &Stretch, time: Interval) -> bool {
+        if stretch.is_tile { stretch.holds(time.start) } else { stretch.meets(time) }
+    }
+}

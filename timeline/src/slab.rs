@@ -1,0 +1,207 @@
+//! A stretch of one process, in time order, with its launches linked.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use cuflow_format::{Api, Interval, Queue, RangeStyle, SpanStyle};
+
+use crate::links::{Caller, Linker, Work};
+use crate::page::{call_category, work_category};
+use crate::{Page, Process, Row, SlabPlan};
+
+/// Events are in order of start. Among those that start together the host's come before the GPU's, a slice comes
+/// before the slices inside it, and moments come last.
+pub struct Slab<'v> {
+    process: &'v Process,
+    /// Each with the number of its first row.
+    pages: Vec<(u64, Arc<Page>)>,
+    items: Vec<Item>,
+    links: Vec<Link>,
+    launched: Vec<Launched>,
+}
+
+#[derive(Clone, Copy)]
+struct Item {
+    time: Interval,
+    page: u32,
+    row: u16,
+    group: Group,
+    /// Decides between equal intervals: the lower encloses the higher.
+    depth: u8,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Group {
+    Host,
+    Gpu,
+    Moment,
+}
+
+#[derive(Clone, Copy)]
+enum Link {
+    None,
+    Launch(Launch),
+    Launched { first: u32, count: u32 },
+}
+
+/// The call that launched some GPU work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Launch {
+    pub start: i64,
+    pub is_selected: bool,
+}
+
+/// GPU work that a call launched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Launched {
+    /// Its [`Event::number`].
+    pub number: u64,
+    pub time: Interval,
+    pub queue: Queue,
+    pub is_selected: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Event<'s> {
+    pub row: Row<'s>,
+    pub page: &'s Arc<Page>,
+    slab: &'s Slab<'s>,
+    place: usize,
+}
+
+impl<'s> Event<'s> {
+    /// In timeline time.
+    #[inline]
+    pub fn time(&self) -> Interval {
+        self.slab.items[self.place].time
+    }
+
+    /// Unique in the timeline, and the same for any selection.
+    #[inline]
+    pub fn number(&self) -> u64 {
+        self.slab.number(&self.slab.items[self.place])
+    }
+
+    #[inline]
+    pub fn launch(&self) -> Option<Launch> {
+        match self.slab.links[self.place] {
+            Link::Launch(launch) => Some(launch),
+            _ => None,
+        }
+    }
+
+    /// In order of start.
+    #[inline]
+    pub fn launched(&self) -> &'s [Launched] {
+        match self.slab.links[self.place] {
+            Link::Launched { first, count } => &self.slab.launched[first as usize..][..count as usize],
+            _ => &[],
+        }
+    }
+}
+
+impl<'v> Slab<'v> {
+    pub fn process(&self) -> &'v Process {
+        self.process
+    }
+
+    #[inline]
+    pub fn event(&self, place: usize) -> Event<'_> {
+        let item = &self.items[place];
+        let page = &self.pages[item.page as usize].1;
+        Event { row: page.row(item.row.into()), page, slab: self, place }
+    }
+
+    pub fn events(&self) -> impl ExactSizeIterator<Item = Event<'_>> {
+        (0..self.items.len()).map(|place| self.event(place))
+    }
+
+    fn number(&self, item: &Item) -> u64 {
+        self.pages[item.page as usize].0 + u64::from(item.row)
+    }
+}
+
+impl<'v> SlabPlan<'v> {
+    /// A chunk that is damaged gives no events, and shows in [`crate::Timeline::damage`].
+    pub fn load(&self) -> Slab<'v> {
+        let process = self.process();
+        let pages = self.chunks.iter().filter_map(|entry| Some((entry.first_row, self.timeline.page(entry)?)));
+        let mut slab =
+            Slab { process, pages: pages.collect(), items: Vec::new(), links: Vec::new(), launched: Vec::new() };
+        slab.items.reserve(self.events() + self.events() / 8);
+        for ((_, page), place) in slab.pages.iter().zip(0..) {
+            for (row, number) in page.rows().zip(0..=u16::MAX) {
+                let time = process.to_timeline(row.time());
+                if self.starts.overlaps(Interval::at(time.start)) && self.scope.holds(page, row, time) {
+                    let (group, depth) = order(row);
+                    slab.items.push(Item { time, page: place, row: number, group, depth });
+                }
+            }
+        }
+        slab.items.sort_by_key(|item| (item.time.start, item.group, Reverse(item.time.end), item.depth));
+        self.link(&mut slab);
+        if !self.scope.stretches.is_empty() {
+            self.drop_work_launched_elsewhere(&mut slab);
+        }
+        slab
+    }
+
+    fn link(&self, slab: &mut Slab) {
+        let (process, scope) = (slab.process, self.scope);
+        let (mut callers, mut work) = (Vec::new(), Vec::new());
+        for (place, event) in slab.events().enumerate() {
+            match (event.row.correlation(), event.row) {
+                (Some(id), Row::Call(call)) => callers.push(Caller::new(id, call.time, event.number(), place)),
+                (Some(id), row) if row.queue().is_some() => work.push(Work::new(id, row.time().start, place)),
+                _ => {}
+            }
+        }
+        let near = slab.events().next().map_or(0, |event| event.row.time().start);
+        let linker = Linker { timeline: self.timeline, process, near };
+        slab.links = vec![Link::None; slab.items.len()];
+
+        linker.find_launches(&mut work);
+        for (work, call) in work.iter().filter_map(|work| Some((work, work.launch()?))) {
+            let time = process.to_timeline(call.time);
+            let is_selected = scope.holds_call(call_category(call.api), time);
+            slab.links[work.tag] = Link::Launch(Launch { start: time.start, is_selected });
+        }
+
+        let found = linker.find_work(callers);
+        slab.launched.reserve_exact(found.len());
+        for batch in found.chunk_by(|a, b| a.tag == b.tag) {
+            let call_start = slab.items[batch[0].tag].time.start;
+            slab.links[batch[0].tag] = Link::Launched { first: slab.launched.len() as u32, count: batch.len() as u32 };
+            slab.launched.extend(batch.iter().map(|work| {
+                let time = process.to_timeline(work.time);
+                let is_selected = scope.holds_work(work_category(work.kind), time, Some(call_start));
+                Launched { number: work.number, time, queue: work.queue, is_selected }
+            }));
+        }
+    }
+
+    fn drop_work_launched_elsewhere(&self, slab: &mut Slab) {
+        let is_kept = |event: &Event| {
+            let launch_start = event.launch().map(|launch| launch.start);
+            event.row.queue().is_none()
+                || self.scope.holds_work(event.page.category(event.row), event.time(), launch_start)
+        };
+        let kept = slab.events().filter(is_kept).map(|event| (slab.items[event.place], slab.links[event.place]));
+        (slab.items, slab.links) = kept.unzip();
+    }
+}
+
+#[inline]
+fn order(row: Row) -> (Group, u8) {
+    match row {
+        Row::Range(range) if range.style == RangeStyle::Mark => (Group::Moment, 4),
+        Row::Span(span) if span.style == SpanStyle::Instant => (Group::Moment, 4),
+        Row::Counter(_) => (Group::Moment, 4),
+        // Before instants, so that it can bind to a slice of no length. A start comes before its end.
+        Row::Flow(flow) => (Group::Moment, flow.step as u8),
+        Row::Range(_) => (Group::Host, 1),
+        Row::Span(_) => (Group::Host, 2),
+        Row::Call(call) => (Group::Host, if call.api == Api::Runtime { 3 } else { 4 }),
+        Row::Kernel(_) | Row::Memcpy(_) | Row::Memset(_) | Row::GraphRun(_) => (Group::Gpu, 0),
+    }
+}
