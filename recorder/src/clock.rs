@@ -33,8 +33,12 @@ pub fn now() -> i64 {
     read(libc::CLOCK_MONOTONIC)
 }
 
+pub fn wall() -> i64 {
+    read(libc::CLOCK_REALTIME)
+}
+
 pub fn anchor() -> Anchor {
-    let (wall, time) = at_once(|| read(libc::CLOCK_REALTIME) as u64);
+    let (wall, time) = at_once(|| wall() as u64);
     Anchor { time, wall: wall as i64 }
 }
 

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Condvar, Mutex, MutexGuard, Once, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -39,6 +39,7 @@ pub struct Session {
     pid: u32,
     packer: Mutex<Packer>,
     writer: OnceLock<std::thread::Thread>,
+    writer_id: AtomicU32,
     wanted: Mutex<Stage>,
     reached: (Mutex<Stage>, Condvar),
 }
@@ -160,12 +161,17 @@ impl Session {
                 pid: identity.owner.pid,
                 packer: Mutex::new(Packer::new(events, clock::now())),
                 writer: OnceLock::new(),
+                writer_id: AtomicU32::new(0),
                 wanted: Mutex::new(Stage::Running),
                 reached: (Mutex::new(Stage::Running), Condvar::new()),
             }));
             let recording = Recording::begin(session, path.clone(), file, calibration)?;
             let writer = std::thread::Builder::new().name("cuflow".into());
-            let writer = with_signals_blocked(|| writer.spawn(move || recording.run()))?;
+            let run = move || {
+                session.writer_id.store(thread::system_id(), Relaxed);
+                recording.run();
+            };
+            let writer = with_signals_blocked(|| writer.spawn(run))?;
             session.writer.get_or_init(|| writer.thread().clone());
             Ok(session)
         });
@@ -186,6 +192,10 @@ impl Session {
     pub fn complain(&self, text: &str) {
         say(text);
         self.note(NoteKind::Incomplete, 0, text);
+    }
+
+    pub fn writer_id(&self) -> u32 {
+        self.writer_id.load(Relaxed)
     }
 
     pub fn wake_writer(&self) {

@@ -95,6 +95,11 @@ pub fn with<T: Default>(body: impl FnOnce(&mut Thread) -> T) -> T {
     })
 }
 
+pub fn system_id() -> u32 {
+    // SAFETY: the call takes no argument. The `gettid` wrapper would need glibc 2.30.
+    unsafe { libc::syscall(libc::SYS_gettid) as u32 }
+}
+
 pub fn forget_parent() {
     with(|thread| thread.slots = Thread::NEW.slots);
 }
@@ -160,8 +165,7 @@ impl Slots {
     }
 
     fn introduce(&mut self) {
-        // SAFETY: the call takes no argument. The `gettid` wrapper would need glibc 2.30.
-        self.id = unsafe { libc::syscall(libc::SYS_gettid) };
+        self.id = system_id().into();
         if let Some(&key) = EXIT_KEY.get() {
             // SAFETY: the key exists. The value only has to be other than null for the destructor to run.
             unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) };

@@ -13,7 +13,7 @@ use super::slot::Word;
 use crate::Correlation;
 
 /// Leaves room for the rest of a checkpoint.
-const MAX_OPEN_WORDS: usize = 7000;
+const MAX_OPEN_WORDS: usize = 6000;
 
 pub struct Checkpoint {
     /// Of the recording. Chunks beyond it are made again from the slots.

@@ -55,7 +55,7 @@ pub struct Ending {
 }
 
 /// Makes the event that `begun`, whose ticks are by now nanoseconds, began on `thread`.
-#[inline]
+#[inline(always)]
 pub fn emit(events: &mut Encoder, thread: i64, begun: &Slot, ending: Ending) {
     let start = begun.ticks as i64;
     let (time, open) = (Interval::new(start, ending.time.max(start)), ending.open);

@@ -192,6 +192,11 @@ impl Packer {
             if slot.continued {
                 let text = [&std::mem::take(&mut thread.pieces), slot.text].concat();
                 self.pack_slot(id, &mut thread, &Slot { text: &text, continued: false, ..slot });
+            } else if let Some(end) = slot.take_end(&mut words) {
+                // Most ranges and calls hold nothing, and so need not wait on a stack.
+                thread.latest = thread.latest.max(rate.time_of(end.ticks));
+                let ending = Ending { time: thread.latest, result: end.extra(0) as u32, ..Ending::default() };
+                self.with_wide_id(&slot, |events, begun| emit(events, id, begun, ending));
             } else {
                 self.pack_slot(id, &mut thread, &slot);
             }
@@ -217,10 +222,7 @@ impl Packer {
                     stack.end(slot.depth, |begun| emit(&mut self.events, id, begun, ending));
                 }
             }
-            Tag::Enter => {
-                let extras = [self.widen(slot.extra(0) as u32).0, slot.extra(1)].map(u64::to_le_bytes);
-                thread.calls.begin(&Slot { extras: &extras, ..*slot });
-            }
+            Tag::Enter => self.with_wide_id(slot, |_, begun| thread.calls.begin(begun)),
             Tag::Exit => {
                 let ending = Ending { result: slot.extra(0) as u32, ..ending };
                 thread.calls.end(slot.depth, |begun| emit(&mut self.events, id, begun, ending));
@@ -245,6 +247,16 @@ impl Packer {
             Tag::Piece if slot.depth == 0 => thread.pieces = slot.text.into(),
             Tag::Piece => thread.pieces.extend(slot.text),
         }
+    }
+
+    /// A call's id is widened as it begins, since by its end it may be far from the latest.
+    #[inline(always)]
+    fn with_wide_id(&mut self, slot: &Slot, body: impl FnOnce(&mut Encoder, &Slot)) {
+        if slot.tag != Tag::Enter {
+            return body(&mut self.events, slot);
+        }
+        let extras = [self.widen(slot.extra(0) as u32).0, slot.extra(1)].map(u64::to_le_bytes);
+        body(&mut self.events, &Slot { extras: &extras, ..*slot });
     }
 
     /// Threads are packed one after another, so an end may come before its start.

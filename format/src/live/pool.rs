@@ -38,7 +38,7 @@ pub(super) enum Header {
 const HEADER_WORDS: usize = 512;
 const CHECKPOINT_WORDS: usize = 8192;
 const FIRST_BLOCK: usize = HEADER_WORDS + 2 * CHECKPOINT_WORDS;
-const FILE_BLOCKS: usize = 128;
+const FILE_BLOCKS: usize = 384;
 
 const BLOCK_WORDS: usize = 2048;
 const USED: usize = 0;

@@ -105,6 +105,18 @@ impl<'a> Slot<'a> {
         })
     }
 
+    /// Takes the next slot if it is the pop or exit of this one.
+    #[inline(always)]
+    pub(super) fn take_end(&self, words: &mut &'a [Word]) -> Option<Self> {
+        let mut rest = *words;
+        let next = Self::take(&mut rest)?;
+        let is_end = matches!((self.tag, next.tag), (Tag::Push, Tag::Pop) | (Tag::Enter, Tag::Exit));
+        (is_end && (self.depth, self.domain) == (next.depth, next.domain)).then(|| {
+            *words = rest;
+            next
+        })
+    }
+
     /// Zero if it has no such extra.
     #[inline]
     pub(super) fn extra(&self, place: usize) -> u64 {

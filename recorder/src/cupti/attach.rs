@@ -5,8 +5,8 @@ use std::path::Path;
 use cuflow_format::NoteKind;
 
 use super::abi::*;
-use super::library::{CUDA_12_0, Cupti, Handle, release_of};
-use super::{Gpu, callbacks, calls, find};
+use super::library::{CUDA_12_0, Cupti, Handle, checked, release_of};
+use super::{Gpu, callbacks, calls, find, loaded, rivals};
 use crate::session::{self, Session};
 use crate::settings::{self, Graphs};
 
@@ -24,7 +24,7 @@ pub fn attach(session: &'static Session) {
 }
 
 fn try_attach(session: &'static Session) -> Result<(), String> {
-    let loaded = find::loaded_libraries();
+    let loaded = loaded::paths();
     if let Some(rival) = find::rival(&loaded) {
         return Err(format!("{rival} is loaded, and only one tool can hold CUPTI. Run one at a time"));
     }
@@ -91,22 +91,18 @@ pub fn activity_kinds(graphs: Graphs) -> impl Iterator<Item = u32> {
 
 fn switch_on(gpu: &Gpu, session: &Session) -> Result<(), String> {
     let cupti = &gpu.cupti;
-    let (mut size, mut yes) = (1, 1u8);
-    // SAFETY: the attribute is one byte, the callbacks' library is never unloaded, and the subscription is live.
+    gpu.promise_zeroed_buffers(true)?;
+    // SAFETY: the callbacks' library is never unloaded, and the subscription is live.
     unsafe {
-        cupti.check((cupti.set_attribute)(
-            ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER,
-            &mut size,
-            (&raw mut yes).cast(),
-        ))?;
         // Before any kind is on, and only once: CUPTI's own clock is the wall clock, which can step.
-        cupti.check((cupti.register_clock)(callbacks::timestamp))?;
-        cupti.check((cupti.set_thread_id_type)(ACTIVITY_THREAD_ID_TYPE_SYSTEM))?;
-        cupti.check((cupti.register_buffers)(callbacks::buffer_requested, callbacks::buffer_completed))?;
-        activity_kinds(session.settings.graphs).try_for_each(|kind| cupti.check((cupti.enable)(kind)))?;
+        checked!(cupti.register_clock(callbacks::timestamp))?;
+        checked!(cupti.set_thread_id_type(ACTIVITY_THREAD_ID_TYPE_SYSTEM))?;
+        checked!(cupti.register_buffers(callbacks::buffer_requested, callbacks::buffer_completed))?;
+        activity_kinds(session.settings.graphs).try_for_each(|kind| checked!(cupti.enable(kind)))?;
         (cupti.enable_callback)(1, gpu.subscriber(), CB_DOMAIN_STATE, CBID_STATE_FATAL_ERROR);
         calls::enable(cupti, gpu.subscriber(), session.settings.calls)?;
     }
     gpu.begin_watching();
+    rivals::watch(cupti);
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The functions that CUPTI calls. In a forked child they find no session with a GPU, and do nothing.
 
 use std::ffi::c_void;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::abi::{CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API, CB_DOMAIN_STATE, CallbackData, StateData, bytes_of};
 use super::buffers::BUFFER_BYTES;
@@ -16,7 +17,9 @@ fn attached() -> Option<(&'static Session, &'static Gpu)> {
 }
 
 pub extern "C" fn timestamp() -> u64 {
-    clock::now() as u64
+    // CUPTI cannot be told to forget us, and a tool that we hand over to expects the wall clock.
+    let is_handed_over = attached().is_some_and(|(_, gpu)| gpu.is_handed_over.load(Relaxed));
+    (if is_handed_over { clock::wall() } else { clock::now() }) as u64
 }
 
 pub unsafe extern "C" fn called(_: Handle, domain: u32, id: u32, data: *const c_void) {

@@ -7,7 +7,7 @@ use cuflow_format::Api;
 use cuflow_format::live::{Slot, Tag};
 
 use super::abi::{API_ENTER, CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API, CallbackData, bytes_of};
-use super::library::{Cupti, Handle};
+use super::library::{Cupti, Handle, checked};
 use crate::clock::ticks;
 use crate::settings::Calls;
 use crate::thread::{self, Nesting};
@@ -33,18 +33,21 @@ pub unsafe fn enable(cupti: &Cupti, subscriber: Handle, calls: Calls) -> Result<
         match calls {
             Calls::None => {}
             // SAFETY: the caller's promise.
-            Calls::All => cupti.check(unsafe { (cupti.enable_domain)(1, subscriber, domain) })?,
+            Calls::All => unsafe { checked!(cupti.enable_domain(1, subscriber, domain))? },
             Calls::Work => {
-                for id in 1..CALLBACK_IDS {
+                let is_wanted = |&id: &u32| {
                     let mut name = std::ptr::null();
-                    // SAFETY: the caller's promise. An unknown id leaves `name` null, a known one static.
-                    unsafe {
+                    // SAFETY: an unknown id leaves `name` null, and a known one makes it a static string.
+                    let name = unsafe {
                         (cupti.get_callback_name)(domain, id, &mut name);
-                        if !name.is_null() && does_work_or_waits(&String::from_utf8_lossy(bytes_of(name))) {
-                            cupti.check((cupti.enable_callback)(1, subscriber, domain, id))?;
-                        }
-                    }
-                }
+                        bytes_of(name)
+                    };
+                    does_work_or_waits(&String::from_utf8_lossy(name))
+                };
+                // SAFETY: the caller's promise.
+                let enable = |id| unsafe { checked!(cupti.enable_callback(1, subscriber, domain, id)) };
+                // A CUPTI newer than the driver lists functions that the driver lacks, and refuses those.
+                (1..CALLBACK_IDS).filter(is_wanted).map(enable).reduce(Result::or).transpose()?;
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::env;
-use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ffi::c_int;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -17,9 +17,8 @@ const OLDEST_MAJOR: u32 = 12;
 const LIBRARY_FOLDERS: [&str; 6] =
     ["", "lib", "lib64", "extras/CUPTI/lib64", "nvidia/cuda_cupti/lib", "cuda_cupti/lib"];
 
-/// Tools that cannot share CUPTI, by a library that only they load.
-const RIVALS: [(&str, &str); 4] = [
-    ("libproton", "Proton"),
+/// Tools that start the program and take CUPTI before it does, by a library that only they load.
+const RIVALS: [(&str, &str); 3] = [
     ("libToolsInjection", "Nsight Systems"),
     ("libcuda-injection", "Nsight Compute"),
     ("libsanitizer-collection", "Compute Sanitizer"),
@@ -34,23 +33,6 @@ pub fn driver_version() -> Option<u32> {
         let get = driver.get::<unsafe extern "C" fn(*mut u32) -> c_int>("cuDriverGetVersion").ok()?;
         (get(&mut version) == 0).then_some(version)
     }
-}
-
-pub fn loaded_libraries() -> Vec<PathBuf> {
-    unsafe extern "C" fn collect(info: *mut libc::dl_phdr_info, _: usize, found: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid entry, and `found` is the vector below.
-        unsafe {
-            if !(*info).dlpi_name.is_null() {
-                let name = OsStr::from_bytes(CStr::from_ptr((*info).dlpi_name).to_bytes());
-                (*found.cast::<Vec<PathBuf>>()).push(name.into());
-            }
-        }
-        0
-    }
-    let mut found = Vec::<PathBuf>::new();
-    // SAFETY: `collect` gets the vector that it expects, which outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(collect), (&raw mut found).cast()) };
-    found
 }
 
 fn is_named(library: &Path, prefix: &str) -> bool {

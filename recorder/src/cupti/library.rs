@@ -20,13 +20,14 @@ macro_rules! functions {
     ($($field:ident = $symbol:literal: fn($($argument:ty),*);)*) => {
         /// Each returns a `CUptiResult`.
         pub struct Cupti {
+            pub library: &'static Library,
             $(pub $field: unsafe extern "C" fn($($argument),*) -> u32,)*
         }
 
         impl Cupti {
-            fn resolve(library: &Library) -> Result<Self, String> {
+            fn resolve(library: &'static Library) -> Result<Self, String> {
                 // SAFETY: each type is the function's declaration in CUPTI's headers, the same in 12 and 13.
-                unsafe { Ok(Self { $($field: *library.get($symbol).map_err(|_| format!("it has no {}", $symbol))?,)* }) }
+                unsafe { Ok(Self { library, $($field: *library.get($symbol).map_err(|_| format!("it has no {}", $symbol))?,)* }) }
             }
         }
     };
@@ -53,6 +54,15 @@ functions! {
     next_record = "cuptiActivityGetNextRecord": fn(*mut u8, usize, *mut *mut u8);
     take_dropped = "cuptiActivityGetNumDroppedRecords": fn(Handle, u32, *mut usize);
 }
+
+/// Calls a function of the table, and names it if it fails.
+macro_rules! checked {
+    ($cupti:ident.$function:ident($($argument:expr),*)) => {
+        $cupti.check(($cupti.$function)($($argument),*)).map_err(|cause| format!("{cause} from {}", stringify!($function)))
+    };
+}
+
+pub(super) use checked;
 
 impl Cupti {
     pub fn open(path: &Path) -> Result<Self, String> {

@@ -7,8 +7,11 @@ mod callbacks;
 mod calls;
 mod find;
 mod library;
+mod loaded;
 mod records;
+mod rivals;
 
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 use std::time::{Duration, Instant};
@@ -21,13 +24,15 @@ pub use calls::OpenCalls;
 use cuflow_format::NoteKind;
 pub use find::DRIVER;
 pub use library::cause_of;
-use library::{CUDA_12_9, Cupti, Handle};
+use library::{CUDA_12_9, Cupti, Handle, checked};
 
 use crate::clock;
-use crate::session::Session;
+use crate::session::{Session, lock};
 
 /// How long an exit waits for work in flight to get its times. The program itself would not wait at all.
 const EXIT_GRACE: Duration = Duration::from_millis(25);
+/// The same, for a profiler that is about to start, which is slow anyway.
+const HANDOVER_GRACE: Duration = Duration::from_millis(500);
 /// Packed records that may wait for a slow disk, at about 10 bytes each.
 const MAX_BACKLOG: u64 = 1 << 20;
 
@@ -39,6 +44,9 @@ pub struct Gpu {
     buffers: Buffers,
     /// CUPTI is ours, and may be called.
     is_watching: AtomicBool,
+    is_handed_over: AtomicBool,
+    /// Held while flushing, so that a handover waits for the writer.
+    draining: Mutex<()>,
     backlog: AtomicU64,
     dropped: AtomicU64,
     foreign: AtomicU64,
@@ -52,6 +60,8 @@ impl Gpu {
             subscriber: AtomicPtr::new(subscriber),
             buffers: Buffers::new(pool_bytes),
             is_watching: AtomicBool::new(false),
+            is_handed_over: AtomicBool::new(false),
+            draining: Mutex::new(()),
             backlog: AtomicU64::new(0),
             dropped: AtomicU64::new(0),
             foreign: AtomicU64::new(0),
@@ -64,6 +74,19 @@ impl Gpu {
 
     fn begin_watching(&self) {
         self.is_watching.store(true, Release);
+    }
+
+    /// Saves CUPTI from zeroing them on the program's threads.
+    fn promise_zeroed_buffers(&self, is_promised: bool) -> Result<(), String> {
+        let (cupti, mut size, mut value) = (&self.cupti, 1, u8::from(is_promised));
+        // SAFETY: the attribute is one byte.
+        unsafe {
+            checked!(cupti.set_attribute(
+                abi::ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER,
+                &mut size,
+                (&raw mut value).cast()
+            ))
+        }
     }
 
     fn lend_buffer(&self, session: &Session) -> Option<*mut u8> {
@@ -87,7 +110,7 @@ impl Gpu {
                 result == abi::SUCCESS
             } {
                 count += 1;
-                foreign += u64::from(is_kept && !records::pack(record, &mut packer));
+                foreign += u64::from(is_kept && !records::pack(record, &mut packer, session.writer_id()));
             }
         }
         packer.count_packed_buffer();
@@ -110,26 +133,48 @@ impl Gpu {
 
     /// Gathers the records of work that has finished.
     pub fn collect(&self, session: &Session) {
+        let _draining = lock(&self.draining);
         if self.is_still_ours(session) {
             self.flush(session, 0);
         }
     }
 
-    /// Gathers all that is left. Work still running gets no times.
     pub fn close(&self, session: &Session) {
-        if !self.is_still_ours(session) {
+        let _draining = lock(&self.draining);
+        if self.is_still_ours(session) {
+            self.is_watching.store(false, Release);
+            self.drain(session, EXIT_GRACE);
+        }
+    }
+
+    /// Leaves CUPTI as another tool expects to find it. Runs on the thread that is starting that tool.
+    fn hand_over(&self, session: &Session, tool: impl FnOnce() -> String) {
+        // Checked before the lock too, since CUPTI may call its own functions while we drain it.
+        if !self.is_watching.load(Acquire) {
             return;
         }
+        let (tool, _draining) = (tool(), lock(&self.draining));
+        if self.lose(session, &format!("{tool} has started, and only one tool can hold CUPTI")) {
+            self.step_aside();
+            self.drain(session, HANDOVER_GRACE);
+            let _ = self.promise_zeroed_buffers(false);
+            // SAFETY: a plain value.
+            unsafe { (self.cupti.set_thread_id_type)(abi::ACTIVITY_THREAD_ID_TYPE_DEFAULT) };
+            self.is_handed_over.store(true, Relaxed);
+        }
+    }
+
+    /// Takes back every buffer. Work still running after `grace` gets no times.
+    fn drain(&self, session: &Session, grace: Duration) {
         // SAFETY: a plain value. Otherwise each flush makes a record, which takes another buffer.
         unsafe { (self.cupti.disable)(abi::ACTIVITY_KIND_OVERHEAD) };
-        let deadline = Instant::now() + EXIT_GRACE;
+        let deadline = Instant::now() + grace;
         self.flush(session, 0);
         while self.buffers.lent_count() > 0 && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));
             self.flush(session, 0);
         }
         self.flush(session, abi::ACTIVITY_FLAG_FLUSH_FORCED);
-        self.is_watching.store(false, Release);
         let foreign = self.foreign.load(Relaxed);
         if foreign > 0 {
             session.note(NoteKind::Skipped, foreign, "CUPTI records of kinds that the program itself switched on");
@@ -153,7 +198,7 @@ impl Gpu {
         }
     }
 
-    /// torch.profiler takes CUPTI without asking, but gives itself away by replacing our clock.
+    /// A tool that took CUPTI unseen by [`rivals`] gives itself away by replacing our clock.
     fn is_still_ours(&self, session: &Session) -> bool {
         if !self.is_watching.load(Acquire) {
             return false;
@@ -164,19 +209,17 @@ impl Gpu {
         if result == abi::SUCCESS && !(before..=clock::now()).contains(&(time as i64)) {
             self.lose(session, "another profiler in the program, most likely torch.profiler, has taken over CUPTI");
             self.unsubscribe();
-        } else if let Some(rival) = find::rival(&find::loaded_libraries()) {
-            self.flush(session, 0);
-            self.lose(session, &format!("the program has loaded {rival}, and only one tool can hold CUPTI"));
-            self.step_aside();
         }
         self.is_watching.load(Acquire)
     }
 
-    fn lose(&self, session: &Session, cause: &str) {
-        if self.is_watching.swap(false, AcqRel) {
-            session.pool.count_unsafe_buffer();
+    /// True the first time.
+    fn lose(&self, session: &Session, cause: &str) -> bool {
+        let was_watching = self.is_watching.swap(false, AcqRel);
+        if was_watching {
             session.complain(&format!("GPU work is no longer being recorded: {cause}"));
         }
+        was_watching
     }
 
     /// Switches off what we switched on, unless someone else has taken CUPTI since.

@@ -42,7 +42,7 @@ macro_rules! memcpy {
 ///
 /// # Safety
 /// `record` must be a whole record from CUPTI, whose strings are still alive.
-pub unsafe fn pack(record: *const u8, packer: &mut Packer) -> bool {
+pub unsafe fn pack(record: *const u8, packer: &mut Packer, writer_thread: u32) -> bool {
     // SAFETY: every record starts with its kind, which says what struct it is; each of ours is a prefix of that.
     unsafe {
         match record.cast::<u32>().read_unaligned() {
@@ -66,7 +66,9 @@ pub unsafe fn pack(record: *const u8, packer: &mut Packer) -> bool {
                 let event = work!(GraphRun {}, graph, packer);
                 packer.events.push(event);
             }
-            ACTIVITY_KIND_OVERHEAD => pack_overhead(&record.cast::<OverheadRecord>().read_unaligned(), packer),
+            ACTIVITY_KIND_OVERHEAD => {
+                pack_overhead(&record.cast::<OverheadRecord>().read_unaligned(), packer, writer_thread)
+            }
             ACTIVITY_KIND_CONTEXT => {
                 let context = record.cast::<ContextRecord>().read_unaligned();
                 let default_stream = Some(context.nullStreamId.into());
@@ -104,7 +106,13 @@ fn pack_memset(set: &MemsetRecord, packer: &mut Packer) {
     packer.events.push(event);
 }
 
-fn pack_overhead(overhead: &OverheadRecord, packer: &mut Packer) {
+fn pack_overhead(overhead: &OverheadRecord, packer: &mut Packer, writer_thread: u32) {
+    let [process, thread, _] = overhead.objectId;
+    let thread = if overhead.objectKind == ACTIVITY_OBJECT_THREAD { thread } else { process };
+    if thread == writer_thread {
+        // Our own periodic flush, which holds up no thread of the program.
+        return;
+    }
     let name = match overhead.overheadKind {
         1 => "Driver compiles",
         0x1_0000 => "CUPTI flushes buffers",
@@ -117,8 +125,7 @@ fn pack_overhead(overhead: &OverheadRecord, packer: &mut Packer) {
         0x8_0000 => "CUPTI sets up unified memory",
         _ => "CUPTI overhead",
     };
-    let [process, thread, _] = overhead.objectId;
-    let track = if overhead.objectKind == ACTIVITY_OBJECT_THREAD { thread } else { process }.into();
+    let track = thread.into();
     let time = Interval::measured(overhead.start as i64, overhead.end as i64);
     packer.events.push_with(|spans| Span {
         time,

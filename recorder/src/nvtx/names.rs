@@ -107,10 +107,10 @@ pub extern "C" fn name_category<M: Message>(category: u32, name: M) {
     name_category_in(Domain::DEFAULT, category, name);
 }
 
-pub extern "C" fn name_thread<M: Message>(thread: u32, name: M) {
-    // SAFETY: neither call takes an argument. NVTX's documentation shows both ways to name the calling thread.
-    let (posix, system) = unsafe { (libc::pthread_self() as u32, libc::syscall(libc::SYS_gettid) as u32) };
-    name_thing(Subject::Thread, Some(if thread == posix { system } else { thread }), name);
+pub extern "C" fn name_thread<M: Message>(id: u32, name: M) {
+    // SAFETY: the call takes no argument. NVTX's documentation shows it as a way to name the calling thread.
+    let posix = unsafe { libc::pthread_self() } as u32;
+    name_thing(Subject::Thread, Some(if id == posix { thread::system_id() } else { id }), name);
 }
 
 pub extern "C" fn name_device<M: Message>(device: c_int, name: M) {

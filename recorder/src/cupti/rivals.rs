@@ -1,0 +1,92 @@
+//! Learns that the program is about to use CUPTI itself, in time to hand it over.
+//!
+//! CUPTI serves one tool. While we hold it, Proton throws and torch.profiler silently records no
+//! kernels. CUPTI tells its holder nothing of such attempts, so the few functions with which a tool
+//! begins are redirected to ours. Only symbol and link tables are changed, never code.
+
+use std::ffi::{CStr, c_void};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
+
+use super::abi::bytes_of;
+use super::library::Cupti;
+use super::loaded;
+use crate::{guard, session};
+
+/// They all take at most four integers or pointers, so one signature passes any of them on.
+type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> u32;
+
+const BEGINNINGS: [(&CStr, Function); 6] = [
+    (c"cuptiSubscribe", intercept::<0>),
+    (c"cuptiSubscribe_v2", intercept::<1>),
+    (c"cuptiActivityRegisterCallbacks", intercept::<2>),
+    (c"cuptiActivityRegisterTimestampCallback", intercept::<3>),
+    (c"cuptiActivityEnable", intercept::<4>),
+    (c"cuptiFinalize", intercept::<5>),
+];
+
+static ORIGINALS: [OnceLock<Function>; BEGINNINGS.len()] = [const { OnceLock::new() }; BEGINNINGS.len()];
+
+const RTLD_DL_SYMENT: i32 = 1;
+
+/// Where the system forbids this, a takeover is still noticed afterwards, by its clock.
+pub fn watch(cupti: &Cupti) {
+    // Writing through this file needs no change to the protection of pages that other threads are using.
+    let Ok(memory) = File::options().write(true).open("/proc/self/mem") else { return };
+    let write = |address: usize, value: usize| drop(memory.write_all_at(&value.to_ne_bytes(), address as u64));
+    let mut redirects = Vec::new();
+    for ((name, ours), original) in BEGINNINGS.into_iter().zip(&ORIGINALS) {
+        // SAFETY: see `Function`.
+        let Ok(function) = (unsafe { cupti.library.get::<Function>(name) }).map(|symbol| *symbol) else { continue };
+        let (mut library, mut symbol) = (empty_info(), std::ptr::null_mut());
+        // SAFETY: both places are valid to write.
+        let found = unsafe { libc::dladdr1(function as *const c_void, &mut library, &mut symbol, RTLD_DL_SYMENT) };
+        if found != 0 && !symbol.is_null() && original.set(function).is_ok() {
+            // For whoever looks the function up from now on.
+            let value = symbol.addr() + std::mem::offset_of!(libc::Elf64_Sym, st_value);
+            write(value, (ours as usize).wrapping_sub(library.dli_fbase.addr()));
+            redirects.push((function as usize, ours as usize));
+        }
+    }
+    // For whoever already has.
+    loaded::for_each_import(|place, target| {
+        if let Some(&(_, ours)) = redirects.iter().find(|redirect| redirect.0 == target) {
+            write(place, ours);
+        }
+    });
+}
+
+unsafe extern "C" fn intercept<const PLACE: usize>(first: usize, second: usize, third: usize, fourth: usize) -> u32 {
+    guard(|| {
+        let session = session::current()?;
+        session.gpu.get()?.hand_over(session, || name_of_tool([first, second]));
+        Some(())
+    });
+    // SAFETY: these are the caller's own arguments, for the function that it meant to call.
+    ORIGINALS[PLACE]
+        .get()
+        .map_or(super::abi::ERROR_UNKNOWN, |original| unsafe { original(first, second, third, fourth) })
+}
+
+/// A tool's callbacks, among the arguments, lie in its library.
+fn name_of_tool(arguments: [usize; 2]) -> String {
+    let library = arguments.into_iter().rev().find_map(|address| {
+        let mut info = empty_info();
+        // SAFETY: any address may be asked about, and the name that comes back is the loader's own.
+        let path =
+            unsafe { (libc::dladdr(address as *const c_void, &mut info) != 0).then(|| bytes_of(info.dli_fname))? };
+        Some(String::from_utf8_lossy(path.rsplit(|&byte| byte == b'/').next()?).into_owned())
+    });
+    match library {
+        Some(name) if name.starts_with("libtorch") || name.contains("kineto") => "torch.profiler".into(),
+        Some(name) if name.contains("proton") => "Proton".into(),
+        Some(name) => format!("a profiler in {name}"),
+        None => "a profiler in the program".into(),
+    }
+}
+
+fn empty_info() -> libc::Dl_info {
+    let (text, address) = (std::ptr::null(), std::ptr::null_mut());
+    libc::Dl_info { dli_fname: text, dli_fbase: address, dli_sname: text, dli_saddr: address }
+}
