@@ -11,15 +11,18 @@ type Handle = *mut c_void;
 
 const KERNEL: &CStr = c".version 6.3\n.target sm_50\n.address_size 64\n.visible .entry doctor() { ret; }";
 
-/// Launches one empty kernel on the first GPU, and waits for it.
-pub fn launch_one_kernel() -> Result<(), String> {
+fn open_driver() -> Result<&'static Library, String> {
     // SAFETY: loading runs the driver's constructors, as linking with it would. It is never unloaded.
     let driver = unsafe { Library::open(Some(DRIVER), RTLD_LAZY) };
     let driver = driver.map_err(|error| {
         format!("no NVIDIA driver is installed, or this container has no GPU ({})", cause_of(&error))
     })?;
-    let driver: &Library = Box::leak(Box::new(driver));
+    Ok(Box::leak(Box::new(driver)))
+}
 
+/// Launches one empty kernel on the first GPU, and waits for it.
+pub fn launch_one_kernel() -> Result<(), String> {
+    let driver = open_driver()?;
     macro_rules! call {
         ($name:literal($($value:expr => $type:ty),*)) => {{
             // SAFETY: the types are those of cuda.h, and each pointer is null where allowed, or valid.
@@ -61,4 +64,8 @@ fn error_name(driver: &Library, result: c_int) -> String {
 pub fn load(library: &std::path::Path) -> Result<(), String> {
     // SAFETY: the library is ours, and does nothing until one of its entry points is called.
     unsafe { Library::open(Some(library), RTLD_LAZY) }.map(drop).map_err(|error| cause_of(&error))
+}
+
+pub fn has_driver() -> bool {
+    open_driver().is_ok()
 }

@@ -15,8 +15,8 @@ use std::path::{Path, PathBuf};
 
 pub use packer::{Packer, Pass, TickRate};
 pub use pool::{Cursor, Owner, Pool};
-pub use recover::salvage;
 pub(crate) use recover::{Tail, read_tail};
+pub use recover::{is_live, salvage};
 pub use slot::{Attributes, MAX_DEPTH, MAX_DOMAIN, Slot, Tag};
 
 /// The hidden file of a recording.

@@ -29,7 +29,16 @@ pub struct Tail {
 /// None if the recording has no hidden file that can be read; its end then counts as missing.
 pub fn read_tail(recording: &Path) -> Option<Tail> {
     let file = File::open(slots_path(recording)).ok()?;
-    tail_of(&file, matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    tail_of(&file, is_locked(&file))
+}
+
+/// Whether the process of this recording is still running.
+pub fn is_live(recording: &Path) -> bool {
+    File::open(slots_path(recording)).is_ok_and(|file| is_locked(&file))
+}
+
+fn is_locked(file: &File) -> bool {
+    matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
 }
 
 fn tail_of(file: &File, live: bool) -> Option<Tail> {
