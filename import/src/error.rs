@@ -45,13 +45,22 @@ pub(crate) enum Cause {
     #[error("over a limit {position}: {limit}")]
     Limit { position: Position, limit: Limit },
     #[error("over a limit: {0}")]
-    TooMany(&'static str),
+    TooMuch(&'static str),
     #[error("cut short: it has {found} of the {expected} bytes that its header gives; copy or export it again")]
     CutDatabase { found: u64, expected: u64 },
     #[error("the SQLite file is unreadable: {0}")]
-    Sqlite(#[from] rusqlite::Error),
+    Sqlite(rusqlite::Error),
     #[error("table {table} has no column {column}")]
     NoColumn { table: String, column: &'static str },
+}
+
+impl From<rusqlite::Error> for Cause {
+    fn from(error: rusqlite::Error) -> Self {
+        match error.sqlite_error_code() {
+            Some(rusqlite::ErrorCode::TooBig) => Self::TooMuch("a string is longer than 16 MiB"),
+            _ => Self::Sqlite(error),
+        }
+    }
 }
 
 impl Cause {

@@ -47,7 +47,7 @@ impl Spool {
     pub fn add_process(&mut self) -> Result<Slot, Cause> {
         let slot = self.processes.len();
         if slot == MAX_PROCESSES {
-            return Err(Cause::TooMany("more than 65,536 processes"));
+            return Err(Cause::TooMuch("more than 65,536 processes"));
         }
         self.processes.push((Encoder::new(SourceId(mix(self.identity, slot as u64))), 0));
         Ok(Slot(slot))

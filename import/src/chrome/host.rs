@@ -6,7 +6,7 @@ use super::layout::{Place, Side};
 use super::{Arguments, Importer, Slice};
 use crate::Cause;
 use crate::json::{Event, Member, Value};
-use crate::vocabulary::{Sample, call_name};
+use crate::vocabulary::{Sample, WHOLE_DEVICE, call_name};
 
 impl Importer {
     pub(super) fn call(&mut self, slice: Slice, api: Api, args: &mut Arguments) -> Result<Place, Cause> {
@@ -46,7 +46,10 @@ impl Importer {
     pub(super) fn span(&mut self, slice: Slice, side: Side, args: &mut Arguments) -> Result<Place, Cause> {
         let Slice { event, time, style, open } = slice;
         let place = match side {
-            Side::Gpu => self.layout.gpu(event, args.take("device"), args.take("stream"), None, &mut self.spool)?,
+            Side::Gpu => {
+                let stream = args.take("stream").map(|id| if id == i64::from(u32::MAX) { WHOLE_DEVICE } else { id });
+                self.layout.gpu(event, args.take("device"), stream, None, &mut self.spool)?
+            }
             _ => self.layout.place(event, side, &mut self.spool)?,
         };
         let correlation = args.correlation();

@@ -86,7 +86,7 @@ impl Layout {
             return Ok(number);
         }
         if self.tracks.len() == MAX_TRACKS {
-            return Err(Cause::TooMany("more than 1,048,576 threads and streams"));
+            return Err(Cause::TooMuch("more than 1,048,576 threads and streams"));
         }
         self.count_name(pid.text().len() + tid.text().len())?;
         let pid_number = *self.pid_numbers.entry(pid.owned()).or_insert_with(|| {
@@ -101,7 +101,7 @@ impl Layout {
     fn count_name(&mut self, bytes: usize) -> Result<(), Cause> {
         self.name_bytes += bytes;
         if self.name_bytes > MAX_NAME_BYTES {
-            return Err(Cause::TooMany("the names of processes and threads take more than 128 MiB"));
+            return Err(Cause::TooMuch("the names of processes and threads take more than 128 MiB"));
         }
         Ok(())
     }
@@ -272,7 +272,7 @@ impl Layout {
             for Place { slot, device, track: id } in track.placed.into_iter().flatten() {
                 let (subject, name) = match device {
                     Some(_) if id == WHOLE_DEVICE => (Subject::Stream, WHOLE_DEVICE_NAME),
-                    Some(_) if name == format!("stream {id}").as_bytes() => continue,
+                    Some(_) if name.starts_with(b"stream ") => continue,
                     Some(_) => (Subject::Stream, name),
                     None => (Subject::Thread, thread_name(name, id)),
                 };

@@ -15,7 +15,7 @@ use cuflow_format::{Api, Interval, SpanStyle};
 
 use crate::json::{self, Event, Member, Receiver};
 use crate::spool::Spool;
-use crate::vocabulary::NO_TIME;
+use crate::vocabulary::{NO_TIME, is_plausible};
 use crate::{Cause, Progress};
 use arguments::Arguments;
 use layout::{Layout, Side};
@@ -187,13 +187,13 @@ impl Importer {
         let is_gpu_work =
             || matches!(Category::of(event, args), Category::Kernel | Category::Memcpy | Category::Memset);
         let time = match (event.start, event.duration) {
-            (Some(start), Some(duration)) => Interval::new(start, start + duration),
+            (Some(start), Some(duration)) if is_plausible(start + duration) => Interval::new(start, start + duration),
             _ if is_gpu_work() => Interval::measured(0, 0),
             (Some(start), None) => {
                 self.cover(Interval::at(start));
                 return self.pairs.never_ends(event, args);
             }
-            (None, _) => return self.skip(NO_TIME),
+            _ => return self.skip(NO_TIME),
         };
         self.cover(time);
         self.slice(Slice { event, time, style: SpanStyle::Complete, open: false }, args)

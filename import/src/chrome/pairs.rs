@@ -85,7 +85,7 @@ impl Pairs {
         self.count += 1;
         self.bytes += held.bytes();
         if self.bytes > MAX_HELD_BYTES {
-            return Err(Cause::TooMany("more than 512 MiB of begin and end events wait for their other half"));
+            return Err(Cause::TooMuch("more than 512 MiB of begin and end events wait for their other half"));
         }
         Ok((self.count, held))
     }

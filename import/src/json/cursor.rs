@@ -3,6 +3,9 @@
 //! It also takes what torch.profiler writes by mistake: a bare quote, backslash or control character in a string,
 //! `nan` and `inf`, a key with no value, and a comma too many.
 
+use cuflow_format::Number;
+
+use super::decimal;
 use super::value::{Bytes, Member, Value, number};
 
 const MAX_DEPTH: usize = 256;
@@ -63,17 +66,48 @@ impl<'a> Cursor<'a> {
     }
 
     /// Moves to the next byte that is not white space, and returns it.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self) -> Result<u8, Stop> {
-        loop {
-            match *self.bytes.get(self.at).ok_or(Stop::End)? {
-                b' ' | b'\n' | b'\t' | b'\r' => self.at += 1,
-                byte => return Ok(byte),
+        let mut at = self.at;
+        let next = loop {
+            match self.bytes.get(at) {
+                Some(&byte) if byte > b' ' || !matches!(byte, b' ' | b'\n' | b'\t' | b'\r') => break Ok(byte),
+                Some(_) => at += 1,
+                None => break Err(Stop::End),
             }
-        }
+        };
+        self.at = at;
+        next
     }
 
-    #[inline]
+    /// Moves past the next value if it is a plain whole number, as most are.
+    #[inline(always)]
+    pub fn natural(&mut self) -> Option<i64> {
+        let rest = &self.bytes[self.at..];
+        let (value, digits) = decimal::digits(rest);
+        (digits > 0 && ends_word(*rest.get(digits)?)).then(|| {
+            self.at += digits;
+            value
+        })
+    }
+
+    /// Microseconds, as nanoseconds; `None` for a value that is not a number.
+    #[inline(always)]
+    pub fn time(&mut self) -> Result<Option<i64>, Stop> {
+        let first = self.peek()?;
+        if let Some((time, length)) = decimal::plain_nanoseconds(&self.bytes[self.at..])
+            && self.bytes.get(self.at + length).is_some_and(|&byte| ends_word(byte))
+        {
+            self.at += length;
+            return Ok(Some(time));
+        }
+        Ok(match first {
+            b'"' | b'[' | b'{' => decimal::nanoseconds(&self.value()?.into_text()),
+            _ => decimal::nanoseconds(self.word()?),
+        })
+    }
+
+    #[inline(always)]
     fn expect(&mut self, byte: u8, otherwise: Expected) -> Result<(), Stop> {
         if self.peek()? != byte {
             return Err(Stop::Expected(otherwise));
@@ -82,7 +116,16 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
+    #[inline(always)]
     pub fn value(&mut self) -> Result<Value<'a>, Stop> {
+        self.peek()?;
+        match self.natural() {
+            Some(natural) => Ok(Value::Number(Number::Int(natural))),
+            None => self.other_value(),
+        }
+    }
+
+    fn other_value(&mut self) -> Result<Value<'a>, Stop> {
         Ok(match self.peek()? {
             b'"' => Value::Text(self.string()?),
             b'[' | b'{' => {
@@ -94,7 +137,10 @@ impl<'a> Cursor<'a> {
                 b"null" | b"" => Value::Null,
                 b"true" => Value::Bool(true),
                 b"false" => Value::Bool(false),
-                word => Value::Number(number(word).ok_or(Stop::Expected(Expected::Value))?),
+                word => Value::Number(number(word).ok_or_else(|| {
+                    self.at -= word.len();
+                    Stop::Expected(Expected::Value)
+                })?),
             },
         })
     }
@@ -111,8 +157,7 @@ impl<'a> Cursor<'a> {
     #[inline]
     pub fn word(&mut self) -> Result<&'a [u8], Stop> {
         let rest = &self.bytes[self.at..];
-        let is_word = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'+');
-        let length = rest.iter().position(|&byte| !is_word(byte)).ok_or(Stop::End)?;
+        let length = rest.iter().position(|&byte| ends_word(byte)).ok_or(Stop::End)?;
         if length == 0 && !matches!(rest[0], b',' | b'}') {
             return Err(Stop::Expected(Expected::Value));
         }
@@ -121,21 +166,21 @@ impl<'a> Cursor<'a> {
     }
 
     /// The cursor is at the opening quote.
-    #[inline]
+    #[inline(always)]
     pub fn string(&mut self) -> Result<Bytes<'a>, Stop> {
         let rest = &self.bytes[self.at + 1..];
         // Nearly every string is short, plain and followed at once by punctuation.
-        if let Some(length) = find_quote_or_backslash(rest)
-            && let [b'"', b',' | b':' | b'}' | b']', ..] = rest[length..]
-            && length <= MAX_STRING_BYTES
-        {
-            self.at += length + 2;
-            return Ok(rest[..length].into());
-        }
-        self.unusual_string(rest)
+        let (length, escaped) = match find_quote_or_backslash(rest).map(|length| (length, &rest[length..])) {
+            Some((length @ ..=MAX_STRING_BYTES, [b'"', b',' | b':' | b'}' | b']', ..])) => (length, false),
+            _ => Self::measure_string(rest)?,
+        };
+        self.at += length + 2;
+        Ok(if escaped { super::strings::unescape(&rest[..length]).into() } else { rest[..length].into() })
     }
 
-    fn unusual_string(&mut self, rest: &'a [u8]) -> Result<Bytes<'a>, Stop> {
+    /// Its length, and whether it has an escape. A quote ends it only if what follows could follow a string.
+    #[cold]
+    fn measure_string(rest: &[u8]) -> Result<(usize, bool), Stop> {
         let (mut length, mut escaped) = (0, false);
         loop {
             let found = rest.get(length..).and_then(find_quote_or_backslash);
@@ -146,12 +191,7 @@ impl<'a> Cursor<'a> {
             if *rest.get(length).ok_or(Stop::End)? == b'\\' {
                 (length, escaped) = (length + 2, true);
             } else if matches!(Cursor::new(rest, length + 1).peek()?, b',' | b':' | b'}' | b']') {
-                self.at += length + 2;
-                return Ok(if escaped {
-                    super::strings::unescape(&rest[..length]).into()
-                } else {
-                    rest[..length].into()
-                });
+                return Ok((length, escaped));
             } else {
                 length += 1;
             }
@@ -159,7 +199,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// A key and its colon.
-    #[inline]
+    #[inline(always)]
     pub fn key(&mut self) -> Result<Bytes<'a>, Stop> {
         if self.peek()? != b'"' {
             return Err(Stop::Expected(Expected::Key));
@@ -170,7 +210,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// `member` gets each key, and must move past its value.
-    #[inline]
+    #[inline(always)]
     pub fn object(&mut self, mut member: impl FnMut(&mut Self, Bytes<'a>) -> Result<(), Stop>) -> Result<(), Stop> {
         self.sequence(b'{', b'}', |cursor| {
             let key = cursor.key()?;
@@ -194,7 +234,7 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn sequence(
         &mut self,
         open: u8,
@@ -224,7 +264,12 @@ impl<'a> Cursor<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
+fn ends_word(byte: u8) -> bool {
+    byte == b',' || !(byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'+'))
+}
+
+#[inline(always)]
 fn find_quote_or_backslash(bytes: &[u8]) -> Option<usize> {
     const ONES: u64 = u64::MAX / 0xFF;
     // Eight bytes at a time beats a call to memchr, until the string proves long.

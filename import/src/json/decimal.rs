@@ -1,5 +1,26 @@
 //! Microseconds as written, to nanoseconds, with no float in between.
 
+/// The value and count of the digits that `text` starts with, up to 18 of them.
+#[inline(always)]
+pub fn digits(text: &[u8]) -> (i64, usize) {
+    let (mut value, mut count) = (0, 0);
+    while let Some(digit @ b'0'..=b'9') = text.get(count).filter(|_| count < 18) {
+        (value, count) = (value * 10 + i64::from(digit - b'0'), count + 1);
+    }
+    (value, count)
+}
+
+/// A short cut for the usual form, with up to three decimals. Also returns how much of `text` it used.
+#[inline(always)]
+pub fn plain_nanoseconds(text: &[u8]) -> Option<(i64, usize)> {
+    let (whole, length @ 1..) = digits(text) else { return None };
+    let (fraction, length) = match text[length..].strip_prefix(b".").map(digits) {
+        Some((fraction, decimals @ 1..=3)) => (fraction * [100, 10, 1][decimals - 1], length + 1 + decimals),
+        _ => (0, length),
+    };
+    Some((whole.checked_mul(1000)?.checked_add(fraction)?, length))
+}
+
 /// `None` unless `text` is a number that fits. Fractions of a nanosecond round to the nearest.
 pub fn nanoseconds(text: &[u8]) -> Option<i64> {
     let (negative, text) = text.strip_prefix(b"-").map_or((false, text), |rest| (true, rest));
@@ -55,6 +76,9 @@ mod tests {
         ];
         for (text, expected) in cases {
             assert_eq!(nanoseconds(text.as_bytes()), expected, "{text}");
+            if let Some((time, _)) = plain_nanoseconds(text.as_bytes()).filter(|&(_, used)| used == text.len()) {
+                assert_eq!(Some(time), expected, "{text}");
+            }
         }
     }
 }

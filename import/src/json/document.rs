@@ -6,7 +6,7 @@ use cuflow_format::NoteKind;
 
 use super::cursor::{Limit, MAX_VALUE_BYTES};
 use super::event::Event;
-use super::pieces::{self, Ending, Fault};
+use super::pieces::{self, Ending, Fault, Piece};
 use super::value::Member;
 use super::window::{Text, Window};
 use crate::spool::Spool;
@@ -102,9 +102,10 @@ impl<R: Receiver> Document<'_, R> {
     fn array(&mut self, window: &mut Window) -> Result<bool, Cause> {
         self.has_array = true;
         window.advance(1);
+        let mut spares = Vec::new();
         loop {
             let is_last = window.is_last();
-            match window.read_during(|text| self.items(text, is_last))? {
+            match window.read_during(|text| self.items(text, is_last, &mut spares))? {
                 Ending::Closed => return Ok(true),
                 _ if is_last => return Ok(false),
                 _ => {}
@@ -113,10 +114,15 @@ impl<R: Receiver> Document<'_, R> {
     }
 
     /// Returns how much of the text it used, and why no more.
-    fn items(&mut self, text: &Text, is_last: bool) -> Result<(usize, Ending), Cause> {
+    fn items(
+        &mut self,
+        text: &Text,
+        is_last: bool,
+        spares: &mut Vec<Piece<'static>>,
+    ) -> Result<(usize, Ending), Cause> {
         let syntax = |Fault { at, expected }| Cause::Syntax { position: text.position(at), expected: expected.words() };
         let (mut used, mut ending) = (0, Ending::Starved);
-        for piece in pieces::parse(text.rest()) {
+        for piece in pieces::parse(text.rest(), spares) {
             for (event, args) in piece.events() {
                 if event.phase == 0 {
                     self.strays += 1;
@@ -128,6 +134,7 @@ impl<R: Receiver> Document<'_, R> {
             self.strays += piece.strays;
             piece.faults.iter().for_each(|&fault| self.fault(|| syntax(fault)));
             (used, ending) = (piece.end, piece.ending);
+            spares.push(piece.into_spare());
         }
         let is_too_long = text.rest().len() - used > MAX_VALUE_BYTES;
         match ending {
@@ -163,7 +170,7 @@ impl<R: Receiver> Document<'_, R> {
             (None, _) => {}
         }
         if !is_whole {
-            let text = format!("the file is cut short; the {} whole events before the cut were read", self.events);
+            let text = format!("the file is cut short; whole events before the cut: {}", self.events);
             spool.note(NoteKind::Incomplete, 0, &text);
         }
         spool.skip("items of the event array that have no \"ph\"", self.strays);

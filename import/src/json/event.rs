@@ -3,7 +3,6 @@
 use cuflow_format::Number;
 
 use super::cursor::{Cursor, Stop};
-use super::decimal;
 use super::value::{Bytes, Member, Value};
 
 /// A pid, tid or id. Text that spells a number is that number.
@@ -20,6 +19,15 @@ impl Default for Id<'_> {
 }
 
 impl<'a> Id<'a> {
+    #[inline(always)]
+    fn parse(cursor: &mut Cursor<'a>) -> Result<Self, Stop> {
+        cursor.peek()?;
+        match cursor.natural() {
+            Some(number) => Ok(Self::Number(number)),
+            None => cursor.value().map(Self::from_value),
+        }
+    }
+
     fn from_value(value: Value<'a>) -> Self {
         match (value.integer(), value) {
             (Some(number), _) => Self::Number(number),
@@ -81,8 +89,8 @@ impl<'a> Event<'a> {
                 b"ph" => event.phase = if let [phase] = *text(cursor)? { phase } else { b'?' },
                 b"name" => event.name = text(cursor)?,
                 b"cat" => event.category = text(cursor)?,
-                b"pid" => event.pid = Id::from_value(cursor.value()?),
-                b"tid" => event.tid = Id::from_value(cursor.value()?),
+                b"pid" => event.pid = Id::parse(cursor)?,
+                b"tid" => event.tid = Id::parse(cursor)?,
                 b"ts" => event.start = time(cursor)?,
                 b"dur" => event.duration = time(cursor)?,
                 b"args" if cursor.peek()? == b'{' => {
@@ -93,9 +101,9 @@ impl<'a> Event<'a> {
                     args.truncate(first_arg);
                     args.extend(Some(Member { key, value: cursor.value()? }).filter(|arg| arg.value != Value::Null));
                 }
-                b"id" | b"bind_id" => event.id = Some(Id::from_value(cursor.value()?)),
+                b"id" | b"bind_id" => event.id = Some(Id::parse(cursor)?),
                 b"id2" if cursor.peek()? == b'{' => cursor.object(|cursor, scope| {
-                    (event.id, event.local_id) = (Some(Id::from_value(cursor.value()?)), *scope == *b"local");
+                    (event.id, event.local_id) = (Some(Id::parse(cursor)?), *scope == *b"local");
                     Ok(())
                 })?,
                 b"bp" => event.binds_to_enclosing = *text(cursor)? == *b"e",
@@ -120,16 +128,12 @@ impl<'a> Event<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn text<'a>(cursor: &mut Cursor<'a>) -> Result<Bytes<'a>, Stop> {
     if cursor.peek()? == b'"' { cursor.string() } else { cursor.value().map(Value::into_text) }
 }
 
-#[inline]
+#[inline(always)]
 fn time(cursor: &mut Cursor) -> Result<Option<i64>, Stop> {
-    let time = match cursor.peek()? {
-        b'"' | b'[' | b'{' => decimal::nanoseconds(&text(cursor)?),
-        _ => decimal::nanoseconds(cursor.word()?),
-    };
-    Ok(time.filter(|&time| crate::vocabulary::is_plausible(time)))
+    Ok(cursor.time()?.filter(|&time| crate::vocabulary::is_plausible(time)))
 }

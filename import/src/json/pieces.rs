@@ -52,11 +52,18 @@ impl<'a> Piece<'a> {
         self.events.iter().map(move |(event, count)| (event, args.split_off(..*count).unwrap_or_default()))
     }
 
+    /// Keeps only its memory. Getting that anew for each piece costs a fifth of the time in page faults.
+    pub fn into_spare(self) -> Piece<'static> {
+        fn emptied<T, U>(items: Vec<T>) -> Vec<U> {
+            items.into_iter().filter_map(|_| None).collect()
+        }
+        let args = if self.args.capacity() <= PIECE_BYTES { emptied(self.args) } else { Vec::new() };
+        Piece { events: emptied(self.events), args, ..Piece::default() }
+    }
+
     /// Parses the items that start in `start..until`.
-    fn parse(bytes: &'a [u8], start: usize, until: usize) -> Self {
-        let room = until.saturating_sub(start).min(PIECE_BYTES) / 192;
-        let (events, args) = (Vec::with_capacity(room), Vec::with_capacity(room * 4));
-        let mut piece = Self { events, args, end: start, ..Self::default() };
+    fn parse(bytes: &'a [u8], start: usize, until: usize, spare: Piece<'static>) -> Self {
+        let mut piece = Self { end: start, ..spare };
         piece.ending = loop {
             let mut cursor = Cursor::new(bytes, piece.end);
             let next = cursor.peek();
@@ -123,17 +130,19 @@ fn likely_event(bytes: &[u8], from: usize) -> Option<usize> {
 }
 
 /// `bytes` starts between two items. Every piece but the last has the ending `Reached`.
-pub fn parse(bytes: &[u8]) -> Vec<Piece<'_>> {
+pub fn parse<'a>(bytes: &'a [u8], spares: &mut Vec<Piece<'static>>) -> Vec<Piece<'a>> {
     let mut bounds = vec![0];
     while let Some(next) = likely_event(bytes, (bounds[bounds.len() - 1] + PIECE_BYTES).min(bytes.len())) {
         bounds.push(next);
     }
     bounds.push(usize::MAX);
-    let guessed: Vec<_> = bounds.par_windows(2).map(|bounds| Piece::parse(bytes, bounds[0], bounds[1])).collect();
+    let spares: Vec<_> = (1..bounds.len()).map(|_| spares.pop().unwrap_or_default()).collect();
+    let guesses = bounds.par_windows(2).zip(spares).with_max_len(1);
+    let guessed: Vec<_> = guesses.map(|(bounds, spare)| Piece::parse(bytes, bounds[0], bounds[1], spare)).collect();
 
     let (mut pieces, mut end) = (Vec::new(), 0);
     for (guess, bounds) in guessed.into_iter().zip(bounds.windows(2)) {
-        let piece = if bounds[0] == end { guess } else { Piece::parse(bytes, end, bounds[1]) };
+        let piece = if bounds[0] == end { guess } else { Piece::parse(bytes, end, bounds[1], guess.into_spare()) };
         let is_last = piece.ending != Ending::Reached;
         end = piece.end;
         pieces.push(piece);

@@ -11,11 +11,13 @@ use crate::{Cause, Progress, detect};
 /// Enough pieces for the threads to share evenly, and few enough to stay in the processor's cache.
 const PIECES_PER_THREAD: usize = 8;
 const MAX_PIECES: usize = 128;
+/// Room before a block for what is left of the one before, which saves copying the block.
+const HEADROOM: usize = 16 << 10;
 
 struct Source<'a> {
     content: Box<dyn Read + Send + 'a>,
     gzipped: bool,
-    /// Read, and not yet in the window.
+    /// Headroom, then what is read and not yet in the window.
     block: Vec<u8>,
     ended: bool,
     /// The gzip stream lacks its end.
@@ -24,6 +26,10 @@ struct Source<'a> {
 
 impl Source<'_> {
     fn read(&mut self, length: usize) -> Result<(), Cause> {
+        self.block.resize(HEADROOM, 0);
+        if self.ended {
+            return Ok(());
+        }
         self.block.reserve(length);
         match self.content.by_ref().take(length as u64).read_to_end(&mut self.block) {
             Ok(read) => self.ended = read < length,
@@ -40,6 +46,7 @@ pub struct Text {
     bytes: Vec<u8>,
     /// How many of them are done with.
     used: usize,
+    /// Of the first that is not.
     origin: Position,
 }
 
@@ -50,9 +57,26 @@ impl Text {
 
     /// Of a place in [`Text::rest`].
     pub fn position(&self, at: usize) -> Position {
-        let before = &self.bytes[..self.used + at];
+        let before = &self.rest()[..at];
         let lines = memchr::memchr_iter(b'\n', before).count();
         Position { line: self.origin.line + lines as u64, byte: self.origin.byte + before.len() as u64 }
+    }
+
+    fn advance(&mut self, length: usize) {
+        self.origin = self.position(length);
+        self.used += length;
+    }
+
+    /// Takes in a block, and leaves a spare buffer in its place.
+    fn append(&mut self, block: &mut Vec<u8>) {
+        if let Some(start) = HEADROOM.checked_sub(self.rest().len()) {
+            block[start..HEADROOM].copy_from_slice(self.rest());
+            std::mem::swap(&mut self.bytes, block);
+            self.used = start;
+        } else {
+            self.bytes.drain(..std::mem::take(&mut self.used));
+            self.bytes.extend_from_slice(&block[HEADROOM..]);
+        }
     }
 }
 
@@ -88,7 +112,7 @@ impl<'a> Window<'a> {
     }
 
     pub fn advance(&mut self, length: usize) {
-        self.text.used += length;
+        self.text.advance(length);
     }
 
     fn extend(&mut self) -> Result<(), Cause> {
@@ -104,12 +128,11 @@ impl<'a> Window<'a> {
         let length = (rayon::current_num_threads() * PIECES_PER_THREAD).min(MAX_PIECES) * PIECE_BYTES;
         // Growing by half keeps a long value from being parsed anew after each block.
         let length = length.max(text.rest().len() / 2);
-        let (worked, read) = rayon::join(|| work(text), || if source.ended { Ok(()) } else { source.read(length) });
+        let (worked, read) = rayon::join(|| work(text), || source.read(length));
         let (used, result) = read.and(worked)?;
 
-        text.origin = text.position(used);
-        text.bytes.drain(..std::mem::take(&mut text.used) + used);
-        text.bytes.append(&mut source.block);
+        text.advance(used);
+        text.append(&mut source.block);
         (self.progress)(self.file.stream_position().map_err(Cause::Read)?.min(self.length), self.length);
         Ok(result)
     }

@@ -2,7 +2,7 @@
 
 use cuflow_format::{
     Api, Builder, Call, Correlation, Direction, Event, GraphRun, Interval, Kernel, Launch, Memcpy, Memory, Memset,
-    Number, Queue, Span, Symbol, Value,
+    Number, Queue, Span, SpanStyle, Symbol, Value,
 };
 use foldhash::HashMap;
 
@@ -60,7 +60,8 @@ impl Importer<'_> {
         self.copies()?;
         self.memsets()?;
         self.graph_runs()?;
-        self.synchronisations()
+        self.synchronisations()?;
+        self.cuda_events()
     }
 
     fn symbol(&mut self, slot: Slot, row: &Row, column: usize, clean: fn(&[u8]) -> &[u8]) -> Result<Symbol, Cause> {
@@ -78,11 +79,13 @@ impl Importer<'_> {
         let node = row.unsigned(7).unwrap_or(0);
         // A node's id starts with its graph's.
         let graph = row.optional(8).unwrap_or((node >> 32) as u32);
+        let (slot, device) = (self.slot(row.global_id(2), true)?, row.get(4));
+        self.busy_gpus.insert((slot, device));
         Ok(Work {
-            slot: self.slot(row.global_id(2), true)?,
+            slot,
             time: Interval::measured(time.start, time.end),
             correlation: correlation(row, 3),
-            queue: Queue { device: row.get(4), context: row.get(5), stream: row.get(6), graph },
+            queue: Queue { device, context: row.get(5), stream: row.get(6), graph },
             node,
         })
     }
@@ -250,6 +253,33 @@ impl Importer<'_> {
                 arg_unless(spans, "wait_on_cuda_event_id", event.map(i64::from), 0);
                 let (args, name, category) = (spans.take_args(), spans.text(name), spans.text("cuda_sync"));
                 Span { time, correlation, track, args, name, category, device: Some(queue.device), ..Span::default() }
+            });
+            Ok(())
+        })
+    }
+
+    /// The moments at which streams reached their `cudaEventRecord`s, which are known only if that was asked for.
+    fn cuda_events(&mut self) -> Result<(), Cause> {
+        let columns = ["timestamp", "end", "globalPid", "correlationId", "deviceId", "streamId", "eventId"];
+        self.database.each("CUPTI_ACTIVITY_KIND_CUDA_EVENT", &columns, |row| {
+            if row.get::<i64>(0) == 0 {
+                self.spool.skip("CUDA event records with no GPU time (their calls are kept)", 1);
+                return Ok(());
+            }
+            let Some((time, slot)) = self.timed(row)? else { return Ok(()) };
+            self.encoder(slot)?.push_with(|spans| {
+                row.arg(6, "event_id", spans);
+                Span {
+                    time,
+                    correlation: correlation(row, 3),
+                    track: row.get(5),
+                    open: false,
+                    args: spans.take_args(),
+                    name: spans.text("Event Record"),
+                    style: SpanStyle::Instant,
+                    category: spans.text("cuda_event"),
+                    device: Some(row.get(4)),
+                }
             });
             Ok(())
         })

@@ -2,6 +2,7 @@
 
 mod cuda;
 mod database;
+mod devices;
 mod memory;
 mod nvtx;
 mod spans;
@@ -12,7 +13,7 @@ use std::fs::File;
 use std::path::Path;
 
 use cuflow_format::{Encoder, Interval, Symbol};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use crate::spool::{Labelled, Slot, Spool};
 use crate::vocabulary::{NO_TIME, is_plausible};
@@ -33,6 +34,7 @@ pub(crate) fn import(path: &Path, file: &File, progress: Progress) -> Result<Spo
         strings: Strings::new(&database)?,
         spool: Spool::new(file)?,
         processes: BTreeMap::new(),
+        busy_gpus: HashSet::default(),
         symbols: HashMap::default(),
         labels: BTreeMap::new(),
         latest: i64::MIN,
@@ -54,18 +56,20 @@ pub(crate) fn import(path: &Path, file: &File, progress: Progress) -> Result<Spo
 
 pub(crate) fn export_hint(path: &Path) -> Cause {
     let export = Some(path.with_extension("sqlite")).filter(|export| export != path);
-    let [report, export] = [path, &export.unwrap_or_else(|| path.with_extension("export.sqlite"))].map(shell_word);
+    let [report, export] = [path, &export.unwrap_or_else(|| path.with_extension("export.sqlite"))].map(|path| {
+        let path = path.to_string_lossy();
+        shell_word(&[if path.starts_with('-') { "./" } else { "" }, &path].concat())
+    });
     Cause::Unsupported(format!(
         "an Nsight Systems report, which only nsys can read. Export it, then give cuflow the .sqlite file:\n    \
          nsys export --type sqlite --output {export} {report}"
     ))
 }
 
-fn shell_word(path: &Path) -> String {
-    let text = path.to_string_lossy();
-    let text = if text.starts_with('-') { format!("./{text}") } else { text.into() };
-    let is_plain = text.chars().all(|character| character.is_alphanumeric() || "/._-+,:@%=".contains(character));
-    if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
+fn shell_word(text: &str) -> String {
+    let is_plain = !text.is_empty()
+        && text.chars().all(|character| character.is_alphanumeric() || "/._-+,:@%=".contains(character));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
 /// A `globalPid` or `globalTid`: 8 bits of hardware, 8 of virtual machine, 24 of pid and 24 of tid.
@@ -103,6 +107,8 @@ struct Importer<'a> {
     strings: Strings<'a>,
     spool: Spool,
     processes: BTreeMap<GlobalId, Traced>,
+    /// Each process with the GPUs that it ran work on.
+    busy_gpus: HashSet<(Slot, u32)>,
     /// By process and string id.
     symbols: HashMap<(Slot, i64), Symbol>,
     /// By process, which may turn out to have no event.

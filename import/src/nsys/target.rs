@@ -1,10 +1,10 @@
-//! The machine, its GPUs and the processes that were traced.
+//! The machine and the processes that were traced.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cuflow_format::{Anchor, Context, Device, NoteKind, Process, Subject, Value};
+use cuflow_format::{Anchor, NoteKind, Process, Subject, Value};
 
-use super::{GlobalId, Importer};
+use super::{GlobalId, Importer, shell_word};
 use crate::Cause;
 use crate::spool::Slot;
 use crate::vocabulary::is_plausible;
@@ -12,6 +12,7 @@ use crate::vocabulary::is_plausible;
 /// Names of variables, in order of trust.
 const RANKS: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
 const WORLD_SIZES: [&str; 4] = ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"];
+const MAX_COMMAND_BYTES: usize = 1 << 20;
 /// Diagnostics repeat for each process.
 const MAX_DIAGNOSTICS: usize = 8;
 
@@ -21,6 +22,8 @@ struct Properties {
     values: BTreeMap<String, String>,
     /// Only those that give a rank or world size: the rest of an environment is private.
     variables: BTreeMap<String, u32>,
+    /// The words of the command that was profiled, by position.
+    command: BTreeMap<u64, String>,
 }
 
 impl Properties {
@@ -33,6 +36,10 @@ impl Properties {
                     self.variables.insert(name.into(), number);
                 }
             }
+        } else if name == "PROCESS_0:COMMAND" {
+            self.command.insert(0, shell_word(value));
+        } else if let Some(Ok(place)) = name.strip_prefix("PROCESS_0:ARGUMENT_").map(str::parse::<u32>) {
+            self.command.insert(u64::from(place) + 1, shell_word(value));
         } else if matches!(name, "Hostname" | "EXPORT_PRODUCT_VERSION" | "EXPORT_SCHEMA_VERSION") {
             self.values.insert(name.into(), value.into());
         }
@@ -55,7 +62,6 @@ impl Importer<'_> {
         self.names()?;
         self.process_rows()?;
         self.devices()?;
-        self.contexts()?;
         self.diagnostics()?;
         for ((process, labelled), name) in std::mem::take(&mut self.labels) {
             if let Some(slot) = self.traced(process) {
@@ -65,11 +71,11 @@ impl Importer<'_> {
         Ok(())
     }
 
-    fn traced(&self, id: GlobalId) -> Option<Slot> {
+    pub(super) fn traced(&self, id: GlobalId) -> Option<Slot> {
         self.processes.get(&id.process()).map(|traced| traced.slot)
     }
 
-    fn cuda_processes(&self) -> Vec<(GlobalId, Slot)> {
+    pub(super) fn cuda_processes(&self) -> Vec<(GlobalId, Slot)> {
         self.processes.iter().filter(|(_, traced)| traced.uses_cuda).map(|(&id, traced)| (id, traced.slot)).collect()
     }
 
@@ -141,11 +147,14 @@ impl Importer<'_> {
         })?;
 
         let (ranks, clock) = (self.mpi_ranks()?, self.spool.clock());
-        // The environment is the launcher's. Under torchrun or mpirun it says nothing of the workers.
+        // The command and environment are the launcher's. Under torchrun or mpirun they say nothing of the workers.
         let is_alone = self.cuda_processes().len() == 1;
         let producer = format!("Nsight Systems {}", properties.get("EXPORT_PRODUCT_VERSION"));
+        let mut command = properties.command.values().map(String::as_str).collect::<Vec<_>>().join(" ");
+        command.truncate(command.floor_char_boundary(MAX_COMMAND_BYTES));
         for (id, traced) in &self.processes {
-            let variable = |names| properties.variable(names).filter(|_| is_alone && traced.uses_cuda);
+            let was_launched = is_alone && traced.uses_cuda;
+            let variable = |names| properties.variable(names).filter(|_| was_launched);
             let process = self.spool.process(traced.slot)?;
             process.push_with(|rows| {
                 if !schema.is_empty() {
@@ -158,6 +167,7 @@ impl Importer<'_> {
                     rank: ranks.get(id).copied().or_else(|| variable(&RANKS)),
                     world_size: variable(&WORLD_SIZES),
                     name: names.get(id).map(|name| rows.text(name)).unwrap_or_default(),
+                    command: rows.text(if was_launched { &command } else { "" }),
                     clock,
                     producer: rows.text(producer.trim_end()),
                     args: rows.take_args(),
@@ -165,61 +175,6 @@ impl Importer<'_> {
                 }
             });
             start.inspect(|&wall| process.push(Anchor { time: 0, wall }));
-        }
-        Ok(())
-    }
-
-    /// Events give CUDA's number for a GPU, which depends on the process. The table of GPUs gives the machine's.
-    fn devices(&mut self) -> Result<(), Cause> {
-        let mut numbers: BTreeMap<i64, BTreeMap<i64, u32>> = BTreeMap::new();
-        self.database.each("TARGET_INFO_CUDA_DEVICE", &["pid", "gpuId", "cudaId"], |row| {
-            numbers.entry(row.get(0)).or_default().extend(row.optional::<i64>(1).map(|gpu| (gpu, row.get(2))));
-            Ok(())
-        })?;
-        #[rustfmt::skip]
-        let columns = [
-            "id", "cuDevice|id", "name", "uuid", "totalMemory", "computeMajor", "computeMinor", "smCount",
-            "threadsPerWarp", "maxWarpsPerSm", "maxBlocksPerSm", "maxRegistersPerSm", "maxShmemPerSm",
-            "busLocation", "chipName", "clockRate", "memoryBandwidth", "l2CacheSize",
-        ];
-        let processes = self.cuda_processes();
-        self.database.each("TARGET_INFO_GPU", &columns, |row| {
-            for &(process, slot) in &processes {
-                let number = numbers.get(&process.pid()).map_or(row.optional(1), |gpus| gpus.get(&row.get(0)).copied());
-                let Some(id) = number else { continue };
-                self.spool.process(slot)?.push_with(|rows| {
-                    (13..columns.len()).for_each(|column| row.arg(column, columns[column], rows));
-                    Device {
-                        id,
-                        name: rows.text(row.text(2).unwrap_or_default()),
-                        uuid: rows.text(row.text(3).unwrap_or_default()),
-                        memory_bytes: row.get(4),
-                        compute_major: row.get(5),
-                        compute_minor: row.get(6),
-                        multiprocessors: row.get(7),
-                        warp_size: row.get(8),
-                        warps_per_multiprocessor: row.get(9),
-                        blocks_per_multiprocessor: row.get(10),
-                        registers_per_multiprocessor: row.get(11),
-                        shared_bytes_per_multiprocessor: row.get(12),
-                        args: rows.take_args(),
-                    }
-                });
-            }
-            Ok(())
-        })
-    }
-
-    fn contexts(&mut self) -> Result<(), Cause> {
-        let columns = ["hwId", "vmId", "processId", "contextId", "deviceId", "nullStreamId|streamId"];
-        for table in ["TARGET_INFO_CUDA_CONTEXT_INFO", "TARGET_INFO_CUDA_NULL_STREAM"] {
-            self.database.each(table, &columns, |row| {
-                if let Some(slot) = self.traced(GlobalId::of_process(row.get(0), row.get(1), row.get(2))) {
-                    let context = Context { id: row.get(3), device: row.get(4), default_stream: row.optional(5) };
-                    self.spool.process(slot)?.push(context);
-                }
-                Ok(())
-            })?;
         }
         Ok(())
     }

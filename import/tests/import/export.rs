@@ -1,0 +1,1 @@
+pub const SAMPLE: &str = crate::kineto::MODERN;
