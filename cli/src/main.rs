@@ -1,6 +1,7 @@
 //! The `cuflow` command.
 
 mod reading;
+mod recording;
 mod terminal;
 
 use std::process::ExitCode;
@@ -8,14 +9,20 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use crate::reading::{check, convert, open};
+use crate::recording::{Internal, doctor, env, record};
 
 /// Traces CUDA programs cheaply, and shows the result in Perfetto.
 #[derive(Parser)]
 #[command(name = "cuflow", version)]
 enum Command {
+    Record(record::Args),
+    Env(env::Args),
     Convert(convert::Args),
     Open(open::Args),
     Check(check::Args),
+    Doctor(doctor::Args),
+    #[command(name = "__internal", hide = true, subcommand)]
+    Internal(Internal),
 }
 
 /// The exit status when the job could not be done. Findings are 1.
@@ -23,9 +30,13 @@ const FAILED: u8 = 2;
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
+        Command::Record(args) => record::run(&args),
+        Command::Env(args) => env::run(&args),
         Command::Convert(args) => convert::run(&args),
         Command::Open(args) => open::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Internal(internal) => internal.run(),
     };
     outcome.unwrap_or_else(|error| {
         terminal::say(format_args!("cuflow: {error:#}"));

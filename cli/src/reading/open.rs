@@ -47,7 +47,6 @@ pub struct Args {
 
 impl Args {
     /// As `cuflow open INPUT...` with no option.
-    #[allow(dead_code)]
     pub fn of(inputs: &[PathBuf]) -> Self {
         Self { ui: PUBLIC_UI.into(), port: None, no_browser: false, force: false, reading: Reading::of(inputs) }
     }

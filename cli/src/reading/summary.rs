@@ -45,19 +45,22 @@ pub struct ProcessSummary {
     pub title: String,
     /// CUPTI was attached, so a lack of GPU work means that there was none.
     #[serde(skip)]
-    #[allow(dead_code)]
     pub attached: bool,
 }
 
 /// A file can be damaged in thousands of places.
 const DAMAGE_SHOWN: usize = 3;
 
+/// Events that can be read in a few tens of milliseconds.
+const READ_AT_ONCE: u64 = 250_000;
+
 impl Summary {
-    /// [`Summary::quick`] of all of some files and folders.
-    #[allow(dead_code)]
+    /// Of all of some files and folders: exact, unless reading them would keep the user waiting.
     pub fn of_paths(paths: &[PathBuf]) -> Result<Self> {
         let opened = inputs::open(paths)?;
-        Ok(Self::quick(&opened, &opened.timeline.select(&Selection::default())?))
+        let view = opened.timeline.select(&Selection::default())?;
+        let quick = Self::quick(&opened, &view);
+        Ok(if quick.counts.events() <= READ_AT_ONCE { Self::exact(&opened, &view) } else { quick })
     }
 
     /// From headers and tables alone: see [`View::quick_census`].

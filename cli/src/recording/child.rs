@@ -1,0 +1,91 @@
+//! Runs the user's program so that it sees, and its caller sees, what they would without us.
+
+use std::ffi::c_int;
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
+use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::Signals;
+
+use super::Internal;
+
+const PASSED_ON: [c_int; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
+/// How long a signal to the whole job may take to reach the witness after it has reached us.
+const WITNESS_PATIENCE: Duration = Duration::from_millis(100);
+
+/// A terminal, `timeout` and Slurm signal the whole job; `kill` and Kubernetes signal only us. The
+/// program must get each signal once, and the sender cannot be told from the signal itself. So an
+/// idle process stands beside the program: if it died of the signal, the program has had it too.
+struct Witness(Child);
+
+impl Witness {
+    fn start() -> Option<Self> {
+        let mut command = Internal::command("witness").ok()?;
+        command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().ok().map(Self)
+    }
+
+    fn dies(mut self) -> bool {
+        let deadline = Instant::now() + WITNESS_PATIENCE;
+        while Instant::now() < deadline {
+            if self.0.try_wait().is_ok_and(|status| status.is_some()) {
+                return true;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        false
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+pub fn run(command: &mut Command) -> io::Result<ExitStatus> {
+    let mut witness = Witness::start();
+    let mut child = command.spawn()?;
+    // Only now, so that the program inherits signals that were ignored, as under `nohup`.
+    let Ok(mut signals) = Signals::new(PASSED_ON.into_iter().chain([SIGCHLD])) else { return child.wait() };
+    loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        for number in signals.wait().filter(|number| PASSED_ON.contains(number)) {
+            let has_had_it = witness.take().is_some_and(Witness::dies);
+            if let Some(signal) = Signal::from_named_raw(number).filter(|_| !has_had_it) {
+                _ = kill_process(Pid::from_child(&child), signal);
+            }
+            witness = Witness::start();
+        }
+    }
+}
+
+/// Gives the signals that [`run`] caught their usual effect back, for work that follows the program.
+pub fn let_signals_end_us() {
+    for signal in [SIGHUP, SIGINT, SIGTERM, SIGQUIT] {
+        _ = signal_hook::flag::register_conditional_default(signal, std::sync::Arc::new(true.into()));
+    }
+}
+
+/// Ends as the program did, by the same signal if need be.
+pub fn end_like(status: ExitStatus) -> ExitCode {
+    let Some(signal) = status.signal() else { return ExitCode::from(status.code().unwrap_or(0) as u8) };
+    forgo_core();
+    _ = signal_hook::low_level::emulate_default_handler(signal);
+    ExitCode::from(128 + signal as u8)
+}
+
+/// Our core would overwrite the program's.
+fn forgo_core() {
+    _ = setrlimit(Resource::Core, Rlimit { current: Some(0), ..getrlimit(Resource::Core) });
+}
+
+/// The life of a witness: it ends with `record`, which holds its input open, or by a signal.
+pub fn stand_witness() {
+    forgo_core();
+    _ = io::copy(&mut io::stdin(), &mut io::sink());
+}

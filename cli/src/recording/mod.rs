@@ -1,0 +1,36 @@
+//! The commands that record, and what they share.
+
+mod child;
+pub mod doctor;
+pub mod env;
+mod library;
+mod options;
+mod outcome;
+pub mod record;
+
+use std::process::ExitCode;
+
+/// What `cuflow` runs itself for. These are no part of its interface.
+#[derive(clap::Subcommand)]
+pub enum Internal {
+    /// Launches one kernel, for `doctor` to record.
+    Probe,
+    /// Waits, so that `record` can see whether a signal reached it too.
+    Witness,
+}
+
+impl Internal {
+    pub fn run(&self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Probe => cuflow_recorder::probe::launch_one_kernel().map_err(anyhow::Error::msg)?,
+            Self::Witness => child::stand_witness(),
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn command(name: &str) -> std::io::Result<std::process::Command> {
+        let mut command = std::process::Command::new(std::env::current_exe()?);
+        command.args(["__internal", name]);
+        Ok(command)
+    }
+}

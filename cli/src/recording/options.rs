@@ -1,0 +1,82 @@
+//! The options that `record` and `env` share.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use cuflow_recorder::settings::{Calls, Choice, Graphs, INJECTIONS, Settings};
+
+use super::library::Location;
+use crate::terminal;
+
+#[derive(clap::Args)]
+pub struct Recording {
+    /// The folder for the files, one a process [default: the first free of cuflow-1, cuflow-2, ...]
+    #[arg(short, long, value_name = "DIR")]
+    output: Option<PathBuf>,
+
+    /// Which CUDA calls to record: those that do work or wait, all (much slower), or none (and so no arrows)
+    #[arg(long, default_value = Calls::NAMED[0].0, value_parser = choice::<Calls>())]
+    api: Calls,
+
+    /// Record each node of a graph replay, or one event for the whole of it, which costs less
+    #[arg(long, default_value = Graphs::NAMED[0].0, value_parser = choice::<Graphs>())]
+    graphs: Graphs,
+
+    #[command(flatten)]
+    library: Location,
+}
+
+fn choice<C: Choice + Send + Sync>() -> impl TypedValueParser<Value = C> {
+    PossibleValuesParser::new(C::NAMED.iter().map(|named| named.0)).try_map(|name| C::from_name(&name).ok_or("unknown"))
+}
+
+pub struct SetUp {
+    /// As the user would write it.
+    pub folder: PathBuf,
+    pub is_new_folder: bool,
+    pub variables: Vec<(&'static str, OsString)>,
+}
+
+impl Recording {
+    /// Fails now for anything that would otherwise fail once the job is running.
+    pub fn set_up(&self) -> Result<SetUp> {
+        let library = self.library.unpack()?;
+        let is_new_folder = !self.output.as_ref().is_some_and(|folder| folder.exists());
+        let folder = match &self.output {
+            Some(folder) => folder.clone(),
+            None => first_free_folder().context("cannot make a folder here; name another place with -o")?,
+        };
+        let writable = fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder));
+        writable.with_context(|| format!("cannot write in {}", folder.display()))?;
+        warn_of_other_tool();
+        let settings = Settings { folder: std::path::absolute(&folder)?, calls: self.api, graphs: self.graphs };
+        Ok(SetUp { folder, is_new_folder, variables: settings.variables(&library) })
+    }
+}
+
+fn first_free_folder() -> io::Result<PathBuf> {
+    let create = |number| {
+        let folder = PathBuf::from(format!("cuflow-{number}"));
+        fs::create_dir(&folder).map(|()| folder)
+    };
+    let is_taken =
+        |created: &io::Result<_>| created.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists);
+    (1u32..).map(create).find(|created| !is_taken(created)).unwrap_or(Err(io::ErrorKind::AlreadyExists.into()))
+}
+
+/// The name and value of a variable through which another tool injects itself.
+pub fn other_tool() -> Option<(&'static str, PathBuf)> {
+    let is_ours =
+        |library: &Path| library.file_name().is_some_and(|name| name.to_string_lossy().starts_with("libcuflow"));
+    let mut injected = INJECTIONS.into_iter().filter_map(|name| Some((name, PathBuf::from(std::env::var_os(name)?))));
+    injected.find(|(_, library)| !library.as_os_str().is_empty() && !is_ours(library))
+}
+
+fn warn_of_other_tool() {
+    if let Some((name, library)) = other_tool() {
+        terminal::warn(format_args!("{name} names another tool, {}; cuflow takes its place", library.display()));
+    }
+}

@@ -1,0 +1,88 @@
+//! The few lines with which `record` ends: what was recorded, where, any loss, and the next command.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use cuflow_recorder::{probe, shell_quoted};
+use cuflow_timeline::Counts;
+use indicatif::HumanBytes;
+
+use crate::reading::summary::Summary;
+use crate::terminal::{self, counted};
+
+/// A job of many ranks tends to have the same problem in each.
+const PROBLEMS_SHOWN: usize = 4;
+
+pub fn tell(folder: &Path, files: &[PathBuf], earlier_count: usize) -> Result<()> {
+    let say = |line: &str| terminal::say(format_args!("cuflow: {}", terminal::plain(line)));
+    if files.is_empty() {
+        say("nothing was recorded: no process wrote a file.");
+        say(never_started_cuda());
+        return Ok(());
+    }
+    let summary = Summary::of_paths(files)?;
+    let bytes = files.iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum();
+    let processes = counted(files.len() as u64, "process", "processes");
+    say(&format!(
+        "recorded {} from {processes} in {} ({})",
+        contents(&summary.counts),
+        folder.display(),
+        HumanBytes(bytes)
+    ));
+
+    let folder = shell_quoted(&folder.to_string_lossy());
+    summary.findings.iter().take(PROBLEMS_SHOWN).for_each(|finding| say(&format!("problem: {finding}")));
+    if summary.findings.len() > PROBLEMS_SHOWN {
+        say(&format!("there are {} problems in all; `cuflow check {folder}` lists them", summary.findings.len()));
+    }
+    if gpu_work(&summary.counts) == 0 {
+        say(&format!("no GPU work was recorded. {}", why_no_gpu_work(&summary)));
+    }
+    if earlier_count > 0 {
+        let earlier = counted(earlier_count as u64, "file", "files");
+        say(&format!("{folder} also holds {earlier} from before, which will be read with these"));
+    }
+    say(&format!("next: cuflow open {folder}"));
+    Ok(())
+}
+
+pub fn gpu_work(counts: &Counts) -> u64 {
+    counts.kernels + counts.copies + counts.memsets + counts.graph_runs
+}
+
+fn contents(counts: &Counts) -> String {
+    let kinds = [
+        (counts.kernels, "kernel", "kernels"),
+        (counts.copies, "copy", "copies"),
+        (counts.memsets, "memset", "memsets"),
+        (counts.graph_runs, "graph replay", "graph replays"),
+        (counts.api_calls, "CUDA call", "CUDA calls"),
+        (counts.ranges + counts.marks, "NVTX event", "NVTX events"),
+    ];
+    let parts: Vec<_> =
+        kinds.into_iter().filter(|kind| kind.0 > 0).map(|(count, one, many)| counted(count, one, many)).collect();
+    match parts.split_last() {
+        None => "no events".into(),
+        Some((only, [])) => only.clone(),
+        Some((last, others)) => format!("{} and {last}", others.join(", ")),
+    }
+}
+
+fn why_no_gpu_work(summary: &Summary) -> &'static str {
+    let is_attached = summary.processes.iter().any(|process| process.attached);
+    match (is_attached, summary.findings.is_empty()) {
+        (true, true) => "The program started CUDA, but ran no kernel, copy or memset.",
+        (false, true) => never_started_cuda(),
+        (false, false) if !probe::has_driver() => never_started_cuda(),
+        (_, false) => "See the problem above; `cuflow doctor` checks this machine.",
+    }
+}
+
+fn never_started_cuda() -> &'static str {
+    if probe::has_driver() {
+        "The program did not start CUDA, or did so where our variables did not reach: \
+         through sudo, ssh or a container (see `cuflow env`), or under Nsight. `cuflow doctor` checks this machine."
+    } else {
+        "This machine has no NVIDIA driver, so only NVTX can be recorded here."
+    }
+}

@@ -1,0 +1,75 @@
+//! `cuflow record`.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result};
+
+use super::options::Recording;
+use super::{child, outcome};
+use crate::reading::open;
+use crate::terminal;
+
+/// Run a program and record its CUDA work and NVTX ranges
+#[derive(clap::Args)]
+#[command(after_help = "It ends as the program ends. Each process that uses CUDA or NVTX writes one file.
+
+Examples:
+  cuflow record -o run -- python train.py
+  cuflow record -o run -- torchrun --nproc-per-node 8 train.py
+  mpirun -n 8 cuflow record -o run --graphs whole -- ./solver")]
+pub struct Args {
+    #[command(flatten)]
+    recording: Recording,
+
+    /// Show the recording in Perfetto afterwards
+    #[arg(long)]
+    open: bool,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    program: Vec<OsString>,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let set_up = args.recording.set_up()?;
+    let folder = &set_up.folder;
+    let before = recordings_in(folder);
+    // Other ranks of the same job may have got there first.
+    let earlier_count = before.iter().filter(|path| !cuflow_format::live::is_live(path)).count();
+
+    let mut command = Command::new(&args.program[0]);
+    let ended = child::run(command.args(&args.program[1..]).envs(set_up.variables.iter().cloned()));
+    child::let_signals_end_us();
+    let status = ended.with_context(|| format!("cannot run {}", args.program[0].display())).inspect_err(|_| {
+        if set_up.is_new_folder {
+            _ = std::fs::remove_dir(folder);
+        }
+    })?;
+
+    let files: Vec<_> = recordings_in(folder).difference(&before).cloned().collect();
+    for file in &files {
+        if let Err(error) = cuflow_format::live::salvage(file) {
+            terminal::warn(format_args!(
+                "{}: its last events stay in the hidden file beside it: {error}",
+                file.display()
+            ));
+        }
+    }
+    // Nothing that goes wrong from here on may change how the program is seen to end.
+    let shown = outcome::tell(folder, &files, earlier_count).and_then(|()| {
+        if args.open && !files.is_empty() {
+            open::run(&open::Args::of(&files))?;
+        }
+        Ok(())
+    });
+    shown.unwrap_or_else(|error| terminal::say(format_args!("cuflow: {error:#}")));
+    Ok(child::end_like(status))
+}
+
+pub fn recordings_in(folder: &Path) -> BTreeSet<PathBuf> {
+    let paths = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    paths.filter(|path| path.extension().is_some_and(|extension| extension == "cuflow")).collect()
+}

@@ -1,0 +1,169 @@
+// A stand-in for libcupti. It keeps buffers and callbacks as the real one does; a test feeds it calls
+// and records through the double_* functions. It proves nothing about a GPU: tests/gpu does that.
+#include <time.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace {
+
+enum : uint32_t { OK = 0, INVALID_PARAMETER = 1, NO_MORE = 12, NOT_INITIALIZED = 15, TAKEN = 39 };
+constexpr uint32_t KERNEL = 10, DEVICE = 8, FORCED = 1, IDS = 2048;
+
+struct CallbackData {
+  uint32_t site;
+  const char* name;
+  const void* parameters;
+  void* result;
+  uint64_t context[4];
+  uint32_t correlation;
+};
+
+struct Buffer {
+  uint8_t* bytes;
+  size_t size, used;
+  // An unfinished record holds back its whole buffer.
+  bool is_held;
+};
+
+void (*callback)(void*, uint32_t, uint32_t, const void*);
+void (*requested)(uint8_t**, size_t*, size_t*);
+void (*completed)(void*, uint32_t, uint8_t*, size_t, size_t);
+uint64_t (*timestamp)();
+bool is_enabled[7][IDS];
+size_t record_sizes[64], dropped;
+
+// Never destroyed: the recorder flushes during exit.
+auto& mutex = *new std::mutex;
+auto& kinds = *new std::set<uint32_t>;
+auto& strings = *new std::set<std::string>;
+auto& listed = *new std::map<std::pair<uint32_t, uint32_t>, std::string>;
+auto& buffers = *new std::vector<Buffer>;
+
+}  // namespace
+
+extern "C" {
+
+void double_list(uint32_t domain, uint32_t id, const char* name) { listed[{domain, id}] = name; }
+
+void double_call(uint32_t domain, uint32_t id, const char* name, uint32_t site, uint32_t correlation, int result) {
+  CallbackData data = {site, name, nullptr, &result, {}, correlation};
+  if (callback && is_enabled[domain][id]) callback(nullptr, domain, id, &data);
+}
+
+void double_record(const uint8_t* record, size_t size, const char* name, int is_unfinished) {
+  std::lock_guard lock(mutex);
+  uint32_t kind = *reinterpret_cast<const uint32_t*>(record);
+  if (!kinds.count(kind)) return;
+  if (buffers.empty() || buffers.back().used + size > buffers.back().size) {
+    Buffer fresh = {};
+    size_t most;
+    requested(&fresh.bytes, &fresh.size, &most);
+    if (!fresh.bytes) {
+      if (VERSION < 27) abort();
+      dropped++;
+      return;
+    }
+    buffers.push_back(fresh);
+  }
+  Buffer& buffer = buffers.back();
+  uint8_t* place = buffer.bytes + buffer.used;
+  for (size_t i = 0; i < size; i++)
+    if (place[i]) abort();  // The recorder promised zeroed buffers.
+  memcpy(place, record, size);
+  const char* kept = strings.insert(name).first->c_str();
+  if (kind == KERNEL || kind == DEVICE) memcpy(place + (kind == KERNEL ? 104 : 136), &kept, sizeof kept);
+  record_sizes[kind] = size;
+  buffer.used += size;
+  buffer.is_held |= is_unfinished;
+}
+
+void double_fail(const char* message) {
+  struct { uint32_t result; const char* message; } state = {999, message};
+  if (callback && is_enabled[6][1]) callback(nullptr, 6, 1, &state);
+}
+
+// As torch.profiler does when it has its own copy of these functions, which the recorder cannot see called.
+void double_replace_clock() { timestamp = nullptr; }
+
+size_t double_buffers_out() { return buffers.size(); }
+size_t double_kinds_on() { return kinds.size(); }
+
+uint32_t cuptiGetVersion(uint32_t* version) { return *version = VERSION, OK; }
+
+uint32_t cuptiGetResultString(uint32_t result, const char** name) {
+  return *name = result == NOT_INITIALIZED ? "CUPTI_ERROR_NOT_INITIALIZED" : "CUPTI_ERROR_UNKNOWN", OK;
+}
+
+uint32_t cuptiGetTimestamp(uint64_t* time) {
+  timespec wall;
+  clock_gettime(CLOCK_REALTIME, &wall);
+  return *time = timestamp ? timestamp() : wall.tv_sec * 1'000'000'000ull + wall.tv_nsec, OK;
+}
+
+uint32_t cuptiGetCallbackName(uint32_t domain, uint32_t id, const char** name) {
+  if (listed.empty()) listed = {{{1, 307}, "cuLaunchKernel"}, {{2, 211}, "cudaLaunchKernel_v7000"}};
+  auto found = listed.find({domain, id});
+  return found == listed.end() ? INVALID_PARAMETER : (*name = found->second.c_str(), OK);
+}
+
+// A handle is its own id.
+uint32_t cuptiGetContextId(uintptr_t context, uint32_t* id) { return *id = context, OK; }
+uint32_t cuptiGetStreamIdEx(void*, uintptr_t stream, uint8_t, uint32_t* id) { return *id = stream, OK; }
+uint32_t cuptiSetThreadIdType(uint32_t) { return OK; }
+uint32_t cuptiActivitySetAttribute(uint32_t, size_t*, void*) { return OK; }
+
+uint32_t cuptiSubscribe(void** handle, decltype(callback) function, void*) {
+#ifdef TOO_NEW
+  return NOT_INITIALIZED;
+#endif
+  if (callback) return TAKEN;
+  return callback = function, *handle = &callback, OK;
+}
+
+uint32_t cuptiUnsubscribe(void*) { return callback = nullptr, memset(is_enabled, 0, sizeof is_enabled), OK; }
+uint32_t cuptiEnableCallback(uint32_t on, void*, uint32_t domain, uint32_t id) { return is_enabled[domain][id] = on, OK; }
+uint32_t cuptiEnableDomain(uint32_t on, void*, uint32_t domain) { return memset(is_enabled[domain], on, IDS), OK; }
+uint32_t cuptiActivityRegisterTimestampCallback(decltype(timestamp) function) { return timestamp = function, OK; }
+
+uint32_t cuptiActivityRegisterCallbacks(decltype(requested) request, decltype(completed) complete) {
+  return requested = request, completed = complete, OK;
+}
+
+uint32_t cuptiActivityEnable(uint32_t kind) {
+  std::lock_guard lock(mutex);
+  return kinds.insert(kind), OK;
+}
+
+uint32_t cuptiActivityDisable(uint32_t kind) {
+  std::lock_guard lock(mutex);
+  return kinds.erase(kind), OK;
+}
+
+uint32_t cuptiActivityFlushAll(uint32_t flags) {
+  std::vector<Buffer> ready, held;
+  {
+    std::lock_guard lock(mutex);
+    for (Buffer& buffer : buffers) (buffer.is_held && flags != FORCED ? held : ready).push_back(buffer);
+    buffers = held;
+  }
+  for (Buffer& buffer : ready) completed(nullptr, 0, buffer.bytes, buffer.size, buffer.used);
+  return OK;
+}
+
+uint32_t cuptiActivityGetNextRecord(uint8_t* buffer, size_t valid, uint8_t** record) {
+  *record = *record ? *record + record_sizes[*reinterpret_cast<uint32_t*>(*record)] : buffer;
+  return *record < buffer + valid ? OK : NO_MORE;
+}
+
+uint32_t cuptiActivityGetNumDroppedRecords(void*, uint32_t, size_t* count) {
+  std::lock_guard lock(mutex);
+  return *count = dropped, dropped = 0, OK;
+}
+}

@@ -1,0 +1,174 @@
+// Uses NVIDIA's own NVTX headers as programs do. The first argument picks what.
+#include <nvtx3/nvToolsExt.h>
+#include <pthread.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <string>
+#include <thread>
+#include <vector>
+
+static long argument;
+
+static nvtxEventAttributes_t named(const char* name) {
+  nvtxEventAttributes_t event = {NVTX_VERSION, NVTX_EVENT_ATTRIB_STRUCT_SIZE};
+  event.messageType = NVTX_MESSAGE_TYPE_ASCII;
+  event.message.ascii = name;
+  return event;
+}
+
+static nvtxEventAttributes_t registered(nvtxDomainHandle_t domain, const char* name) {
+  nvtxEventAttributes_t event = named(nullptr);
+  event.messageType = NVTX_MESSAGE_TYPE_REGISTERED;
+  event.message.registered = nvtxDomainRegisterStringA(domain, name);
+  return event;
+}
+
+static void ranges(long count, const char* name = "tick") {
+  for (long i = 0; i < count; i++) nvtxRangePushA(name), nvtxRangePop();
+}
+
+// Real programs do something inside their ranges, which gives the writer time.
+static void paced_ranges(long count, bool are_different) {
+  for (long i = 0; i < count; i++) {
+    ranges(1, are_different ? ("range " + std::to_string(i)).c_str() : "tick");
+    if (i % 5000 == 0) usleep(2000);
+  }
+}
+
+static void in_child(const std::function<void()>& body) {
+  if (fork() == 0) body();
+  int status;
+  wait(&status);
+  printf("%d\n", status);
+  fflush(stdout);
+}
+
+static void every_call() {
+  nvtxNameOsThreadA(gettid(), "the main thread");
+  int depths[] = {nvtxRangePushA("outer"), nvtxRangePushW(L"inner é\U0001F600"), nvtxRangePop(), 0, 0};
+  nvtxDomainHandle_t library = nvtxDomainCreateA("library");
+  nvtxDomainNameCategoryA(library, 3, "io");
+  nvtxEventAttributes_t event = registered(library, "registered");
+  event.category = 3;
+  nvtxDomainRangePushEx(library, &event);
+  usleep(20'000);
+  depths[3] = nvtxRangePop();
+  depths[4] = nvtxRangePop();
+  nvtxDomainRangePop(nvtxDomainCreateW(L"library"));
+  for (int depth : depths) printf("%d ", depth);
+
+  event = named("unsigned"), event.payloadType = NVTX_PAYLOAD_TYPE_UNSIGNED_INT64, event.payload.ullValue = 1ull << 40;
+  nvtxMarkEx(&event);
+  event = named("signed"), event.payloadType = NVTX_PAYLOAD_TYPE_INT32, event.payload.iValue = -7;
+  nvtxMarkEx(&event);
+  event = named("float"), event.payloadType = NVTX_PAYLOAD_TYPE_FLOAT, event.payload.fValue = 0.25f;
+  nvtxMarkEx(&event);
+  nvtxMarkA(nullptr);
+  nvtxMarkEx(nullptr);
+
+  nvtxRangeId_t crossing = nvtxRangeStartA("crossing");
+  std::thread([&] {
+    pthread_setname_np(pthread_self(), "helper");
+    nvtxRangeEnd(crossing);
+    nvtxRangePushA("left by its thread");
+  }).join();
+  nvtxRangeEnd(12345);
+  nvtxRangeStartA("never ended");
+  nvtxRangePushA("never popped");
+}
+
+static void die_with_ranges_open(int how) {
+  nvtxDomainHandle_t library = nvtxDomainCreateA("library");
+  nvtxEventAttributes_t event = named("old, in a domain");
+  nvtxDomainRangePushEx(library, &event);
+  nvtxRangePushA("old");
+  ranges(500);
+  usleep(argument * 1000);
+  nvtxRangePushA("new");
+  ranges(500);
+  how ? (void)raise(how) : _exit(0);
+}
+
+static struct Global {
+  bool is_used;
+  ~Global() { if (is_used) ranges(1, "in a destructor"); }
+} global;
+
+static const std::map<std::string, std::function<void()>> programs = {
+    {"every-call", every_call},
+    {"ranges", [] { paced_ranges(argument, false); }},
+    {"burst", [] { ranges(argument); }},
+    {"nested-burst", [] { for (long i = 0; i < argument; i++) nvtxRangePushA("outer"), ranges(2, "inner"), nvtxRangePop(); }},
+    {"different", [] {
+       paced_ranges(argument, true);
+       rusage usage;
+       getrusage(RUSAGE_SELF, &usage);
+       printf("%ld\n", usage.ru_maxrss);
+     }},
+    {"hostile-names", [] {
+       for (const char* name : {"a\"b\\c\nd", "\x01\xFF", "</script>", "=cmd()"}) ranges(1, name);
+       ranges(1, (std::string(65535, 'x') + "!").c_str());
+     }},
+    {"threads", [] {
+       for (int wave = 0; wave < 500; wave++) {
+         std::vector<std::thread> threads;
+         for (int i = 0; i < 8; i++) threads.emplace_back([] { ranges(10); });
+         for (auto& thread : threads) thread.join();
+       }
+     }},
+    {"_exit", [] { die_with_ranges_open(0); }},
+    {"kill", [] { die_with_ranges_open(SIGKILL); }},
+    {"abort", [] { die_with_ranges_open(SIGABRT); }},
+    {"own-handler", [] { signal(SIGABRT, [](int) { _exit(42); }), die_with_ranges_open(SIGABRT); }},
+    {"fork", [] {
+       nvtxDomainHandle_t library = nvtxDomainCreateA("library");
+       nvtxEventAttributes_t event = registered(library, "from the parent's string");
+       nvtxRangePushA("parent");
+       in_child([&] { nvtxDomainMarkEx(library, &event), nvtxRangePop(), _exit(0); });
+       in_child([] { exit(0); });
+       in_child([] { raise(SIGTERM); });
+       nvtxRangePop();
+     }},
+    {"fork-under-load", [] {
+       std::thread([] { for (;;) nvtxDomainCreateA("busy"), ranges(1), usleep(1); }).detach();
+       for (int i = 0; i < 30; i++) in_child([] { nvtxDomainCreateA("child"), ranges(1, "child"), exit(0); });
+     }},
+    {"exec", [] { ranges(3), execl("/proc/self/exe", "nvtx_client", "burst", "4", nullptr); }},
+    {"destructor", [] { global.is_used = true, ranges(1); }},
+    {"pthread_exit", [] { ranges(1), pthread_exit(nullptr); }},
+    {"close-all", [] {
+       ranges(1);
+       for (int descriptor = 3; descriptor < 256; descriptor++) close(descriptor);
+       FILE* own = tmpfile();
+       paced_ranges(200'000, false);
+       fseek(own, 0, SEEK_END);
+       printf("%ld\n", ftell(own));
+     }},
+    {"errno", [] { errno = EDOM, ranges(1), printf("%d\n", errno == EDOM); }},
+    {"wait", [] {
+       nvtxRangePushA("waiting"), ranges(5);
+       puts("ready"), fflush(stdout), getchar();
+       paced_ranges(argument, true), nvtxRangePop();
+     }},
+    {"steady", [] {
+       for (long i = 1;; i++) {
+         nvtxRangePushA("outer"), ranges(1, std::to_string(i).c_str()), nvtxRangePop();
+         if (i % 100 == 0) printf("%ld\n", i), fflush(stdout), usleep(200);
+         if (i == 5'000'000) return;
+       }
+     }},
+};
+
+int main(int argc, char** argv) {
+  argument = argc > 2 ? atol(argv[2]) : 0;
+  programs.at(argv[1])();
+}
