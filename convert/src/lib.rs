@@ -5,10 +5,10 @@
 //!
 //! ```
 //! use cuflow_convert::{Conversion, Format};
-//! use cuflow_timeline::{Selection, Timeline};
+//! use cuflow_timeline::Timeline;
 //!
 //! let timeline = Timeline::new(Vec::new());
-//! let view = timeline.select(&Selection::default())?;
+//! let view = timeline.everything();
 //! let mut json = Vec::new();
 //! Conversion::new(&view, &|_| {}).write(Format::Json, &mut json, &|_| {})?;
 //! assert!(String::from_utf8(json)?.contains("traceEvents"));

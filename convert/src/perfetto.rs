@@ -17,24 +17,47 @@ use crate::layout::{Extra, Mark, Placed, Role, Slot, Track, is_instant};
 
 /// Perfetto numbers the arrows of [`Mark::Arrow`] from zero, in the same space as launches.
 const FIRST_LAUNCH_ID: u64 = 1 << 40;
+/// The layout numbers its tracks from 2.
+const RANKS_UUID: u64 = 1;
 
 pub fn opening(view: &View) -> Vec<u8> {
-    cuflow_proto::wall_clock(view.timeline().wall_start().and_then(|start| start.try_into().ok()).unwrap_or(0))
+    let mut bytes =
+        cuflow_proto::wall_clock(view.timeline().wall_start().and_then(|start| start.try_into().ok()).unwrap_or(0));
+    if has_many_ranks(view) {
+        let mut sequence = Sequence::new(2, 0);
+        sequence.track(TrackDescriptor {
+            uuid: Some(RANKS_UUID),
+            name: Some("Ranks".into()),
+            child_ordering: Some(ChildOrdering::Explicit.into()),
+            ..TrackDescriptor::default()
+        });
+        bytes.extend(sequence.blocks().flatten());
+    }
+    bytes
+}
+
+/// The UI lists processes by how many slices they have. So ranks are drawn as plain groups, which it keeps in order.
+pub fn has_many_ranks(view: &View) -> bool {
+    let mut ranks = view.processes().filter_map(|process| process.rank);
+    ranks.next().is_some_and(|first| ranks.any(|rank| rank != first))
 }
 
 /// `place` is the slab's among all of the output.
-pub fn encode(place: usize, slab: &Slab, placed: &Placed) -> io::Result<Vec<u8>> {
+pub fn encode(place: usize, slab: &Slab, placed: &Placed, many_ranks: bool) -> io::Result<Vec<u8>> {
     let start = slab.events().next().map_or(0, |event| event.time().start);
     let mut encoder = Encoder {
         process: slab.process(),
-        sequence: Sequence::new(place as u32 + 2, start as u64),
+        sequence: Sequence::new(place as u32 + 3, start as u64),
         event: EventBytes::default(),
         common: Default::default(),
         ends: BinaryHeap::new(),
         last_start: -1,
     };
     encoder.sequence.reserve(slab.events().len() * 96);
-    placed.tracks.iter().for_each(|track| encoder.sequence.track(descriptor(track, slab.process(), placed.pid)));
+    placed
+        .tracks
+        .iter()
+        .for_each(|track| encoder.sequence.track(descriptor(track, slab.process(), placed.pid, many_ranks)));
     let mut extras = placed.extras.iter().peekable();
     for (place, (event, slot)) in slab.events().zip(&placed.slots).enumerate() {
         while let Some((_, extra)) = extras.next_if(|(before, _)| *before == place) {
@@ -59,7 +82,7 @@ fn compress(sequence: &Sequence) -> io::Result<Vec<u8>> {
     Ok(out)
 }
 
-fn descriptor(track: &Track, process: &Process, pid: u32) -> TrackDescriptor {
+fn descriptor(track: &Track, process: &Process, pid: u32, many_ranks: bool) -> TrackDescriptor {
     let (pid, name) = (Some(pid as i32), Some(track.name.clone()));
     let mut descriptor = TrackDescriptor {
         uuid: Some(track.slot.uuid.into()),
@@ -68,6 +91,12 @@ fn descriptor(track: &Track, process: &Process, pid: u32) -> TrackDescriptor {
         ..TrackDescriptor::default()
     };
     match &track.role {
+        Role::Process if many_ranks => {
+            descriptor.name = Some(format!("{} {}", track.name, process.pid));
+            descriptor.parent_uuid = Some(RANKS_UUID);
+            descriptor.child_ordering = Some(ChildOrdering::Explicit.into());
+        }
+        Role::Thread { id } if many_ranks => descriptor.name = Some(format!("{} {id}", track.name)),
         Role::Process => {
             let cmdline = Vec::from_iter(Some(process.command.clone()).filter(|command| !command.is_empty()));
             descriptor.process = Some(ProcessDescriptor { pid, cmdline, process_name: name });

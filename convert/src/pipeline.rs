@@ -79,6 +79,7 @@ impl<'v> Conversion<'v> {
         };
         write((0, self.opening(format)?))?;
 
+        let many_ranks = perfetto::has_many_ranks(self.view);
         let places: Vec<_> = (0..self.plans.len()).collect();
         let mut waves = places.chunks(SLABS_PER_THREAD * rayon::current_num_threads());
         let (mut loaded, mut placed, mut encoded) = (Vec::new(), Vec::new(), Vec::new());
@@ -86,7 +87,7 @@ impl<'v> Conversion<'v> {
             let wave = waves.next().unwrap_or_default();
             let load = || wave.par_iter().with_max_len(1).map(|&at| (at, self.plans[at].load())).collect::<Vec<_>>();
             let mut place = |(at, slab): (usize, Slab<'v>)| (at, layout.place(&self.plans, at, &slab), slab);
-            let encode = |(at, placed, slab)| encode(format, at, &slab, &placed);
+            let encode = |(at, placed, slab)| encode(format, many_ranks, at, &slab, &placed);
             // The two steps that cannot be shared out are offered first.
             let (next_placed, (outcome, (next_encoded, next_loaded))) = rayon::join(
                 || loaded.into_iter().map(&mut place).collect::<Vec<_>>(),
@@ -117,9 +118,9 @@ impl<'v> Conversion<'v> {
     }
 }
 
-fn encode(format: Format, place: usize, slab: &Slab, placed: &Placed) -> io::Result<(u64, Vec<u8>)> {
+fn encode(format: Format, many_ranks: bool, place: usize, slab: &Slab, placed: &Placed) -> io::Result<(u64, Vec<u8>)> {
     let bytes = match format {
-        Format::Perfetto => perfetto::encode(place, slab, placed)?,
+        Format::Perfetto => perfetto::encode(place, slab, placed, many_ranks)?,
         _ => wrap_json(format, chrome::encode(slab, placed))?,
     };
     Ok((slab.events().len() as u64, bytes))

@@ -5,7 +5,7 @@
 //!
 //! ```
 //! use cuflow_format::{Call, Correlation, Encoder, Interval, Kernel, SourceId, TraceFile, Writer};
-//! use cuflow_timeline::{Input, Selection, Timeline};
+//! use cuflow_timeline::{Input, Timeline};
 //!
 //! let folder = tempfile::tempdir()?;
 //! let path = folder.path().join("example.cuflow");
@@ -18,7 +18,7 @@
 //! writer.finish()?;
 //!
 //! let timeline = Timeline::new(vec![Input { store: Box::new(TraceFile::open(&path)?), path }]);
-//! let view = timeline.select(&Selection::default())?;
+//! let view = timeline.everything();
 //! let slab = view.plan(&|_| {}).slabs[0].load();
 //! let kernel = slab.event(1);
 //! assert_eq!(kernel.time(), Interval::new(30, 150));
@@ -26,6 +26,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod align;
 mod cache;
 mod catalog;
 mod census;
@@ -39,6 +40,7 @@ mod scope;
 mod select;
 mod slab;
 
+pub use align::{Alignment, Doubt, Estimate};
 pub use catalog::{Input, Timeline};
 pub use census::{Census, Counts};
 pub use names::Name;

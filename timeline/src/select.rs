@@ -72,6 +72,11 @@ impl Timeline {
         }
     }
 
+    pub fn everything(&self) -> View<'_> {
+        let scope = |process| Scope { process, window: ALWAYS, stretches: Vec::new(), excluded: Arc::default() };
+        View { timeline: self, scopes: (0..self.processes.len()).map(scope).collect() }
+    }
+
     fn window(&self, selection: &Selection) -> Result<Interval, SelectError> {
         let resolve = |moment, otherwise| match moment {
             None => Ok(otherwise),
@@ -138,6 +143,12 @@ impl<'t> View<'t> {
     /// A view of each process.
     pub fn split_by_process(&self) -> Vec<Self> {
         self.scopes.iter().map(|scope| Self { timeline: self.timeline, scopes: vec![scope.clone()] }).collect()
+    }
+
+    /// A view of each rank's processes, and last of those that have no rank.
+    pub fn split_by_rank(&self) -> Vec<Self> {
+        let ranks = self.scopes.chunk_by(|a, b| self.process(a).rank == self.process(b).rank);
+        ranks.map(|scopes| Self { timeline: self.timeline, scopes: scopes.into() }).collect()
     }
 
     /// The `part`th of the pieces of [`View::span`] that each last `length`.

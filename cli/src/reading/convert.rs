@@ -1,5 +1,6 @@
 //! `cuflow convert`.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -8,7 +9,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use cuflow_convert::{Conversion, Format, Written};
-use cuflow_timeline::{Counts, View};
+use cuflow_timeline::{Counts, Process, View};
 use indicatif::HumanBytes;
 
 use super::options::{Reading, parse_duration};
@@ -21,13 +22,13 @@ use crate::terminal::{self, counted};
 #[command(after_help = "Examples:
   cuflow convert run -o run.pftrace
   cuflow convert run -o step.pftrace --range step:40
-  cuflow convert rank-*.json.gz -o hta/job.json --split process")]
+  cuflow convert rank-*.json.gz -o hta/job.json --split rank")]
 pub struct Args {
     /// The file to write. Its name chooses the format: .pftrace, .json or .json.gz
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
 
-    /// Write several files: one for each `process`, or one for each stretch of a length such as 10s
+    /// Write several files: one for each `rank`, `process`, or stretch of a length such as 10s
     #[arg(long, value_name = "BY", value_parser = parse_split)]
     split: Option<Split>,
 
@@ -37,6 +38,7 @@ pub struct Args {
 
 #[derive(Clone, Copy)]
 enum Split {
+    Rank,
     Process,
     Every(i64),
 }
@@ -46,9 +48,10 @@ const MAX_PIECES: i64 = 10_000;
 
 fn parse_split(text: &str) -> Result<Split, String> {
     match parse_duration(text) {
+        _ if text == "rank" => Ok(Split::Rank),
         _ if text == "process" => Ok(Split::Process),
         Ok(length @ 1..) => Ok(Split::Every(length)),
-        _ => Err("expected `process`, or a length of time such as 10s".into()),
+        _ => Err("expected `rank`, `process`, or a length of time such as 10s".into()),
     }
 }
 
@@ -58,10 +61,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let view = opened.timeline.select(&args.reading.selection())?;
     let events = match args.split {
         None => target.write(&view, None)?,
-        Some(Split::Process) => {
-            let parts = view.split_by_process().into_iter().zip(process_labels(&view));
-            parts.map(|(part, label)| target.write(&part, Some(label))).sum::<Result<u64>>()?
-        }
+        Some(Split::Rank) => target.write_each(&view.split_by_rank(), |_| "unranked".into())?,
+        Some(Split::Process) => target.write_each(&view.split_by_process(), |process| format!("pid{}", process.pid))?,
         Some(Split::Every(length)) => {
             let last = view.span().duration().max(0) / length;
             ensure!(last < MAX_PIECES, "--split would write up to {} files; give a longer time", last + 1);
@@ -139,17 +140,17 @@ impl<'a> Target<'a> {
         terminal::say(format_args!("Wrote {}: {events}, {}", path.display(), HumanBytes(written.bytes)));
         Ok(written.events)
     }
-}
 
-/// Such as `rank3` or `pid4711`, and numbered where those repeat.
-fn process_labels(view: &View) -> Vec<String> {
-    let mut uses = std::collections::HashMap::new();
-    let label = |process: &cuflow_timeline::Process| {
-        let label = process.rank.map_or_else(|| format!("pid{}", process.pid), |rank| format!("rank{rank}"));
-        match uses.entry(label.clone()).and_modify(|count| *count += 1).or_insert(1) {
-            1 => label,
-            count => format!("{label}-{count}"),
-        }
-    };
-    view.processes().map(label).collect()
+    /// Labels each part by its rank, if it has one, and numbers the labels that repeat.
+    fn write_each(&self, parts: &[View], unranked: impl Fn(&Process) -> String) -> Result<u64> {
+        let mut uses = HashMap::new();
+        let write = |(part, first): (&View, &Process)| {
+            let label = first.rank.map_or_else(|| unranked(first), |rank| format!("rank{rank}"));
+            let count = uses.entry(label.clone()).or_insert(0);
+            let events = self.write(part, Some(if *count == 0 { label } else { format!("{label}-{}", *count + 1) }))?;
+            *count += u32::from(events > 0);
+            Ok(events)
+        };
+        parts.iter().filter_map(|part| Some((part, part.processes().next()?))).map(write).sum()
+    }
 }

@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
 use anyhow::Result;
-use cuflow_timeline::{Moment, RangeChoice, Selection};
+use cuflow_timeline::{Alignment, Estimate, Moment, RangeChoice, Selection};
 
 use super::inputs::{self, Opened};
+use crate::terminal;
 
 #[derive(clap::Args, Default)]
 pub struct Reading {
@@ -19,6 +20,10 @@ pub struct Reading {
     /// How many threads to work with [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
+
+    /// Correct each host's clock, so that matching collectives end together [default: times stay as recorded]
+    #[arg(long, value_enum, value_name = "BY")]
+    align: Option<Align>,
 
     /// Start here: a time since the trace began (2.5s, 1m30s) or on the wall clock (2026-03-01T12:00:05Z)
     #[arg(long, value_name = "TIME", value_parser = parse_moment, help_heading = "Selection")]
@@ -41,6 +46,11 @@ pub struct Reading {
     exclude: Vec<String>,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Align {
+    Collectives,
+}
+
 impl Reading {
     /// All of some inputs.
     pub fn of(inputs: &[PathBuf]) -> Self {
@@ -51,7 +61,11 @@ impl Reading {
         if let Some(threads) = self.threads {
             rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
         }
-        inputs::open(&self.inputs)
+        let mut opened = inputs::open(&self.inputs)?;
+        if let Some(Align::Collectives) = self.align {
+            opened.timeline.align_collectives().iter().for_each(report);
+        }
+        Ok(opened)
     }
 
     pub fn selection(&self) -> Selection {
@@ -62,6 +76,19 @@ impl Reading {
             ranks: self.rank.clone(),
             excluded: self.exclude.clone(),
         }
+    }
+}
+
+fn report(Alignment { host, outcome }: &Alignment) {
+    let host = terminal::plain(host);
+    match outcome {
+        None => terminal::say(format_args!("{host}: the reference clock")),
+        Some(Ok(Estimate { offset, matches, spread })) => terminal::say(format_args!(
+            "{host}: clock offset {:+.6} s, from {matches} collectives that agree within {}",
+            *offset as f64 / 1e9,
+            terminal::duration(*spread)
+        )),
+        Some(Err(doubt)) => terminal::warn(format_args!("{host}: not aligned, because {doubt}")),
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use cuflow_format::{Health, NoteKind};
-use cuflow_timeline::{Census, Counts, Process, Selection, View};
+use cuflow_timeline::{Census, Counts, Process, View};
 use serde::Serialize;
 
 use super::inputs::{self, Opened};
@@ -58,7 +58,7 @@ impl Summary {
     /// Of all of some files and folders: exact, unless reading them would keep the user waiting.
     pub fn of_paths(paths: &[PathBuf]) -> Result<Self> {
         let opened = inputs::open(paths)?;
-        let view = opened.timeline.select(&Selection::default())?;
+        let view = opened.timeline.everything();
         let quick = Self::quick(&opened, &view);
         Ok(if quick.counts.events() <= READ_AT_ONCE { Self::exact(&opened, &view) } else { quick })
     }

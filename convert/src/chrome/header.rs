@@ -6,21 +6,16 @@ use cuflow_timeline::{Process, View};
 use super::json::Json;
 use crate::JSON_SIGNATURE;
 use crate::fields::Field;
+use crate::perfetto::has_many_ranks;
 
 pub fn opening(view: &View) -> Vec<u8> {
     let mut json = Json::default();
     json.raw(JSON_SIGNATURE).raw(",\n\"schemaVersion\": 1,\n\"displayTimeUnit\": \"ns\"");
-    let with_gpu = view.processes().find(|process| !process.devices.is_empty());
-    let mut ranked = view.processes().filter(|process| process.rank.is_some());
-    let first = ranked.next();
     // A file of several ranks is no one rank's.
-    if ranked.all(|other| Some(other.rank) == first.map(|first| first.rank)) {
-        // HolisticTraceAnalysis finds the rank with a pattern that needs the space.
-        json.raw(",\n\"distributedInfo\": {\"rank\": ").int(first.and_then(|process| process.rank).unwrap_or(0));
-        if let Some(size) = first.and_then(|process| process.world_size) {
-            json.raw(", \"world_size\": ").int(size);
-        }
-        json.raw("}");
+    if !has_many_ranks(view) {
+        let with_gpu = view.processes().find(|process| !process.devices.is_empty());
+        let main = view.processes().next().filter(|first| first.rank.is_some()).or(with_gpu);
+        main.or(view.processes().next()).inspect(|process| job(&mut json, process));
         with_gpu.inspect(|process| devices(&mut json, process));
     }
     if let Some(start) = view.timeline().wall_start() {
@@ -29,6 +24,41 @@ pub fn opening(view: &View) -> Vec<u8> {
     // Every event then starts with a comma, so slabs need not know which comes first.
     json.raw(",\n\"traceEvents\": [\n{\"ph\":\"M\",\"name\":\"trace_source\",\"args\":{\"name\":\"cuflow\"}}");
     json.0
+}
+
+/// The rank, and what an imported file said at its top level.
+fn job(json: &mut Json, process: &Process) {
+    const WRITTEN: [&str; 7] = [
+        "exporter",
+        "schemaVersion",
+        "displayTimeUnit",
+        "baseTimeNanoseconds",
+        "traceEvents",
+        "deviceProperties",
+        "host_name",
+    ];
+    let mut distributed = serde_json::Map::new();
+    let mut rest = Json::default();
+    if let Some(batch) = &process.description {
+        for arg in batch.args(batch.rows[0].args) {
+            match (batch.text(arg.key), Field::of(arg.value, |text| batch.text(text))) {
+                ("distributedInfo", Field::Json(known)) => {
+                    distributed = serde_json::from_str(known).unwrap_or_default()
+                }
+                (key, _) if key == "distributedInfo" || WRITTEN.contains(&key) => {}
+                (key, value) => _ = rest.field(key, value),
+            }
+        }
+    }
+    distributed.remove("rank");
+    distributed.extend(process.world_size.map(|size| ("world_size".into(), size.into())));
+    // HolisticTraceAnalysis finds the rank with a pattern that needs the space.
+    json.raw(",\n\"distributedInfo\": {\"rank\": ").int(process.rank.unwrap_or(0));
+    distributed.iter().for_each(|(key, value)| _ = json.field(key, Field::Json(&value.to_string())));
+    json.raw("}").raw(&rest.0);
+    if !process.host.is_empty() {
+        json.field("host_name", Field::Text(&process.host));
+    }
 }
 
 fn devices(json: &mut Json, process: &Process) {

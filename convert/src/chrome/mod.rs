@@ -3,8 +3,8 @@
 mod header;
 mod json;
 
-use cuflow_format::{Number, Queue};
-use cuflow_timeline::{Event, Process, Slab};
+use cuflow_format::{Number, Queue, Span};
+use cuflow_timeline::{Event, Process, Row, Slab};
 
 pub use self::header::opening;
 use self::json::Json;
@@ -138,6 +138,11 @@ fn describe(json: &mut Json, process: &Process, event: &Event) {
     json.raw(",\"name\":").string(&fields::name(process, event.page, event.row)).raw(",\"args\":{");
     if let Some(Queue { device, context, stream, .. }) = event.row.queue() {
         json.raw("\"device\":").int(device).raw(",\"context\":").int(context).raw(",\"stream\":").int(stream);
+    } else if let Row::Span(Span { device: Some(device), track, category, .. }) = event.row
+        && event.page.text(*category) == "cuda_sync"
+    {
+        // HolisticTraceAnalysis takes whatever has a stream for GPU work, as torch.profiler means it to here.
+        json.raw("\"device\":").int(*device).raw(",\"stream\":").int(*track);
     }
     fields::common_fields(process, event.row, |key, value| _ = json.field(key, value));
 }

@@ -129,12 +129,16 @@ impl<'v> Tracks<'v> {
         let (device, order) = position(place);
         let parent = device.map_or(self.root, |device| self.gpu(device));
         let mut flat_name = device.map_or_else(|| name.clone(), |device| format!("GPU {device} {name}"));
+        if let (Place::FreeRanges(id), _) | (Place::Thread(id), 1..) = (place, lane) {
+            flat_name += &format!(" {id}{}", if place == Place::Thread(id) { "" } else { " start/end ranges" });
+        }
         if lane > 0 {
             flat_name += &format!(" ({})", lane + 1);
         }
         let (role, wanted_tid) = match (place, device) {
             (Place::Counter { unit, .. }, _) => (Role::Counter { unit: self.words[unit as usize].clone() }, None),
             (Place::Thread(id), _) => (Role::Thread { id }, u32::try_from(id).ok().filter(|&tid| tid != 0)),
+            (Place::FreeRanges(id), _) => (Role::Thread { id }, None),
             (_, Some(device)) => {
                 let within_gpu = order as u32 % 400_000 * 25 + lane.min(24) as u32;
                 (Role::Slices, Some(FIRST_GPU_TID + device % 100 * 10_000_000 + within_gpu))
@@ -178,8 +182,7 @@ impl<'v> Tracks<'v> {
     fn name(&self, place: Place) -> String {
         let word = |number: u32| &*self.words[number as usize];
         match place {
-            Place::Thread(id) => self.thread_name(id),
-            Place::FreeRanges(id) => format!("NVTX start/end, {} {id}", self.thread_name(id)),
+            Place::Thread(id) | Place::FreeRanges(id) => self.thread_name(id),
             Place::Async { category } if word(category).is_empty() => "async".into(),
             Place::Async { category } => word(category).into(),
             Place::Recording => "recording".into(),
@@ -191,8 +194,17 @@ impl<'v> Tracks<'v> {
                 }
             }
             Place::Shadows { stream, .. } => format!("stream {stream} ranges"),
-            Place::DeviceSpans { stream: ..0, category, .. } => word(category).into(),
-            Place::DeviceSpans { stream, category, .. } => format!("stream {stream} {}", word(category)),
+            Place::DeviceSpans { device, stream, category } => {
+                let kind = match word(category) {
+                    "gpu_user_annotation" => "annotations",
+                    "cuda_sync" => "syncs",
+                    other => other,
+                };
+                match (u32::try_from(stream), self.process.label(Subject::Stream, stream, Some(device))) {
+                    (Ok(stream), _) => format!("stream {stream} {kind}"),
+                    (_, label) => label.unwrap_or(kind).into(),
+                }
+            }
             Place::Counter { name, .. } => word(name).into(),
         }
     }
@@ -207,16 +219,17 @@ impl<'v> Tracks<'v> {
 
 /// The GPU that a track is grouped under, if any, and its order there or in its process.
 fn position(place: Place) -> (Option<u32>, i32) {
-    const LAST_STREAM: i64 = 1 << 28;
-    let of_stream = |stream: i64, row| (stream.clamp(0, LAST_STREAM) * 4 + row) as i32;
+    const LAST: i64 = 1 << 28;
+    // Tracks of a whole device have negative numbers, and go after its streams.
+    let of_stream = |stream: i64, row| ((if stream < 0 { LAST } else { stream.min(LAST) }) * 4 + row) as i32;
     match place {
-        Place::Recording => (None, 0),
-        Place::Thread(_) => (None, 1),
-        Place::FreeRanges(_) | Place::Async { .. } => (None, 2),
-        Place::Counter { device: None, .. } => (None, 3),
+        Place::Recording => (None, i32::MIN),
+        Place::Thread(id) | Place::FreeRanges(id) => (None, id.clamp(0, LAST) as i32 - LAST as i32),
+        Place::Async { .. } => (None, 1),
+        Place::Counter { device: None, .. } => (None, 2),
         Place::Shadows { device, stream } => (Some(device), of_stream(stream.into(), 0)),
         Place::DeviceSpans { device, stream, .. } => (Some(device), of_stream(stream, 1)),
         Place::Stream { device, stream } => (Some(device), of_stream(stream.into(), 2)),
-        Place::Counter { device, name, .. } => (device, of_stream(LAST_STREAM, 3 + i64::from(name.min(1 << 20)))),
+        Place::Counter { device, name, .. } => (device, of_stream(LAST, 3 + i64::from(name.min(1 << 20)))),
     }
 }

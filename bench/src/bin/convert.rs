@@ -1,0 +1,139 @@
+//! How fast `cuflow` converts and checks a real trace that is made longer by repetition, and in how much memory.
+//!
+//! ```text
+//! cargo build --release && target/release/convert [TRACE] [--events N]
+//! ```
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use cuflow_format::{
+    Args, Batch, Call, Correlation, Encoder, Event, Interval, Kernel, Memcpy, Memset, Range, SourceId, Store,
+    TraceFile, Writer,
+};
+use wait4::Wait4;
+
+#[derive(Parser)]
+struct Options {
+    /// Its first process with kernels is repeated: kernels, copies, memsets, calls and ranges
+    #[arg(default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/train.cuflow"))]
+    trace: PathBuf,
+
+    #[arg(long, default_value_t = 10_000_000)]
+    events: u64,
+
+    /// Keep the long trace here
+    #[arg(long)]
+    keep: Option<PathBuf>,
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    let folder = tempfile::tempdir()?;
+    let input = options.keep.unwrap_or_else(|| folder.path().join("long.cuflow"));
+    let (events, length) = repeat(&options.trace, options.events, &input)?;
+    let cores = std::thread::available_parallelism()?.get();
+    println!("{events} events, {:.1} bytes each, {cores} cores", fs::metadata(&input)?.len() as f64 / events as f64);
+    println!("job               threads  seconds  CPU seconds  M events/s  peak MiB  bytes/event  plain write, s");
+
+    let window = [length / 2, length / 2 + 1_000_000_000].map(|time| format!("{time}ns"));
+    let window = ["--from", &window[0], "--to", &window[1]];
+    let jobs: [(_, _, _, &[&str]); 6] = [
+        ("Perfetto", 1, Some("out.pftrace"), &[]),
+        ("Perfetto", cores, Some("out.pftrace"), &[]),
+        ("JSON", cores, Some("out.json"), &[]),
+        ("gzipped JSON", cores, Some("out.json.gz"), &[]),
+        ("check", cores, None, &[]),
+        ("Perfetto, 1 s", cores, Some("out.pftrace"), &window),
+    ];
+    for (name, threads, output, selection) in jobs {
+        let output = output.map(|name| folder.path().join(name));
+        let mut command = Command::new(std::env::current_exe()?.with_file_name("cuflow"));
+        command.arg(if output.is_some() { "convert" } else { "check" }).arg(&input).args(selection);
+        command.args(["--threads", &threads.to_string()]).stdout(Stdio::null()).stderr(Stdio::null());
+        command.args(output.iter().flat_map(|output| [OsStr::new("-o"), output.as_os_str()]));
+
+        let start = Instant::now();
+        let used = command.spawn().context("build cuflow first, with cargo build --release")?.wait4()?;
+        let seconds = start.elapsed().as_secs_f64();
+        ensure!(used.status.success(), "{command:?} ended with {}", used.status);
+        let cpu = (used.rusage.utime + used.rusage.stime).as_secs_f64();
+        let whole = |figure: f64| if selection.is_empty() { format!("{figure:.2}") } else { "-".into() };
+        let (rate, peak) = (whole(events as f64 / seconds / 1e6), used.rusage.maxrss >> 20);
+        print!("{name:17} {threads:7} {seconds:8.2} {cpu:12.2} {rate:>11} {peak:9}");
+        if let Some(output) = output {
+            let size = whole(fs::metadata(&output)?.len() as f64 / events as f64);
+            print!(" {size:>12} {:15.2}", time_plain_write(&output)?);
+        }
+        println!();
+    }
+    Ok(())
+}
+
+/// The limit of any converter: writing as many bytes from memory, in place of the file.
+fn time_plain_write(path: &Path) -> Result<f64> {
+    let (mut left, mut block) = (fs::metadata(path)?.len() as usize, Vec::new());
+    File::open(path)?.take(8 << 20).read_to_end(&mut block)?;
+    fs::remove_file(path)?;
+    let (start, mut file) = (Instant::now(), File::create(path)?);
+    while left > 0 {
+        left -= file.write(&block[..left.min(block.len())])?;
+    }
+    let seconds = start.elapsed().as_secs_f64();
+    fs::remove_file(path)?;
+    Ok(seconds)
+}
+
+/// Writes at least `wanted` events. Returns how many, and how long they last.
+fn repeat(trace: &Path, wanted: u64, output: &Path) -> Result<(u64, i64)> {
+    let is_recording = cuflow_format::is_trace(&File::open(trace).with_context(|| trace.display().to_string())?)?;
+    let original = if is_recording { TraceFile::open(trace)? } else { cuflow_import::import(trace, |_, _| {})? };
+    let source = original.headers().iter().find(|header| header.kind == Kernel::KIND).context("no kernels")?.source;
+    let own = || original.headers().iter().enumerate().filter(|(_, header)| header.source == source);
+    let period = own().map(|(_, header)| header.time).fold(Interval::EMPTY, Interval::cover).duration() + 1;
+    let id_period = own().map(|(_, header)| header.correlations().end().0).max().unwrap_or(0) + 1;
+
+    let mut writer = Writer::new(BufWriter::new(File::create(output)?))?;
+    for (place, _) in own().filter(|(_, header)| header.kind.is_table()) {
+        writer.append(&original.read(place)?)?;
+    }
+    let (kernels, copies) = (batches::<Kernel>(&original, source)?, batches::<Memcpy>(&original, source)?);
+    let (memsets, calls) = (batches::<Memset>(&original, source)?, batches::<Call>(&original, source)?);
+    let ranges = batches::<Range>(&original, source)?;
+    let (mut encoder, mut events, mut round) = (Encoder::new(source), 0, 0);
+    while events < wanted {
+        let later = |time: Interval| Interval::new(time.start + round * period, time.end + round * period);
+        let args = Args::default();
+        macro_rules! push {
+            ($($batches:ident: $kind:ident),*) => {$(
+                for &row in $batches.iter().flat_map(|batch| &batch.rows) {
+                    let correlation = row.correlation.map(|id| Correlation(id.0 + round as u64 * id_period));
+                    encoder.push($kind { time: later(row.time), correlation, args, ..row });
+                    events += 1;
+                }
+            )*};
+        }
+        push!(kernels: Kernel, copies: Memcpy, memsets: Memset, calls: Call);
+        for (batch, &row) in ranges.iter().flat_map(|batch| batch.rows.iter().map(move |row| (batch, row))) {
+            encoder.push_with(|to| Range { time: later(row.time), name: to.text(batch.text(row.name)), args, ..row });
+            events += 1;
+        }
+        encoder.write_full(&mut writer)?;
+        round += 1;
+    }
+    encoder.write_all(&mut writer)?;
+    writer.finish()?;
+    Ok((events, round * period))
+}
+
+fn batches<E: Event>(trace: &TraceFile, source: SourceId) -> Result<Vec<Batch<E>>> {
+    let own =
+        trace.headers().iter().enumerate().filter(|(_, header)| (header.kind, header.source) == (E::KIND, source));
+    Ok(own.map(|(place, _)| trace.decode(place)).collect::<Result<_, _>>()?)
+}
