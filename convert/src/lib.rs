@@ -20,6 +20,7 @@ mod fields;
 mod layout;
 mod perfetto;
 mod pipeline;
+mod spare;
 
 pub use pipeline::{Conversion, Written};
 

@@ -14,6 +14,7 @@ use flate2::write::ZlibEncoder;
 
 use crate::fields::{self, Field, Likeness};
 use crate::layout::{Extra, Mark, Placed, Role, Slot, Track, is_instant};
+use crate::spare::Spare;
 
 /// Perfetto numbers the arrows of [`Mark::Arrow`] from zero, in the same space as launches.
 const FIRST_LAUNCH_ID: u64 = 1 << 40;
@@ -24,7 +25,7 @@ pub fn opening(view: &View) -> Vec<u8> {
     let mut bytes =
         cuflow_proto::wall_clock(view.timeline().wall_start().and_then(|start| start.try_into().ok()).unwrap_or(0));
     if has_many_ranks(view) {
-        let mut sequence = Sequence::new(2, 0);
+        let mut sequence = Sequence::new(2, 0, Vec::new());
         sequence.track(TrackDescriptor {
             uuid: Some(RANKS_UUID),
             name: Some("Ranks".into()),
@@ -43,17 +44,16 @@ pub fn has_many_ranks(view: &View) -> bool {
 }
 
 /// `place` is the slab's among all of the output.
-pub fn encode(place: usize, slab: &Slab, placed: &Placed, many_ranks: bool) -> io::Result<Vec<u8>> {
+pub fn encode(place: usize, slab: &Slab, placed: &Placed, many_ranks: bool, spare: &Spare) -> io::Result<Vec<u8>> {
     let start = slab.events().next().map_or(0, |event| event.time().start);
     let mut encoder = Encoder {
         process: slab.process(),
-        sequence: Sequence::new(place as u32 + 3, start as u64),
+        sequence: Sequence::new(place as u32 + 3, start as u64, spare.take()),
         event: EventBytes::default(),
         common: Default::default(),
         ends: BinaryHeap::new(),
         last_start: -1,
     };
-    encoder.sequence.reserve(slab.events().len() * 96);
     placed
         .tracks
         .iter()
@@ -69,11 +69,12 @@ pub fn encode(place: usize, slab: &Slab, placed: &Placed, many_ranks: bool) -> i
     }
     extras.for_each(|(_, extra)| encoder.extra(extra));
     encoder.end_until(i64::MAX);
-    compress(&encoder.sequence)
+    let compressed = compress(&encoder.sequence, spare.take());
+    spare.give(encoder.sequence.into_bytes());
+    compressed
 }
 
-fn compress(sequence: &Sequence) -> io::Result<Vec<u8>> {
-    let mut out = Vec::new();
+fn compress(sequence: &Sequence, mut out: Vec<u8>) -> io::Result<Vec<u8>> {
     let mut zlib = ZlibEncoder::new(Vec::new(), Compression::new(1));
     for block in sequence.blocks() {
         zlib.write_all(block)?;
@@ -101,10 +102,13 @@ fn descriptor(track: &Track, process: &Process, pid: u32, many_ranks: bool) -> T
             let cmdline = Vec::from_iter(Some(process.command.clone()).filter(|command| !command.is_empty()));
             descriptor.process = Some(ProcessDescriptor { pid, cmdline, process_name: name });
         }
-        Role::Thread { id } => {
-            let tid = u32::try_from(*id).ok().filter(|&tid| tid != 0).unwrap_or(track.slot.tid);
-            descriptor.thread = Some(ThreadDescriptor { pid, tid: Some(tid.into()), thread_name: name });
+        Role::BesideThread { id, .. } if many_ranks => descriptor.name = Some(format!("{} ({id})", track.name)),
+        Role::Thread { .. } => {
+            let thread_name = Some(track.flat_name.clone());
+            descriptor.thread = Some(ThreadDescriptor { pid, tid: Some(track.slot.tid.into()), thread_name });
         }
+        // A second descriptor of the thread would share its first one's stack of slices.
+        Role::BesideThread { thread, .. } => (descriptor.name, descriptor.parent_uuid) = (name, Some((*thread).into())),
         Role::Group => (descriptor.name, descriptor.child_ordering) = (name, Some(ChildOrdering::Explicit.into())),
         Role::Slices => descriptor.name = name,
         Role::Counter { unit } => {

@@ -9,6 +9,7 @@ use flate2::write::GzEncoder;
 use rayon::prelude::*;
 
 use crate::layout::{Layout, Placed};
+use crate::spare::Spare;
 use crate::{Format, chrome, perfetto};
 
 /// Slabs move through the steps in waves. More in a wave keeps cores busier, and takes more memory.
@@ -70,16 +71,16 @@ impl<'v> Conversion<'v> {
         progress: &(dyn Fn(u64) + Sync),
     ) -> io::Result<Written> {
         let mut layout = Layout::new(self.view, format);
+        let encoder = Encoder { format, many_ranks: perfetto::has_many_ranks(self.view), spare: Spare::default() };
         let mut written = Written::default();
         let mut write = |(events, bytes): (u64, Vec<u8>)| {
             written.events += events;
             written.bytes += bytes.len() as u64;
             progress(events);
-            out.write_all(&bytes)
+            out.write_all(&bytes).map(|()| encoder.spare.give(bytes))
         };
-        write((0, self.opening(format)?))?;
+        write((0, encoder.opening(self.view)?))?;
 
-        let many_ranks = perfetto::has_many_ranks(self.view);
         let places: Vec<_> = (0..self.plans.len()).collect();
         let mut waves = places.chunks(SLABS_PER_THREAD * rayon::current_num_threads());
         let (mut loaded, mut placed, mut encoded) = (Vec::new(), Vec::new(), Vec::new());
@@ -87,7 +88,9 @@ impl<'v> Conversion<'v> {
             let wave = waves.next().unwrap_or_default();
             let load = || wave.par_iter().with_max_len(1).map(|&at| (at, self.plans[at].load())).collect::<Vec<_>>();
             let mut place = |(at, slab): (usize, Slab<'v>)| (at, layout.place(&self.plans, at, &slab), slab);
-            let encode = |(at, placed, slab)| encode(format, many_ranks, at, &slab, &placed);
+            let encode = |(at, placed, slab): (usize, Placed, Slab)| {
+                Ok((slab.events().len() as u64, encoder.slab(at, &slab, &placed)?))
+            };
             // The two steps that cannot be shared out are offered first.
             let (next_placed, (outcome, (next_encoded, next_loaded))) = rayon::join(
                 || loaded.into_iter().map(&mut place).collect::<Vec<_>>(),
@@ -103,35 +106,49 @@ impl<'v> Conversion<'v> {
             (loaded, placed, encoded) = (next_loaded, next_placed, next_encoded?);
         }
 
-        if format != Format::Perfetto {
-            write((0, wrap_json(format, chrome::CLOSING.into())?))?;
-        }
+        write((0, encoder.closing()?))?;
         out.flush()?;
         Ok(Written { undrawn: layout.undrawn(), ..written })
     }
+}
 
-    fn opening(&self, format: Format) -> io::Result<Vec<u8>> {
-        match format {
-            Format::Perfetto => Ok(perfetto::opening(self.view)),
-            _ => wrap_json(format, chrome::opening(self.view)),
+/// Turns the parts of one output into bytes, in any order.
+struct Encoder {
+    format: Format,
+    many_ranks: bool,
+    spare: Spare,
+}
+
+impl Encoder {
+    fn opening(&self, view: &View) -> io::Result<Vec<u8>> {
+        match self.format {
+            Format::Perfetto => Ok(perfetto::opening(view)),
+            _ => self.wrap_json(chrome::opening(view)),
         }
     }
-}
 
-fn encode(format: Format, many_ranks: bool, place: usize, slab: &Slab, placed: &Placed) -> io::Result<(u64, Vec<u8>)> {
-    let bytes = match format {
-        Format::Perfetto => perfetto::encode(place, slab, placed, many_ranks)?,
-        _ => wrap_json(format, chrome::encode(slab, placed))?,
-    };
-    Ok((slab.events().len() as u64, bytes))
-}
-
-/// Each part is a gzip member of its own, so parts are compressed in parallel.
-fn wrap_json(format: Format, json: Vec<u8>) -> io::Result<Vec<u8>> {
-    if format != Format::GzippedJson {
-        return Ok(json);
+    fn slab(&self, place: usize, slab: &Slab, placed: &Placed) -> io::Result<Vec<u8>> {
+        match self.format {
+            Format::Perfetto => perfetto::encode(place, slab, placed, self.many_ranks, &self.spare),
+            _ => self.wrap_json(chrome::encode(slab, placed, self.spare.take())),
+        }
     }
-    let mut member = GzEncoder::new(Vec::with_capacity(json.len() / 8), Compression::new(2));
-    member.write_all(&json)?;
-    member.finish()
+
+    fn closing(&self) -> io::Result<Vec<u8>> {
+        match self.format {
+            Format::Perfetto => Ok(Vec::new()),
+            _ => self.wrap_json(chrome::CLOSING.into()),
+        }
+    }
+
+    /// Each part is a gzip member of its own, so parts are compressed in parallel.
+    fn wrap_json(&self, json: Vec<u8>) -> io::Result<Vec<u8>> {
+        if self.format != Format::GzippedJson {
+            return Ok(json);
+        }
+        let mut member = GzEncoder::new(self.spare.take(), Compression::new(2));
+        member.write_all(&json)?;
+        self.spare.give(json);
+        member.finish()
+    }
 }

@@ -5,7 +5,7 @@
 //! ```
 //! use cuflow_proto::{EventBytes, EventType, Sequence, Table};
 //!
-//! let mut sequence = Sequence::new(2, 1000);
+//! let mut sequence = Sequence::new(2, 1000, Vec::new());
 //! let mut event = EventBytes::default();
 //! event.start(EventType::Instant, 1).name(sequence.intern(Table::Name, "checkpoint"));
 //! sequence.event(1500, &event);

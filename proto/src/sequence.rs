@@ -36,8 +36,10 @@ pub struct Sequence {
 
 impl Sequence {
     /// `id` is at least 2, and used by no other sequence of the file. Events are smallest in time order from `start`.
-    pub fn new(id: u32, start: u64) -> Self {
-        let (bytes, tables) = Default::default();
+    /// `bytes` is emptied and reused.
+    pub fn new(id: u32, start: u64, mut bytes: Vec<u8>) -> Self {
+        bytes.clear();
+        let tables = Default::default();
         let mut sequence = Self { id, now: start, bytes, block_starts: vec![0], next_block: BLOCK_BYTES, tables };
         let relative = Clock { is_incremental: Some(true), ..clock(SEQUENCE_CLOCK, start) };
         sequence.packet(TracePacket {
@@ -49,8 +51,8 @@ impl Sequence {
         sequence
     }
 
-    pub fn reserve(&mut self, bytes: usize) {
-        self.bytes.reserve(bytes);
+    pub fn into_bytes(self) -> Vec<u8> {
+        self.bytes
     }
 
     pub fn track(&mut self, descriptor: TrackDescriptor) {
@@ -187,7 +189,7 @@ mod tests {
             double_counter_value: Some(0.5),
             debug_annotations: values.map(|it| DebugAnnotation { name_iid: Some(u64::MAX), value: Some(it) }).into(),
         };
-        let mut sequence = Sequence::new(200, 1000);
+        let mut sequence = Sequence::new(200, 1000, Vec::new());
         [1500, 1200, 1600].into_iter().for_each(|time| sequence.event(time, &event));
         let packets = &packets(&sequence)[1..];
         assert!(packets.iter().all(|packet| packet.track_event.as_ref() == Some(&expected)));
@@ -197,7 +199,7 @@ mod tests {
 
     #[test]
     fn blocks_hold_whole_packets_and_stay_small() {
-        let mut sequence = Sequence::new(2, 0);
+        let mut sequence = Sequence::new(2, 0, Vec::new());
         for number in 0..2000 {
             assert_eq!(sequence.intern(Table::Name, &format!("{number:1000}")), number + 1);
         }

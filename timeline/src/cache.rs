@@ -17,6 +17,7 @@ struct State {
     entries: foldhash::HashMap<u64, Entry>,
     bytes: usize,
     uses: u64,
+    next_trim: usize,
 }
 
 struct Entry {
@@ -43,15 +44,19 @@ impl State {
         entry.last_use = self.uses;
         let slot = entry.slot.clone();
         let budget = BYTES_PER_THREAD * (rayon::current_num_threads() + 2);
-        if self.bytes > budget {
+        if self.bytes > budget.max(self.next_trim) {
             // An eighth at a time, so that the sort is rare even when chunks are tiny.
             self.shrink_to(budget - budget / 8);
+            self.next_trim = self.bytes + budget / 8;
         }
         slot
     }
 
+    /// Keeps pages that are in use: forgetting one would free nothing, and make the next reader decode it again.
     fn shrink_to(&mut self, bytes: usize) {
-        let mut by_age: Vec<_> = self.entries.iter().map(|(&key, entry)| (entry.last_use, key)).collect();
+        let is_idle = |slot: &Slot| slot.get().is_some_and(|page| page.iter().all(|page| Arc::strong_count(page) == 1));
+        let idle = self.entries.iter().filter(|(_, entry)| is_idle(&entry.slot));
+        let mut by_age: Vec<_> = idle.map(|(&key, entry)| (entry.last_use, key)).collect();
         by_age.sort_unstable();
         for (_, key) in by_age {
             if self.bytes <= bytes {

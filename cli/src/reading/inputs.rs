@@ -38,6 +38,8 @@ struct Refusal {
 /// A file that is named must be a trace. A folder must hold one, and may hold anything else.
 pub fn open(paths: &[PathBuf]) -> Result<Opened> {
     let candidates = find(paths)?;
+    // Every input stays open. If the limit cannot be raised, the file that exceeds it is reported.
+    _ = rlimit::increase_nofile_limit(candidates.len() as u64 + 1024);
     let progress = terminal::progress("Reading", candidates.iter().map(|file| file.bytes).sum());
     let outcomes: Vec<_> = candidates.par_iter().with_max_len(1).map(|file| read(file, &progress)).collect();
     drop(progress);

@@ -13,11 +13,11 @@ use crate::layout::{Extra, Mark, Placed, Role, Slot, Track, is_instant};
 
 pub const CLOSING: &str = "\n]}\n";
 
-pub fn encode(slab: &Slab, placed: &Placed) -> Vec<u8> {
+pub fn encode(slab: &Slab, placed: &Placed, buffer: Vec<u8>) -> Vec<u8> {
     let mut encoder = Encoder {
         process: slab.process(),
         pid: placed.pid,
-        json: Json(Vec::with_capacity(slab.events().len() * 448)),
+        json: Json(buffer),
         common: Default::default(),
         position: Json::default(),
     };
@@ -54,7 +54,7 @@ impl Encoder<'_> {
                 self.metadata(0, "process_name", "name", Field::Text(&track.flat_name));
                 self.metadata(0, "process_sort_index", "sort_index", number(track.order.into()));
             }
-            Role::Thread { .. } | Role::Slices => {
+            Role::Thread { .. } | Role::BesideThread { .. } | Role::Slices => {
                 self.metadata(tid, "thread_name", "name", Field::Text(&track.flat_name));
                 self.metadata(tid, "thread_sort_index", "sort_index", number(tid.min(i32::MAX as u32).into()));
             }

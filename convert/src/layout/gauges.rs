@@ -33,8 +33,8 @@ struct Line {
 /// A sum that goes up and down. It is kept in whole steps, so that it returns to exactly zero.
 struct Gauge {
     line: Line,
-    /// Of the unit. None for a count.
-    step: Option<f64>,
+    /// None for a count.
+    steps_per_unit: Option<f64>,
     changes_per_sample: u32,
     value: i128,
     drawn: Option<i128>,
@@ -52,7 +52,7 @@ struct Copies {
 }
 
 /// Bandwidth is summed in bytes a second.
-const BANDWIDTH_STEP: f64 = 1e-9;
+const BYTES_PER_GB: f64 = 1e9;
 
 impl Gauges {
     pub fn new(derives: bool, events: usize) -> Self {
@@ -80,9 +80,9 @@ impl Gauges {
             let copies = self.copies.entry((queue.device, copy.direction)).or_insert_with(|| {
                 let name = format!("{} bandwidth", fields::direction(copy.direction));
                 let line = Line::new(Some(queue.device), &name, "GB/s", canvas);
-                Copies { gauge: Gauge::new(line, Some(BANDWIDTH_STEP), self.changes_per_sample), running: [].into() }
+                Copies { gauge: Gauge::new(line, Some(BYTES_PER_GB), self.changes_per_sample), running: [].into() }
             });
-            let rate = (rate / BANDWIDTH_STEP).round() as i64;
+            let rate = (rate * BYTES_PER_GB).round() as i64;
             copies.end_until(time.start, canvas);
             copies.gauge.add(time.start, rate, canvas);
             copies.running.push(Reverse((time.end, rate)));
@@ -139,9 +139,9 @@ impl Line {
 }
 
 impl Gauge {
-    fn new(line: Line, step: Option<f64>, changes_per_sample: u32) -> Self {
+    fn new(line: Line, steps_per_unit: Option<f64>, changes_per_sample: u32) -> Self {
         let (value, drawn, changes, first_change, last_change, peak) = Default::default();
-        Self { line, step, changes_per_sample, value, drawn, changes, first_change, last_change, peak }
+        Self { line, steps_per_unit, changes_per_sample, value, drawn, changes, first_change, last_change, peak }
     }
 
     /// Changes come in time order. Those at one time count as one.
@@ -165,7 +165,8 @@ impl Gauge {
         let samples = [(self.first_change, self.peak, 2), (self.last_change, self.value, 1)];
         for (time, value, changes_needed) in samples {
             if self.changes >= changes_needed && self.drawn.replace(value) != Some(value) {
-                let number = self.step.map_or(Number::Int(value as i64), |step| Number::Float(value as f64 * step));
+                let number =
+                    self.steps_per_unit.map_or(Number::Int(value as i64), |steps| Number::Float(value as f64 / steps));
                 self.line.draw(time, number, canvas);
             }
         }

@@ -61,9 +61,18 @@ pub struct Track {
 pub enum Role {
     Process,
     Group,
-    Thread { id: i64 },
+    Thread {
+        id: i64,
+    },
+    /// More slices of the thread whose own track has this uuid.
+    BesideThread {
+        id: i64,
+        thread: u32,
+    },
     Slices,
-    Counter { unit: Arc<str> },
+    Counter {
+        unit: Arc<str>,
+    },
 }
 
 struct Known {
@@ -125,26 +134,32 @@ impl<'v> Tracks<'v> {
     #[cold]
     pub fn add_lane(&mut self, place: Place) -> Slot {
         let lane = self.known.get(&place).map_or(0, |known| known.slots.len());
-        let name = self.name(place);
         let (device, order) = position(place);
         let parent = device.map_or(self.root, |device| self.gpu(device));
-        let mut flat_name = device.map_or_else(|| name.clone(), |device| format!("GPU {device} {name}"));
-        if let (Place::FreeRanges(id), _) | (Place::Thread(id), 1..) = (place, lane) {
-            flat_name += &format!(" {id}{}", if place == Place::Thread(id) { "" } else { " start/end ranges" });
-        }
+        let name = self.name(place, lane);
+        let (role, mut flat_name, wanted_tid) = match (place, device) {
+            (Place::Counter { unit, .. }, _) => {
+                (Role::Counter { unit: self.words[unit as usize].clone() }, String::new(), None)
+            }
+            (Place::Thread(id), _) if lane == 0 => {
+                let tid = u32::try_from(id).ok().filter(|&tid| tid != 0);
+                // Viewers add the id themselves, if it is one that they can hold.
+                (Role::Thread { id }, if tid.is_some() { name.clone() } else { format!("{name} {id}") }, tid)
+            }
+            (Place::Thread(id) | Place::FreeRanges(id), _) => {
+                let thread = self.slot(Place::Thread(id), |_| 0).uuid;
+                (Role::BesideThread { id, thread }, format!("{name} of thread {id}"), None)
+            }
+            (_, Some(device)) => {
+                let within_gpu = order as u32 % 400_000 * 25 + lane.min(24) as u32;
+                let tid = FIRST_GPU_TID + device % 100 * 10_000_000 + within_gpu;
+                (Role::Slices, format!("GPU {device} {name}"), Some(tid))
+            }
+            (_, None) => (Role::Slices, name.clone(), None),
+        };
         if lane > 0 {
             flat_name += &format!(" ({})", lane + 1);
         }
-        let (role, wanted_tid) = match (place, device) {
-            (Place::Counter { unit, .. }, _) => (Role::Counter { unit: self.words[unit as usize].clone() }, None),
-            (Place::Thread(id), _) => (Role::Thread { id }, u32::try_from(id).ok().filter(|&tid| tid != 0)),
-            (Place::FreeRanges(id), _) => (Role::Thread { id }, None),
-            (_, Some(device)) => {
-                let within_gpu = order as u32 % 400_000 * 25 + lane.min(24) as u32;
-                (Role::Slices, Some(FIRST_GPU_TID + device % 100 * 10_000_000 + within_gpu))
-            }
-            (_, None) => (Role::Slices, None),
-        };
         let tid = self.unused_tid(wanted_tid);
         let slot = self.declare(role, parent, order, tid, name, flat_name);
         let known = self.known.entry(place).or_insert_with(|| Known { lanes: Lanes::new(false), slots: Vec::new() });
@@ -179,10 +194,15 @@ impl<'v> Tracks<'v> {
         })
     }
 
-    fn name(&self, place: Place) -> String {
+    fn name(&self, place: Place, lane: usize) -> String {
         let word = |number: u32| &*self.words[number as usize];
         match place {
-            Place::Thread(id) | Place::FreeRanges(id) => self.thread_name(id),
+            Place::Thread(_) if lane > 0 => "overlapping slices".into(),
+            Place::Thread(id) => {
+                let role = if id == self.process.pid { "main thread" } else { "thread" };
+                self.process.label(Subject::Thread, id, None).unwrap_or(role).into()
+            }
+            Place::FreeRanges(_) => "start/end ranges".into(),
             Place::Async { category } if word(category).is_empty() => "async".into(),
             Place::Async { category } => word(category).into(),
             Place::Recording => "recording".into(),
@@ -207,13 +227,6 @@ impl<'v> Tracks<'v> {
             }
             Place::Counter { name, .. } => word(name).into(),
         }
-    }
-
-    /// Viewers add the id, if it is one that they can hold.
-    fn thread_name(&self, id: i64) -> String {
-        let role = if id == self.process.pid { "main thread" } else { "thread" };
-        let name = self.process.label(Subject::Thread, id, None).unwrap_or(role);
-        if matches!(u32::try_from(id), Ok(1..)) { name.into() } else { format!("{name} {id}") }
     }
 }
 

@@ -1,0 +1,119 @@
+"""Writes small .cuflow files with exactly the events that a test asks for. It shares no code with cuflow."""
+
+import itertools
+import struct
+import zlib
+
+MASK = 2**64 - 1
+PROCESS, ANCHOR, SYMBOL, LABEL, DEVICE, NOTE = 2, 3, 4, 5, 6, 8
+KERNEL, MEMCPY, MEMSET, GRAPH_RUN, CALL, RANGE, SPAN = range(64, 71)
+DROPPED, INCOMPLETE, SKIPPED, GAP = 1, 2, 3, 4
+FREE, MARK = 1, 2
+
+sources = itertools.count(1)
+
+
+def varint(number):
+    out = bytearray()
+    while number > 127:
+        out.append(number & 127 | 128)
+        number >>= 7
+    return bytes([*out, number])
+
+
+def optional(number):
+    return 0 if number is None else number + 1
+
+
+def column(field, part, holds, values):
+    data = b"".join(values)
+    return bytes([field, part, holds, 0]) + varint(len(values)) + varint(len(data)) + data
+
+
+def chunk(kind, source, rows):
+    """A row is its start, end and correlation id, and its other columns by (field, part)."""
+    strings = {}
+
+    def bits(value):
+        if isinstance(value, str | bytes):
+            return strings.setdefault(value.encode() if isinstance(value, str) else value, len(strings) + 1)
+        return value & MASK
+
+    ids = sorted({key for *_, columns in rows for key in columns})
+    payload = b"".join(column(*key, 0, [varint(bits(row[3].get(key, 0))) for row in rows]) for key in ids)
+    if strings:
+        payload += column(0, 0, 1, [varint(len(text)) + text for text in strings])
+    timed = [(start, end) for start, end, *_ in rows if start <= end]
+    time = min((start for start, _ in timed), default=0), max((end for _, end in timed), default=-1)
+    correlations = [row[2] for row in rows if row[2] is not None]
+    reach = min(correlations, default=MASK), max(correlations, default=0)
+    head = b"\xcfchk" + struct.pack(
+        "<IIIQqqQQI", kind, len(payload), len(rows), source, *time, *reach, zlib.crc32(payload)
+    )
+    return head + struct.pack("<I", zlib.crc32(head)) + payload
+
+
+class Process:
+    def __init__(self, pid=100, host="", rank=None, clock=0, wall=None):
+        self.source, self.pid, self.rows, self.symbols = next(sources), pid, {}, {}
+        self.table(PROCESS, {1: host, 2: pid, 3: optional(rank), 5: "app", 9: clock})
+        if wall is not None:
+            self.table(ANCHOR, {1: 0, 2: wall})
+
+    def add(self, kind, start, end, correlation, columns):
+        columns = {key if isinstance(key, tuple) else (key, 0): value for key, value in columns.items()}
+        self.rows.setdefault(kind, []).append((start, end, correlation, columns))
+
+    def table(self, kind, columns):
+        self.add(kind, 0, -1, None, columns)
+
+    def event(self, kind, start, end, correlation, columns):
+        self.add(
+            kind, start, end, correlation, {(1, 0): start, (1, 1): end - start, 2: optional(correlation), **columns}
+        )
+
+    def symbol(self, name):
+        if name not in self.symbols:
+            self.symbols[name] = len(self.symbols) + 1
+            self.table(SYMBOL, {1: self.symbols[name], 2: name})
+        return self.symbols[name]
+
+    def note(self, kind, text, count=0, start=0, end=-1):
+        self.table(NOTE, {1: kind, (2, 0): start, (2, 1): end - start, 3: count, 4: text})
+
+    def work(self, kind, start, end, correlation=None, stream=7, columns=None):
+        self.event(kind, start, end, correlation, {(3, 2): stream, **(columns or {})})
+
+    def kernel(self, start, end, correlation=None, name="work", stream=7):
+        self.work(KERNEL, start, end, correlation, stream, {6: self.symbol(name)})
+
+    def copy(self, start, end, correlation=None, size=1000, stream=7):
+        self.work(MEMCPY, start, end, correlation, stream, {6: size, 7: 1, 8: 2, 9: 3})
+
+    def call(self, start, end, correlation=None, name="cudaLaunchKernel", thread=None, driver=False, unfinished=False):
+        columns = {3: thread or self.pid, 4: unfinished, 6: self.symbol(name), 7: driver}
+        self.event(CALL, start, end, correlation, columns)
+
+    def range(self, start, end, name, thread=None, style=0, unfinished=False, columns=None):
+        self.event(
+            RANGE, start, end, None, {3: thread or self.pid, 4: unfinished, 6: name, 7: style, **(columns or {})}
+        )
+
+    def launch(self, start, correlation, kernel_start, kernel_end, name="work", thread=None, stream=7):
+        self.call(start, start + 5, correlation, thread=thread)
+        self.kernel(kernel_start, kernel_end, correlation, name, stream)
+
+    def chunks(self, size):
+        for kind, rows in sorted(self.rows.items()):
+            yield from (chunk(kind, self.source, rows[at : at + size]) for at in range(0, len(rows), size))
+
+
+def write_chunks(path, chunks):
+    """With a trailer and no index, so that it is read by a scan."""
+    trailer = b"\xcfend" + bytes(8) + struct.pack("<I", zlib.crc32(bytes(8)))
+    path.write_bytes(b"\x89CUFLOW\n" + struct.pack("<I", 1) + b"".join(chunks) + trailer)
+    return path
+
+
+def write(path, *processes, chunk_rows=4096):
+    return write_chunks(path, (chunk for process in processes for chunk in process.chunks(chunk_rows)))
