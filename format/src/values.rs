@@ -52,11 +52,16 @@ impl Interval {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Correlation(pub u64);
 
-impl Correlation {
-    /// The id nearest to `self` that ends in these 32 bits. CUPTI's ids wrap, and arrive out of order.
-    pub fn widen(self, low: u32) -> Self {
-        let step = low.wrapping_sub(self.0 as u32) as i32;
-        Self(self.0.checked_add_signed(step.into()).unwrap_or(low.into()))
+/// Widens CUPTI's 32-bit ids, which wrap and arrive out of order, to the value nearest the last.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Widener(pub i64);
+
+impl Widener {
+    #[inline]
+    pub fn widen(&mut self, low: u32) -> Correlation {
+        self.0 = self.0.wrapping_add((low.wrapping_sub(self.0 as u32) as i32).into());
+        // Ids from before a wrap that came before the first id seen stay as they are.
+        Correlation(self.0.try_into().unwrap_or(low.into()))
     }
 }
 
@@ -127,12 +132,13 @@ mod tests {
 
     #[test]
     fn correlation_ids_widen_across_the_wrap_in_either_order() {
-        let before = Correlation(0).widen(0xFFFF_FFFE);
-        assert_eq!(before, Correlation(0xFFFF_FFFE));
-        let after = before.widen(1);
-        assert_eq!(after, Correlation(0x1_0000_0001));
-        assert_eq!(after.widen(0xFFFF_FFFF), Correlation(0xFFFF_FFFF));
-        assert_eq!(after.widen(0), Correlation(0x1_0000_0000));
+        let widened = |last, ids: [u32; 4]| {
+            let mut widener = Widener(last);
+            ids.map(|id| widener.widen(id).0)
+        };
+        let wrapping = [0xFFFF_FFFE, 1, 0xFFFF_FFFF, 0];
+        assert_eq!(widened(0xF000_0000, wrapping), [0xFFFF_FFFE, 0x1_0000_0001, 0xFFFF_FFFF, 0x1_0000_0000]);
+        assert_eq!(widened(0, wrapping), wrapping.map(u64::from));
     }
 
     #[test]

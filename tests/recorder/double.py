@@ -3,6 +3,7 @@
 import ctypes
 import json
 import struct
+import threading
 import time
 from pathlib import Path
 
@@ -34,6 +35,7 @@ class Gpu:
         for call in self.calls:
             self.cupti.double_list(call["domain"], call["id"], call["listed"].encode())
         self.ids = {call["call"]: (call["domain"], call["id"]) for call in self.calls}
+        self.ids |= {name.removesuffix("_ptsz"): ids for name, ids in self.ids.items()}
         self.kernels = records_of(self.capture, KERNEL)
         self.correlation = 1000
         before_start(self.cupti)
@@ -46,8 +48,15 @@ class Gpu:
         self.cupti.double_record(bytes(record), ctypes.c_size_t(len(record)), name, is_unfinished)
 
     def replay(self):
-        for call in self.calls:
-            self.call(call["call"], call["site"], call["correlation"])
+        def make_calls(thread):
+            for call in self.calls:
+                if call["thread"] == thread:
+                    self.call(call["call"], call["site"], call["correlation"])
+
+        for thread in sorted({call["thread"] for call in self.calls}):
+            worker = threading.Thread(target=make_calls, args=[thread])
+            worker.start()
+            worker.join()
         base = time.monotonic_ns()
         for line in self.capture:
             if "record" in line:

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::packer::TickRate;
 use super::pool::{Header, Pool};
 use super::slot::Word;
-use crate::Correlation;
+use crate::values::Widener;
 
 /// Leaves room for the rest of a checkpoint.
 const MAX_OPEN_WORDS: usize = 6000;
@@ -19,7 +19,7 @@ pub struct Checkpoint {
     /// Of the recording. Chunks beyond it are made again from the slots.
     pub length: u64,
     pub rate: TickRate,
-    pub correlation: Correlation,
+    pub correlation: Widener,
     pub noted_drops: u64,
     pub packed_buffers: u64,
     pub progress: BTreeMap<usize, (u64, usize)>,
@@ -40,7 +40,7 @@ impl Checkpoint {
     pub fn store(&self, pool: &Pool) {
         let TickRate { ticks, time, nanoseconds_per_tick } = self.rate;
         let mut numbers = vec![self.length, ticks, time as u64, nanoseconds_per_tick];
-        numbers.extend([self.correlation.0, self.noted_drops, self.packed_buffers, self.progress.len() as u64]);
+        numbers.extend([self.correlation.0 as u64, self.noted_drops, self.packed_buffers, self.progress.len() as u64]);
         numbers
             .extend(self.progress.iter().flat_map(|(&index, &(ticket, packed))| [index as u64, ticket, packed as u64]));
         numbers.push(self.open.is_some().into());
@@ -79,7 +79,7 @@ impl Checkpoint {
         Some(Self {
             length,
             rate: TickRate { ticks, time: time as i64, nanoseconds_per_tick },
-            correlation: Correlation(correlation),
+            correlation: Widener(correlation as i64),
             noted_drops,
             packed_buffers,
             progress,

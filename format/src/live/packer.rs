@@ -6,6 +6,7 @@ use super::checkpoint::Checkpoint;
 use super::open::{Ending, Stack, emit};
 use super::pool::{Header, Pool};
 use super::slot::{Attributes, Slot, Tag, Word};
+use crate::values::Widener;
 use crate::{Correlation, Encoder, Interval, Label, Note, NoteKind, Subject};
 
 /// Blocks are freed only once their events are written, so a backlog is worked off in parts.
@@ -53,8 +54,7 @@ pub struct Pass {
 
 pub struct Packer {
     pub events: Encoder,
-    /// The latest id seen, against which the next is widened.
-    correlation: Correlation,
+    correlation: Widener,
     threads: BTreeMap<i64, Thread>,
     /// Start and End slots that wait for each other, by id, each with its thread.
     halves: BTreeMap<u64, (i64, Vec<Word>)>,
@@ -71,7 +71,7 @@ impl Packer {
     pub fn new(events: Encoder, time: i64) -> Self {
         Self {
             events,
-            correlation: Correlation(0),
+            correlation: Widener::default(),
             threads: BTreeMap::new(),
             halves: BTreeMap::new(),
             labelled_threads: Default::default(),
@@ -100,8 +100,7 @@ impl Packer {
 
     #[inline]
     pub fn widen(&mut self, id: u32) -> Correlation {
-        self.correlation = self.correlation.widen(id);
-        self.correlation
+        self.correlation.widen(id)
     }
 
     /// Says that a buffer counted by [`Pool::count_unsafe_buffer`] is now in [`Packer::events`].

@@ -1,0 +1,37 @@
+import os
+import subprocess
+from pathlib import Path
+
+import nvidia
+import pytest
+
+
+def listed(name):
+    return [path for path in os.environ.get(name, "").split(":") if path]
+
+
+def short(path):
+    return "/".join(Path(path).parts[-2:])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def gpu():
+    if "CUFLOW_TEST_GPU" not in os.environ:
+        pytest.skip("needs a GPU: run tests/gpu/run")
+
+
+@pytest.fixture(scope="session", params=listed("CUFLOW_TEST_CUPTI") or ["12.8", "13.0"], ids=short)
+def cupti(request):
+    if request.param in nvidia.CUPTI:
+        return next(nvidia.package(nvidia.CUPTI[request.param]).glob("lib/libcupti.so.*"))
+    return request.param
+
+
+@pytest.fixture(scope="session", params=listed("CUFLOW_TEST_KNOWN") or ["built"], ids=short)
+def program(request, tmp_path_factory):
+    if request.param != "built":
+        return request.param
+    output = tmp_path_factory.mktemp("known") / "known"
+    source = Path(__file__).with_name("known.cu")
+    subprocess.run(["nvcc", "-std=c++17", "-arch=native", source, "-lcuda", "-o", output], check=True)
+    return output

@@ -1,0 +1,71 @@
+"""CUDA programs whose counts are known, on a real GPU."""
+
+import known
+import pytest
+from recorded import environment, record
+from support import cuflow
+
+
+@pytest.fixture
+def run_known(tmp_path, program, cupti):
+    return lambda name, **options: record(tmp_path / "run", program, name, CUFLOW_CUPTI=cupti, timeout=60, **options)
+
+
+def test_every_kind_of_launch(run_known):
+    recording = run_known("launches-and-graph")
+    assert recording.done.stdout == "10\n"
+    known.assert_launches_and_graph(recording)
+    assert recording.names("nvtx") == {"set up": 1, "launch": 1}
+    tracks = " ".join(recording.track_names())
+    assert all(name in tracks for name in ["(main stream)", "worker 0", "worker 1"])
+
+
+def test_all_calls(run_known):
+    recording = run_known("launches", options=["--api", "all"])
+    assert recording.launches() == known.LAUNCHES
+    assert recording.names("cuda_runtime")["cudaStreamCreate"] == 3
+
+
+def test_no_calls(run_known):
+    assert run_known("launches", options=["--api", "none"]).counts("kernels", "api_calls") == (33, 0)
+
+
+def test_whole_graphs(run_known):
+    recording = run_known("graph", options=["--graphs", "whole"])
+    assert recording.counts("graph_runs", "kernels", "copies", "unlinked") == (5, 0, 0, 0)
+
+
+def test_a_storm_from_eight_threads(run_known):
+    assert run_known("storm").counts("kernels", "unlinked", "dropped", "untimed") == (200_000, 0, 0, 0)
+
+
+@pytest.mark.parametrize(("ending", "status"), [("kill", -9), ("abort", -6), ("_exit", 0)])
+def test_kernels_survive_a_death_after_a_pause(run_known, ending, status):
+    recording = run_known(ending, status=status)
+    assert recording.counts("kernels", "unlinked", "untimed", "finished", status=None) == (1000, 0, 0, False)
+
+
+def test_an_exit_with_a_kernel_in_flight(run_known):
+    recording = run_known("in-flight", status=3)
+    assert recording.names("kernel") == {"tick": 10}
+    assert recording.counts("untimed", "finished", status=1) == (1, True)
+
+
+def test_a_device_reset(run_known):
+    assert run_known("reset").counts("kernels", "unlinked") == (20, 0)
+
+
+def test_workers_forked_before_cuda_get_a_file_each_and_report_a_lost_end(run_known):
+    recording = run_known("fork-before")
+    summary = recording.check(status=None)
+    assert [process["api_calls"] >= 11 for process in summary["processes"]] == [True, True]
+    assert summary["kernels"] == 20 or "may be missing" in summary["findings"][0]
+
+
+def test_a_fork_after_cuda_started(run_known):
+    recording = run_known("fork-after")
+    assert (len(recording.files), *recording.counts("kernels", "finished")) == (1, 20, True)
+
+
+def test_doctor(cupti):
+    assert "This machine can record." in cuflow("doctor", env=environment(CUFLOW_CUPTI=cupti)).stdout

@@ -1,0 +1,56 @@
+"""PyTorch programs on a real GPU, under the CUPTI that PyTorch brings."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from recorded import record
+from support import ROOT, check
+
+KNOWN = [sys.executable, Path(__file__).with_name("torch_known.py")]
+TRAIN = ROOT / "examples/train.py"
+
+
+def test_training_has_the_counts_that_torch_profiler_gives(tmp_path):
+    recording = record(tmp_path / "run", sys.executable, TRAIN, timeout=300)
+    profiled = subprocess.run([*KNOWN, "profiled", tmp_path / "torch.json", TRAIN], capture_output=True, check=True)
+    theirs = json.loads(profiled.stdout.splitlines()[-1])
+    expected = theirs["kernel"], theirs["gpu_memcpy"], theirs["gpu_memset"], 0, 0
+    assert recording.counts("kernels", "copies", "memsets", "unlinked", "skewed") == expected
+
+
+def test_triton_compile_cublas_graphs_and_threads(tmp_path):
+    recording = record(tmp_path / "run", *KNOWN, "features", timeout=300)
+    assert recording.done.stdout == "7.0\n"
+    assert recording.counts("unlinked", "dropped", "untimed") == (0, 0, 0)
+    for name in "triton 7", "compiled 5", "cublas 3", "graph 12", "thread 20":
+        assert check(recording.folder, "--range", f"{name}:1")["kernels"] == int(name.split()[1]), name
+    assert recording.names("kernel")["add_one_triton"] == 7
+
+
+def test_torchrun(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    processes = record(tmp_path / "run", *torchrun, KNOWN[1], "rank", timeout=300).check()["processes"]
+    assert [(process["rank"], process["kernels"]) for process in processes if process["kernels"]] == [(0, 10), (1, 11)]
+
+
+def test_torch_profiler_gets_its_kernels_and_we_keep_ours(tmp_path):
+    recording = record(tmp_path / "run", *KNOWN, "with_torch_profiler", timeout=300)
+    assert recording.done.stdout == "20\n"
+    assert recording.counts("kernels", status=1) == (10,)
+    assert "torch.profiler has started" in recording.done.stderr
+
+
+def test_proton_runs(tmp_path):
+    recording = record(tmp_path / "run", *KNOWN, "with_proton", tmp_path / "proton", timeout=300)
+    assert recording.done.stdout == "done\n"
+    assert recording.counts("kernels", status=1) == (10,)
+    assert "Proton has started" in recording.done.stderr
+    assert '"count": 20' in (tmp_path / "proton.hatchet").read_text()
+
+
+def test_a_profiler_that_started_first_keeps_its_kernels(tmp_path):
+    recording = record(tmp_path / "run", *KNOWN, "profiled", tmp_path / "torch.json", TRAIN, 1, timeout=300)
+    assert json.loads(recording.done.stdout.splitlines()[-1])["kernel"] > 0
+    assert "CUPTI" in recording.check(status=1)["findings"][0]

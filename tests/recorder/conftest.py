@@ -1,0 +1,55 @@
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import nvidia
+import pytest
+from recorded import record
+
+HERE = Path(__file__).resolve().parent
+
+
+def build(output, source, *flags):
+    output.parent.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["g++", "-std=c++17", "-O1", "-w", "-pthread", HERE / source, "-o", output, *flags], check=True)
+    return output
+
+
+@pytest.fixture(scope="session")
+def client(tmp_path_factory):
+    include = nvidia.package(nvidia.NVTX) / "include"
+    return build(tmp_path_factory.mktemp("client") / "nvtx_client", "nvtx_client.cpp", f"-I{include}", "-ldl")
+
+
+@pytest.fixture(scope="session")
+def doubles(tmp_path_factory):
+    """Folders that each hold one library, to be mixed on LD_LIBRARY_PATH."""
+    root = tmp_path_factory.mktemp("doubles")
+    libraries = {
+        "driver-12": ("libcuda.so.1", "double_driver.cpp", "-DVERSION=12080"),
+        "driver-13": ("libcuda.so.1", "double_driver.cpp", "-DVERSION=13000"),
+        "cupti-12": ("libcupti.so.12", "double_cupti.cpp", "-DVERSION=26"),
+        "cupti-13": ("libcupti.so.13", "double_cupti.cpp", "-DVERSION=130001"),
+        "cupti-too-new": ("libcupti.so.13", "double_cupti.cpp", "-DVERSION=130500", "-DTOO_NEW"),
+    }
+    for folder, (name, source, *flags) in libraries.items():
+        build(root / folder / name, source, "-shared", "-fPIC", f"-Wl,-soname,{name}", *flags)
+    return root
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def with_doubles(run, doubles):
+    """Records Python code that has everything in double.py at hand."""
+
+    def recorded(code, libraries=("driver-13", "cupti-13"), **options):
+        variables = {"LD_LIBRARY_PATH": ":".join(str(doubles / name) for name in libraries), "PYTHONPATH": HERE}
+        code = "import os, signal\nfrom double import *\n" + textwrap.dedent(code)
+        return record(run, sys.executable, "-c", code, **variables | options)
+
+    return recorded

@@ -1,0 +1,235 @@
+"""The real recorder, with a test double of CUPTI that replays what a real one said on a real GPU."""
+
+import shutil
+import subprocess
+
+import known
+import pytest
+from support import cuflow, query
+
+
+@pytest.mark.parametrize(("capture", "major"), [("cupti-12.8", 12), ("cupti-13.0", 13)])
+def test_a_replayed_capture(with_doubles, capture, major):
+    recording = with_doubles(f"Gpu('{capture}').replay()", libraries=[f"driver-{major}", f"cupti-{major}"])
+    known.assert_launches_and_graph(recording)
+    assert "48 kernels, 9 copies, 2 memsets" in recording.done.stderr
+    calls = recording.names("cuda_runtime") + recording.names("cuda_driver")
+    assert (calls["cudaLaunchKernel"], calls["cuLaunchKernel"], calls["cuDeviceGetAttribute"]) == (25, 5, 0)
+
+    for suffix in ".pftrace", ".json.gz":
+        cuflow("convert", recording.folder, "-o", trace := recording.folder.with_suffix(suffix))
+        assert query(trace, "select count(*) as n from flow") == [[{"n": 59}]]
+
+
+def test_all_calls_keep_the_arrow_on_the_outermost(with_doubles):
+    recording = with_doubles("Gpu().replay()", options=["--api", "all"])
+    assert recording.launches() == known.LAUNCHES + known.GRAPH
+    calls = recording.names("cuda_driver")
+    assert (calls["cuLaunchKernel"], calls["cuDeviceGetAttribute"]) == (30, 111)
+
+
+def test_no_calls(with_doubles):
+    recording = with_doubles("Gpu().replay()", options=["--api", "none"])
+    assert recording.counts("kernels", "api_calls", "unlinked") == (48, 0, 59)
+
+
+def test_whole_graphs(with_doubles):
+    recording = with_doubles("Gpu('cupti-13.0-whole-graphs').replay()", options=["--graphs", "whole"])
+    assert recording.counts("graph_runs", "kernels", "unlinked") == (5, 0, 0)
+
+
+def test_correlation_ids_that_wrap_and_come_again(with_doubles):
+    code = """
+        gpu = Gpu()
+        ids = [0xFFFFFFFE, 0xFFFFFFFF, 0, 1]
+        for id in ids:
+            gpu.called(correlation=id)
+        for id in reversed(ids):
+            gpu.kernel(id)
+        for id in 0x60000000, 0xC0000000, 1:
+            time.sleep(0.4)
+            gpu.kernel(gpu.called("cuLaunchKernel", id), b"later")
+    """
+    recording = with_doubles(code)
+    assert recording.launches() == {("cudaLaunchKernel", "tick"): 4, ("cuLaunchKernel", "later"): 3}
+    assert len({kernel["args"]["correlation"] for kernel in recording.slices("kernel")}) == 7
+
+
+def test_kernels_without_times_or_a_launch(with_doubles):
+    code = """
+        gpu = Gpu()
+        gpu.launch()
+        now = time.monotonic_ns()
+        for times in (0, 0), (now, 0), (now, now - 5):
+            gpu.launch(times=times)
+        gpu.kernel(7, b"orphan")
+    """
+    recording = with_doubles(code)
+    summary = recording.check(status=1)
+    assert (summary["untimed"], summary["unlinked"]) == (3, 1)
+    assert summary["duration_ns"] < 5e9
+    assert recording.names("kernel") == {"tick": 1, "orphan": 1}
+    assert "untimed: 3" in recording.done.stderr
+
+
+def test_a_peer_copy_of_5_gib(with_doubles):
+    code = """
+        gpu = Gpu()
+        id, now = gpu.called("cudaMemcpy"), time.monotonic_ns()
+        gpu.record(struct.pack("<I4B3Q8I32x", PEER_MEMCPY, 10, 3, 3, 0, 5 << 30, now, now + 1000, 1, 1, 7, 1, 1, 2, 2, id))
+    """
+    [copy] = with_doubles(code).slices("gpu_memcpy")
+    assert copy["name"] == "Memcpy PtoP (Device -> Device)"
+    assert [copy["args"][key] for key in ("bytes", "source device", "destination device")] == [5 << 30, 1, 2]
+
+
+def test_a_failed_call_and_one_that_never_returns(with_doubles):
+    code = """
+        gpu = Gpu()
+        gpu.call("cudaMalloc", 1, 4)
+        gpu.call("cudaMalloc", 0, 5)
+        gpu.call("cudaMalloc", 1, 5, result=2)
+        gpu.call("cudaStreamSynchronize", 0, 6)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    calls = with_doubles(code, status=-9).slices("cuda_runtime")
+    assert [(call["name"], call["args"]) for call in calls] == [
+        ("cudaMalloc", {"correlation": 5, "result": 2}),
+        ("cudaStreamSynchronize", {"correlation": 6, "unfinished": True}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [("os.kill(os.getpid(), 9)", -9), ("os.abort()", -6), ("os._exit(0)", 0)]
+)
+def test_kernels_survive_a_death_after_a_pause(with_doubles, ending, status):
+    recording = with_doubles(f"Gpu().launch(1000); time.sleep(1.5); {ending}", status=status)
+    assert recording.counts("kernels", "unlinked", "finished") == (1000, 0, False)
+
+
+def test_kernels_that_cupti_still_held_are_reported_missing(with_doubles):
+    recording = with_doubles("Gpu().launch(10, is_unfinished=True); os._exit(0)")
+    assert recording.counts("kernels", "api_calls", "finished", status=1) == (0, 10, False)
+    assert "may be missing" in recording.done.stderr
+
+
+def test_an_exit_does_not_wait_for_work_in_flight(with_doubles):
+    code = "gpu = Gpu(); gpu.launch(5); gpu.launch(times=(0, 0), is_unfinished=True); exit(3)"
+    recording = with_doubles(code, status=3)
+    assert recording.names("kernel") == {"tick": 5}
+    assert recording.counts("untimed", "finished", status=1) == (1, True)
+
+
+def test_a_tiny_pool_drops_and_counts(with_doubles):
+    code = "Gpu().launch(5000, is_unfinished=True)"
+    recording = with_doubles(code, options=["--api", "none"], CUFLOW_MEMORY_KIB=64)
+    kernels, dropped = recording.counts("kernels", "dropped", status=1)
+    assert dropped > 0
+    assert kernels + dropped == 5000
+
+
+def test_an_old_cupti_is_never_refused_a_buffer(with_doubles):
+    code = "Gpu('cupti-12.8').launch(5000, is_unfinished=True)"
+    recording = with_doubles(code, libraries=["driver-12", "cupti-12"], options=["--api", "none"], CUFLOW_MEMORY_KIB=64)
+    assert recording.counts("kernels", "dropped") == (5000, 0)
+
+
+def test_a_child_forked_after_cuda_started_leaves_the_recording_alone(with_doubles):
+    code = """
+        gpu = Gpu()
+        gpu.launch(3)
+        time.sleep(0.6)
+        if os.fork() == 0:
+            gpu.called("cudaFree")
+            exit(0)
+        print(os.wait()[1])
+        gpu.launch(4)
+    """
+    recording = with_doubles(code)
+    assert (recording.done.stdout, len(recording.files)) == ("0\n", 1)
+    assert recording.counts("kernels", "api_calls", "finished") == (7, 7, True)
+
+
+def assert_says_once(recording, *words):
+    [message] = [line for line in recording.done.stderr.splitlines() if line.startswith("cuflow: [")]
+    [finding] = recording.check(status=1)["findings"]
+    assert all(word in message and word in finding for word in words), message
+
+
+@pytest.fixture
+def without_real_cupti():
+    search = "ldconfig -p | grep -q libcupti || ls -d /usr/local/cuda* /opt/cuda* | grep -q ."
+    if subprocess.run(search, shell=True, capture_output=True).returncode == 0:
+        pytest.skip("this machine has a CUDA toolkit, which the recorder would find")
+    return {"PATH": "/nowhere", "HOME": "/nowhere", "XDG_CACHE_HOME": "/dev/null"}
+
+
+def test_without_cupti_the_program_runs_and_is_told_what_to_install(with_doubles, without_real_cupti):
+    recording = with_doubles("start_cuda(); print('ran')", libraries=["driver-12"], **without_real_cupti)
+    assert recording.done.stdout == "ran\n"
+    assert_says_once(recording, "libcupti.so.12 (not found)", "pip install 'nvidia-cuda-cupti-cu12==12.8.*'")
+
+
+def test_a_cupti_too_new_for_the_driver(with_doubles, without_real_cupti):
+    recording = with_doubles("start_cuda()", libraries=["driver-13", "cupti-too-new"], **without_real_cupti)
+    assert_says_once(recording, "CUPTI 13.5: CUPTI_ERROR_NOT_INITIALIZED", "nvidia-cuda-cupti==13.0.*")
+
+
+@pytest.mark.parametrize(
+    ("libraries", "chosen"),
+    [
+        (["driver-13", "cupti-12", "cupti-13"], "CUPTI 13.0"),
+        (["driver-12", "cupti-13", "cupti-12"], "CUPTI 12.8"),
+        (["driver-13", "cupti-too-new", "cupti-12"], "CUPTI 12.8"),
+    ],
+)
+def test_the_newest_cupti_that_suits_the_driver_is_chosen(with_doubles, without_real_cupti, libraries, chosen):
+    recording = with_doubles("start_cuda()", libraries=libraries, **without_real_cupti)
+    assert chosen in recording.check()["notes"][0]
+    assert "started CUDA, but ran no kernel" in recording.done.stderr
+
+
+def test_the_cupti_that_the_program_loaded_comes_first(with_doubles):
+    recording = with_doubles("Gpu('cupti-12.8').launch()", libraries=["driver-13", "cupti-13", "cupti-12"])
+    assert recording.counts("kernels") == (1,)
+
+
+def test_pips_cupti_is_found(with_doubles, doubles, without_real_cupti, tmp_path):
+    shutil.copytree(doubles / "cupti-13", tmp_path / "venv/lib/python3.12/site-packages/nvidia/cu13/lib")
+    recording = with_doubles(
+        "start_cuda()", libraries=["driver-13"], VIRTUAL_ENV=tmp_path / "venv", **without_real_cupti
+    )
+    assert "CUPTI 13.0" in recording.check()["notes"][0]
+
+
+SUBSCRIBE = "cupti.cuptiSubscribe(ctypes.byref(ctypes.c_void_p()), ctypes.c_void_p(1), None)"
+
+
+def test_a_tool_that_came_first_keeps_cupti(with_doubles):
+    assert_says_once(with_doubles(f"Gpu(before_start=lambda cupti: {SUBSCRIBE})"), "holds CUPTI")
+
+
+def test_a_tool_that_looks_cupti_up_later_gets_it(with_doubles):
+    code = f"gpu = Gpu(); gpu.launch(10); cupti = gpu.cupti; print({SUBSCRIBE}, cupti.double_kinds_on(), cupti.double_buffers_out())"
+    recording = with_doubles(code)
+    assert recording.done.stdout == "0 0 0\n"
+    assert_says_once(recording, "has started, and only one tool can hold CUPTI")
+    assert recording.counts("kernels", status=1) == (10,)
+
+
+def test_a_tool_that_was_linked_with_cupti_gets_it(with_doubles, doubles, tmp_path):
+    source = "int cuptiSubscribe(); void noted() {} int start() { void* h; return cuptiSubscribe(&h, noted, 0); }"
+    library = tmp_path / "libtorch_cpu.so"
+    link = ["gcc", "-shared", "-fPIC", "-Wl,-z,now,-z,relro", "-xc", "-", "-xnone", doubles / "cupti-13/libcupti.so.13"]
+    subprocess.run([*link, "-std=c17", "-o", library], input=source, text=True, check=True)
+    recording = with_doubles(f"torch = ctypes.CDLL('{library}'); Gpu().launch(10); print(torch.start())")
+    assert recording.done.stdout == "0\n"
+    assert_says_once(recording, "torch.profiler has started")
+
+
+def test_a_takeover_that_was_not_seen_coming_is_noticed(with_doubles):
+    assert_says_once(with_doubles("Gpu().cupti.double_replace_clock()"), "has taken over CUPTI")
+
+
+def test_a_fatal_error_in_cupti_is_passed_on(with_doubles):
+    assert_says_once(with_doubles("Gpu().cupti.double_fail(b'out of luck')"), "out of luck")

@@ -1,0 +1,187 @@
+"""However a program ends, it ends as it would untraced, and its events are saved or reported missing."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from recorded import Recording, environment, record
+from support import CUFLOW, check, cuflow
+
+
+def recording_variables(run):
+    lines = cuflow("env", "-o", run, "--format", "plain").stdout.splitlines()
+    return environment(**dict(line.split("=", 1) for line in lines))
+
+
+def start(*command, **options):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([*map(str, command)], text=True, **pipes | options)
+
+
+@pytest.mark.parametrize("pause_ms", [0, 600])
+@pytest.mark.parametrize(("ending", "status"), [("_exit", 0), ("kill", -9), ("abort", -6), ("own-handler", 42)])
+def test_a_sudden_end_loses_no_range(run, client, ending, status, pause_ms):
+    recording = record(run, client, ending, pause_ms, status=status)
+    assert recording.counts("ranges", "open", "finished") == (1003, 3, False)
+    assert list(run.iterdir()) == recording.files
+    opened = [(event["name"], event["args"].get("domain")) for event in recording.slices("nvtx") if event["args"]]
+    assert opened == [("old, in a domain", "library"), ("old", None), ("new", None)]
+
+
+def test_without_record_the_hidden_file_holds_the_end(run, client, tmp_path):
+    subprocess.run([client, "kill", "600"], env=recording_variables(run))
+    [file] = Recording(run).files
+    assert check(file)["ranges"] == 1003
+    alone = check(shutil.copy(file, tmp_path), status=1)
+    assert (alone["ranges"], alone["finished"]) == (500, False)
+
+
+def test_kills_at_random_moments_lose_and_repeat_nothing(tmp_path, client):
+    chance = random.Random(1)
+    for attempt in range(int(os.environ.get("CUFLOW_TEST_KILLS", 12))):
+        run = tmp_path / f"run{attempt}"
+        with start(client, "steady", env=recording_variables(run)) as program:
+            first = program.stdout.readline()
+            time.sleep(chance.uniform(0, 0.15))
+            program.kill()
+            done = int((first + program.stdout.read()).split()[-1])
+        numbers = [int(event["name"]) for event in Recording(run).slices("nvtx") if event["name"] != "outer"]
+        assert numbers == list(range(1, len(numbers) + 1))
+        assert done <= len(numbers) <= done + 100
+        assert check(run)["damaged"] == 0
+        shutil.rmtree(run)
+        run.with_suffix(".json").unlink()
+
+
+def test_a_running_program_can_be_read(run, client):
+    with start(client, "wait", 0, env=recording_variables(run)) as program:
+        program.stdout.readline()
+        summary = check(run, status=1)
+        assert (summary["ranges"], summary["open"], summary["finished"]) == (6, 1, False)
+        assert "still running" in summary["findings"][0]
+        program.communicate("\n")
+    assert Recording(run).counts("ranges", "open", "finished") == (6, 0, True)
+
+
+def test_forked_children_get_a_file_only_if_they_record(run, client):
+    recording = record(run, client, "fork")
+    assert recording.done.stdout.split() == ["0", "0", str(signal.SIGTERM.value)]
+    assert len(recording.files) == 2
+    parent, child = recording.slices("nvtx")
+    assert (parent["name"], parent["args"]) == ("parent", {})
+    assert (child["name"], child["args"]) == ("from the parent's string", {"domain": "library"})
+    assert parent["pid"] != child["pid"]
+    assert recording.counts("finished") == (False,)
+
+
+def test_forks_while_another_thread_records(run, client):
+    recording = record(run, client, "fork-under-load", timeout=60)
+    assert recording.done.stdout.split() == ["0"] * 30
+    assert recording.names("nvtx")["child"] == 30
+
+
+def test_exec_keeps_both_programs(run, client):
+    recording = record(run, client, "exec")
+    assert sorted(process["ranges"] for process in recording.check()["processes"]) == [3, 4]
+
+
+def test_the_writer_does_not_keep_a_program_alive(run, client):
+    assert record(run, client, "pthread_exit", timeout=20).counts("ranges", "finished") == (1, True)
+
+
+def test_a_program_may_close_every_descriptor(run, client):
+    recording = record(run, client, "close-all")
+    assert recording.done.stdout == "0\n"
+    assert recording.counts("ranges", "finished") == (200_001, True)
+
+
+def test_a_deleted_folder_stops_only_the_recording(run, client):
+    with start(client, "wait", 100_000, env=recording_variables(run)) as program:
+        program.stdout.readline()
+        shutil.rmtree(run)
+        stdout, stderr = program.communicate("\n")
+    assert (program.returncode, stdout, stderr.count("\n")) == (0, "", 1)
+    assert "stopped recording" in stderr
+
+
+@pytest.mark.parametrize(("limit", "message"), [(0, "not recording"), (1 << 20, "stopped recording")])
+def test_a_file_that_cannot_grow_stops_only_the_recording(run, client, limit, message):
+    def restrict():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    variables = recording_variables(run) | {"CUFLOW_MEMORY_KIB": "1024"}
+    done = subprocess.run(
+        [client, "different", "400000"], env=variables, preexec_fn=restrict, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr.count("\n")) == (0, 1)
+    assert message in done.stderr
+    assert "File too large" in done.stderr
+    if limit:
+        summary = check(run, status=1)
+        assert summary["ranges"] > 0
+        assert any("File too large" in finding for finding in summary["findings"])
+    else:
+        assert list(run.iterdir()) == []
+
+
+def test_a_message_to_a_closed_stderr_does_not_kill(run, client):
+    reader, writer = os.pipe()
+    os.close(reader)
+    variables = recording_variables(run) | {"CUFLOW_API": "nonsense"}
+    assert subprocess.run([client, "burst", "1"], env=variables, stderr=writer).returncode == 0
+    os.close(writer)
+
+
+def test_a_sleeping_grandchild_is_not_waited_for(run, client):
+    script = f"(sleep 20 | {client} wait 0 >{run}/ready &) >/dev/null 2>&1; until [ -s {run}/ready ]; do sleep 0.01; done; exit 5"
+    with start(CUFLOW, "record", "-o", run, "--", "sh", "-c", script, start_new_session=True) as command:
+        _, stderr = command.communicate(timeout=15)
+        os.killpg(command.pid, signal.SIGKILL)
+    assert command.returncode == 5
+    assert "still running" in stderr
+
+
+COUNT_SIGNALS = """
+import signal, sys, time
+seen = []
+signal.signal(int(sys.argv[1]), lambda *_: seen.append(1))
+print("ready", flush=True)
+while not seen:
+    time.sleep(0.01)
+time.sleep(0.5)
+sys.exit(10 + len(seen))
+"""
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_the_program_gets_each_signal_once(run, send, number):
+    program = [sys.executable, "-c", COUNT_SIGNALS, number.value]
+    with start(CUFLOW, "record", "-o", run, "--", *program, start_new_session=True) as command:
+        command.stdout.readline()
+        send(command.pid, number)
+        assert command.wait(timeout=20) == 11
+
+
+def test_ctrl_c_ends_both_and_keeps_the_recording(run, client):
+    def as_in_a_terminal():
+        os.setsid()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with start(CUFLOW, "record", "-o", run, "--", client, "wait", 0, preexec_fn=as_in_a_terminal) as command:
+        command.stdout.readline()
+        os.killpg(command.pid, signal.SIGINT)
+        assert command.wait(timeout=20) == -signal.SIGINT
+        assert "recorded 6 NVTX events" in command.stderr.read()
+
+
+def test_an_ignored_signal_stays_ignored(run):
+    code = "import signal; print(signal.getsignal(signal.SIGHUP).name)"
+    command = ["nohup", CUFLOW, "record", "-o", run, "--", sys.executable, "-c", code]
+    assert subprocess.run(command, capture_output=True, text=True).stdout == "SIG_IGN\n"
