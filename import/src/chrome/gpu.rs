@@ -1,10 +1,10 @@
-//! Kernels, copies and memsets.
+//! Kernels, copies, memsets and graphs.
 
-use cuflow_format::{Correlation, Direction, Kernel, Launch, Memcpy, Memory, Memset, Queue, Value};
+use cuflow_format::{Correlation, Direction, GraphRun, Kernel, Launch, Memcpy, Memory, Memset, Queue, Value};
 
 use super::layout::Place;
 use super::{Arguments, Importer, Slice};
-use crate::Cause;
+use crate::{Cause, json};
 
 /// It is the bytes over the duration.
 const BANDWIDTH: &str = "memory bandwidth (GB/s)";
@@ -32,18 +32,22 @@ impl Importer {
 
     pub(super) fn kernel(&mut self, slice: Slice, args: &mut Arguments) -> Result<Place, Cause> {
         let Work { place, correlation, queue, node } = self.work(slice, args)?;
+        // torch.profiler gives only the sum of static and dynamic.
+        let shared_bytes: u32 = args.take("shared memory").unwrap_or(0);
+        let dynamic_shared_bytes = args.take("dynamic shared memory").unwrap_or(0);
         let launch = Launch {
             grid: args.dimensions("grid"),
             block: args.dimensions("block"),
             registers: args.take("registers per thread").unwrap_or(0),
-            // The file has only the sum of static and dynamic.
-            static_shared_bytes: args.take("shared memory").unwrap_or(0),
-            ..Launch::default()
+            static_shared_bytes: shared_bytes.saturating_sub(dynamic_shared_bytes),
+            dynamic_shared_bytes,
+            local_bytes: args.take("local memory").unwrap_or(0),
+            cluster: args.dimensions("cluster"),
         };
         // Zero unless queueing times were asked for.
         args.take_with("queued", |value| value.integer().filter(|&queued: &u64| queued == 0));
         let process = self.spool.process(place.slot)?;
-        let name = process.symbol(&slice.event.name);
+        let name = process.symbol(args.take_with("full name", json::Value::text).unwrap_or(&slice.event.name));
         process.push_with(|kernels| {
             let args = args.store(kernels, &mut self.scratch);
             Kernel { time: slice.time, correlation, queue, node, args, name, launch }
@@ -56,7 +60,8 @@ impl Importer {
         let name = &*slice.event.name;
         let (named, is_whole_name) = copy_named(str::from_utf8(name).unwrap_or_default());
         let bytes = take_bytes(args);
-        let (source_device, destination_device) = (args.take("fromDevice"), args.take("toDevice"));
+        let source_device = args.take("fromDevice").or_else(|| args.take("source device"));
+        let destination_device = args.take("toDevice").or_else(|| args.take("destination device"));
         self.spool.process(place.slot)?.push_with(|copies| {
             if !is_whole_name {
                 let name = Value::Text(copies.text(name));
@@ -93,6 +98,17 @@ impl Importer {
             }
             let (args, memory) = (args.store(memsets, &mut self.scratch), memory.unwrap_or_default());
             Memset { time: slice.time, correlation, queue, node, args, bytes, memory, value }
+        });
+        Ok(place)
+    }
+
+    pub(super) fn graph_run(&mut self, slice: Slice, args: &mut Arguments) -> Result<Place, Cause> {
+        let Work { place, correlation, queue, .. } = self.work(slice, args)?;
+        self.spool.process(place.slot)?.push_with(|runs| GraphRun {
+            time: slice.time,
+            correlation,
+            queue,
+            args: args.store(runs, &mut self.scratch),
         });
         Ok(place)
     }

@@ -1,9 +1,9 @@
-//! Calls, ranges, counters, and the slices that mean nothing special.
+//! Calls, counters, and the slices that mean nothing special.
 
-use cuflow_format::{Api, Call, Number, Range, RangeStyle, Span, SpanStyle};
+use cuflow_format::{Api, Call, Number, Span};
 
 use super::layout::{Place, Side};
-use super::{Arguments, Importer, Slice};
+use super::{Arguments, Importer, Slice, export};
 use crate::Cause;
 use crate::json::{Event, Member, Value};
 use crate::vocabulary::{Sample, WHOLE_DEVICE, call_name};
@@ -24,21 +24,6 @@ impl Importer {
         process.push_with(|calls| {
             let args = args.store(calls, &mut self.scratch);
             Call { time, correlation, thread: place.track, open, args, name, api, result }
-        });
-        Ok(place)
-    }
-
-    pub(super) fn range(&mut self, slice: Slice, args: &mut Arguments) -> Result<Place, Cause> {
-        let Slice { event, time, open, .. } = slice;
-        let place = self.layout.place(event, Side::Host, &mut self.spool)?;
-        let style = match slice.style {
-            SpanStyle::Complete => RangeStyle::Nested,
-            SpanStyle::Async => RangeStyle::Free,
-            SpanStyle::Instant => RangeStyle::Mark,
-        };
-        self.spool.process(place.slot)?.push_with(|ranges| {
-            let (args, name) = (args.store(ranges, &mut self.scratch), ranges.text(&event.name));
-            Range { time, thread: place.track, open, args, name, style, ..Range::default() }
         });
         Ok(place)
     }
@@ -79,6 +64,13 @@ impl Importer {
                 self.spool.skip("counter values that are not numbers", 1);
                 continue;
             };
+            if self.layout.is_export {
+                let (name, key) = (String::from_utf8_lossy(&event.name), String::from_utf8_lossy(key));
+                if let Some((device, name, unit)) = export::series(&name, &key) {
+                    Sample { time, name: name.as_bytes(), value, unit, device }.push(self.spool.process(place.slot)?);
+                }
+                continue;
+            }
             let id = event.id.as_ref().map(|id| id.text()).unwrap_or_default();
             let key = if args.len() == 1 && (**key == *b"value" || *key == event.name) { &[][..] } else { key };
             let words: Vec<&[u8]> = [&event.name, &*id, key].into_iter().filter(|word| !word.is_empty()).collect();
@@ -90,7 +82,7 @@ impl Importer {
 
     /// The totals in torch.profiler's `[memory]` events, which are easier read as a graph.
     pub(super) fn memory_counters(&mut self, event: &Event, time: i64, args: &[Member]) -> Result<(), Cause> {
-        if *event.name != *b"[memory]" {
+        if *event.name != *b"[memory]" || self.layout.is_export {
             return Ok(());
         }
         let slot = self.layout.place(event, Side::Host, &mut self.spool)?.slot;

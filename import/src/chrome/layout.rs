@@ -6,6 +6,7 @@
 use cuflow_format::{Correlation, NoteKind, Subject};
 use foldhash::HashMap;
 
+use super::export::{self, Lane, Lanes};
 use super::owners::Owners;
 use crate::Cause;
 use crate::json::{Event, Id, Member};
@@ -64,11 +65,15 @@ struct Track {
     placed: [Option<Place>; 2],
     /// Whether events that could be either were taken for each of the two.
     guessed: [bool; 2],
+    lane: Option<Lane>,
 }
 
 #[derive(Default)]
 pub struct Layout {
     pub pids: Vec<Pid>,
+    /// The file is cuflow's own, in which every pid is a process.
+    pub is_export: bool,
+    lanes: Lanes,
     pid_numbers: HashMap<Id<'static>, usize>,
     tracks: Vec<Track>,
     track_numbers: HashMap<(Id<'static>, Id<'static>), usize>,
@@ -115,6 +120,9 @@ impl Layout {
     }
 
     fn number(&self, track: usize) -> i64 {
+        if let Some(lane) = self.tracks[track].lane {
+            return lane.track;
+        }
         let number = match &self.tracks[track].tid {
             Id::Number(number) => Some(*number),
             Id::Text(text) => text.strip_prefix(b"stream ").and_then(|rest| str::from_utf8(rest).ok()?.parse().ok()),
@@ -128,15 +136,25 @@ impl Layout {
             b"process_name" | b"thread_name" => b"name",
             b"process_labels" => b"labels",
             b"process_sort_index" | b"thread_sort_index" => return Ok(()),
+            _ if export::is_signature(event, args) => {
+                self.is_export = true;
+                return Ok(());
+            }
             _ => b"",
         };
         let Some(arg) = args.iter().find(|arg| *arg.key == *key) else {
             spool.skip("metadata events that name no process or thread", 1);
             return Ok(());
         };
-        let name = arg.value.clone().into_text().trim_ascii().to_vec();
+        let mut name = arg.value.clone().into_text().trim_ascii().to_vec();
         let track = self.track(&event.pid, &event.tid)?;
         let track = &mut self.tracks[track];
+        if let (true, b"thread_name", Id::Number(tid)) = (self.is_export, &*event.name, &event.tid) {
+            let flat_name = String::from_utf8_lossy(&name).into_owned();
+            let (lane, given_name) = self.lanes.parse(*tid, &flat_name);
+            (track.lane, name) = (Some(lane), given_name.into());
+            track.stream = lane.device.map(|device| (device, lane.track));
+        }
         let kept = match &*event.name {
             b"thread_name" => &mut track.name,
             b"process_name" => &mut self.pids[track.pid].name,
@@ -145,6 +163,12 @@ impl Layout {
         let growth = name.len().saturating_sub(kept.len());
         *kept = name;
         self.count_name(growth)
+    }
+
+    /// What cuflow's own export says of the event's track; nothing for other files.
+    pub fn lane(&mut self, event: &Event) -> Result<Lane, Cause> {
+        let track = self.is_export.then(|| self.track(&event.pid, &event.tid)).transpose()?;
+        Ok(track.and_then(|track| self.tracks[track].lane).unwrap_or_default())
     }
 
     pub fn call(&mut self, event: &Event, id: Option<Correlation>, spool: &mut Spool) -> Result<Place, Cause> {
@@ -207,7 +231,7 @@ impl Layout {
 
     fn on_gpu(&mut self, track: usize, spool: &mut Spool) -> Result<Place, Cause> {
         let pid = self.tracks[track].pid;
-        let slot = match self.pids[pid].owner {
+        let slot = match if self.is_export { Some(pid) } else { self.pids[pid].owner } {
             Some(owner) => self.slot(owner, spool)?,
             None => self.pids[pid].slot.unwrap_or_default(),
         };
@@ -229,11 +253,15 @@ impl Layout {
     /// Both must be asked, because a process in a container may have the pid 1, like its second GPU.
     fn is_stream(&self, track: usize) -> bool {
         let (track, pid) = (&self.tracks[track], &self.pids[self.tracks[track].pid]);
-        !track.is_host && (track.stream.is_some() || self.has_host && !pid.is_host && pid.gpu().is_some())
+        !track.is_host
+            && (track.stream.is_some() || !self.is_export && self.has_host && !pid.is_host && pid.gpu().is_some())
     }
 
     /// Decides whose each GPU is, and returns whether every event already went where it belongs.
     pub fn settle(&mut self) -> bool {
+        if self.is_export {
+            return true;
+        }
         let callers: Vec<usize> = (0..self.pids.len()).filter(|&pid| self.pids[pid].makes_calls).collect();
         let first_host = callers.first().copied().or_else(|| self.pids.iter().position(|pid| pid.is_host));
         let mut is_right =
@@ -272,7 +300,7 @@ impl Layout {
             for Place { slot, device, track: id } in track.placed.into_iter().flatten() {
                 let (subject, name) = match device {
                     Some(_) if id == WHOLE_DEVICE => (Subject::Stream, WHOLE_DEVICE_NAME),
-                    Some(_) if name.starts_with(b"stream ") => continue,
+                    Some(_) if name.starts_with(b"stream ") && !self.is_export => continue,
                     Some(_) => (Subject::Stream, name),
                     None => (Subject::Thread, thread_name(name, id)),
                 };

@@ -2,6 +2,7 @@
 
 use cuflow_format::{Anchor, Device, Encoder, Process};
 
+use super::export::Title;
 use super::{Arguments, Importer};
 use crate::Cause;
 use crate::json::{Id, Member, Value};
@@ -46,10 +47,15 @@ impl Importer {
         let find = |key: &str| members.iter().find(|member| *member.key == *key.as_bytes()).map(|member| &member.value);
         let job = find("distributedInfo").map(Value::members).unwrap_or_default();
         let (rank, world_size) = (Arguments::new(&job).take("rank"), Arguments::new(&job).take("world_size"));
-        let is_kineto = self.saw_kineto || find("schemaVersion").is_some();
+        let producer = match (self.layout.is_export, self.saw_kineto || find("schemaVersion").is_some()) {
+            (true, _) => "cuflow export",
+            (_, true) => "torch.profiler",
+            (_, false) => "Chrome trace",
+        };
 
         let top = &mut Arguments::new(members);
         let host = top.take_with("host_name", Value::text).unwrap_or_default();
+        let host = String::from_utf8_lossy(host);
         let devices = top.take_with("deviceProperties", Some);
         top.discard("displayTimeUnit");
         let base = top.take("baseTimeNanoseconds").filter(|&base| base > 0 && is_plausible(base));
@@ -63,6 +69,12 @@ impl Importer {
         }
         let clock = self.spool.clock();
         for (slot, pid) in pids {
+            let name = String::from_utf8_lossy(match &pid.id {
+                Id::Text(text) if pid.name.is_empty() => text,
+                _ => &pid.name,
+            });
+            let title =
+                if self.layout.is_export { Title::parse(&name) } else { Title { rank, name: &name, host: &host } };
             let process = self.spool.process(slot)?;
             process.push_with(|rows| {
                 if !matches!(&*pid.labels, b"" | b"CPU") && !pid.labels.starts_with(b"GPU ") {
@@ -70,16 +82,13 @@ impl Importer {
                     rows.arg("labels", labels);
                 }
                 Process {
-                    host: rows.text(host),
+                    host: rows.text(title.host),
                     pid: pid.id.number().unwrap_or(0),
-                    rank,
+                    rank: title.rank,
                     world_size,
-                    name: rows.text(match &pid.id {
-                        Id::Text(text) if pid.name.is_empty() => text,
-                        _ => &pid.name[..],
-                    }),
+                    name: rows.text(title.name),
                     clock,
-                    producer: rows.text(if is_kineto { "torch.profiler" } else { "Chrome trace" }),
+                    producer: rows.text(producer),
                     args: if slot == Slot(0) { top.store(rows, &mut self.scratch) } else { rows.take_args() },
                     ..Process::default()
                 }

@@ -1,6 +1,7 @@
 //! What the events of a Chrome trace mean, with torch.profiler's categories as typed events.
 
 mod arguments;
+mod export;
 mod flows;
 mod gpu;
 mod host;
@@ -8,6 +9,7 @@ mod layout;
 mod metadata;
 mod owners;
 mod pairs;
+mod ranges;
 
 use std::fs::File;
 
@@ -40,12 +42,17 @@ enum Category {
     Kernel,
     Memcpy,
     Memset,
+    GraphRun,
     Call(Api),
     Range,
     Other(Side),
 }
 
 impl Category {
+    fn is_gpu_work(self) -> bool {
+        matches!(self, Self::Kernel | Self::Memcpy | Self::Memset | Self::GraphRun)
+    }
+
     fn of(event: &Event, args: &[Member]) -> Self {
         // The 2021 names are plain words that any tool might use.
         let is_kineto = || args.iter().any(|arg| matches!(&*arg.key, b"correlation" | b"stream"));
@@ -55,6 +62,7 @@ impl Category {
             b"gpu_memset" => Self::Memset,
             b"cuda_runtime" => Self::Call(Api::Runtime),
             b"cuda_driver" => Self::Call(Api::Driver),
+            b"gpu_graph" if is_kineto() => Self::GraphRun,
             b"nvtx" => Self::Range,
             b"Kernel" if is_kineto() => Self::Kernel,
             b"Memcpy" if is_kineto() => Self::Memcpy,
@@ -84,6 +92,7 @@ struct Importer {
     metadata: metadata::Metadata,
     pairs: Pairs,
     flows: flows::Flows,
+    range_numbers: ranges::Numbers,
     /// GPU work or a call with no correlation id, which older ROCm traces give only in the flow event after it.
     unnumbered: Option<Held>,
     /// Of the events that do not start at zero.
@@ -112,6 +121,7 @@ impl Receiver for Importer {
                 return Ok(());
             }
             (b'X', _) => return self.complete(event, args),
+            (b'B' | b'E', _) if self.layout.lane(event)?.is_derived => return Ok(()),
             (_, Some(time)) => time,
             (_, None) => return self.skip(NO_TIME),
         };
@@ -155,6 +165,7 @@ impl Importer {
             metadata: Default::default(),
             pairs: Default::default(),
             flows: Default::default(),
+            range_numbers: Default::default(),
             unnumbered: None,
             covered: Interval::EMPTY,
             saw_zero: false,
@@ -184,11 +195,9 @@ impl Importer {
     }
 
     fn complete(&mut self, event: &Event, args: &[Member]) -> Result<(), Cause> {
-        let is_gpu_work =
-            || matches!(Category::of(event, args), Category::Kernel | Category::Memcpy | Category::Memset);
         let time = match (event.start, event.duration) {
             (Some(start), Some(duration)) if is_plausible(start + duration) => Interval::new(start, start + duration),
-            _ if is_gpu_work() => Interval::measured(0, 0),
+            _ if Category::of(event, args).is_gpu_work() => Interval::measured(0, 0),
             (Some(start), None) => {
                 self.cover(Interval::at(start));
                 return self.pairs.never_ends(event, args);
@@ -213,19 +222,21 @@ impl Importer {
             _ if slice.style == SpanStyle::Instant => Category::Other(Side::Either),
             category => category,
         };
-        if !matches!(category, Category::Range | Category::Other(Side::Host | Side::Either)) && slice.time.start == 0 {
+        let is_from_cupti = !matches!(category, Category::Range | Category::Other(Side::Host | Side::Either));
+        if slice.time.start == 0 && is_from_cupti && !self.layout.is_export {
             self.saw_zero = true;
-            let is_gpu_work = matches!(category, Category::Kernel | Category::Memcpy | Category::Memset);
-            if self.zero_is_unmeasured || is_gpu_work && slice.time.end == 0 {
+            if self.zero_is_unmeasured || category.is_gpu_work() && slice.time.end == 0 {
                 slice.time = Interval::measured(0, 0);
             }
         }
         self.saw_kineto |= category == Category::Other(Side::Host);
         let args = &mut Arguments::new(args);
+        slice.open |= self.layout.is_export && args.take_with("unfinished", Some).is_some();
         let place = match category {
             Category::Kernel => self.kernel(slice, args),
             Category::Memcpy => self.memcpy(slice, args),
             Category::Memset => self.memset(slice, args),
+            Category::GraphRun => self.graph_run(slice, args),
             Category::Call(api) => self.call(slice, api, args),
             Category::Range => self.range(slice, args),
             Category::Other(side) => self.span(slice, side, args),

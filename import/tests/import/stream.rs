@@ -82,7 +82,7 @@ fn a_malformed_event_costs_only_itself() {
     assert_eq!(incomplete(&trace), [expected]);
 
     let trace = import(format!("[{0}]\n[{0}]", event(0, "a", "0")));
-    assert!(incomplete(&trace)[0].ends_with("at line 2 (byte 66): expected the end of the file"));
+    assert!(incomplete(&trace)[0].ends_with("at line 2 (byte 65): expected the end of the file"));
 }
 
 #[test]

@@ -1,0 +1,106 @@
+//! cuflow's own Chrome export, read back.
+//!
+//! JSON has no groups and no lanes, so the export gives each lane a tid and says in its name what it belongs to.
+
+use foldhash::HashMap;
+
+use crate::json::{Event, Member};
+use crate::vocabulary::{WHOLE_DEVICE, WHOLE_DEVICE_NAME};
+
+/// The export gives tids from here to tracks that are not a thread's first lane.
+const FIRST_BORROWED_TID: i64 = 900_000_000;
+
+/// An export starts with this event.
+pub fn is_signature(event: &Event, args: &[Member]) -> bool {
+    *event.name == *b"trace_source" && args.iter().any(|arg| arg.value.text() == Some(b"cuflow"))
+}
+
+/// `rank 3: python on node-7`, of which the rank and the host may be missing.
+pub struct Title<'a> {
+    pub rank: Option<u32>,
+    pub name: &'a str,
+    pub host: &'a str,
+}
+
+impl<'a> Title<'a> {
+    pub fn parse(title: &'a str) -> Self {
+        let ranked = title.strip_prefix("rank ").and_then(|rest| rest.split_once(": "));
+        let ranked = ranked.and_then(|(rank, rest)| Some((rank.parse().ok()?, rest)));
+        let rest = ranked.map_or(title, |(_, rest)| rest);
+        let (name, host) = rest.rsplit_once(" on ").filter(|(_, host)| !host.contains(' ')).unwrap_or((rest, ""));
+        Self { rank: ranked.map(|(rank, _)| rank), name: if name == "process" { "" } else { name }, host }
+    }
+}
+
+/// What a tid of the export stands for.
+#[derive(Clone, Copy, Default)]
+pub struct Lane {
+    pub device: Option<u32>,
+    /// A thread, or a stream of `device`.
+    pub track: i64,
+    /// It holds NVTX's start and end ranges.
+    pub is_free: bool,
+    /// It holds what cuflow drew from other events, and will draw again.
+    pub is_derived: bool,
+}
+
+#[derive(Default)]
+pub struct Lanes {
+    /// The tracks of a GPU that are no stream, by name.
+    whole_device: HashMap<String, i64>,
+}
+
+impl Lanes {
+    /// Also returns the name that the program gave, if this lane shows one.
+    pub fn parse<'a>(&mut self, tid: i64, name: &'a str) -> (Lane, &'a str) {
+        let thread = |track| Lane { track, ..Lane::default() };
+        if tid < FIRST_BORROWED_TID {
+            return (thread(tid), given_name(name));
+        }
+        let first_lane = name.strip_suffix(')').and_then(|name| name.rsplit_once(" ("));
+        let first_lane = first_lane.filter(|(_, lane)| lane.parse::<u32>().is_ok()).map(|(name, _)| name);
+        if let Some((device, rest)) = on_gpu(first_lane.unwrap_or(name)) {
+            return self.gpu_lane(device, rest);
+        }
+        let free = first_lane.unwrap_or(name).strip_suffix(" start/end ranges");
+        let numbered = free.or(first_lane).unwrap_or(name).rsplit_once(' ');
+        match numbered.and_then(|(name, id)| Some((name, id.parse::<i64>().ok()?))) {
+            Some((_, id)) if free.is_some() || first_lane.is_some() => {
+                (Lane { is_free: free.is_some(), ..thread(id) }, "")
+            }
+            // A thread whose id JSON viewers cannot hold.
+            Some((name, id)) if !matches!(u32::try_from(id), Ok(1..)) => (thread(id), given_name(name)),
+            _ => (thread(tid), given_name(name)),
+        }
+    }
+
+    fn gpu_lane<'a>(&mut self, device: u32, name: &'a str) -> (Lane, &'a str) {
+        let lane = |track| Lane { device: Some(device), track, ..Lane::default() };
+        let stream = name.strip_prefix("stream ").map(|rest| rest.split_once(' ').unwrap_or((rest, "")));
+        if let Some((Ok(stream), rest)) = stream.map(|(stream, rest)| (stream.parse(), rest)) {
+            let label = rest.strip_prefix('(').and_then(|label| label.strip_suffix(')'));
+            return (Lane { is_derived: rest == "ranges", ..lane(stream) }, label.unwrap_or_default());
+        }
+        let next = WHOLE_DEVICE - 1 - self.whole_device.len() as i64;
+        let is_syncs = name.as_bytes() == WHOLE_DEVICE_NAME;
+        (lane(if is_syncs { WHOLE_DEVICE } else { *self.whole_device.entry(name.into()).or_insert(next) }), name)
+    }
+}
+
+fn given_name(name: &str) -> &str {
+    if matches!(name, "thread" | "main thread") { "" } else { name }
+}
+
+/// Splits `GPU 1 stream 7`.
+fn on_gpu(name: &str) -> Option<(u32, &str)> {
+    let (device, rest) = name.strip_prefix("GPU ")?.split_once(' ')?;
+    Some((device.parse().ok()?, rest))
+}
+
+/// A counter's device, name and unit; `None` for one that cuflow derives from launches and copies.
+pub fn series<'a>(name: &'a str, key: &'a str) -> Option<(Option<u32>, &'a str, &'a str)> {
+    let unit = if key == "value" { "" } else { key };
+    let Some((device, name)) = on_gpu(name) else { return Some((None, name, unit)) };
+    let is_derived = (name, unit) == ("queue depth", "ops") || name.ends_with(" bandwidth") && unit == "GB/s";
+    (!is_derived).then_some((Some(device), name, unit))
+}
