@@ -5,14 +5,17 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, SeekFrom};
 use std::path::Path;
 
-use cuflow_format::{Encoder, Interval, Label, Note, NoteKind, SourceId, Subject, TraceFile, Writer};
+use cuflow_format::{Builder, Call, Counter, Event, Flow, Kernel, Memcpy, Memset, Range, Span, Encoder, Interval, Label, Note, NoteKind, SourceId, Subject, TraceFile, Writer};
 
 use crate::Cause;
 
 const MAX_PROCESSES: usize = 1 << 16;
 /// A process's full chunks are written after this many events. Counting keeps the output the same however the
 /// input was divided among threads.
-const EVENTS_PER_WRITE: u32 = 256;
+const EVENTS_PER_WRITE: u32 = 16;
+/// After this many events of an input with more than a few processes, all are written and their memory is freed.
+const EVENTS_PER_SWEEP: u32 = 1 << 19;
+const FEW_PROCESSES: usize = 8;
 /// An input's identity covers this many blocks, which are all of it up to 4 MiB.
 const IDENTITY_BLOCKS: u64 = 64;
 const IDENTITY_BLOCK_BYTES: u64 = 64 << 10;
@@ -24,8 +27,9 @@ pub(crate) struct Slot(pub usize);
 pub(crate) struct Spool {
     writer: Writer<BufWriter<File>>,
     identity: u64,
-    /// Each with its count of events.
+    /// Each with its count of events since the last sweep.
     processes: Vec<(Encoder, u32)>,
+    events: u32,
     skipped: BTreeMap<String, u64>,
 }
 
@@ -34,7 +38,7 @@ impl Spool {
     pub fn new(input: &File) -> Result<Self, Cause> {
         let identity = identity(input).map_err(Cause::Read)?;
         let writer = tempfile::tempfile().map(BufWriter::new).and_then(Writer::new).map_err(Cause::spool)?;
-        let mut spool = Self { writer, identity, processes: Vec::new(), skipped: BTreeMap::new() };
+        let mut spool = Self { writer, identity, processes: Vec::new(), events: 0, skipped: BTreeMap::new() };
         spool.add_process()?;
         Ok(spool)
     }
@@ -55,17 +59,30 @@ impl Spool {
 
     /// The encoder to push one more row to.
     pub fn process(&mut self, slot: Slot) -> Result<&mut Encoder, Cause> {
-        let (_, events) = &mut self.processes[slot.0];
+        self.events = self.events.wrapping_add(1);
+        if self.events.is_multiple_of(EVENTS_PER_SWEEP) && self.processes.len() > FEW_PROCESSES {
+            self.sweep().map_err(Cause::spool)?;
+        }
+        let (encoder, events) = &mut self.processes[slot.0];
         *events = events.wrapping_add(1);
         if events.is_multiple_of(EVENTS_PER_WRITE) {
-            self.write_full(slot)?;
+            encoder.write_full(&mut self.writer).map_err(Cause::spool)?;
         }
-        Ok(&mut self.processes[slot.0].0)
+        Ok(encoder)
     }
 
-    /// Frees memory early, after a large event.
-    pub fn write_full(&mut self, slot: Slot) -> Result<(), Cause> {
-        self.processes[slot.0].0.write_full(&mut self.writer).map_err(Cause::spool)
+    fn sweep(&mut self) -> io::Result<()> {
+        fn free<E: Event>(encoder: &mut Encoder) {
+            *encoder.builder::<E>() = Builder::default();
+        }
+        for (encoder, events) in self.processes.iter_mut().filter(|(_, events)| *events > 0) {
+            encoder.write_all(&mut self.writer)?;
+            if std::mem::take(events) > EVENTS_PER_WRITE {
+                let kinds = [free::<Call>, free::<Kernel>, free::<Memcpy>, free::<Memset>, free::<Range>, free::<Span>, free::<Counter>, free::<Flow>];
+                kinds.iter().for_each(|free| free(encoder));
+            }
+        }
+        Ok(())
     }
 
     pub fn label(&mut self, slot: Slot, (subject, id, parent): Labelled, name: &[u8]) -> Result<(), Cause> {

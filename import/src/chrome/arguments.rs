@@ -11,12 +11,11 @@ pub struct Arguments<'a> {
     members: &'a [Member<'a>],
     /// A bit for each member.
     taken: u128,
-    stored_bytes: usize,
 }
 
 impl<'a> Arguments<'a> {
     pub fn new(members: &'a [Member<'a>]) -> Self {
-        Self { members, taken: 0, stored_bytes: 0 }
+        Self { members, taken: 0 }
     }
 
     /// A value that `convert` refuses stays an argument.
@@ -52,18 +51,13 @@ impl<'a> Arguments<'a> {
     }
 
     /// Those not taken, for the next row of `builder`.
-    pub fn store<E: Event>(&mut self, builder: &mut Builder<E>, scratch: &mut Vec<u8>) -> Args {
+    pub fn store<E: Event>(&self, builder: &mut Builder<E>, scratch: &mut Vec<u8>) -> Args {
         for (place, Member { key, value }) in self.members.iter().enumerate() {
             if place >= TAKEABLE || self.taken >> place & 1 == 0 {
-                self.stored_bytes += key.len() + value.bytes();
                 let value = value.store(builder, scratch);
                 builder.arg(key, value);
             }
         }
         builder.take_args()
-    }
-
-    pub fn stored_bytes(&self) -> usize {
-        self.stored_bytes
     }
 }

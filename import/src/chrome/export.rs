@@ -62,12 +62,10 @@ impl Lanes {
         if let Some((device, rest)) = on_gpu(first_lane.unwrap_or(name)) {
             return self.gpu_lane(device, rest);
         }
-        let free = first_lane.unwrap_or(name).strip_suffix(" start/end ranges");
-        let numbered = free.or(first_lane).unwrap_or(name).rsplit_once(' ');
+        let numbered = first_lane.unwrap_or(name).rsplit_once(' ');
         match numbered.and_then(|(name, id)| Some((name, id.parse::<i64>().ok()?))) {
-            Some((_, id)) if free.is_some() || first_lane.is_some() => {
-                (Lane { is_free: free.is_some(), ..thread(id) }, "")
-            }
+            Some(("overlapping slices of thread", id)) => (thread(id), ""),
+            Some(("start/end ranges of thread", id)) => (Lane { is_free: true, ..thread(id) }, ""),
             // A thread whose id JSON viewers cannot hold.
             Some((name, id)) if !matches!(u32::try_from(id), Ok(1..)) => (thread(id), given_name(name)),
             _ => (thread(tid), given_name(name)),

@@ -5,8 +5,11 @@ use cuflow_format::{Api, Call, Number, Span};
 use super::layout::{Place, Side};
 use super::{Arguments, Importer, Slice, export};
 use crate::Cause;
-use crate::json::{Event, Member, Value};
+use crate::json::{Event, Id, Member, Value};
 use crate::vocabulary::{Sample, WHOLE_DEVICE, call_name};
+
+/// Every series of a counter event repeats its name.
+const MAX_REPEATED_BYTES: usize = 1 << 20;
 
 impl Importer {
     pub(super) fn call(&mut self, slice: Slice, api: Api, args: &mut Arguments) -> Result<Place, Cause> {
@@ -57,6 +60,10 @@ impl Importer {
         if args.is_empty() {
             return self.skip("counter events with no value");
         }
+        let id = event.id.as_ref().map(Id::text).unwrap_or_default();
+        if (event.name.len() + id.len()) * (args.len() - 1) > MAX_REPEATED_BYTES {
+            return self.skip("counter events with many series and a very long name");
+        }
         let place = self.layout.place(event, Side::Either, &mut self.spool)?;
         for Member { key, value } in args {
             let Some(value) = value.number().filter(|value| !matches!(value, Number::Float(x) if !x.is_finite()))
@@ -71,7 +78,6 @@ impl Importer {
                 }
                 continue;
             }
-            let id = event.id.as_ref().map(|id| id.text()).unwrap_or_default();
             let key = if args.len() == 1 && (**key == *b"value" || *key == event.name) { &[][..] } else { key };
             let words: Vec<&[u8]> = [&event.name, &*id, key].into_iter().filter(|word| !word.is_empty()).collect();
             let sample = Sample { time, name: &words.join(&b' '), value, unit: "", device: place.device };

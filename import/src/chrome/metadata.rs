@@ -10,6 +10,9 @@ use crate::spool::{Slot, Spool};
 use crate::vocabulary::is_plausible;
 
 const MAX_BYTES: usize = 16 << 20;
+/// Longer values stay arguments, rather than be copied to every process.
+const MAX_HOST_BYTES: usize = 1 << 10;
+const MAX_DEVICE_BYTES: usize = 1 << 18;
 /// A time after 2001, counted from 1970, is taken for one.
 const EARLIEST_WALL_TIME: i64 = 1_000_000_000_000_000_000;
 /// What these hold is events, or is for events that are not read.
@@ -54,9 +57,9 @@ impl Importer {
         };
 
         let top = &mut Arguments::new(members);
-        let host = top.take_with("host_name", Value::text).unwrap_or_default();
+        let host = top.take_with("host_name", |host| host.text().filter(|host| host.len() <= MAX_HOST_BYTES)).unwrap_or_default();
         let host = String::from_utf8_lossy(host);
-        let devices = top.take_with("deviceProperties", Some);
+        let devices = top.take_with("deviceProperties", |json| (json.bytes() <= MAX_DEVICE_BYTES).then_some(json));
         top.discard("displayTimeUnit");
         let base = top.take("baseTimeNanoseconds").filter(|&base| base > 0 && is_plausible(base));
         let first = if self.covered.is_timed() { self.covered.start } else { 0 };

@@ -241,9 +241,6 @@ impl Importer {
             Category::Range => self.range(slice, args),
             Category::Other(side) => self.span(slice, side, args),
         }?;
-        if args.stored_bytes() + slice.event.name.len() + slice.event.category.len() > 64 << 10 {
-            self.spool.write_full(place.slot)?;
-        }
         self.flows_of_slice(slice, place)
     }
 }

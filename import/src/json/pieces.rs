@@ -89,7 +89,7 @@ impl<'a> Piece<'a> {
                 Err(Stop::Limit(limit)) => break Ending::Refused(limit),
                 Err(Stop::Expected(expected)) => {
                     let fault = Fault { at: cursor.at, expected };
-                    let Some(next) = likely_event(bytes, cursor.at) else { break Ending::Stuck(fault) };
+                    let Some(next) = next_event(bytes, cursor.at) else { break Ending::Stuck(fault) };
                     piece.faults.push(fault);
                     next
                 }
@@ -127,6 +127,20 @@ fn likely_event(bytes: &[u8], from: usize) -> Option<usize> {
         cursor.at += 1;
         (cursor.peek() == Ok(b'{')).then_some(cursor.at)
     })
+}
+
+/// Where to go on after a fault: the next object that has a phase, unlike those among a broken event's arguments.
+fn next_event(bytes: &[u8], mut from: usize) -> Option<usize> {
+    loop {
+        let start = likely_event(bytes, from)?;
+        let mut cursor = Cursor::new(bytes, start);
+        match Event::parse(&mut cursor, &mut Vec::new()) {
+            Err(Stop::End) => return None,
+            // One byte back, which is the closing brace if it had one.
+            Ok(Event { phase: 0, .. }) | Err(Stop::Expected(_)) => from = cursor.at - 1,
+            Ok(_) | Err(Stop::Limit(_)) => return Some(start),
+        }
+    }
 }
 
 /// `bytes` starts between two items. Every piece but the last has the ending `Reached`.

@@ -41,6 +41,14 @@ fn any_number_of_threads_gives_the_same_chunks_despite_false_boundaries() {
 }
 
 #[test]
+fn many_processes_lose_nothing_when_their_memory_is_freed() {
+    let series: Vec<String> = (0..999).map(|key| format!(r#""{key}":1"#)).collect();
+    let event = |pid| format!(r#"{{"ph":"C","pid":{},"ts":{pid},"args":{{{}}}}}"#, pid % 9, series.join(","));
+    let trace = import(format!("[{}]", (0..540).map(event).collect::<Vec<_>>().join(",")));
+    assert_eq!(rows::<cuflow_format::Counter>(&trace).len(), 540 * 999);
+}
+
+#[test]
 fn a_file_cut_anywhere_gives_its_whole_events_and_says_so() {
     let events = [event(0, "a\\u00e9", "[1.5, true]"), event(1, "b", "null"), event(2, "c", "12")];
     let text = format!(r#"{{"schemaVersion": 1, "traceEvents": [{}], "traceName": "t"}}"#, events.join(", "));
@@ -74,7 +82,7 @@ fn gzip_that_is_cut_is_read_and_gzip_that_is_wrong_is_refused() {
 
 #[test]
 fn a_malformed_event_costs_only_itself() {
-    let text = format!("[{},\n{},\n{}]", event(0, "a", "0"), event(1, "b", "Foo(1)"), event(2, "c", "0"));
+    let text = format!("[{},\n{},\n{}]", event(0, "a", "0"), event(1, "b", r#"Foo(1), "b": [{}, {"c": 1}]"#), event(2, "c", "0"));
     let trace = import(text);
     assert_eq!(starts(&trace), [0, 2]);
     let expected = "the file is damaged, and what could not be read is left out: \
@@ -82,7 +90,7 @@ fn a_malformed_event_costs_only_itself() {
     assert_eq!(incomplete(&trace), [expected]);
 
     let trace = import(format!("[{0}]\n[{0}]", event(0, "a", "0")));
-    assert!(incomplete(&trace)[0].ends_with("at line 2 (byte 65): expected the end of the file"));
+    assert!(incomplete(&trace)[0].ends_with("at line 2 (byte 64): expected the end of the file"));
 }
 
 #[test]
