@@ -47,9 +47,11 @@ def chunk(kind, source, rows):
     time = min((start for start, _ in timed), default=0), max((end for _, end in timed), default=-1)
     correlations = [row[2] for row in rows if row[2] is not None]
     reach = min(correlations, default=MASK), max(correlations, default=0)
-    head = b"\xcfchk" + struct.pack(
-        "<IIIQqqQQI", kind, len(payload), len(rows), source, *time, *reach, zlib.crc32(payload)
-    )
+    return seal(kind, source, len(rows), time, reach, payload)
+
+
+def seal(kind, source, rows, time, ids, payload):
+    head = b"\xcfchk" + struct.pack("<IIIQqqQQI", kind, len(payload), rows, source, *time, *ids, zlib.crc32(payload))
     return head + struct.pack("<I", zlib.crc32(head)) + payload
 
 

@@ -239,3 +239,12 @@ def test_gzipped_json_is_the_same_json_and_loads(tmp_path, app, run):
     plain, packed = (convert(tmp_path, suffix, run()) for suffix in (".json", ".json.gz"))
     assert gzip.decompress(packed.path.read_bytes()) == plain.path.read_bytes()
     assert packed.slices == plain.slices
+
+
+def test_the_command_writes_the_same_bytes_with_any_thread_count(tmp_path, app, run):
+    crowded(app, 45_000)
+    recording = run()
+    for suffix in (".pftrace", ".json.gz"):
+        for threads in (1, 7):
+            cuflow("convert", recording, "-o", tmp_path / f"{threads}{suffix}", "--threads", threads)
+        assert (tmp_path / f"1{suffix}").read_bytes() == (tmp_path / f"7{suffix}").read_bytes()

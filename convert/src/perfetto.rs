@@ -22,8 +22,8 @@ const FIRST_LAUNCH_ID: u64 = 1 << 40;
 const RANKS_UUID: u64 = 1;
 
 pub fn opening(view: &View) -> Vec<u8> {
-    let mut bytes =
-        cuflow_proto::wall_clock(view.timeline().wall_start().and_then(|start| start.try_into().ok()).unwrap_or(0));
+    let wall_start = view.timeline().wall_start().and_then(|start| start.try_into().ok()).unwrap_or(0);
+    let mut bytes = cuflow_proto::opening(wall_start, view.focus().map(|time| [time.start as u64, time.end as u64]));
     if has_many_ranks(view) {
         let mut sequence = Sequence::new(2, 0, Vec::new());
         sequence.track(TrackDescriptor {

@@ -37,7 +37,7 @@ impl<'v> Conversion<'v> {
         Self { view, plans, untimed }
     }
 
-    /// How many events are selected. For a range or a piece it may count some GPU work of the neighbours.
+    /// How many events are selected.
     pub fn events(&self) -> u64 {
         self.plans.iter().map(|plan| plan.events() as u64).sum()
     }

@@ -22,4 +22,4 @@ pub mod schema {
 
 pub use event::{ArgValue, EventBytes};
 pub use schema::track_event::Type as EventType;
-pub use sequence::{Sequence, Table, put_compressed, wall_clock};
+pub use sequence::{Sequence, Table, opening, put_compressed};

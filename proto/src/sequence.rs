@@ -5,7 +5,9 @@ use prost::Message;
 use crate::EventBytes;
 use crate::event::{number_len, put_length, put_number};
 use crate::schema::clock_snapshot::Clock;
-use crate::schema::{ClockSnapshot, InternedData, InternedString, TracePacket, TracePacketDefaults, TrackDescriptor};
+use crate::schema::{
+    ClockSnapshot, InternedData, InternedString, ServiceEvent, TracePacket, TracePacketDefaults, TrackDescriptor,
+};
 
 const WALL_CLOCK: u32 = 1;
 const TRACE_CLOCK: u32 = 6;
@@ -135,15 +137,19 @@ fn clock(id: u32, timestamp: u64) -> Clock {
     Clock { clock_id: Some(id), timestamp: Some(timestamp), is_incremental: None }
 }
 
-/// A packet which says that time zero is this many nanoseconds after 1970.
-pub fn wall_clock(start: u64) -> Vec<u8> {
-    let clocks = vec![clock(TRACE_CLOCK, 0), clock(WALL_CLOCK, start)];
-    let packet = TracePacket {
-        trusted_packet_sequence_id: Some(1),
-        clock_snapshot: Some(ClockSnapshot { clocks }),
-        ..TracePacket::default()
-    };
-    crate::schema::Trace { packet: vec![packet] }.encode_to_vec()
+/// The start of a file. Time zero is `wall_start` nanoseconds after 1970, and the UI first shows `focus`.
+pub fn opening(wall_start: u64, focus: Option<[u64; 2]>) -> Vec<u8> {
+    let blank = TracePacket { trusted_packet_sequence_id: Some(1), ..TracePacket::default() };
+    let clocks = vec![clock(TRACE_CLOCK, 0), clock(WALL_CLOCK, wall_start)];
+    let mut packet = vec![TracePacket { clock_snapshot: Some(ClockSnapshot { clocks }), ..blank.clone() }];
+    let edges = [
+        ServiceEvent { all_data_sources_started: Some(true), tracing_disabled: None },
+        ServiceEvent { all_data_sources_started: None, tracing_disabled: Some(true) },
+    ];
+    for (time, edge) in focus.into_iter().flatten().zip(edges) {
+        packet.push(TracePacket { timestamp: Some(time), service_event: Some(edge), ..blank.clone() });
+    }
+    crate::schema::Trace { packet }.encode_to_vec()
 }
 
 /// Appends a block as its zlib stream, or as it is if that stream is too long.

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use crate::catalog::Entry;
 use crate::links::{Linker, Work};
+use crate::page::is_gpu_work;
 use crate::scope::Scope;
 use crate::{Page, Row, View};
 
@@ -106,7 +107,7 @@ impl View<'_> {
     }
 
     fn count(&self, scope: &Scope, entry: &Entry) -> Counts {
-        let (process, kind, mut counts) = (self.process(scope), entry.header.kind, Counts::default());
+        let (kind, mut counts) = (entry.header.kind, Counts::default());
         entry.copies.iter().for_each(|&copy| self.timeline.verify(copy));
         let Some(page) = self.timeline.page(entry) else {
             if Page::row_bytes(kind).is_none() {
@@ -115,33 +116,51 @@ impl View<'_> {
             }
             return counts;
         };
-        let count_work = |counts: &mut Counts, row: Row, launch: Option<Interval>| {
-            let (time, launch) = (process.to_timeline(row.time()), launch.map(|at| process.to_timeline(at).start));
-            if scope.holds_work(page.category(row), time, launch) {
-                *counts.of_kind(kind) += 1;
-                counts.unlinked += u64::from(launch.is_none());
-                counts.skewed += u64::from(launch.is_some_and(|launch| time.start < launch));
-            }
-        };
-        let mut work = Vec::new();
-        for (place, row) in page.rows().enumerate() {
-            let time = process.to_timeline(row.time());
-            if !scope.holds(&page, row, time) {
-                counts.untimed += u64::from(scope.misses(&page, row));
-                continue;
+        counts.untimed = self.visit(scope, entry, &page, true, |row, time, launch| {
+            match row {
+                Row::Range(range) if range.style == RangeStyle::Mark => counts.marks += 1,
+                _ => *counts.of_kind(kind) += 1,
             }
             counts.open += u64::from(row.is_open());
-            match (row, row.queue().map(|_| row.correlation())) {
-                (_, Some(Some(id))) => work.push(Work::new(id, row.time().start, place)),
-                (_, Some(None)) => count_work(&mut counts, row, None),
-                (Row::Range(range), _) if range.style == RangeStyle::Mark => counts.marks += 1,
-                _ => *counts.of_kind(kind) += 1,
+            counts.unlinked += u64::from(launch.is_none() && row.queue().is_some());
+            counts.skewed += u64::from(launch.is_some_and(|launch| time.start < launch));
+        });
+        counts
+    }
+
+    /// Shows `each` the selected rows of a chunk, with their times and, if it `wants_launches`, the start of their
+    /// launch. Returns how many rows would be selected if only they had a time.
+    pub(crate) fn visit(
+        &self,
+        scope: &Scope,
+        entry: &Entry,
+        page: &Page,
+        wants_launches: bool,
+        mut each: impl FnMut(Row, Interval, Option<i64>),
+    ) -> u64 {
+        let process = self.process(scope);
+        let links = is_gpu_work(entry.header.kind) && (wants_launches || !scope.stretches.is_empty());
+        let (mut work, mut untimed) = (Vec::new(), 0);
+        for (place, row) in page.rows().enumerate() {
+            let time = process.to_timeline(row.time());
+            if !scope.holds(page, row, time) {
+                untimed +=
+                    u64::from(!time.is_timed() && scope.is_all_time() && scope.shows_category(page.category(row)));
+            } else if let Some(id) = row.correlation().filter(|_| links) {
+                work.push(Work::new(id, row.time().start, place));
+            } else if !links || scope.holds_work(page.category(row), time, None) {
+                each(row, time, None);
             }
         }
         Linker { timeline: self.timeline, process, near: entry.header.time.start }.find_launches(&mut work);
         for work in work {
-            count_work(&mut counts, page.row(work.tag), work.launch().map(|call| call.time));
+            let row = page.row(work.tag);
+            let time = process.to_timeline(row.time());
+            let launch = work.launch().map(|call| process.to_timeline(call.time).start);
+            if scope.holds_work(page.category(row), time, launch) {
+                each(row, time, launch);
+            }
         }
-        counts
+        untimed
     }
 }

@@ -31,7 +31,6 @@ pub struct SlabPlan<'v> {
     events: usize,
     weight: usize,
     process_place: usize,
-    has_gpu_annotations: bool,
 }
 
 /// Rows of one chunk that start close together.
@@ -40,7 +39,6 @@ struct Run<'v> {
     events: usize,
     weight: usize,
     chunk: &'v Entry,
-    has_gpu_annotations: bool,
 }
 
 impl<'v> SlabPlan<'v> {
@@ -61,11 +59,6 @@ impl<'v> SlabPlan<'v> {
     /// No event of it starts earlier.
     pub fn start(&self) -> i64 {
         self.starts.start
-    }
-
-    /// Whether its process came with annotations already drawn over its GPU work.
-    pub fn has_gpu_annotations(&self) -> bool {
-        self.has_gpu_annotations
     }
 }
 
@@ -92,7 +85,6 @@ impl View<'_> {
 
     fn cut<'v>(&'v self, process_place: usize, scope: &'v Scope, mut runs: Vec<Run<'v>>) -> Vec<SlabPlan<'v>> {
         runs.sort_by_key(|run| run.starts.start);
-        let has_gpu_annotations = runs.iter().any(|run| run.has_gpu_annotations);
         let mut plans: Vec<SlabPlan> = Vec::new();
         for run in &runs {
             match plans.last_mut() {
@@ -112,7 +104,6 @@ impl View<'_> {
                         events: run.events,
                         weight: run.weight,
                         process_place,
-                        has_gpu_annotations,
                     });
                 }
             }
@@ -134,19 +125,14 @@ impl View<'_> {
     fn survey<'v>(&self, scope: &Scope, chunk: &'v Entry, untimed: &AtomicU64) -> Vec<Run<'v>> {
         let Some(page) = self.timeline.page(chunk) else { return Vec::new() };
         let process = self.process(scope);
-        let (mut starts, mut name_bytes, mut has_gpu_annotations) = (Vec::with_capacity(page.len()), 0, false);
-        for row in page.rows() {
-            let time = process.to_timeline(row.time());
-            if scope.holds(&page, row, time) && scope.may_hold(chunk.header.kind, time) {
-                starts.push(time.start);
-                if let Row::Kernel(kernel) = row {
-                    name_bytes += process.symbol(kernel.name).full.len();
-                }
-            } else if scope.misses(&page, row) {
-                untimed.fetch_add(1, Ordering::Relaxed);
+        let (mut starts, mut name_bytes) = (Vec::with_capacity(page.len()), 0);
+        let missed = self.visit(scope, chunk, &page, false, |row, time, _| {
+            starts.push(time.start);
+            if let Row::Kernel(kernel) = row {
+                name_bytes += process.symbol(kernel.name).full.len();
             }
-            has_gpu_annotations |= matches!(row, Row::Span(_)) && page.category(row) == "gpu_user_annotation";
-        }
+        });
+        untimed.fetch_add(missed, Ordering::Relaxed);
         starts.sort_unstable();
         let gap = starts.last().map_or(0, |last| (last - starts[0]) / GAP_SHARE);
         let runs = starts.chunk_by(|a, b| b - a <= gap.max(SMALLEST_GAP)).flat_map(|dense| dense.chunks(RUN_EVENTS));
@@ -155,7 +141,6 @@ impl View<'_> {
             events: run.len(),
             weight: run.len() + name_bytes / starts.len() * run.len() / NAME_BYTES,
             chunk,
-            has_gpu_annotations,
         };
         runs.map(describe).collect()
     }

@@ -73,11 +73,6 @@ impl Scope {
             && (self.excluded.is_empty() || self.shows_category(page.category(row)))
     }
 
-    /// Whether a row would be selected if only it had a time.
-    pub fn misses(&self, page: &Page, row: Row) -> bool {
-        !row.time().is_timed() && self.is_all_time() && self.shows_category(page.category(row))
-    }
-
     #[inline]
     pub fn holds_call(&self, category: &str, time: Interval) -> bool {
         time.overlaps(self.window)

@@ -127,12 +127,18 @@ impl<'t> View<'t> {
 
     /// The selected time on the host, within the trace. Untimed if there is none.
     pub fn span(&self) -> Interval {
-        let clip = |a: Interval, b: Interval| Interval::new(a.start.max(b.start), a.end.min(b.end));
         let of_scope = |scope: &Scope| {
             let window = clip(scope.window, self.process(scope).span());
             scope.stretches.iter().map(|stretch| stretch.host).fold(window, clip)
         };
         self.scopes.iter().map(of_scope).fold(Interval::EMPTY, Interval::cover)
+    }
+
+    /// What a viewer should show first, if less than all time is selected. Slices may reach far beyond it.
+    pub fn focus(&self) -> Option<Interval> {
+        let launched = self.scopes.iter().filter_map(|scope| Some(clip(scope.stretches.last()?.gpu, scope.window)));
+        let focus = launched.fold(self.span(), Interval::cover);
+        (focus.duration() > 0 && !self.scopes.iter().all(Scope::is_all_time)).then_some(focus)
     }
 
     /// Whether a category is selected. This also answers for the categories of derived slices.
@@ -241,6 +247,10 @@ impl<'t> View<'t> {
         scope.stretches.push(stretch);
         scope
     }
+}
+
+fn clip(a: Interval, b: Interval) -> Interval {
+    Interval::new(a.start.max(b.start), a.end.min(b.end))
 }
 
 fn holds_annotations(kind: Kind) -> bool {

@@ -12,6 +12,7 @@ use cuflow_timeline::{Input, Timeline};
 use flate2::read::GzDecoder;
 use indicatif::ProgressBar;
 use rayon::prelude::*;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::terminal;
 
@@ -39,7 +40,8 @@ struct Refusal {
 pub fn open(paths: &[PathBuf]) -> Result<Opened> {
     let candidates = find(paths)?;
     // Every input stays open. If the limit cannot be raised, the file that exceeds it is reported.
-    _ = rlimit::increase_nofile_limit(candidates.len() as u64 + 1024);
+    let limit = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     let progress = terminal::progress("Reading", candidates.iter().map(|file| file.bytes).sum());
     let outcomes: Vec<_> = candidates.par_iter().with_max_len(1).map(|file| read(file, &progress)).collect();
     drop(progress);

@@ -149,7 +149,7 @@ impl<'v> Layout<'v> {
         let has_shadows = self.view.shows_category(shadows::CATEGORY);
         ProcessLayout {
             canvas,
-            shadows: has_shadows.then(|| Shadows::new(process, !plan.has_gpu_annotations())),
+            shadows: has_shadows.then(|| Shadows::new(process)),
             gauges: Gauges::new(self.view.shows_category("counter"), events),
             arrows: Arrows::new(plan.process_place()),
             seals_launches: self.format != Format::Perfetto,

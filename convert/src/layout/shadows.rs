@@ -10,8 +10,6 @@ pub const CATEGORY: &str = "gpu_range";
 
 pub struct Shadows<'v> {
     process: &'v Process,
-    /// Whether torch.profiler's annotations need shadows too.
-    draws_annotations: bool,
     threads: Vec<Thread>,
     thread_places: foldhash::HashMap<i64, usize>,
     /// For each device and stream, the thread that last launched on it from inside a range.
@@ -44,9 +42,9 @@ struct Shadow {
 }
 
 impl<'v> Shadows<'v> {
-    pub fn new(process: &'v Process, draws_annotations: bool) -> Self {
+    pub fn new(process: &'v Process) -> Self {
         let (threads, thread_places, owners) = Default::default();
-        Self { process, draws_annotations, threads, thread_places, owners }
+        Self { process, threads, thread_places, owners }
     }
 
     #[inline]
@@ -55,7 +53,6 @@ impl<'v> Shadows<'v> {
         match event.row {
             Row::Call(_) if self.threads.is_empty() || event.launched().is_empty() => {}
             Row::Call(_) => self.launch(thread, event.time().start, event.launched(), canvas),
-            Row::Span(_) if !self.draws_annotations => {}
             row => {
                 let Some(name) = event.page.annotation(row).filter(|_| lane < SEARCHED_LANES) else { return };
                 let thread = self.thread(thread);

@@ -1,0 +1,70 @@
+"""How other tools' spans, counters, arrows and arguments come out."""
+
+import json
+
+import pytest
+from exports import both_formats, convert
+from support import cuflow
+
+
+def event(phase, name, ts, tid=1, **more):
+    return {"ph": phase, "cat": "op", "name": name, "pid": 1, "tid": tid, "ts": ts, **more}
+
+
+@pytest.fixture
+def export(tmp_path, suffix):
+    def run(*events):
+        (tmp_path / "in.json").write_text(json.dumps({"traceEvents": events}))
+        return convert(tmp_path, suffix, tmp_path / "in.json")
+
+    return run
+
+
+@both_formats
+def test_spans_keep_their_times_and_arguments(export):
+    args = {"Input type": "float", "count": -3, "share": 0.5, "huge": 2**64 - 1, "flag": True, "Input Dims": [[2, 3]]}
+    shown = export(
+        event("X", "first", 0, dur=10, args=args),
+        event("X", "crossing", 5, dur=10),
+        event("b", "request", 1, id=1),
+        event("b", "request", 2, id=2),
+        event("e", "request", 3, id=1),
+        event("e", "request", 4, id=2),
+        event("i", "moment", 7, s="t"),
+    )
+    expected = [("first", 0, 10), ("request", 1, 3), ("request", 2, 4), ("crossing", 5, 15), ("moment", 7, 7)]
+    assert shown.of("op") == [(name, start * 1000, end * 1000) for name, start, end in expected]
+    found = shown.args("first")
+    assert [found[key] for key in ("Input type", "count", "share", "huge", "flag")] == [
+        "float",
+        -3,
+        0.5,
+        str(2**64 - 1),
+        1,
+    ]
+    assert found.get("Input Dims", "").replace(" ", "") == "[[2,3]]" or found["Input Dims[0][1]"] == 3
+
+
+@both_formats
+def test_counters_keep_their_samples(export):
+    shown = export(*(event("C", "cache", ts, args={"hits": hits}) for ts, hits in [(0, 1), (2, 2.5), (3, -4)]))
+    assert shown.counter("cache hits") == [(0, 1), (2000, 2.5), (3000, -4)]
+
+
+@both_formats
+def test_arrows_join_the_slices_around_their_points(tmp_path, export):
+    shown = export(
+        *(event("X", "a", ts, dur=10) for ts in (0, 20)),
+        *(event("X", "b", ts, tid=2, dur=dur) for ts, dur in [(40, 10), (45, 10), (60, 0), (80, 5)]),
+        event("s", "chain", 3, id=1),
+        event("t", "chain", 20, id=1),
+        event("f", "chain", 52, tid=2, id=1, bp="e"),
+        event("s", "to an instant", 22, id=2),
+        event("f", "to an instant", 60, tid=2, id=2, bp="e"),
+        event("s", "to the next", 4, id=3),
+        event("f", "to the next", 70, tid=2, id=3),
+        event("s", "from nowhere", 15, id=4),
+        event("f", "from nowhere", 41, tid=2, id=4, bp="e"),
+    )
+    assert shown.links() == [(0, 20_000), (0, 80_000), (20_000, 45_000), (20_000, 60_000)]
+    assert "nothing to draw: 2" in cuflow("convert", tmp_path / "in.json", "-o", shown.path).stderr
