@@ -103,7 +103,7 @@ impl Sequence {
         self.block_starts.iter().zip(ends).map(|(&start, end)| &self.bytes[start..end])
     }
 
-    #[inline]
+    #[inline(always)]
     fn put_event(&mut self, timestamp: u64, clock: Option<u32>, EventBytes(event): &EventBytes) {
         let clock_len = clock.map_or(0, |clock| number_len(58, clock.into()));
         let event_len = number_len(11, event.len() as u64) + event.len();

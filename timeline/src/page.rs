@@ -53,7 +53,7 @@ macro_rules! kinds {
                 match &self.rows { $(Rows::$kind(batch) => batch.rows.len(),)* }
             }
 
-            #[inline]
+            #[inline(always)]
             pub(crate) fn row(&self, row: usize) -> Row<'_> {
                 match &self.rows { $(Rows::$kind(batch) => Row::$kind(&batch.rows[row]),)* }
             }

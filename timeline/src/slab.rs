@@ -105,7 +105,7 @@ impl<'v> Slab<'v> {
         self.process
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn event(&self, place: usize) -> Event<'_> {
         let item = &self.items[place];
         let page = &self.pages[item.page as usize].1;

@@ -5,7 +5,8 @@ use cuflow_timeline::View;
 
 use crate::terminal::counted;
 
-/// About what fits in the 4 GB that a browser gives Perfetto, with arguments and arrows.
+/// A browser gives Perfetto 4 GB. A plain event with its arrow takes 330 bytes of that, or 830 from JSON, and
+/// arguments of its own can double that.
 fn browser_events(format: Format) -> u64 {
     match format {
         Format::Perfetto => 5_000_000,
@@ -32,7 +33,7 @@ pub fn too_big(view: &View, conversion: &Conversion, format: Format) -> Option<T
     let start = fitting.start / length * length;
     Some(TooBig {
         complaint: format!(
-            "{} are too many for a browser, which holds about {} of them in this format",
+            "{} are too many for a browser, which copes with about {} in this format",
             counted(events, "event", "events"),
             indicatif::HumanCount(limit)
         ),

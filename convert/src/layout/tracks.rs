@@ -90,7 +90,9 @@ pub struct Tracks<'v> {
     pub next_uuid: u32,
     /// Those not yet handed to an encoder.
     pub fresh: Vec<Track>,
-    known: foldhash::HashMap<Place, Known>,
+    known: Vec<Known>,
+    places: foldhash::HashMap<Place, usize>,
+    recent: [(Place, usize); 2],
     gpus: foldhash::HashMap<u32, u32>,
     words: Vec<Arc<str>>,
     word_numbers: foldhash::HashMap<Arc<str>, u32>,
@@ -101,10 +103,21 @@ pub struct Tracks<'v> {
 impl<'v> Tracks<'v> {
     /// `order` is the process's place among the others.
     pub fn new(process: &'v Process, order: usize, first_uuid: u32) -> Self {
-        let (fresh, known, gpus, words, word_numbers, used_tids) = Default::default();
-        let (root, next_uuid, spare_tid) = (first_uuid, first_uuid, FIRST_HOST_TID);
-        let mut tracks =
-            Self { process, root, next_uuid, fresh, known, gpus, words, word_numbers, used_tids, spare_tid };
+        let mut tracks = Self {
+            process,
+            root: first_uuid,
+            next_uuid: first_uuid,
+            fresh: Vec::new(),
+            known: Vec::new(),
+            places: Default::default(),
+            recent: [(Place::Recording, 0); 2],
+            gpus: Default::default(),
+            words: Vec::new(),
+            word_numbers: Default::default(),
+            used_tids: Default::default(),
+            spare_tid: FIRST_HOST_TID,
+        };
+        tracks.find(Place::Recording);
         tracks.declare(Role::Process, 0, order as i32, 0, process.title(), process.title());
         tracks
     }
@@ -119,21 +132,37 @@ impl<'v> Tracks<'v> {
     }
 
     pub fn lanes(&self, place: Place) -> Option<&Lanes> {
-        self.known.get(&place).map(|known| &known.lanes)
+        self.places.get(&place).map(|&known| &self.known[known].lanes)
     }
 
     /// Lets `choose` pick a lane, and makes it if it is new.
     #[inline]
     pub fn slot(&mut self, place: Place, choose: impl FnOnce(&mut Lanes) -> usize) -> Slot {
-        let nests = matches!(place, Place::Thread(_) | Place::FreeRanges(_) | Place::DeviceSpans { .. });
-        let known = self.known.entry(place).or_insert_with(|| Known { lanes: Lanes::new(nests), slots: Vec::new() });
+        // Runs of events share a track, or go back and forth between two.
+        if self.recent[0].0 != place {
+            self.recent.swap(0, 1);
+            if self.recent[0].0 != place {
+                self.recent[0] = (place, self.find(place));
+            }
+        }
+        let known = &mut self.known[self.recent[0].1];
         let lane = choose(&mut known.lanes);
         known.slots.get(lane).copied().unwrap_or_else(|| self.add_lane(place))
     }
 
+    /// Its place in `known`, where it is added if it is new.
+    fn find(&mut self, place: Place) -> usize {
+        *self.places.entry(place).or_insert_with(|| {
+            let nests = matches!(place, Place::Thread(_) | Place::FreeRanges(_) | Place::DeviceSpans { .. });
+            self.known.push(Known { lanes: Lanes::new(nests), slots: Vec::new() });
+            self.known.len() - 1
+        })
+    }
+
     #[cold]
     pub fn add_lane(&mut self, place: Place) -> Slot {
-        let lane = self.known.get(&place).map_or(0, |known| known.slots.len());
+        let known = self.find(place);
+        let lane = self.known[known].slots.len();
         let (device, order) = position(place);
         let parent = device.map_or(self.root, |device| self.gpu(device));
         let name = self.name(place, lane);
@@ -162,8 +191,7 @@ impl<'v> Tracks<'v> {
         }
         let tid = self.unused_tid(wanted_tid);
         let slot = self.declare(role, parent, order, tid, name, flat_name);
-        let known = self.known.entry(place).or_insert_with(|| Known { lanes: Lanes::new(false), slots: Vec::new() });
-        known.slots.push(slot);
+        self.known[known].slots.push(slot);
         slot
     }
 
