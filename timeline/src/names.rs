@@ -54,6 +54,7 @@ fn shorten(full: &str) -> Option<String> {
     }
     let arguments = arguments.trim();
     Some(match operation(base, arguments) {
+        Some(instance) if instance.starts_with("cutlass") => instance.into(),
         Some(operation) => format!("{base}<{operation}>"),
         None if (1..=SHORT_ARGUMENTS).contains(&arguments.len()) => format!("{base}<{arguments}>"),
         None => base.into(),
@@ -96,7 +97,7 @@ fn operation<'a>(base: &str, arguments: &'a str) -> Option<&'a str> {
 fn is_plumbing(word: &str) -> bool {
     const PREFIXES: [&str; 7] = ["gpu_kernel", "gpu_index", "Tensor", "OffsetCalc", "enable_", "BinaryOp", "func_wrap"];
     const WORDS: &str = "AUnaryFunctor BUnaryFunctor BinaryFunctor ReduceOp Array array lambda void bool char short \
-        int long float double signed unsigned const true false Half BFloat16 __half __nv_bfloat16 complex enable_if";
+        int long float double signed unsigned const true false Half BFloat16 __half __nv_bfloat16 complex OpaqueType";
     PREFIXES.iter().any(|prefix| word.starts_with(prefix)) || WORDS.split(' ').any(|plumbing| plumbing == word)
 }
 
@@ -113,10 +114,7 @@ mod tests {
                 "ncclKernel_AllReduce_RING_LL_Sum_float(ncclDevComm*, unsigned long)",
                 "ncclKernel_AllReduce_RING_LL_Sum_float",
             ),
-            (
-                "void cutlass::Kernel2<cutlass_80_gemm_64x64>(cutlass_80_gemm_64x64::Params)",
-                "Kernel2<cutlass_80_gemm_64x64>",
-            ),
+            ("void cutlass::Kernel2<cutlass_80_gemm_64x64>(cutlass_80_gemm_64x64::Params)", "cutlass_80_gemm_64x64"),
             ("void a::(anonymous namespace)::norm<float, float, float2, 32, true, 1>(float (*)(int))", "norm"),
             ("std::enable_if<!T7, void>::type internal::gemvx::run<int>(Params<int>)", "run<int>"),
             (

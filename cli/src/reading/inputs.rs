@@ -46,10 +46,10 @@ pub fn open(paths: &[PathBuf]) -> Result<Opened> {
     let outcomes: Vec<_> = candidates.par_iter().with_max_len(1).map(|file| read(file, &progress)).collect();
     drop(progress);
 
-    let (mut inputs, mut unreadable) = (Vec::new(), Vec::new());
+    let (mut inputs, mut unreadable, mut has_exports) = (Vec::new(), Vec::new(), false);
     for (Candidate { path, folder, .. }, outcome) in candidates.into_iter().zip(outcomes) {
         match outcome {
-            Ok(None) => {}
+            Ok(None) => has_exports = true,
             Ok(Some(trace)) => inputs.push(Input { path, store: Box::new(trace) }),
             Err(refusal) if folder.is_none() => return Err(refusal.error),
             Err(refusal) if is_missed(&path, &refusal) => unreadable.push(format!("{:#}", refusal.error)),
@@ -59,7 +59,8 @@ pub fn open(paths: &[PathBuf]) -> Result<Opened> {
     let is_barren = |folder: &&PathBuf| folder.is_dir() && !inputs.iter().any(|input| input.path.starts_with(folder));
     if let Some(folder) = paths.iter().find(is_barren) {
         let causes: String = unreadable.iter().map(|cause| format!("\n{cause}")).collect();
-        bail!("{}: no trace in this folder{causes}", folder.display());
+        let hint = if has_exports { "; cuflow's own exports are read only if you name them" } else { "" };
+        bail!("{}: no trace in this folder{hint}{causes}", folder.display());
     }
     Ok(Opened { timeline: Timeline::new(inputs), unreadable })
 }
