@@ -46,9 +46,8 @@ def read_nsys(path):
         for kind, category in TABLES.items():
             if (table := f"CUPTI_ACTIVITY_KIND_{kind}") in present:
                 owner = "globalTid" if kind == "RUNTIME" else "globalPid"
-                rows = database.execute(
-                    f"select start, end, {owner} >> 24, correlationId from {table} {ONLY.get(kind, '')}"
-                )
+                columns = f"start, end, {owner} >> 24, correlationId"
+                rows = database.execute(f"select {columns} from {table} {ONLY.get(kind, '')}")
                 slices += [(category, start, end, (process, id)) for start, end, process, id in rows]
     return slices, []
 

@@ -13,7 +13,7 @@ use flate2::Compression;
 use flate2::write::ZlibEncoder;
 
 use crate::fields::{self, Field, Likeness};
-use crate::layout::{Extra, Mark, Placed, Role, Slot, Track, is_instant};
+use crate::layout::{Extra, Mark, Placed, Role, Slot, Step, Track, is_instant};
 use crate::spare::Spare;
 
 /// Perfetto numbers the arrows of [`Mark::Arrow`] from zero, in the same space as launches.
@@ -58,16 +58,10 @@ pub fn encode(place: usize, slab: &Slab, placed: &Placed, many_ranks: bool, spar
         .tracks
         .iter()
         .for_each(|track| encoder.sequence.track(descriptor(track, slab.process(), placed.pid, many_ranks)));
-    let mut extras = placed.extras.iter().peekable();
-    for (place, (event, slot)) in slab.events().zip(&placed.slots).enumerate() {
-        while let Some((_, extra)) = extras.next_if(|(before, _)| *before == place) {
-            encoder.extra(extra);
-        }
-        if let Some(slot) = slot {
-            encoder.slice(&event, *slot);
-        }
-    }
-    extras.for_each(|(_, extra)| encoder.extra(extra));
+    placed.for_each(slab, |step| match step {
+        Step::Slice(event, slot) => encoder.slice(&event, slot),
+        Step::Extra(extra) => encoder.extra(extra),
+    });
     encoder.end_until(i64::MAX);
     let compressed = compress(&encoder.sequence, spare.take());
     spare.give(encoder.sequence.into_bytes());

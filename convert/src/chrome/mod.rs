@@ -9,7 +9,7 @@ use cuflow_timeline::{Event, Process, Row, Slab};
 pub use self::header::opening;
 use self::json::Json;
 use crate::fields::{self, Field, Likeness};
-use crate::layout::{Extra, Mark, Placed, Role, Slot, Track, is_instant};
+use crate::layout::{Extra, Mark, Placed, Role, Slot, Step, Track, is_instant};
 
 pub const CLOSING: &str = "\n]}\n";
 
@@ -22,16 +22,10 @@ pub fn encode(slab: &Slab, placed: &Placed, buffer: Vec<u8>) -> Vec<u8> {
         position: Json::default(),
     };
     placed.tracks.iter().for_each(|track| encoder.track(track));
-    let mut extras = placed.extras.iter().peekable();
-    for (place, (event, slot)) in slab.events().zip(&placed.slots).enumerate() {
-        while let Some((_, extra)) = extras.next_if(|(before, _)| *before == place) {
-            encoder.extra(extra);
-        }
-        if let Some(slot) = slot {
-            encoder.slice(&event, *slot);
-        }
-    }
-    extras.for_each(|(_, extra)| encoder.extra(extra));
+    placed.for_each(slab, |step| match step {
+        Step::Slice(event, slot) => encoder.slice(&event, slot),
+        Step::Extra(extra) => encoder.extra(extra),
+    });
     encoder.json.0
 }
 

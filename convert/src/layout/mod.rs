@@ -27,9 +27,31 @@ pub struct Placed {
     pub pid: u32,
     pub tracks: Vec<Track>,
     /// For each event. Counter samples and points of arrows are drawn as extras instead.
-    pub slots: Vec<Option<Slot>>,
+    slots: Vec<Option<Slot>>,
     /// Each after the number of events that go before it.
-    pub extras: Vec<(usize, Extra)>,
+    extras: Vec<(usize, Extra)>,
+}
+
+pub enum Step<'a> {
+    Slice(Event<'a>, Slot),
+    Extra(&'a Extra),
+}
+
+impl Placed {
+    /// Shows `draw` everything in the order that it must be written.
+    #[inline]
+    pub fn for_each<'a>(&'a self, slab: &'a Slab, mut draw: impl FnMut(Step<'a>)) {
+        let mut extras = self.extras.iter().peekable();
+        for (place, (event, slot)) in slab.events().zip(&self.slots).enumerate() {
+            while let Some((_, extra)) = extras.next_if(|(before, _)| *before == place) {
+                draw(Step::Extra(extra));
+            }
+            if let Some(slot) = slot {
+                draw(Step::Slice(event, *slot));
+            }
+        }
+        extras.for_each(|(_, extra)| draw(Step::Extra(extra)));
+    }
 }
 
 pub struct Extra {
