@@ -5,7 +5,10 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, SeekFrom};
 use std::path::Path;
 
-use cuflow_format::{Builder, Call, Counter, Event, Flow, Kernel, Memcpy, Memset, Range, Span, Encoder, Interval, Label, Note, NoteKind, SourceId, Subject, TraceFile, Writer};
+use cuflow_format::{
+    Builder, Call, Counter, Encoder, Event, Flow, Interval, Kernel, Label, Memcpy, Memset, Note, NoteKind, Range,
+    SourceId, Span, Subject, TraceFile, Writer,
+};
 
 use crate::Cause;
 
@@ -78,7 +81,16 @@ impl Spool {
         for (encoder, events) in self.processes.iter_mut().filter(|(_, events)| *events > 0) {
             encoder.write_all(&mut self.writer)?;
             if std::mem::take(events) > EVENTS_PER_WRITE {
-                let kinds = [free::<Call>, free::<Kernel>, free::<Memcpy>, free::<Memset>, free::<Range>, free::<Span>, free::<Counter>, free::<Flow>];
+                let kinds = [
+                    free::<Call>,
+                    free::<Kernel>,
+                    free::<Memcpy>,
+                    free::<Memset>,
+                    free::<Range>,
+                    free::<Span>,
+                    free::<Counter>,
+                    free::<Flow>,
+                ];
                 kinds.iter().for_each(|free| free(encoder));
             }
         }

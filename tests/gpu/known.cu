@@ -113,7 +113,8 @@ void graph(int replays) {
 }
 
 void wait_for_children() {
-  for (int ending; wait(&ending) > 0;) MUST(ending);
+  for (int ending; wait(&ending) > 0;) printf("%d\n", ending);
+  fflush(stdout);
 }
 
 int main(int argc, char** argv) {
@@ -153,6 +154,8 @@ int main(int argc, char** argv) {
   } else if (program == "fork-after") {
     ticks(10);
     if (fork() == 0) exit(0);
+    wait_for_children();
+    if (fork() == 0) raise(SIGTERM);
     wait_for_children();
     ticks(10);
   } else {

@@ -1,5 +1,7 @@
 """CUDA programs whose counts are known, on a real GPU."""
 
+import subprocess
+
 import known
 import pytest
 from recorded import environment, record
@@ -62,8 +64,10 @@ def test_workers_forked_before_cuda_get_a_file_each_and_report_a_lost_end(run_kn
     assert summary["kernels"] == 20 or "may be missing" in summary["findings"][0]
 
 
-def test_a_fork_after_cuda_started(run_known):
+def test_a_fork_after_cuda_started(run_known, program):
     recording = run_known("fork-after")
+    # Under some CUDA runtimes such a child crashes in `exit`, traced or not.
+    assert recording.done.stdout == subprocess.run([program, "fork-after"], capture_output=True, text=True).stdout
     assert (len(recording.files), *recording.counts("kernels", "finished")) == (1, 20, True)
 
 

@@ -1,5 +1,6 @@
 """The real recorder, with a test double of CUPTI that replays what a real one said on a real GPU."""
 
+import platform
 import shutil
 import subprocess
 
@@ -233,3 +234,33 @@ def test_a_takeover_that_was_not_seen_coming_is_noticed(with_doubles):
 
 def test_a_fatal_error_in_cupti_is_passed_on(with_doubles):
     assert_says_once(with_doubles("Gpu().cupti.double_fail(b'out of luck')"), "out of luck")
+
+
+PROTON = """
+#include <dlfcn.h>
+void* PyInit_libproton() { return 0; }
+static void noted() {}
+int start(const char* own) {
+  void* handle = dlopen(own, RTLD_NOW);
+  return ((int (*)(void**, void*, void*))dlsym(handle, "cuptiSubscribe"))(&handle, noted, 0);
+}
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Proton is only overheard on x86-64")
+@pytest.mark.parametrize("order", ["load(); Gpu().launch(10)", "Gpu().launch(10); load()"])
+def test_proton_gets_cupti_though_it_brings_its_own(with_doubles, doubles, tmp_path, order):
+    library = tmp_path / "libproton.so"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=PROTON, text=True, check=True)
+    code = f"""
+        import contextlib, sys
+        sys.path.append("{tmp_path}")
+        def load():
+            with contextlib.suppress(SystemError):
+                import libproton
+        {order}
+        print(ctypes.CDLL("{library}").start(b"{doubles}/cupti-12/libcupti.so.12"))
+    """
+    recording = with_doubles(code)
+    assert recording.done.stdout == "0\n"
+    assert_says_once(recording, "Proton has started")

@@ -57,7 +57,9 @@ impl Importer {
         };
 
         let top = &mut Arguments::new(members);
-        let host = top.take_with("host_name", |host| host.text().filter(|host| host.len() <= MAX_HOST_BYTES)).unwrap_or_default();
+        let host = top
+            .take_with("host_name", |host| host.text().filter(|host| host.len() <= MAX_HOST_BYTES))
+            .unwrap_or_default();
         let host = String::from_utf8_lossy(host);
         let devices = top.take_with("deviceProperties", |json| (json.bytes() <= MAX_DEVICE_BYTES).then_some(json));
         top.discard("displayTimeUnit");

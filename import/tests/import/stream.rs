@@ -82,7 +82,12 @@ fn gzip_that_is_cut_is_read_and_gzip_that_is_wrong_is_refused() {
 
 #[test]
 fn a_malformed_event_costs_only_itself() {
-    let text = format!("[{},\n{},\n{}]", event(0, "a", "0"), event(1, "b", r#"Foo(1), "b": [{}, {"c": 1}]"#), event(2, "c", "0"));
+    let text = format!(
+        "[{},\n{},\n{}]",
+        event(0, "a", "0"),
+        event(1, "b", r#"Foo(1), "b": [{}, {"c": 1}]"#),
+        event(2, "c", "0")
+    );
     let trace = import(text);
     assert_eq!(starts(&trace), [0, 2]);
     let expected = "the file is damaged, and what could not be read is left out: \

@@ -11,7 +11,7 @@ use crate::session::{self, Session};
 use crate::{clock, guard};
 
 #[inline(always)]
-fn attached() -> Option<(&'static Session, &'static Gpu)> {
+pub fn attached() -> Option<(&'static Session, &'static Gpu)> {
     let session = session::current()?;
     Some((session, session.gpu.get()?))
 }

@@ -3,11 +3,11 @@
 use std::collections::HashSet;
 use std::env;
 use std::ffi::c_int;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use libloading::os::unix::{Library, RTLD_LAZY};
 
+use super::loaded::is_named;
 use crate::settings::{self, variable};
 
 pub const DRIVER: &str = "libcuda.so.1";
@@ -33,10 +33,6 @@ pub fn driver_version() -> Option<u32> {
         let get = driver.get::<unsafe extern "C" fn(*mut u32) -> c_int>("cuDriverGetVersion").ok()?;
         (get(&mut version) == 0).then_some(version)
     }
-}
-
-fn is_named(library: &Path, prefix: &str) -> bool {
-    library.file_name().is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
 }
 
 pub fn rival(loaded: &[PathBuf]) -> Option<&'static str> {

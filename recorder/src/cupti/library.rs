@@ -1,6 +1,7 @@
 //! CUPTI, opened at run time through a small table.
 
 use std::ffi::{c_char, c_void};
+use std::mem::ManuallyDrop;
 use std::path::Path;
 
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
@@ -20,14 +21,18 @@ macro_rules! functions {
     ($($field:ident = $symbol:literal: fn($($argument:ty),*);)*) => {
         /// Each returns a `CUptiResult`.
         pub struct Cupti {
-            pub library: &'static Library,
+            /// The loader's handle.
+            pub handle: usize,
             $(pub $field: unsafe extern "C" fn($($argument),*) -> u32,)*
         }
 
         impl Cupti {
-            fn resolve(library: &'static Library) -> Result<Self, String> {
+            fn resolve(library: Library) -> Result<Self, String> {
+                let handle = library.into_raw();
+                // SAFETY: it has just come from a library. CUPTI starts threads, so it is never closed.
+                let library = ManuallyDrop::new(unsafe { Library::from_raw(handle) });
                 // SAFETY: each type is the function's declaration in CUPTI's headers, the same in 12 and 13.
-                unsafe { Ok(Self { library, $($field: *library.get($symbol).map_err(|_| format!("it has no {}", $symbol))?,)* }) }
+                unsafe { Ok(Self { handle: handle as usize, $($field: *library.get($symbol).map_err(|_| format!("it has no {}", $symbol))?,)* }) }
             }
         }
     };
@@ -68,8 +73,7 @@ impl Cupti {
     pub fn open(path: &Path) -> Result<Self, String> {
         // SAFETY: loading runs CUPTI's constructors, as linking with it would.
         let library = unsafe { Library::open(Some(path), RTLD_LAZY | RTLD_LOCAL) }.map_err(|error| cause_of(&error))?;
-        // CUPTI starts threads and hooks the driver, so it must never be unloaded.
-        Self::resolve(Box::leak(Box::new(library)))
+        Self::resolve(library)
     }
 
     pub fn version(&self) -> Result<u32, String> {

@@ -1,14 +1,19 @@
-//! The libraries that this process has loaded.
+//! The libraries that this process has loaded, and the tables through which they call each other.
 
 use std::ffi::{OsStr, c_int, c_void};
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
 use super::abi::bytes_of;
 
 const DT_NULL: usize = 0;
 const DT_PLTRELSZ: usize = 2;
+const DT_RELA: usize = 7;
+const DT_RELASZ: usize = 8;
 const DT_JMPREL: usize = 23;
+const DT_RELACOUNT: usize = 0x6FFF_FFF9;
 
 /// No library can be unloaded while `visit` runs.
 fn for_each_library(mut visit: impl FnMut(&libc::dl_phdr_info)) {
@@ -25,14 +30,33 @@ fn for_each_library(mut visit: impl FnMut(&libc::dl_phdr_info)) {
 
 pub fn paths() -> Vec<PathBuf> {
     let mut paths = Vec::new();
-    // SAFETY: the loader's name for a library is null or a C string.
-    for_each_library(|library| paths.push(OsStr::from_bytes(unsafe { bytes_of(library.dlpi_name) }).into()));
+    for_each_library(|library| paths.push(path_of(library).into()));
     paths
 }
 
-/// Shows `visit` each place in which a library keeps the address of a function that it calls, and that address.
-pub fn for_each_import(mut visit: impl FnMut(usize, usize)) {
+/// Empty for the program itself.
+fn path_of(library: &libc::dl_phdr_info) -> &Path {
+    // SAFETY: the loader's name for a library is null or a C string.
+    OsStr::from_bytes(unsafe { bytes_of(library.dlpi_name) }).as_ref()
+}
+
+pub fn is_named(library: &Path, prefix: &str) -> bool {
+    library.file_name().is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
+}
+
+/// Changes a word of a read-only table, and not the protection of its page, which other threads are using.
+pub fn overwrite(address: usize, value: usize) {
+    let memory = File::options().write(true).open("/proc/self/mem");
+    // Where the system forbids it, things stay as they were.
+    let _ = memory.and_then(|memory| memory.write_all_at(&value.to_ne_bytes(), address as u64));
+}
+
+/// In the chosen libraries, makes calls of the first function of each pair go to the second.
+pub fn redirect_imports(is_chosen: impl Fn(&Path) -> bool, pairs: &[(usize, usize)]) {
     for_each_library(|library| {
+        if !is_chosen(path_of(library)) {
+            return;
+        }
         let base = library.dlpi_addr as usize;
         // SAFETY: the loader gives this many program headers.
         let segments = unsafe { std::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()) };
@@ -54,10 +78,18 @@ pub fn for_each_import(mut visit: impl FnMut(usize, usize)) {
                 .map_while(|at| Some((read(at).filter(|&tag| tag != DT_NULL)?, read(at + 8)?)));
             entries.filter(|entry| entry.0 == wanted).map(|entry| entry.1).next()
         };
-        let (Some(table), Some(bytes)) = (entry(DT_JMPREL), entry(DT_PLTRELSZ)) else { return };
-        for relocation in (table..table + bytes).step_by(size_of::<libc::Elf64_Rela>()) {
-            let Some(place) = read(relocation).map(|offset| base.wrapping_add(offset)) else { return };
-            read(place).inspect(|&target| visit(place, target));
+        let relocation_bytes = size_of::<libc::Elf64_Rela>();
+        let table = |start, bytes, skipped: usize| match (entry(start), entry(bytes)) {
+            (Some(start), Some(bytes)) => start + skipped * relocation_bytes..start + bytes,
+            _ => 0..0,
+        };
+        // The second is for code built without a PLT. Its many leading entries refer to no other library.
+        let tables = [table(DT_JMPREL, DT_PLTRELSZ, 0), table(DT_RELA, DT_RELASZ, entry(DT_RELACOUNT).unwrap_or(0))];
+        for offset in tables.into_iter().flat_map(|table| table.step_by(relocation_bytes).map_while(read)) {
+            let place = base.wrapping_add(offset);
+            if let Some(&(_, ours)) = read(place).and_then(|target| pairs.iter().find(|pair| pair.0 == target)) {
+                overwrite(place, ours);
+            }
         }
     });
 }

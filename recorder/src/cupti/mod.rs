@@ -8,6 +8,8 @@ mod calls;
 mod find;
 mod library;
 mod loaded;
+#[cfg(target_arch = "x86_64")]
+mod proton;
 mod records;
 mod rivals;
 

@@ -5,14 +5,13 @@
 //! begins are redirected to ours. Only symbol and link tables are changed, never code.
 
 use std::ffi::{CStr, c_void};
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 
 use super::abi::bytes_of;
+use super::callbacks::attached;
 use super::library::Cupti;
 use super::loaded;
-use crate::{guard, session};
+use crate::guard;
 
 /// They all take at most four integers or pointers, so one signature passes any of them on.
 type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> u32;
@@ -32,37 +31,31 @@ const RTLD_DL_SYMENT: i32 = 1;
 
 /// Where the system forbids this, a takeover is still noticed afterwards, by its clock.
 pub fn watch(cupti: &Cupti) {
-    // Writing through this file needs no change to the protection of pages that other threads are using.
-    let Ok(memory) = File::options().write(true).open("/proc/self/mem") else { return };
-    let write = |address: usize, value: usize| drop(memory.write_all_at(&value.to_ne_bytes(), address as u64));
     let mut redirects = Vec::new();
     for ((name, ours), original) in BEGINNINGS.into_iter().zip(&ORIGINALS) {
-        // SAFETY: see `Function`.
-        let Ok(function) = (unsafe { cupti.library.get::<Function>(name) }).map(|symbol| *symbol) else { continue };
+        // SAFETY: the handle is open, and a symbol is null or a function; for its type, see `Function`.
+        let found: Option<Function> = unsafe { std::mem::transmute(libc::dlsym(cupti.handle as _, name.as_ptr())) };
+        let Some(function) = found else { continue };
         let (mut library, mut symbol) = (empty_info(), std::ptr::null_mut());
         // SAFETY: both places are valid to write.
         let found = unsafe { libc::dladdr1(function as *const c_void, &mut library, &mut symbol, RTLD_DL_SYMENT) };
         if found != 0 && !symbol.is_null() && original.set(function).is_ok() {
             // For whoever looks the function up from now on.
             let value = symbol.addr() + std::mem::offset_of!(libc::Elf64_Sym, st_value);
-            write(value, (ours as usize).wrapping_sub(library.dli_fbase.addr()));
+            loaded::overwrite(value, (ours as usize).wrapping_sub(library.dli_fbase.addr()));
             redirects.push((function as usize, ours as usize));
         }
     }
     // For whoever already has.
-    loaded::for_each_import(|place, target| {
-        if let Some(&(_, ours)) = redirects.iter().find(|redirect| redirect.0 == target) {
-            write(place, ours);
-        }
-    });
+    loaded::redirect_imports(|_| true, &redirects);
+    #[cfg(target_arch = "x86_64")]
+    super::proton::watch();
 }
 
 unsafe extern "C" fn intercept<const PLACE: usize>(first: usize, second: usize, third: usize, fourth: usize) -> u32 {
-    guard(|| {
-        let session = session::current()?;
-        session.gpu.get()?.hand_over(session, || name_of_tool([first, second]));
-        Some(())
-    });
+    if let Some((session, gpu)) = attached() {
+        guard(|| gpu.hand_over(session, || name_of_tool([first, second])));
+    }
     // SAFETY: these are the caller's own arguments, for the function that it meant to call.
     ORIGINALS[PLACE]
         .get()

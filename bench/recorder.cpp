@@ -1,0 +1,48 @@
+// What the recorder costs the application's thread. Run by recorder.py.
+#include <nvtx3/nvToolsExt.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <cstdio>
+#include <vector>
+
+extern "C" {
+int cuInit(unsigned);
+void double_call(uint32_t domain, uint32_t id, const char* name, uint32_t site, uint32_t correlation, int result);
+}
+
+constexpr int BURSTS = 200, PER_BURST = 10'000;
+
+// The pause stands for the work that a program does between events, so that nothing is dropped.
+template <class Body> static double median_nanoseconds(Body body) {
+  std::vector<double> times;
+  for (int burst = 0; burst < BURSTS; burst++) {
+    auto start = std::chrono::steady_clock::now();
+    for (int i = 0; i < PER_BURST; i++) body();
+    times.push_back(std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count());
+    usleep(2000);
+  }
+  std::sort(times.begin(), times.end());
+  return times[BURSTS / 2] / PER_BURST;
+}
+
+// The four callbacks of a real launch: the driver's call lies within the runtime's.
+static void launch() {
+  static uint32_t id;
+  id++;
+  double_call(2, 211, "cudaLaunchKernel", 0, id, 0);
+  double_call(1, 307, "cuLaunchKernel", 0, id, 0);
+  double_call(1, 307, "cuLaunchKernel", 1, id, 0);
+  double_call(2, 211, "cudaLaunchKernel", 1, id, 0);
+}
+
+int main() {
+  double clock = median_nanoseconds([] { std::chrono::steady_clock::now(), std::chrono::steady_clock::now(); });
+  double unrecorded = median_nanoseconds(launch);
+  cuInit(0);
+  double recorded = median_nanoseconds(launch);
+  double pair = median_nanoseconds([] { nvtxRangePushA("forward pass"), nvtxRangePop(); });
+  printf("%f %f %f %d\n", clock, recorded - unrecorded, pair, BURSTS * PER_BURST);
+}
