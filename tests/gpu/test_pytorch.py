@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 from recorded import record
@@ -24,9 +25,11 @@ def test_triton_compile_cublas_graphs_and_threads(tmp_path):
     recording = record(tmp_path / "run", *KNOWN, "features", timeout=300)
     assert recording.done.stdout == "7.0\n"
     assert recording.counts("unlinked", "dropped", "untimed") == (0, 0, 0)
-    for name in "triton 7", "compiled 5", "cublas 3", "graph 12", "thread 20":
+    for name in "triton 7", "compiled 5", "cublas 3", "graph 12":
         assert check(recording.folder, "--range", f"{name}:1")["kernels"] == int(name.split()[1]), name
     assert recording.names("kernel")["add_one_triton"] == 7
+    negations = Counter(kernel["args"]["stream"] for kernel in recording.slices("kernel") if "neg" in kernel["name"])
+    assert list(negations.values()) == [20, 20, 20]
 
 
 def test_torchrun(tmp_path):

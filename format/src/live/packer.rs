@@ -103,6 +103,19 @@ impl Packer {
         self.correlation.widen(id)
     }
 
+    /// Names a thread that has recorded no slot, and so has not named itself.
+    pub fn name_unseen_thread(&mut self, id: i64, name: &str) {
+        self.threads.entry(id).or_insert_with(|| {
+            self.events.push_with(|labels| Label {
+                subject: Subject::Thread,
+                id,
+                parent: None,
+                name: labels.text(name),
+            });
+            Thread::default()
+        });
+    }
+
     /// Says that a buffer counted by [`Pool::count_unsafe_buffer`] is now in [`Packer::events`].
     pub fn count_packed_buffer(&mut self) {
         self.packed_buffers += 1;

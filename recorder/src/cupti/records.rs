@@ -115,7 +115,7 @@ fn pack_overhead(overhead: &OverheadRecord, packer: &mut Packer, writer_thread: 
     }
     let name = match overhead.overheadKind {
         1 => "Driver compiles",
-        0x1_0000 => "CUPTI flushes buffers",
+        ACTIVITY_OVERHEAD_CUPTI_BUFFER_FLUSH => "CUPTI flushes buffers",
         0x2_0000 => "CUPTI instruments",
         0x3_0000 => "CUPTI sets up resources",
         0x4_0000 => "Runtime loads modules",
@@ -126,6 +126,9 @@ fn pack_overhead(overhead: &OverheadRecord, packer: &mut Packer, writer_thread: 
         _ => "CUPTI overhead",
     };
     let track = thread.into();
+    if overhead.overheadKind == ACTIVITY_OVERHEAD_CUPTI_BUFFER_FLUSH && thread != process {
+        packer.name_unseen_thread(track, "CUPTI's worker");
+    }
     let time = Interval::measured(overhead.start as i64, overhead.end as i64);
     packer.events.push_with(|spans| Span {
         time,
