@@ -13,6 +13,7 @@ use cuflow_format::{
 use crate::Cause;
 
 const MAX_PROCESSES: usize = 1 << 16;
+const MAX_QUOTED: usize = 8;
 /// A process's full chunks are written after this many events. Counting keeps the output the same however the
 /// input was divided among threads.
 const EVENTS_PER_WRITE: u32 = 16;
@@ -34,6 +35,7 @@ pub(crate) struct Spool {
     processes: Vec<(Encoder, u32)>,
     events: u32,
     skipped: BTreeMap<String, u64>,
+    quoted: Vec<String>,
 }
 
 impl Spool {
@@ -41,7 +43,8 @@ impl Spool {
     pub fn new(input: &File) -> Result<Self, Cause> {
         let identity = identity(input).map_err(Cause::Read)?;
         let writer = tempfile::tempfile().map(BufWriter::new).and_then(Writer::new).map_err(Cause::spool)?;
-        let mut spool = Self { writer, identity, processes: Vec::new(), events: 0, skipped: BTreeMap::new() };
+        let mut spool =
+            Self { writer, identity, processes: Vec::new(), events: 0, skipped: BTreeMap::new(), quoted: Vec::new() };
         spool.add_process()?;
         Ok(spool)
     }
@@ -113,6 +116,19 @@ impl Spool {
 
     pub fn note(&mut self, kind: NoteKind, count: u64, text: &str) {
         self.processes[0].0.push_with(|notes| Note { kind, time: Interval::EMPTY, count, text: notes.text(text) });
+    }
+
+    /// Passes on a warning of the tool that made the input, once. That is where it says that it lost events.
+    pub fn quote(&mut self, tool: &str, warning: &[u8]) {
+        let text = format!("{tool} said: {}", String::from_utf8_lossy(warning).trim());
+        if self.quoted.contains(&text) {
+            return;
+        }
+        if self.quoted.len() == MAX_QUOTED {
+            return self.skip(&format!("further warnings of {tool}"), 1);
+        }
+        self.note(NoteKind::Remark, 0, &text);
+        self.quoted.push(text);
     }
 
     pub fn finish(mut self, path: &Path) -> Result<TraceFile, Cause> {

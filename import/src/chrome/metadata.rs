@@ -50,6 +50,9 @@ impl Importer {
         let find = |key: &str| members.iter().find(|member| *member.key == *key.as_bytes()).map(|member| &member.value);
         let job = find("distributedInfo").map(Value::members).unwrap_or_default();
         let (rank, world_size) = (Arguments::new(&job).take("rank"), Arguments::new(&job).take("world_size"));
+        for log in [find("ERROR"), find("WARNING")].into_iter().flatten() {
+            log.for_each_item(|line| self.spool.quote("torch.profiler", &line.into_text()));
+        }
         let producer = match (self.layout.is_export, self.saw_kineto || find("schemaVersion").is_some()) {
             (true, _) => "cuflow export",
             (_, true) => "torch.profiler",

@@ -2,7 +2,7 @@
 
 use cuflow_format::{
     Api, Builder, Call, Correlation, Direction, Event, GraphRun, Interval, Kernel, Launch, Memcpy, Memory, Memset,
-    Number, Queue, Span, SpanStyle, Symbol, Value,
+    NoteKind, Number, Queue, Span, SpanStyle, Symbol, Value,
 };
 use foldhash::HashMap;
 
@@ -222,6 +222,7 @@ impl Importer<'_> {
     }
 
     fn graph_runs(&mut self) -> Result<(), Cause> {
+        let before = self.rows;
         self.database.each("CUPTI_ACTIVITY_KIND_GRAPH_TRACE", &work_columns(&["graphExecId"]), |row| {
             let Work { slot, time, correlation, queue, .. } = self.work(row)?;
             self.encoder(slot)?.push_with(|runs| {
@@ -229,7 +230,13 @@ impl Importer<'_> {
                 GraphRun { time, correlation, queue, args: runs.take_args() }
             });
             Ok(())
-        })
+        })?;
+        if self.rows > before {
+            let text = "graphs were traced whole, so their kernels are not in the file; \
+                to see them, profile with `--cuda-graph-trace=node`";
+            self.spool.note(NoteKind::Remark, 0, text);
+        }
+        Ok(())
     }
 
     /// Named as torch.profiler names them.

@@ -1,5 +1,7 @@
 //! NVTX ranges and marks, and the names that NVTX gives to things.
 
+use std::rc::Rc;
+
 use cuflow_format::{Number, Range, RangeStyle, Subject, Value};
 
 use super::{Importer, Row};
@@ -38,10 +40,15 @@ impl Importer<'_> {
                     return Ok(());
                 }
             };
-            let name = self.strings.of(row, if row.text(4).is_some() { 4 } else { 5 })?;
+            let name = self.text_or_registered(row, 4)?;
             self.label(thread, labelled, &name);
             Ok(())
         })
+    }
+
+    /// The text in this column, or else the string whose id is in the next.
+    fn text_or_registered(&mut self, row: &Row, column: usize) -> Result<Rc<[u8]>, Cause> {
+        self.strings.of(row, column + usize::from(row.text(column).is_none_or(<[u8]>::is_empty)))
     }
 
     fn range(&mut self, row: &Row, style: RangeStyle) -> Result<(), Cause> {
@@ -50,8 +57,8 @@ impl Importer<'_> {
         if open {
             time.end = self.latest;
         }
-        let name = self.strings.of(row, if row.text(4).is_some() { 4 } else { 5 })?;
-        let json = self.strings.of(row, if row.text(16).is_some() { 16 } else { 17 })?;
+        let name = self.text_or_registered(row, 4)?;
+        let json = self.text_or_registered(row, 16)?;
         if json.is_empty() && row.text(18).is_some() {
             self.spool.skip("binary NVTX payloads (to keep them, export with `--include-json true`)", 1);
         }

@@ -1,6 +1,6 @@
 //! The machine and the processes that were traced.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use cuflow_format::{Anchor, NoteKind, Process, Subject, Value};
 
@@ -13,8 +13,9 @@ use crate::vocabulary::is_plausible;
 const RANKS: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
 const WORLD_SIZES: [&str; 4] = ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"];
 const MAX_COMMAND_BYTES: usize = 1 << 20;
-/// Diagnostics repeat for each process.
-const MAX_DIAGNOSTICS: usize = 8;
+/// Severities of a diagnostic.
+const WARNING: i64 = 2;
+const ERROR: i64 = 3;
 
 /// The tables of names and values.
 #[derive(Default)]
@@ -179,19 +180,10 @@ impl Importer<'_> {
         Ok(())
     }
 
-    /// Warnings and errors are where Nsight Systems says that it lost events.
     fn diagnostics(&mut self) -> Result<(), Cause> {
-        let mut seen = BTreeSet::new();
         self.database.each("DIAGNOSTIC_EVENT", &["severity", "text"], |row| {
-            let text = String::from_utf8_lossy(row.text(1).unwrap_or_default());
-            if !matches!(row.get(0), 2 | 3) || seen.contains(&*text) {
-                return Ok(());
-            }
-            if seen.len() < MAX_DIAGNOSTICS {
-                self.spool.note(NoteKind::Remark, 0, &format!("Nsight Systems said: {}", text.trim()));
-                seen.insert(text.into_owned());
-            } else {
-                self.spool.skip("further warnings of Nsight Systems", 1);
+            if matches!(row.get(0), WARNING | ERROR) {
+                self.spool.quote("Nsight Systems", row.text(1).unwrap_or_default());
             }
             Ok(())
         })

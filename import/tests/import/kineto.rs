@@ -91,6 +91,12 @@ fn the_mistakes_in_its_json_are_read_as_meant() {
     assert_lines(&trace, &["Span", "Note"], expected);
 }
 
+#[test]
+fn its_own_warnings_are_passed_on_once() {
+    let trace = import(r#"{"traceEvents": [], "INFO": ["Hello"], "WARNING": ["Buffers ran out ", "Buffers ran out"]}"#);
+    assert_lines(&trace, &["Note"], r#"Note 0 text="torch.profiler said: Buffers ran out""#);
+}
+
 fn kernel(pid: i64, start: &str, duration: &str, id: u32) -> String {
     let args = format!(r#"{{"device": 0, "stream": 7, "correlation": {id}}}"#);
     format!(
