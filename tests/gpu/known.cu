@@ -135,6 +135,19 @@ int main(int argc, char** argv) {
     sleep(1);
     if (program == "_exit") _exit(0);
     raise(program == "kill" ? SIGKILL : SIGABRT);
+  } else if (program == "steady" || program == "steady-kill") {
+    // The GPU is never idle, so CUPTI never has a buffer to return. Each kernel takes about 20 ms.
+    spin<<<1, 1>>>(1);
+    std::vector<cudaEvent_t> finished(150);
+    for (cudaEvent_t& event : finished) {
+      spin<<<1, 1>>>(40'000'000);
+      MUST(cudaEventCreate(&event));
+      MUST(cudaEventRecord(event));
+    }
+    MUST(cudaEventSynchronize(finished[49]));
+    sleep(1);
+    if (program == "steady-kill") raise(SIGKILL);
+    MUST(cudaDeviceSynchronize());
   } else if (program == "in-flight") {
     ticks(10);
     spin<<<1, 1>>>(1'000'000'000);

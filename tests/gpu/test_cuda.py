@@ -1,5 +1,6 @@
 """CUDA programs whose counts are known, on a real GPU."""
 
+import itertools
 import subprocess
 
 import known
@@ -45,6 +46,19 @@ def test_a_storm_from_eight_threads(run_known):
 def test_kernels_survive_a_death_after_a_pause(run_known, ending, status):
     recording = run_known(ending, status=status)
     assert recording.counts("kernels", "unlinked", "untimed", "finished", status=None) == (1000, 0, 0, False)
+
+
+def test_a_kill_under_steady_load_keeps_all_but_the_last_second(run_known):
+    kernels, untimed = run_known("steady-kill", status=-9).counts("kernels", "untimed", status=1)
+    assert (kernels > 50, untimed) == (True, 0)
+
+
+def test_kernels_that_were_saved_early_are_saved_once(run_known):
+    recording = run_known("steady")
+    assert recording.counts("kernels", "untimed", "unlinked") == (151, 0, 0)
+    kernels = recording.slices("kernel")
+    assert len({kernel["args"]["correlation"] for kernel in kernels}) == 151
+    assert all(before["ts"] + before["dur"] < after["ts"] + 50 for before, after in itertools.pairwise(kernels))
 
 
 def test_an_exit_with_a_kernel_in_flight(run_known):

@@ -13,8 +13,8 @@
 
 namespace {
 
-enum : uint32_t { OK = 0, INVALID_PARAMETER = 1, NO_MORE = 12, NOT_INITIALIZED = 15, TAKEN = 39 };
-constexpr uint32_t KERNEL = 10, DEVICE = 8, FORCED = 1, IDS = 2048;
+enum : uint32_t { OK = 0, INVALID_PARAMETER = 1, NO_MORE = 12, NOT_INITIALIZED = 15, INVALID_KIND = 21, TAKEN = 39 };
+constexpr uint32_t KERNEL = 10, DEVICE = 8, FORCED = 1, IDS = 2048, UNFINISHED = 1u << 31;
 
 struct CallbackData {
   uint32_t site;
@@ -28,8 +28,8 @@ struct CallbackData {
 struct Buffer {
   uint8_t* bytes;
   size_t size, used;
-  // An unfinished record holds back its whole buffer.
-  bool is_held;
+  // The kinds of unfinished records, which are marked, and hold back their whole buffer.
+  std::vector<uint32_t*> unfinished;
 };
 
 void (*callback)(void*, uint32_t, uint32_t, const void*);
@@ -81,7 +81,7 @@ void double_record(const uint8_t* record, size_t size, const char* name, int is_
   if (kind == KERNEL || kind == DEVICE) memcpy(place + (kind == KERNEL ? 104 : 136), &kept, sizeof kept);
   record_sizes[kind] = size;
   buffer.used += size;
-  buffer.is_held |= is_unfinished;
+  if (is_unfinished) *buffer.unfinished.emplace_back(reinterpret_cast<uint32_t*>(place)) |= UNFINISHED;
 }
 
 void double_fail(const char* message) {
@@ -150,16 +150,21 @@ uint32_t cuptiActivityFlushAll(uint32_t flags) {
   std::vector<Buffer> ready, held;
   {
     std::lock_guard lock(mutex);
-    for (Buffer& buffer : buffers) (buffer.is_held && flags != FORCED ? held : ready).push_back(buffer);
+    for (Buffer& buffer : buffers) (!buffer.unfinished.empty() && flags != FORCED ? held : ready).push_back(buffer);
     buffers = held;
   }
-  for (Buffer& buffer : ready) completed(nullptr, 0, buffer.bytes, buffer.size, buffer.used);
+  for (Buffer& buffer : ready) {
+    for (uint32_t* kind : buffer.unfinished) *kind &= ~UNFINISHED;
+    completed(nullptr, 0, buffer.bytes, buffer.size, buffer.used);
+  }
   return OK;
 }
 
 uint32_t cuptiActivityGetNextRecord(uint8_t* buffer, size_t valid, uint8_t** record) {
   *record = *record ? *record + record_sizes[*reinterpret_cast<uint32_t*>(*record)] : buffer;
-  return *record < buffer + valid ? OK : NO_MORE;
+  if (*record >= buffer + valid) return NO_MORE;
+  uint32_t kind = *reinterpret_cast<uint32_t*>(*record);
+  return kind == 0 || kind & UNFINISHED ? INVALID_KIND : OK;
 }
 
 uint32_t cuptiActivityGetNumDroppedRecords(void*, uint32_t, size_t* count) {

@@ -114,6 +114,20 @@ def test_kernels_that_cupti_still_held_are_reported_missing(with_doubles):
     assert "may be missing" in recording.done.stderr
 
 
+@pytest.mark.parametrize(("ending", "status", "kernels"), [("os._exit(0)", 1, 10), ("", 0, 13)])
+def test_kernels_before_a_running_one_are_saved_early_and_once(with_doubles, ending, status, kernels):
+    code = f"""
+        gpu = Gpu()
+        time.sleep(0.1)
+        gpu.launch(10)
+        gpu.launch(is_unfinished=True)
+        gpu.launch(2)
+        time.sleep(1.5)
+        {ending}
+    """
+    assert with_doubles(code).counts("kernels", status=status) == (kernels,)
+
+
 def test_an_exit_does_not_wait_for_work_in_flight(with_doubles):
     code = "gpu = Gpu(); gpu.launch(5); gpu.launch(times=(0, 0), is_unfinished=True); exit(3)"
     recording = with_doubles(code, status=3)

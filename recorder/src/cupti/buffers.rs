@@ -56,7 +56,7 @@ impl Buffers {
         }
     }
 
-    pub fn lent_count(&self) -> usize {
-        lock(&self.state).lent.len()
+    pub fn lent(&self) -> Vec<*mut u8> {
+        lock(&self.state).lent.values_mut().map(|buffer| buffer.as_mut_ptr().cast()).collect()
     }
 }

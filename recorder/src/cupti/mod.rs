@@ -6,6 +6,7 @@ mod buffers;
 mod callbacks;
 mod calls;
 mod find;
+mod harvest;
 mod library;
 mod loaded;
 #[cfg(target_arch = "x86_64")]
@@ -15,7 +16,7 @@ mod rivals;
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::time::{Duration, Instant};
 
 #[cfg(test)]
@@ -23,8 +24,9 @@ pub use abi::{CONSTANTS, LAYOUTS};
 pub use attach::attach;
 use buffers::Buffers;
 pub use calls::OpenCalls;
-use cuflow_format::NoteKind;
+use cuflow_format::{Interval, NoteKind};
 pub use find::DRIVER;
+use harvest::{Destination, Harvest};
 pub use library::cause_of;
 use library::{CUDA_12_9, Cupti, Handle, checked};
 
@@ -35,8 +37,8 @@ use crate::session::{Session, lock};
 const EXIT_GRACE: Duration = Duration::from_millis(25);
 /// The same, for a profiler that is about to start, which is slow anyway.
 const HANDOVER_GRACE: Duration = Duration::from_millis(500);
-/// Packed records that may wait for a slow disk, at about 10 bytes each.
-const MAX_BACKLOG: u64 = 1 << 20;
+/// How far ahead of our clock CUPTI may place the end of finished work.
+const CLOCK_SLACK: i64 = 100_000_000;
 
 pub struct Gpu {
     cupti: Cupti,
@@ -49,9 +51,9 @@ pub struct Gpu {
     is_handed_over: AtomicBool,
     /// Held while flushing, so that a handover waits for the writer.
     draining: Mutex<()>,
-    backlog: AtomicU64,
-    dropped: AtomicU64,
-    foreign: AtomicU64,
+    /// Locked after the packer. Held while a buffer is read, so that it is not reused meanwhile.
+    harvest: Mutex<Harvest>,
+    attached_at: i64,
 }
 
 impl Gpu {
@@ -64,9 +66,8 @@ impl Gpu {
             is_watching: AtomicBool::new(false),
             is_handed_over: AtomicBool::new(false),
             draining: Mutex::new(()),
-            backlog: AtomicU64::new(0),
-            dropped: AtomicU64::new(0),
-            foreign: AtomicU64::new(0),
+            harvest: Mutex::default(),
+            attached_at: clock::now(),
         }
     }
 
@@ -101,36 +102,24 @@ impl Gpu {
     /// # Safety
     /// `buffer` must hold `valid_bytes` of CUPTI's records.
     unsafe fn pack_buffer(&self, session: &Session, buffer: *mut u8, valid_bytes: usize) {
-        let mut packer = session.packer();
-        let is_kept = self.backlog.load(Relaxed) < MAX_BACKLOG;
-        let (mut record, mut count, mut foreign) = (std::ptr::null_mut(), 0, 0);
-        let mut result = abi::ERROR_MAX_LIMIT_REACHED;
-        // SAFETY: the caller's promise. CUPTI steps through whole records, whose strings live until it detaches.
-        unsafe {
-            while valid_bytes > 0 && {
-                result = (self.cupti.next_record)(buffer, valid_bytes, &mut record);
-                result == abi::SUCCESS
-            } {
-                count += 1;
-                foreign += u64::from(is_kept && !records::pack(record, &mut packer, session.writer_id()));
-            }
-        }
+        let (mut packer, mut harvest) = (session.packer(), lock(&self.harvest));
+        let to = &mut Destination { packer: &mut packer, writer_thread: session.writer_id() };
+        // SAFETY: the caller's promise.
+        let is_complete = unsafe { harvest.take_returned(&self.cupti, buffer, valid_bytes, to) };
         packer.count_packed_buffer();
-        let backlog = if is_kept { &self.backlog } else { &self.dropped }.fetch_add(count, Relaxed);
-        drop(packer);
-        self.foreign.fetch_add(foreign, Relaxed);
         self.buffers.take_back(buffer, valid_bytes);
-        if result != abi::ERROR_MAX_LIMIT_REACHED {
-            session.note(NoteKind::Incomplete, 0, "CUPTI handed over a buffer whose last records were not complete");
-        }
-        if backlog > MAX_BACKLOG / 8 {
+        if harvest.is_worth_writing() {
             session.wake_writer();
+        }
+        drop((packer, harvest));
+        if !is_complete {
+            session.note(NoteKind::Incomplete, 0, "CUPTI handed over a buffer whose last records were not complete");
         }
     }
 
     /// Call with the packer held, on taking its chunks.
     pub fn forget_backlog(&self) {
-        self.backlog.store(0, Relaxed);
+        lock(&self.harvest).backlog = 0;
     }
 
     /// Gathers the records of work that has finished.
@@ -138,6 +127,13 @@ impl Gpu {
         let _draining = lock(&self.draining);
         if self.is_still_ours(session) {
             self.flush(session, 0);
+            let (mut packer, mut harvest) = (session.packer(), lock(&self.harvest));
+            let to = &mut Destination { packer: &mut packer, writer_thread: session.writer_id() };
+            let plausible = Interval::new(self.attached_at, clock::now() + CLOCK_SLACK);
+            for buffer in self.buffers.lent() {
+                // SAFETY: a buffer comes back only under the lock that we hold.
+                unsafe { harvest.take_finished(&self.cupti, buffer, plausible, to) };
+            }
         }
     }
 
@@ -172,12 +168,12 @@ impl Gpu {
         unsafe { (self.cupti.disable)(abi::ACTIVITY_KIND_OVERHEAD) };
         let deadline = Instant::now() + grace;
         self.flush(session, 0);
-        while self.buffers.lent_count() > 0 && Instant::now() < deadline {
+        while !self.buffers.lent().is_empty() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));
             self.flush(session, 0);
         }
         self.flush(session, abi::ACTIVITY_FLAG_FLUSH_FORCED);
-        let foreign = self.foreign.load(Relaxed);
+        let foreign = lock(&self.harvest).foreign;
         if foreign > 0 {
             session.note(NoteKind::Skipped, foreign, "CUPTI records of kinds that the program itself switched on");
         }
@@ -190,7 +186,7 @@ impl Gpu {
             (self.cupti.flush)(flags);
             (self.cupti.take_dropped)(std::ptr::null_mut(), 0, &mut declined);
         }
-        let dropped = declined as u64 + self.dropped.swap(0, Relaxed);
+        let dropped = declined as u64 + std::mem::take(&mut lock(&self.harvest).dropped);
         if dropped > 0 {
             session.note(
                 NoteKind::Dropped,

@@ -1,5 +1,7 @@
 //! CUPTI's activity records, as events.
 
+use std::mem::offset_of;
+
 use cuflow_format::live::Packer;
 use cuflow_format::{
     Context, Device, Direction, GraphRun, Interval, Kernel, Launch, Memcpy, Memory, Memset, Queue, Span,
@@ -82,6 +84,28 @@ pub unsafe fn pack(record: *const u8, packer: &mut Packer, writer_thread: u32) -
         }
     }
     true
+}
+
+/// None for a record that has no times. One of a kind that we do not know is untimed.
+///
+/// # Safety
+/// `record` must point at a record in one of CUPTI's buffers. CUPTI may be writing it.
+pub unsafe fn time_of(record: *const u8) -> Option<Interval> {
+    // SAFETY: records are aligned, and these kinds have their start and end next to each other.
+    unsafe {
+        let offset = match record.cast::<u32>().read_volatile() {
+            ACTIVITY_KIND_CONCURRENT_KERNEL => offset_of!(KernelRecord, start),
+            ACTIVITY_KIND_MEMCPY => offset_of!(MemcpyRecord, start),
+            ACTIVITY_KIND_MEMCPY2 => offset_of!(PeerMemcpyRecord, start),
+            ACTIVITY_KIND_MEMSET => offset_of!(MemsetRecord, start),
+            ACTIVITY_KIND_GRAPH_TRACE => offset_of!(GraphRecord, start),
+            ACTIVITY_KIND_OVERHEAD => offset_of!(OverheadRecord, start),
+            ACTIVITY_KIND_DEVICE | ACTIVITY_KIND_CONTEXT => return None,
+            _ => return Some(Interval::EMPTY),
+        };
+        let [start, end] = record.add(offset).cast::<[i64; 2]>().read_volatile();
+        Some(Interval::measured(start, end))
+    }
 }
 
 fn pack_kernel(kernel: &KernelRecord, name: &[u8], packer: &mut Packer) {
