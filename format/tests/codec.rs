@@ -122,6 +122,12 @@ fn a_column_from_a_newer_writer_is_skipped() {
 }
 
 #[test]
+fn a_note_from_a_newer_writer_counts_as_loss() {
+    assert_eq!([0, 1, 99].map(NoteKind::from_number), [NoteKind::Remark, NoteKind::Dropped, NoteKind::Incomplete]);
+    assert_eq!(Memory::from_number(99), Memory::Unknown);
+}
+
+#[test]
 fn a_huge_count_is_refused_before_anything_is_allocated() {
     let chunk = chunk_of(&[Kernel::default()]);
     let four_billion_arguments = [5, 0, 0, 0, 1, 5, 0xFF, 0xFF, 0xFF, 0xFF, 0x0F];

@@ -101,7 +101,7 @@ impl Spool {
     }
 
     pub fn label(&mut self, slot: Slot, (subject, id, parent): Labelled, name: &[u8]) -> Result<(), Cause> {
-        self.process(slot)?.push_with(|labels| Label { subject, id, parent, name: labels.text(name) });
+        self.process(slot)?.push_with(|labels| Label { subject, id, parent, name: labels.text(name), time: 0 });
         Ok(())
     }
 

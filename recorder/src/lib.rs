@@ -7,11 +7,13 @@
 
 mod clock;
 mod cupti;
+mod guest;
 mod identity;
+pub mod launch;
 mod layout;
-mod message;
 mod nvtx;
 pub mod probe;
+mod process;
 mod session;
 pub mod settings;
 mod thread;
@@ -20,14 +22,15 @@ mod writer;
 pub use identity::shell_quoted;
 
 use std::ffi::c_int;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use guest::{guard, unnoticed};
 
 /// Called by the CUDA driver as it starts, because `CUDA_INJECTION64_PATH` names this library.
 #[unsafe(no_mangle)]
 extern "C" fn InitializeInjection() -> c_int {
-    guard(|| {
-        session::set_up();
-        if let Some(session) = session::start() {
+    unnoticed(|| {
+        process::set_up();
+        if let Some(session) = process::start() {
             cupti::attach(session);
         }
     });
@@ -40,21 +43,10 @@ extern "C" fn InitializeInjection() -> c_int {
 /// `export_table` must be NVTX's.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn InitializeInjectionNvtx2(export_table: nvtx::GetExportTable) -> c_int {
-    guard(|| {
-        session::set_up();
+    unnoticed(|| {
+        process::set_up();
         // SAFETY: the caller's promise.
         unsafe { nvtx::install(export_table) };
     });
     1
-}
-
-/// Runs after the program's exit handlers and static destructors, whose events it can then still write.
-#[used]
-#[unsafe(link_section = ".fini_array")]
-static AT_UNLOAD: extern "C" fn() = session::close_at_exit;
-
-/// Keeps a fault of ours from unwinding into the program. Every function that C calls runs inside it.
-#[inline(always)]
-fn guard<T: Default>(body: impl FnOnce() -> T) -> T {
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or_default()
 }

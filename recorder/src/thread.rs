@@ -7,8 +7,8 @@ use std::sync::OnceLock;
 
 use cuflow_format::live::{Cursor, MAX_DEPTH, Slot, Tag};
 
-use crate::session::{self, Session};
-use crate::{clock, guard};
+use crate::session::Session;
+use crate::{clock, guard, process};
 
 /// The writer is woken early each time this many blocks have been taken.
 const BLOCKS_PER_WAKE: u64 = 32;
@@ -53,7 +53,8 @@ impl Nesting {
 
 pub struct Slots {
     cursor: Cursor<'static>,
-    /// Zero until the thread has introduced itself to this process's session.
+    /// The session that the cursor and id belong to. In a forked child that is at first the parent's.
+    session: *const Session,
     id: i64,
     name: [u8; 16],
 }
@@ -100,14 +101,10 @@ pub fn system_id() -> u32 {
     unsafe { libc::syscall(libc::SYS_gettid) as u32 }
 }
 
-pub fn forget_parent() {
-    with(|thread| thread.slots = Thread::NEW.slots);
-}
-
 unsafe extern "C" fn thread_ends(_: *mut c_void) {
     with(|thread| {
         let mut slots = std::mem::replace(thread, Thread::NEW).slots;
-        if slots.id != 0 {
+        if slots.is_current() {
             slots.tell_name();
             slots.write(Slot::new(Tag::ThreadEnds, clock::ticks()));
             slots.cursor.let_go();
@@ -117,12 +114,12 @@ unsafe extern "C" fn thread_ends(_: *mut c_void) {
 
 #[cold]
 fn count_dropped() {
-    session::start().inspect(|session| session.pool.count_dropped(1));
+    process::start().inspect(|session| session.pool.count_dropped(1));
 }
 
 impl Thread {
     const NEW: Self = Self {
-        slots: Slots { cursor: Cursor::NONE, id: 0, name: [0; 16] },
+        slots: Slots { cursor: Cursor::NONE, session: std::ptr::dangling(), id: 0, name: [0; 16] },
         ranges: Vec::new(),
         calls: crate::cupti::OpenCalls::NONE,
     };
@@ -132,17 +129,20 @@ impl Slots {
     /// False if the event was dropped, and counted.
     #[inline(always)]
     pub fn write(&mut self, slot: Slot) -> bool {
-        self.cursor.try_write(&slot) || self.write_slowly(slot)
+        self.is_current() && self.cursor.try_write(&slot) || self.write_slowly(slot)
+    }
+
+    #[inline(always)]
+    fn is_current(&self) -> bool {
+        process::current().map_or(std::ptr::null(), std::ptr::from_ref) == self.session
     }
 
     #[cold]
     #[inline(never)]
     fn write_slowly(&mut self, mut slot: Slot) -> bool {
-        // SAFETY: the location is this thread's own, and valid while it lives.
-        let errno = unsafe { *libc::__errno_location() };
-        let is_written = session::start().is_some_and(|session| {
-            if self.id == 0 {
-                self.introduce();
+        process::start().is_some_and(|session| {
+            if !self.is_current() {
+                self.introduce(session);
                 // Starting the session is our time, not the event's.
                 slot.ticks = clock::ticks();
             }
@@ -150,22 +150,19 @@ impl Slots {
             let is_an_event = !matches!(slot.tag, Tag::ThreadBegins | Tag::ThreadEnds);
             session.pool.count_dropped((is_an_event && !is_written).into());
             is_written
-        });
-        // SAFETY: as above.
-        unsafe { *libc::__errno_location() = errno };
-        is_written
+        })
     }
 
     fn write_to(&mut self, session: &'static Session, slot: &Slot) -> bool {
         self.cursor.write(slot, &session.pool, self.id, |ticket| {
             if ticket % BLOCKS_PER_WAKE == 0 {
-                session.wake_writer();
+                crate::unnoticed(|| session.wake_writer());
             }
         })
     }
 
-    fn introduce(&mut self) {
-        self.id = system_id().into();
+    fn introduce(&mut self, session: &Session) {
+        *self = Self { session, id: system_id().into(), ..Thread::NEW.slots };
         if let Some(&key) = EXIT_KEY.get() {
             // SAFETY: the key exists. The value only has to be other than null for the destructor to run.
             unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) };

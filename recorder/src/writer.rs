@@ -8,7 +8,7 @@ use cuflow_format::live::{Packer, slots_path};
 use cuflow_format::{Encoder, Interval, MappedFile, Note, NoteKind, Writer};
 
 use crate::clock::{self, Calibration};
-use crate::message::say;
+use crate::guest::say;
 use crate::session::{Session, Stage};
 
 /// Bounds what a crash can lose of the GPU's records. Each round also costs a few chunk headers.
@@ -63,6 +63,7 @@ impl Recording {
         packer.events.push(clock::anchor());
         let chunks = packer.events.take_chunks(true);
         drop(packer);
+        self.session.pool.begin_writing();
         chunks.iter().try_for_each(|chunk| self.file.append(chunk))?;
         self.file.finish().map(drop)
     }
@@ -81,8 +82,7 @@ impl Recording {
         let session = self.session;
         let mut next_round = Instant::now() + FIRST_PERIOD;
         loop {
-            std::thread::park_timeout(next_round.saturating_duration_since(Instant::now()));
-            let mut wanted = session.wanted();
+            let mut wanted = session.wait_for_work(next_round.saturating_duration_since(Instant::now()));
             if Instant::now() >= next_round && wanted == Stage::Running {
                 next_round = Instant::now() + PERIOD;
                 session.gpu.get().inspect(|gpu| gpu.collect(session));
@@ -120,6 +120,7 @@ impl Recording {
             session.gpu.get().inspect(|gpu| gpu.forget_backlog());
             drop(packer);
 
+            session.pool.begin_writing();
             chunks.iter().try_for_each(|chunk| self.file.append(chunk))?;
             let is_behind = pass.is_behind;
             Packer::commit(pass, &session.pool, self.file.length());

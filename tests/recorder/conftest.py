@@ -22,6 +22,12 @@ def client(tmp_path_factory):
     return build(tmp_path_factory.mktemp("client") / "nvtx_client", "nvtx_client.cpp", f"-I{include}", "-ldl")
 
 
+@pytest.fixture
+def library(tmp_path):
+    include = nvidia.package(nvidia.NVTX) / "include"
+    return build(tmp_path / "library.so", "nvtx_library.cpp", f"-I{include}", "-shared", "-fPIC")
+
+
 @pytest.fixture(scope="session")
 def doubles(tmp_path_factory):
     """Folders that each hold one library, to be mixed on LD_LIBRARY_PATH."""

@@ -1,7 +1,9 @@
 // Uses NVIDIA's own NVTX headers as programs do. The first argument picks what.
 #include <nvtx3/nvToolsExt.h>
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -17,6 +19,7 @@
 #include <vector>
 
 static long argument;
+static const char* path;
 
 static nvtxEventAttributes_t named(const char* name) {
   nvtxEventAttributes_t event = {NVTX_VERSION, NVTX_EVENT_ATTRIB_STRUCT_SIZE};
@@ -142,6 +145,31 @@ static const std::map<std::string, std::function<void()>> programs = {
        std::thread([] { for (;;) nvtxDomainCreateA("busy"), ranges(1), usleep(1); }).detach();
        for (int i = 0; i < 30; i++) in_child([] { nvtxDomainCreateA("child"), ranges(1, "child"), exit(0); });
      }},
+    {"own-fork-handlers", [] {
+       pthread_atfork([] { nvtxDomainCreateA("prepare"), nvtxMarkA("prepare"); }, [] { nvtxMarkA("parent"); },
+                      [] { nvtxMarkA("child"); });
+       nvtxInitialize(nullptr);
+       for (int i = 0; i < 2; i++) in_child([] { exit(0); });
+     }},
+    {"bare-fork", [] {
+       ranges(1);
+       if (syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0) == 0) nvtxMarkA("child"), _exit(0);
+       int status;
+       wait(&status), printf("%d\n", status);
+     }},
+    {"cancelled", [] {
+       std::thread([] { pthread_cancel(pthread_self()), ranges(1), pthread_testcancel(), abort(); }).join();
+     }},
+    {"load-library", [] {
+       nvtxInitialize(nullptr);
+       std::thread first([] { usleep(100'000), ranges(1); });
+       dlopen(path, RTLD_NOW), first.join();
+     }},
+    {"many-open", [] {
+       for (long i = 0; i < argument; i++) nvtxRangePushA(std::to_string(i).c_str());
+       usleep(600'000), raise(SIGKILL);
+     }},
+    {"renamed", [] { for (const char* name : {"first", "second", "first"}) nvtxNameOsThreadA(gettid(), name), usleep(400'000); ranges(1); }},
     {"exec", [] { ranges(3), execl("/proc/self/exe", "nvtx_client", "burst", "4", nullptr); }},
     {"destructor", [] { global.is_used = true, ranges(1); }},
     {"pthread_exit", [] { ranges(1), pthread_exit(nullptr); }},
@@ -170,5 +198,6 @@ static const std::map<std::string, std::function<void()>> programs = {
 
 int main(int argc, char** argv) {
   argument = argc > 2 ? atol(argv[2]) : 0;
+  path = argv[argc - 1];
   programs.at(argv[1])();
 }

@@ -135,6 +135,18 @@ def test_an_exit_does_not_wait_for_work_in_flight(with_doubles):
     assert recording.counts("untimed", "finished", status=1) == (1, True)
 
 
+def test_work_launched_too_late_in_an_exit_is_reported(with_doubles, doubles, tmp_path):
+    source = """
+        int atexit(); void double_call();
+        static void late() { for (int site = 0; site < 2; site++) double_call(1, 307, "cuLaunchKernel", site, 5, 0); }
+        __attribute__((constructor)) static void early() { atexit(late); }
+    """
+    link = ["gcc", "-std=c17", "-w", "-shared", "-fPIC", "-xc", "-", "-xnone", doubles / "cupti-13/libcupti.so.13"]
+    subprocess.run([*link, "-o", tmp_path / "late.so"], input=source, text=True, check=True)
+    recording = with_doubles(f"ctypes.CDLL('{tmp_path}/late.so'); start_cuda()")
+    assert "during its exit" in recording.check(status=1)["findings"][0]
+
+
 def test_a_tiny_pool_drops_and_counts(with_doubles):
     code = "Gpu().launch(5000, is_unfinished=True)"
     recording = with_doubles(code, options=["--api", "none"], CUFLOW_MEMORY_KIB=64)

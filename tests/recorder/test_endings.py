@@ -35,11 +35,62 @@ def test_a_sudden_end_loses_no_range(run, client, ending, status, pause_ms):
 
 
 def test_without_record_the_hidden_file_holds_the_end(run, client, tmp_path):
-    subprocess.run([client, "kill", "600"], env=recording_variables(run))
-    [file] = Recording(run).files
+    file, _ = killed_without_record(run, client)
     assert check(file)["ranges"] == 1003
     alone = check(shutil.copy(file, tmp_path), status=1)
     assert (alone["ranges"], alone["finished"]) == (500, False)
+
+
+def killed_without_record(run, client):
+    subprocess.run([client, "kill", "600"], env=recording_variables(run))
+    [file] = Recording(run).files
+    return file, file.with_name(f".{file.name}.slots")
+
+
+def test_a_cut_hidden_file_is_not_taken_for_whole(run, client):
+    file, hidden = killed_without_record(run, client)
+    os.truncate(hidden, hidden.stat().st_size - (16 << 10))
+    assert check(file, status=1)["ranges"] == 500
+
+
+def test_zeros_in_place_of_the_last_chunk_are_damage(run, client):
+    file, _ = killed_without_record(run, client)
+    data = file.read_bytes()
+    file.write_bytes(data[: data.rindex(b"\xcfchk")].ljust(len(data), b"\0"))
+    assert check(file, status=1)["damaged"] == 1
+
+
+def test_a_pipe_in_place_of_the_hidden_file_is_ignored(run, client):
+    file, hidden = killed_without_record(run, client)
+    hidden.unlink()
+    os.mkfifo(hidden)
+    assert check(file, status=1)["ranges"] == 500
+
+
+def test_an_older_copy_of_the_hidden_file_hides_nothing(run, client, tmp_path):
+    with start(client, "wait", 1000, env=recording_variables(run)) as program:
+        program.stdout.readline()
+        time.sleep(0.1)
+        [hidden] = run.glob(".*.slots")
+        older = hidden.read_bytes()
+        program.communicate("\n")
+    [file] = Recording(run).files
+    os.truncate(file, file.stat().st_size - 1)
+    hidden.write_bytes(older)
+    assert check(file, status=1)["ranges"] == 1006
+
+
+@pytest.mark.parametrize(("count", "status"), [(3000, 0), (16_000, 1)])
+def test_the_outermost_open_ranges_survive_a_kill(run, client, count, status):
+    recording = record(run, client, "many-open", count, status=-9)
+    assert recording.counts("open", status=status)[0] >= 3000
+    assert recording.slices("nvtx")[0]["name"] == "0"
+
+
+def test_a_killed_process_has_its_tables_twice_too(run, client):
+    [file] = record(run, client, "kill", 0, status=-9).files
+    file.write_bytes(file.read_bytes().replace(b"nvtx_client", b"damaged ...", 1))
+    assert check(file, status=1)["processes"][0]["name"] == "nvtx_client"
 
 
 def test_kills_at_random_moments_lose_and_repeat_nothing(tmp_path, client):
@@ -78,6 +129,18 @@ def test_forked_children_get_a_file_only_if_they_record(run, client):
     assert (child["name"], child["args"]) == ("from the parent's string", {"domain": "library"})
     assert parent["pid"] != child["pid"]
     assert recording.counts("finished") == (False,)
+
+
+def test_the_programs_own_fork_handlers_may_record(run, client):
+    recording = record(run, client, "own-fork-handlers", timeout=20)
+    assert recording.done.stdout == "0\n0\n"
+    assert recording.names("nvtx") == {"prepare": 2, "parent": 2, "child": 2}
+    assert len(recording.files) == 3
+
+
+def test_a_fork_that_runs_no_handlers(run, client):
+    recording = record(run, client, "bare-fork", timeout=20)
+    assert (recording.done.stdout, recording.names("nvtx")) == ("0\n", {"tick": 1, "child": 1})
 
 
 def test_forks_while_another_thread_records(run, client):
@@ -169,6 +232,21 @@ def test_the_program_gets_each_signal_once(run, send, number):
         assert command.wait(timeout=20) == 11
 
 
+@pytest.mark.parametrize("setting", ["own process group", "ignored on entry"])
+def test_a_signal_to_the_job_arrives_once_however_the_program_is_set_up(run, setting):
+    code = "import os; os.setpgid(0, 0)" * (setting == "own process group") + COUNT_SIGNALS
+
+    def prepare():
+        os.setsid()
+        signal.signal(signal.SIGINT, signal.SIG_IGN if setting == "ignored on entry" else signal.SIG_DFL)
+
+    program = [sys.executable, "-c", code, signal.SIGINT.value]
+    with start(CUFLOW, "record", "-o", run, "--", *program, preexec_fn=prepare) as command:
+        command.stdout.readline()
+        os.killpg(command.pid, signal.SIGINT)
+        assert command.wait(timeout=20) == 11
+
+
 def test_ctrl_c_ends_both_and_keeps_the_recording(run, client):
     def as_in_a_terminal():
         os.setsid()
@@ -181,7 +259,11 @@ def test_ctrl_c_ends_both_and_keeps_the_recording(run, client):
         assert "recorded 6 NVTX events" in command.stderr.read()
 
 
-def test_an_ignored_signal_stays_ignored(run):
-    code = "import signal; print(signal.getsignal(signal.SIGHUP).name)"
-    command = ["nohup", CUFLOW, "record", "-o", run, "--", sys.executable, "-c", code]
-    assert subprocess.run(command, capture_output=True, text=True).stdout == "SIG_IGN\n"
+@pytest.mark.parametrize("traps", ["", "trap '' HUP PIPE;"])
+def test_the_program_inherits_the_same_ignored_signals(run, traps):
+    def ignored(*wrapper):
+        command = ["sh", "-c", f'{traps} exec "$@" grep SigIgn /proc/self/status', "sh", *wrapper]
+        mask = subprocess.run(command, capture_output=True, text=True).stdout.split()[1]
+        return int(mask, 16) & 0x7FFFFFFF
+
+    assert ignored(CUFLOW, "record", "-o", run, "--") == ignored()

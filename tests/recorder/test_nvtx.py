@@ -72,5 +72,17 @@ def test_static_destructors_are_recorded(run, client):
     assert record(run, client, "destructor").names("nvtx") == {"tick": 1, "in a destructor": 1}
 
 
+def test_a_library_may_record_as_it_loads_and_unloads(run, client, library):
+    assert record(run, client, "load-library", library, timeout=20).names("nvtx") == {"tick": 1, "destructor": 1}
+
+
+def test_a_thread_that_is_being_cancelled_may_record(run, client):
+    assert record(run, client, "cancelled").counts("ranges") == (1,)
+
+
+def test_the_last_name_counts(run, client):
+    assert record(run, client, "renamed").track_names() == ["first"]
+
+
 def test_errno_is_left_alone(run, client):
     assert record(run, client, "errno").done.stdout == "1\n"

@@ -39,7 +39,8 @@ pub struct Process {
     /// Covers its events, on its own clock.
     pub(crate) extent: Interval,
     symbols: foldhash::HashMap<Symbol, (Box<str>, OnceLock<Name>)>,
-    labels: foldhash::HashMap<(Subject, i64, Option<u32>), String>,
+    /// Each with the time that it was given.
+    labels: foldhash::HashMap<(Subject, i64, Option<u32>), (i64, String)>,
     default_streams: Vec<(u32, u32)>,
 }
 
@@ -67,7 +68,11 @@ impl Process {
                     process.symbols.insert(row.symbol, (batch.text(row.name).into(), OnceLock::new()));
                 }),
                 Label::KIND => table.each(|batch, row: Label| {
-                    process.labels.insert((row.subject, row.id, row.parent), batch.text(row.name).into());
+                    let label =
+                        process.labels.entry((row.subject, row.id, row.parent)).or_insert((row.time, String::new()));
+                    if row.time >= label.0 {
+                        *label = (row.time, batch.text(row.name).into());
+                    }
                 }),
                 Device::KIND => table.each(|batch, row: Device| {
                     process.devices.insert(row.id, alone(batch, row));
@@ -133,7 +138,7 @@ impl Process {
     /// What the program called something. A label with no parent serves for any.
     pub fn label(&self, subject: Subject, id: i64, parent: Option<u32>) -> Option<&str> {
         let label = self.labels.get(&(subject, id, parent)).or_else(|| self.labels.get(&(subject, id, None)));
-        label.map(String::as_str).filter(|label| !label.is_empty())
+        label.map(|(_, name)| name.as_str()).filter(|label| !label.is_empty())
     }
 
     pub fn device_name(&self, device: u32) -> Option<&str> {

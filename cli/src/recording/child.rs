@@ -2,11 +2,11 @@
 
 use std::ffi::c_int;
 use std::io;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getpgid, getpgrp, getrlimit, kill_process, setrlimit};
 use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 
@@ -16,6 +16,9 @@ const PASSED_ON: [c_int; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR
 /// How long a signal to the whole job may take to reach the witness after it has reached us.
 const WITNESS_PATIENCE: Duration = Duration::from_millis(100);
 
+/// Not our own, or `pkill cuflow` would look like a signal to the whole job.
+const WITNESS_NAME: &str = "signal-witness";
+
 /// A terminal, `timeout` and Slurm signal the whole job; `kill` and Kubernetes signal only us. The
 /// program must get each signal once, and the sender cannot be told from the signal itself. So an
 /// idle process stands beside the program: if it died of the signal, the program has had it too.
@@ -24,6 +27,7 @@ struct Witness(Child);
 impl Witness {
     fn start() -> Option<Self> {
         let mut command = Internal::command("witness").ok()?;
+        command.arg0(WITNESS_NAME);
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().ok().map(Self)
     }
 
@@ -47,6 +51,7 @@ impl Drop for Witness {
 
 pub fn run(command: &mut Command) -> io::Result<ExitStatus> {
     let mut witness = Witness::start();
+    cuflow_recorder::launch::inherit_sigpipe(command);
     let mut child = command.spawn()?;
     // Only now, so that the program inherits signals that were ignored, as under `nohup`.
     let Ok(mut signals) = Signals::new(PASSED_ON.into_iter().chain([SIGCHLD])) else { return child.wait() };
@@ -55,7 +60,9 @@ pub fn run(command: &mut Command) -> io::Result<ExitStatus> {
             return Ok(status);
         }
         for number in signals.wait().filter(|number| PASSED_ON.contains(number)) {
-            let has_had_it = witness.take().is_some_and(Witness::dies);
+            // A program that has left our process group, as `timeout` does, is not reached through it.
+            let is_with_us = getpgid(Some(Pid::from_child(&child))) == Ok(getpgrp());
+            let has_had_it = witness.take().is_some_and(Witness::dies) && is_with_us;
             if let Some(signal) = Signal::from_named_raw(number).filter(|_| !has_had_it) {
                 _ = kill_process(Pid::from_child(&child), signal);
             }
@@ -74,18 +81,18 @@ pub fn let_signals_end_us() {
 /// Ends as the program did, by the same signal if need be.
 pub fn end_like(status: ExitStatus) -> ExitCode {
     let Some(signal) = status.signal() else { return ExitCode::from(status.code().unwrap_or(0) as u8) };
-    forgo_core();
+    // Our core would overwrite the program's.
+    _ = setrlimit(Resource::Core, Rlimit { current: Some(0), ..getrlimit(Resource::Core) });
     _ = signal_hook::low_level::emulate_default_handler(signal);
     ExitCode::from(128 + signal as u8)
 }
 
-/// Our core would overwrite the program's.
-fn forgo_core() {
-    _ = setrlimit(Resource::Core, Rlimit { current: Some(0), ..getrlimit(Resource::Core) });
-}
-
 /// The life of a witness: it ends with `record`, which holds its input open, or by a signal.
 pub fn stand_witness() {
-    forgo_core();
+    _ = std::fs::write("/proc/self/comm", WITNESS_NAME);
+    for signal in PASSED_ON {
+        // Even one that it inherited as ignored, since the program may have a handler.
+        _ = signal_hook::flag::register_conditional_shutdown(signal, 0, std::sync::Arc::new(true.into()));
+    }
     _ = io::copy(&mut io::stdin(), &mut io::sink());
 }

@@ -68,11 +68,11 @@ macro_rules! event {
     };
 }
 
-/// Defines a stored enum. A number from a newer writer reads as the first variant, which is 0.
+/// Defines a stored enum. A number from a newer writer reads as the variant after `else`, or as the first.
 macro_rules! choice {
     (
         $(#[$doc:meta])*
-        $name:ident {
+        $name:ident $(else $unknown:ident)? {
             $(#[$first_doc:meta])* $first:ident = 0,
             $($(#[$variant_doc:meta])* $variant:ident = $number:literal,)*
         }
@@ -90,7 +90,8 @@ macro_rules! choice {
             pub const fn from_number(number: u64) -> Self {
                 match number {
                     $($number => Self::$variant,)*
-                    _ => Self::$first,
+                    0 => Self::$first,
+                    _ => [$(Self::$unknown,)? Self::$first][0],
                 }
             }
         }

@@ -62,6 +62,8 @@ event! {
         2 => id: i64,
         3 => parent: Option<u32>,
         4 => name: Text,
+        /// When it was given, if that is known.
+        5 => time: i64,
     }
 }
 
@@ -94,7 +96,8 @@ event! {
 }
 
 choice! {
-    NoteKind {
+    /// A kind that we do not know may be a kind of loss.
+    NoteKind else Incomplete {
         /// Worth knowing; nothing was lost.
         Remark = 0,
         /// `count` events happened and are not in the file.

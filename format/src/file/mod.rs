@@ -9,8 +9,8 @@ mod writer;
 
 pub use frame::VERSION;
 pub use mapped::MappedFile;
-pub(crate) use reader::is_continued_by;
 pub use reader::{TraceFile, is_trace};
+pub(crate) use reader::{is_continued_by, tables_without_a_copy};
 pub use writer::{Sink, Writer};
 
 use crate::{Batch, Chunk, ChunkHeader, Damage, Event};

@@ -47,7 +47,9 @@ impl TraceFile {
         let mut damage = Vec::from_iter(check_header(&file, length, path)?);
         let (found, tail) = match index::read(&file, length) {
             Some(chunks) => (Scan { chunks, damage: Vec::new(), has_trailer: true }, None),
-            None => (scan(&file, tail.as_ref().map_or(length, |tail| tail.length)).map_err(failed)?, tail),
+            None => {
+                (scan(&file, tail.as_ref().map_or(length, |tail| tail.length), tail.is_none()).map_err(failed)?, tail)
+            }
         };
         damage.extend(found.damage);
         let (finished, live) = (found.has_trailer, tail.as_ref().is_some_and(|tail| tail.live));
@@ -72,7 +74,20 @@ pub fn is_continued_by(file: &File, tail: &Tail) -> io::Result<bool> {
     let first = read_bytes(file, HEADER_BYTES, ChunkHeader::SIZE as u64)?;
     let is_same_source = ChunkHeader::parse(&first).is_ok_and(|header| header.source == tail.owner.source);
     let length = file.metadata()?.len();
-    Ok(is_same_source && tail.length <= length && index::read(file, length).is_none())
+    // A copy of the hidden file that was taken before the copy of its recording.
+    let next = read_bytes(file, tail.length, ChunkHeader::SIZE as u64);
+    let is_stale = !tail.was_writing && next.is_ok_and(|bytes| ChunkHeader::parse(&bytes).is_ok());
+    Ok(is_same_source && !is_stale && tail.length <= length && index::read(file, length).is_none())
+}
+
+/// Among the first `length` bytes.
+pub fn tables_without_a_copy(file: &File, length: u64) -> io::Result<Vec<Chunk>> {
+    let mut tables = scan(file, length, false)?.chunks;
+    tables.retain(|(_, header)| header.kind.is_table());
+    let mut counts = foldhash::HashMap::<_, usize>::default();
+    tables.iter().for_each(|(_, header)| *counts.entry(*header).or_default() += 1);
+    let single = tables.iter().filter(|(_, header)| counts[header] == 1);
+    Ok(single.filter_map(|(offset, header)| read_chunk(file, *offset, header).ok()).collect())
 }
 
 /// Refuses a file that is not ours to read, and reports a header that is merely damaged.

@@ -32,7 +32,8 @@ pub struct Scan {
     pub has_trailer: bool,
 }
 
-pub fn scan(file: &File, length: u64) -> io::Result<Scan> {
+/// Zeros at the end are damage, unless the file `may_end_unwritten`.
+pub fn scan(file: &File, length: u64, may_end_unwritten: bool) -> io::Result<Scan> {
     let mut scan = Scan::default();
     let mut end = length;
     if length >= HEADER_BYTES + TRAILER_BYTES
@@ -55,7 +56,7 @@ pub fn scan(file: &File, length: u64) -> io::Result<Scan> {
         };
         let next = find_chunk(file, offset + 1, end)?;
         // Space reserved by a writer that died: a chunk's mark is written last.
-        let is_unwritten = next == end && !scan.has_trailer && bytes.starts_with(&[0; MARK.len()]);
+        let is_unwritten = may_end_unwritten && next == end && !scan.has_trailer && bytes.starts_with(&[0; MARK.len()]);
         if !is_unwritten {
             scan.damage.push(Damage { offset, length: next - offset, fault });
         }

@@ -1,7 +1,7 @@
 //! How far the packer has got. There are two copies, so that a kill while writing one leaves the other.
 //!
 //! In words: the count and checksum of the rest; the seven numbers below; the count of blocks, and
-//! for each its index, ticket and packed words; 1 if what is open follows; then runs of a thread
+//! for each its index, ticket and packed words; 1 if all that is open follows; then runs of a thread
 //! id, a count of words, and the slots that began what it has open.
 
 use std::collections::BTreeMap;
@@ -9,11 +9,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::packer::TickRate;
 use super::pool::{Header, Pool};
-use super::slot::Word;
+use super::slot::{Slot, Word};
 use crate::values::Widener;
 
 /// Leaves room for the rest of a checkpoint.
-const MAX_OPEN_WORDS: usize = 6000;
+const MAX_OPEN_WORDS: usize = 30_000;
+/// So that one long name does not crowd out the rest.
+const MAX_NAME_BYTES: usize = 4096;
 
 pub struct Checkpoint {
     /// Of the recording. Chunks beyond it are made again from the slots.
@@ -23,18 +25,27 @@ pub struct Checkpoint {
     pub noted_drops: u64,
     pub packed_buffers: u64,
     pub progress: BTreeMap<usize, (u64, usize)>,
-    /// None if too much was open to keep.
-    pub open: Option<Vec<(i64, Vec<Word>)>>,
+    pub open: Vec<(i64, Vec<Word>)>,
+    pub is_all_open: bool,
 }
 
 impl Checkpoint {
-    pub fn fit<'a>(open: impl Iterator<Item = (i64, &'a Vec<Word>)>) -> Option<Vec<(i64, Vec<Word>)>> {
-        let mut total = 0;
-        let copy = |(thread, words): (i64, &Vec<Word>)| {
-            total += 2 + words.len();
-            (total <= MAX_OPEN_WORDS).then(|| (thread, words.clone()))
-        };
-        open.filter(|(_, words)| !words.is_empty()).map(copy).collect()
+    /// As much of what is open as there is room for, outermost first, and whether that is all of it.
+    pub fn fit<'a>(open: impl Iterator<Item = (i64, &'a Vec<Word>)>) -> (Vec<(i64, Vec<Word>)>, bool) {
+        let mut runs: Vec<_> =
+            open.map(|(thread, words)| (thread, &words[..], Vec::new())).take(MAX_OPEN_WORDS).collect();
+        let (mut room, mut is_all) = (MAX_OPEN_WORDS, runs.len() < MAX_OPEN_WORDS);
+        let mut waiting: Vec<_> = runs.iter_mut().collect();
+        while !waiting.is_empty() {
+            waiting.retain_mut(|(_, words, kept)| {
+                let Some(whole) = Slot::take(words) else { return false };
+                let slot = Slot { text: &whole.text[..whole.text.len().min(MAX_NAME_BYTES)], ..whole };
+                let left = room.checked_sub(slot.word_count() + if kept.is_empty() { 2 } else { 0 });
+                is_all &= left.is_some() && slot.text.len() == whole.text.len();
+                left.inspect(|_| slot.append_to(kept)).inspect(|&left| room = left).is_some()
+            });
+        }
+        (runs.into_iter().filter(|run| !run.2.is_empty()).map(|(thread, _, kept)| (thread, kept)).collect(), is_all)
     }
 
     pub fn store(&self, pool: &Pool) {
@@ -43,9 +54,9 @@ impl Checkpoint {
         numbers.extend([self.correlation.0 as u64, self.noted_drops, self.packed_buffers, self.progress.len() as u64]);
         numbers
             .extend(self.progress.iter().flat_map(|(&index, &(ticket, packed))| [index as u64, ticket, packed as u64]));
-        numbers.push(self.open.is_some().into());
+        numbers.push(self.is_all_open.into());
         let mut words: Vec<Word> = numbers.into_iter().map(u64::to_le_bytes).collect();
-        for (thread, slots) in self.open.iter().flatten() {
+        for (thread, slots) in &self.open {
             words.extend([thread.to_le_bytes(), (slots.len() as u64).to_le_bytes()]);
             words.extend(slots);
         }
@@ -71,7 +82,7 @@ impl Checkpoint {
             take(words)?;
         let block = |_| take(words).map(|[index, ticket, packed]| (index as usize, (ticket, packed as u32 as usize)));
         let progress = (0..blocks).map(block).collect::<Option<_>>()?;
-        let [has_open] = take(words)?;
+        let [is_all_open] = take(words)?;
         let mut open = Vec::new();
         while let Some([thread, count]) = take(words) {
             open.push((thread as i64, words.split_off(..count as usize)?.to_vec()));
@@ -83,7 +94,8 @@ impl Checkpoint {
             noted_drops,
             packed_buffers,
             progress,
-            open: (has_open != 0).then_some(open),
+            open,
+            is_all_open: is_all_open != 0,
         })
     }
 }

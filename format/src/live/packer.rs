@@ -39,7 +39,7 @@ struct Thread {
     latest: i64,
     calls: Stack,
     /// By domain.
-    ranges: Vec<Stack>,
+    ranges: BTreeMap<u32, Stack>,
     pieces: Vec<u8>,
 }
 
@@ -88,7 +88,7 @@ impl Packer {
         let mut packer = Self::new(events, checkpoint.rate.time);
         packer.progress.clone_from(&checkpoint.progress);
         packer.noted_drops = checkpoint.noted_drops;
-        for (thread, words) in checkpoint.open.iter().flatten() {
+        for (thread, words) in &checkpoint.open {
             // Each run is in order, but a thread's runs are not.
             packer.threads.entry(*thread).or_default().latest = 0;
             packer.correlation = checkpoint.correlation;
@@ -111,6 +111,7 @@ impl Packer {
                 id,
                 parent: None,
                 name: labels.text(name),
+                time: 0,
             });
             Thread::default()
         });
@@ -127,7 +128,10 @@ impl Packer {
         let mut blocks = pool.taken().into_iter();
         for block in blocks.by_ref() {
             let packed = self.progress.get(&block.index).filter(|seen| seen.0 == block.ticket).map_or(0, |seen| seen.1);
-            let is_spent = block.copy(packed, &mut words);
+            let is_spent = block.copy(packed, &mut words).unwrap_or_else(|| {
+                self.met_garbage = true;
+                true
+            });
             self.progress.insert(block.index, (block.ticket, packed + words.len()));
             self.pack(block.thread(), &words, rate);
             if is_spent {
@@ -145,6 +149,7 @@ impl Packer {
     /// Call once all events up to `pass` are in the recording, which is then `length` bytes long.
     pub fn commit(pass: Pass, pool: &Pool, length: u64) {
         Checkpoint { length, ..pass.checkpoint }.store(pool);
+        pool.header(Header::Writing).store(0, std::sync::atomic::Ordering::Release);
         pass.spent.into_iter().for_each(|index| pool.free(index));
     }
 
@@ -175,11 +180,11 @@ impl Packer {
     }
 
     fn checkpoint(&self, pool: &Pool, rate: TickRate) -> Checkpoint {
-        let stacks = self
-            .threads
-            .iter()
-            .flat_map(|(&id, thread)| thread.ranges.iter().chain([&thread.calls]).map(move |stack| (id, &stack.words)));
+        let stacks = self.threads.iter().flat_map(|(&id, thread)| {
+            [&thread.calls].into_iter().chain(thread.ranges.values()).map(move |stack| (id, &stack.words))
+        });
         let open = stacks.chain(self.halves.values().map(|(thread, words)| (*thread, words)));
+        let (open, is_all_open) = Checkpoint::fit(open);
         Checkpoint {
             length: 0,
             rate,
@@ -187,7 +192,8 @@ impl Packer {
             noted_drops: self.noted_drops,
             packed_buffers: self.packed_buffers,
             progress: self.progress.range(..pool.file_blocks()).map(|(&index, &seen)| (index, seen)).collect(),
-            open: Checkpoint::fit(open),
+            open,
+            is_all_open,
         }
     }
 
@@ -223,14 +229,9 @@ impl Packer {
     fn pack_slot(&mut self, id: i64, thread: &mut Thread, slot: &Slot) {
         let ending = Ending { time: thread.latest, ..Ending::default() };
         match slot.tag {
-            Tag::Push => {
-                if thread.ranges.len() <= slot.domain as usize {
-                    thread.ranges.resize_with(slot.domain as usize + 1, Stack::default);
-                }
-                thread.ranges[slot.domain as usize].begin(slot);
-            }
+            Tag::Push => thread.ranges.entry(slot.domain).or_default().begin(slot),
             Tag::Pop => {
-                if let Some(stack) = thread.ranges.get_mut(slot.domain as usize) {
+                if let Some(stack) = thread.ranges.get_mut(&slot.domain) {
                     stack.end(slot.depth, |begun| emit(&mut self.events, id, begun, ending));
                 }
             }
@@ -248,12 +249,24 @@ impl Packer {
                     self.labelled_threads.insert(id);
                 }
                 let parent = slot.extra(2).checked_sub(1).map(|parent| parent as u32);
-                self.events.push_with(|labels| Label { subject, id, parent, name: labels.text(slot.text) });
+                self.events.push_with(|labels| Label {
+                    subject,
+                    id,
+                    parent,
+                    name: labels.text(slot.text),
+                    time: ending.time,
+                });
             }
             Tag::ThreadBegins if self.labelled_threads.contains(&id) => {}
             Tag::ThreadBegins => {
                 let subject = Subject::Thread;
-                self.events.push_with(|labels| Label { subject, id, parent: None, name: labels.text(slot.text) });
+                self.events.push_with(|labels| Label {
+                    subject,
+                    id,
+                    parent: None,
+                    name: labels.text(slot.text),
+                    time: ending.time,
+                });
             }
             Tag::ThreadEnds => self.close_thread(id, thread, ending.time),
             Tag::Piece if slot.depth == 0 => thread.pieces = slot.text.into(),
@@ -301,7 +314,7 @@ impl Packer {
 
     fn close_thread(&mut self, id: i64, thread: &mut Thread, time: i64) {
         let Thread { calls, ranges, .. } = std::mem::take(thread);
-        for begun in ranges.iter().chain([&calls]).flat_map(Stack::slots) {
+        for begun in ranges.values().chain([&calls]).flat_map(Stack::slots) {
             emit(&mut self.events, id, &begun, Ending { time, open: true, ..Ending::default() });
         }
     }

@@ -33,10 +33,14 @@ pub(super) enum Header {
     Dropped,
     /// Buffers handed out that a crash would lose: spare blocks, and CUPTI's.
     Unsafe,
+    /// The length of this file, in words.
+    Words,
+    /// Nonzero while the recording may reach past the checkpoint.
+    Writing,
 }
 
 const HEADER_WORDS: usize = 512;
-const CHECKPOINT_WORDS: usize = 8192;
+const CHECKPOINT_WORDS: usize = 32_768;
 const FIRST_BLOCK: usize = HEADER_WORDS + 2 * CHECKPOINT_WORDS;
 const FILE_BLOCKS: usize = 384;
 
@@ -87,6 +91,7 @@ impl Pool<'static> {
         pool.header(Header::Source).store(owner.source.0, Relaxed);
         pool.header(Header::Clock).store(owner.clock, Relaxed);
         pool.header(Header::Pid).store(owner.pid.into(), Relaxed);
+        pool.header(Header::Words).store(file_words as u64, Relaxed);
         Ok(pool)
     }
 }
@@ -100,7 +105,11 @@ impl<'a> Pool<'a> {
 
     /// Over a copy of a hidden file, if that is what `file` is.
     pub(super) fn from_copy(file: &'a [AtomicU64]) -> Option<Self> {
-        if file.len() < FIRST_BLOCK || file[Header::Signature as usize].load(Relaxed) != SIGNATURE {
+        let header = |word: Header| file[word as usize].load(Relaxed);
+        if file.len() < FIRST_BLOCK
+            || header(Header::Signature) != SIGNATURE
+            || header(Header::Words) != file.len() as u64
+        {
             return None;
         }
         let pool = Self::new(file, &[]);
@@ -115,6 +124,11 @@ impl<'a> Pool<'a> {
 
     pub(super) fn checkpoint_words(&self, generation: u64) -> &[AtomicU64] {
         &self.file[HEADER_WORDS + generation as usize % 2 * CHECKPOINT_WORDS..][..CHECKPOINT_WORDS]
+    }
+
+    /// Call before appending to the recording. [`super::Packer::commit`] ends it.
+    pub fn begin_writing(&self) {
+        self.header(Header::Writing).store(1, Release);
     }
 
     pub fn count_dropped(&self, events: u64) {
@@ -187,13 +201,13 @@ impl Taken<'_> {
         self.words[THREAD].load(Relaxed) as i64
     }
 
-    /// Copies the slots that follow the first `skip` words. True if no more will come.
-    pub fn copy(&self, skip: usize, into: &mut Vec<Word>) -> bool {
-        let used = self.words[USED].load(Acquire);
-        let fresh = self.words[FIRST_SLOT..].get(skip..(used & !LET_GO) as usize).unwrap_or_default();
+    /// Copies the slots that follow the first `skip` words. True if no more will come; none if it is damaged.
+    pub fn copy(&self, skip: usize, into: &mut Vec<Word>) -> Option<bool> {
         into.clear();
+        let used = self.words[USED].load(Acquire);
+        let fresh = self.words[FIRST_SLOT..].get(skip..(used & !LET_GO) as usize)?;
         into.extend(fresh.iter().map(|word| word.load(Relaxed).to_le_bytes()));
-        used & LET_GO != 0
+        Some(used & LET_GO != 0)
     }
 }
 

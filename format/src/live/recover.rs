@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::checkpoint::Checkpoint;
 use super::pool::{Header, MAX_FILE_BYTES, Pool};
 use super::{Owner, Packer, boot_clock, slots_path};
-use crate::{Chunk, Encoder, Interval, Note, NoteKind, SourceId};
+use crate::{Chunk, Encoder, Event, Interval, Note, NoteKind, SourceId};
 
 /// Above any symbol that the process itself has defined.
 const FIRST_SYMBOL: u32 = 1 << 31;
@@ -22,19 +22,26 @@ pub struct Tail {
     pub live: bool,
     /// The chunks follow this many bytes of the recording.
     pub length: u64,
+    /// The recording may rightly hold more than that.
+    pub was_writing: bool,
     /// They end with a [`NoteKind::Recovered`] if nothing is missing.
     pub chunks: Vec<Chunk>,
 }
 
 /// None if the recording has no hidden file that can be read; its end then counts as missing.
 pub fn read_tail(recording: &Path) -> Option<Tail> {
-    let file = File::open(slots_path(recording)).ok()?;
+    let file = open_hidden(recording, false)?;
     tail_of(&file, is_locked(&file))
 }
 
 /// Whether the process of this recording is still running.
 pub fn is_live(recording: &Path) -> bool {
-    File::open(slots_path(recording)).is_ok_and(|file| is_locked(&file))
+    open_hidden(recording, false).is_some_and(|file| is_locked(&file))
+}
+
+fn open_hidden(recording: &Path, to_lock: bool) -> Option<File> {
+    let path = Some(slots_path(recording)).filter(|path| path.is_file())?;
+    File::options().read(true).write(to_lock).open(path).ok()
 }
 
 fn is_locked(file: &File) -> bool {
@@ -52,6 +59,7 @@ fn tail_of(file: &File, live: bool) -> Option<Tail> {
         pid: header(Header::Pid) as u32,
     };
 
+    let was_writing = live || header(Header::Writing) != 0;
     let mut packer = Packer::resume(Encoder::with_symbols_after(owner.source, FIRST_SYMBOL), &checkpoint);
     loop {
         let pass = packer.pass(&pool, checkpoint.rate);
@@ -63,13 +71,12 @@ fn tail_of(file: &File, live: bool) -> Option<Tail> {
     let time = Interval::at(packer.latest());
     packer.close(time.end);
     let mut chunks = packer.events.take_chunks(true);
-    if !live && checkpoint.open.is_some() && !packer.met_garbage && checkpoint.packed_buffers == header(Header::Unsafe)
-    {
+    if !live && checkpoint.is_all_open && !packer.met_garbage && checkpoint.packed_buffers == header(Header::Unsafe) {
         let text = "the process ended without closing its file; all its events were saved";
         packer.events.push_with(|notes| Note { kind: NoteKind::Recovered, time, count: 0, text: notes.text(text) });
         chunks.extend(packer.events.take_chunks(true));
     }
-    Some(Tail { owner, live, length: checkpoint.length, chunks })
+    Some(Tail { owner, live, length: checkpoint.length, was_writing, chunks })
 }
 
 fn copy_between_checkpoints(file: &File) -> Option<Vec<AtomicU64>> {
@@ -84,8 +91,7 @@ fn copy_between_checkpoints(file: &File) -> Option<Vec<AtomicU64>> {
 /// If the process of this recording has died, moves what its hidden file holds into the recording,
 /// which then stands alone. It stays unfinished. Does nothing unless the death is certain.
 pub fn salvage(recording: &Path) -> io::Result<()> {
-    let hidden = slots_path(recording);
-    let Ok(slots) = File::options().read(true).write(true).open(&hidden) else { return Ok(()) };
+    let Some(slots) = open_hidden(recording, true) else { return Ok(()) };
     let Some(tail) = slots.try_lock().ok().and_then(|()| tail_of(&slots, false)) else { return Ok(()) };
     // Some network file systems lock only within one host, and trimming a live file would kill its process.
     if tail.owner.clock != boot_clock() || Path::new("/proc").join(tail.owner.pid.to_string()).join("exe").exists() {
@@ -93,11 +99,19 @@ pub fn salvage(recording: &Path) -> io::Result<()> {
     }
     let file = File::options().read(true).write(true).open(recording)?;
     if crate::file::is_continued_by(&file, &tail)? {
-        let bytes: Vec<u8> = tail.chunks.iter().flat_map(Chunk::bytes).copied().collect();
+        // Tables are written twice, and the tail's last chunk must stay last.
+        let mut copies = crate::file::tables_without_a_copy(&file, tail.length)?;
+        copies.extend(
+            tail.chunks
+                .iter()
+                .filter(|chunk| chunk.header().kind.is_table() && chunk.header().kind != Note::KIND)
+                .cloned(),
+        );
+        let bytes: Vec<u8> = copies.iter().chain(&tail.chunks).flat_map(Chunk::bytes).copied().collect();
         file.write_all_at(&bytes, tail.length)?;
         file.set_len(tail.length + bytes.len() as u64)?;
         file.sync_data()?;
-        fs::remove_file(hidden)?;
+        fs::remove_file(slots_path(recording))?;
     }
     Ok(())
 }

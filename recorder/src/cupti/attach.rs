@@ -7,7 +7,8 @@ use cuflow_format::NoteKind;
 use super::abi::*;
 use super::library::{CUDA_12_0, Cupti, Handle, checked, release_of};
 use super::{Gpu, callbacks, calls, find, loaded, rivals};
-use crate::session::{self, Session};
+use crate::process;
+use crate::session::Session;
 use crate::settings::{self, Graphs};
 
 enum Refusal {
@@ -41,7 +42,7 @@ fn try_attach(session: &'static Session) -> Result<(), String> {
                 let versions = format!("CUPTI {}, on a driver for CUDA {major}.{minor}", release_of(version));
                 session.note(NoteKind::Attached, 0, &versions);
                 // SAFETY: the handler's library is never unloaded. Being later than the driver's own, it runs before them.
-                unsafe { libc::atexit(session::close_gpu_at_exit) };
+                unsafe { libc::atexit(process::close_gpu_at_exit) };
                 return Ok(());
             }
             Err(Refusal::Taken) => {

@@ -3,16 +3,18 @@
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 
+use cuflow_format::NoteKind;
+
 use super::abi::{CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API, CB_DOMAIN_STATE, CallbackData, StateData, bytes_of};
 use super::buffers::BUFFER_BYTES;
 use super::library::Handle;
 use super::{Gpu, calls};
-use crate::session::{self, Session};
-use crate::{clock, guard};
+use crate::session::Session;
+use crate::{clock, guard, process};
 
 #[inline(always)]
 pub fn attached() -> Option<(&'static Session, &'static Gpu)> {
-    let session = session::current()?;
+    let session = process::current()?;
     Some((session, session.gpu.get()?))
 }
 
@@ -27,7 +29,12 @@ pub unsafe extern "C" fn called(_: Handle, domain: u32, id: u32, data: *const c_
     match domain {
         // SAFETY: in these domains CUPTI passes a `CUpti_CallbackData`.
         CB_DOMAIN_RUNTIME_API | CB_DOMAIN_DRIVER_API => unsafe {
-            calls::record(domain, id, &*data.cast::<CallbackData>(), session.settings.calls);
+            let data = &*data.cast::<CallbackData>();
+            calls::record(domain, id, data, session.settings.calls);
+            if gpu.is_closed.load(Relaxed) && calls::has_launched_work(data) && gpu.is_closed.swap(false, Relaxed) {
+                let text = "the program launched GPU work during its exit, after CUPTI had been drained";
+                guard(|| session.note(NoteKind::Incomplete, 0, text));
+            }
         },
         CB_DOMAIN_STATE => guard(|| {
             // SAFETY: in this domain CUPTI passes a `CUpti_StateData`, whose message is null or a C string.

@@ -98,6 +98,17 @@ pub unsafe fn record(domain: u32, id: u32, data: &CallbackData, calls: Calls) {
     });
 }
 
+/// # Safety
+/// `data` must be what CUPTI passed for this callback.
+pub unsafe fn has_launched_work(data: &CallbackData) -> bool {
+    // SAFETY: the name is a static string, and on exit the result is null or valid.
+    unsafe {
+        let function = String::from_utf8_lossy(bytes_of(data.functionName));
+        let is_launch = ["Launch", "Memcpy", "Memset"].iter().any(|part| function.contains(part));
+        is_launch && data.callbackSite != API_ENTER && data.functionReturnValue.as_ref() == Some(&0)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -49,6 +49,8 @@ pub struct Gpu {
     /// CUPTI is ours, and may be called.
     is_watching: AtomicBool,
     is_handed_over: AtomicBool,
+    /// Drained for the exit, and no later work has yet been noted as missed.
+    is_closed: AtomicBool,
     /// Held while flushing, so that a handover waits for the writer.
     draining: Mutex<()>,
     /// Locked after the packer. Held while a buffer is read, so that it is not reused meanwhile.
@@ -65,6 +67,7 @@ impl Gpu {
             buffers: Buffers::new(pool_bytes),
             is_watching: AtomicBool::new(false),
             is_handed_over: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
             draining: Mutex::new(()),
             harvest: Mutex::default(),
             attached_at: clock::now(),
@@ -142,6 +145,7 @@ impl Gpu {
         if self.is_still_ours(session) {
             self.is_watching.store(false, Release);
             self.drain(session, EXIT_GRACE);
+            self.is_closed.store(true, Relaxed);
         }
     }
 

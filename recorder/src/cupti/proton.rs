@@ -22,7 +22,7 @@ extern "C" fn overhear(library: usize, name: *const c_char) -> usize {
     // SAFETY: it is the name that the caller passed to `dlsym`.
     let name = unsafe { bytes_of(name) };
     if name == b"PyInit_libproton" {
-        crate::guard(watch);
+        crate::unnoticed(watch);
     }
     attached().filter(|_| name.starts_with(b"cupti")).map_or(library, |(_, gpu)| gpu.cupti.handle)
 }

@@ -11,7 +11,7 @@ use super::abi::bytes_of;
 use super::callbacks::attached;
 use super::library::Cupti;
 use super::loaded;
-use crate::guard;
+use crate::unnoticed;
 
 /// They all take at most four integers or pointers, so one signature passes any of them on.
 type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> u32;
@@ -54,7 +54,7 @@ pub fn watch(cupti: &Cupti) {
 
 unsafe extern "C" fn intercept<const PLACE: usize>(first: usize, second: usize, third: usize, fourth: usize) -> u32 {
     if let Some((session, gpu)) = attached() {
-        guard(|| gpu.hand_over(session, || name_of_tool([first, second])));
+        unnoticed(|| gpu.hand_over(session, || name_of_tool([first, second])));
     }
     // SAFETY: these are the caller's own arguments, for the function that it meant to call.
     ORIGINALS[PLACE]

@@ -7,7 +7,7 @@ use cuflow_format::live::{MAX_DOMAIN, Slot, Tag};
 use cuflow_format::{Encoder, Label, Subject};
 
 use super::abi::{Message, Registered, ResourceAttributes};
-use crate::session::{self, with_inherited};
+use crate::process::{self, with_names};
 use crate::{clock, guard, thread};
 
 /// The handle is the domain's number.
@@ -25,7 +25,6 @@ impl Domain {
 }
 
 /// What a client registers once and then uses, also in a forked child.
-#[derive(Default)]
 pub struct Names {
     /// Libraries that create a domain of the same name share it.
     domains: BTreeMap<Vec<u8>, u32>,
@@ -36,12 +35,14 @@ pub struct Names {
 }
 
 impl Names {
+    pub const NONE: Self = Self { domains: BTreeMap::new(), categories: BTreeMap::new(), strings: BTreeMap::new() };
+
     pub fn describe(&self, events: &mut Encoder) {
         let domains = self.domains.iter().map(|(name, &id)| (Subject::Domain, id, None, name));
         let categories =
             self.categories.iter().map(|(&(domain, id), name)| (Subject::Category, id, Some(domain), name));
         for (subject, id, parent, name) in domains.chain(categories) {
-            events.push_with(|labels| Label { subject, id: id.into(), parent, name: labels.text(name) });
+            events.push_with(|labels| Label { subject, id: id.into(), parent, name: labels.text(name), time: 0 });
         }
     }
 }
@@ -53,7 +54,7 @@ fn label(subject: Subject, id: u32, parent: Option<u32>, text: &[u8]) {
 
 /// Libraries name things as they load. That alone makes no file: a session starts by describing [`Names`].
 fn label_if_recording(subject: Subject, id: u32, parent: Option<u32>, text: &[u8]) {
-    if session::current().is_some() {
+    if process::current().is_some() {
         label(subject, id, parent, text);
     }
 }
@@ -61,8 +62,8 @@ fn label_if_recording(subject: Subject, id: u32, parent: Option<u32>, text: &[u8
 pub extern "C" fn create_domain<M: Message>(name: M) -> Domain {
     guard(|| {
         name.read(|name, _| {
-            let (id, is_new) = with_inherited(|inherited| {
-                let domains = &mut inherited.names.domains;
+            let (id, is_new) = with_names(|names| {
+                let domains = &mut names.domains;
                 match (domains.get(name), domains.len() as u32 + 1) {
                     (Some(&id), _) => (id, false),
                     (None, id @ ..=MAX_DOMAIN) => (*domains.entry(name.into()).or_insert(id), true),
@@ -80,8 +81,8 @@ pub extern "C" fn create_domain<M: Message>(name: M) -> Domain {
 pub extern "C" fn register<M: Message>(_: Domain, string: M) -> Option<&'static Registered> {
     guard(|| {
         string.read(|string, _| {
-            with_inherited(|inherited| {
-                let strings = &mut inherited.names.strings;
+            with_names(|names| {
+                let strings = &mut names.strings;
                 strings.get(string).copied().or_else(|| {
                     let registered: &Registered = Box::leak(Box::new(Registered(string.to_vec().leak())));
                     Some(*strings.entry(registered.0).or_insert(registered))
@@ -94,8 +95,7 @@ pub extern "C" fn register<M: Message>(_: Domain, string: M) -> Option<&'static 
 pub extern "C" fn name_category_in<M: Message>(domain: Domain, category: u32, name: M) {
     guard(|| {
         name.read(|name, _| {
-            let before =
-                with_inherited(|inherited| inherited.names.categories.insert((domain.id(), category), name.into()));
+            let before = with_names(|names| names.categories.insert((domain.id(), category), name.into()));
             if before.as_deref() != Some(name) {
                 label_if_recording(Subject::Category, category, Some(domain.id()), name);
             }
@@ -118,11 +118,11 @@ pub extern "C" fn name_device<M: Message>(device: c_int, name: M) {
 }
 
 pub extern "C" fn name_context<M: Message>(context: *mut c_void, name: M) {
-    name_thing(Subject::Context, guard(|| session::current()?.gpu.get()?.context_id(context)), name);
+    name_thing(Subject::Context, guard(|| process::current()?.gpu.get()?.context_id(context)), name);
 }
 
 pub extern "C" fn name_stream<M: Message>(stream: *mut c_void, name: M) {
-    name_thing(Subject::Stream, guard(|| session::current()?.gpu.get()?.stream_id(stream)), name);
+    name_thing(Subject::Stream, guard(|| process::current()?.gpu.get()?.stream_id(stream)), name);
 }
 
 fn name_thing(subject: Subject, id: Option<u32>, name: impl Message) {
