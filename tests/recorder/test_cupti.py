@@ -77,7 +77,8 @@ def test_a_peer_copy_of_5_gib(with_doubles):
     code = """
         gpu = Gpu()
         id, now = gpu.called("cudaMemcpy"), time.monotonic_ns()
-        gpu.record(struct.pack("<I4B3Q8I32x", PEER_MEMCPY, 10, 3, 3, 0, 5 << 30, now, now + 1000, 1, 1, 7, 1, 1, 2, 2, id))
+        copy = PEER_MEMCPY, 10, 3, 3, 0, 5 << 30, now, now + 1000
+        gpu.record(struct.pack("<I4B3Q8I32x", *copy, 1, 1, 7, 1, 1, 2, 2, id))
     """
     [copy] = with_doubles(code).slices("gpu_memcpy")
     assert copy["name"] == "Memcpy PtoP (Device -> Device)"
@@ -237,7 +238,12 @@ def test_a_tool_that_came_first_keeps_cupti(with_doubles):
 
 
 def test_a_tool_that_looks_cupti_up_later_gets_it(with_doubles):
-    code = f"gpu = Gpu(); gpu.launch(10); cupti = gpu.cupti; print({SUBSCRIBE}, cupti.double_kinds_on(), cupti.double_buffers_out())"
+    code = f"""
+        gpu = Gpu()
+        gpu.launch(10)
+        cupti = gpu.cupti
+        print({SUBSCRIBE}, cupti.double_kinds_on(), cupti.double_buffers_out())
+    """
     recording = with_doubles(code)
     assert recording.done.stdout == "0 0 0\n"
     assert_says_once(recording, "has started, and only one tool can hold CUPTI")

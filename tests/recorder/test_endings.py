@@ -173,7 +173,7 @@ def test_a_deleted_folder_stops_only_the_recording(run, client):
     assert "stopped recording" in stderr
 
 
-@pytest.mark.parametrize(("limit", "message"), [(0, "not recording"), (1 << 20, "stopped recording")])
+@pytest.mark.parametrize(("limit", "message"), [(0, "not recording"), (2 << 20, "stopped recording")])
 def test_a_file_that_cannot_grow_stops_only_the_recording(run, client, limit, message):
     def restrict():
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
@@ -202,7 +202,11 @@ def test_a_message_to_a_closed_stderr_does_not_kill(run, client):
 
 
 def test_a_sleeping_grandchild_is_not_waited_for(run, client):
-    script = f"(sleep 20 | {client} wait 0 >{run}/ready &) >/dev/null 2>&1; until [ -s {run}/ready ]; do sleep 0.01; done; exit 5"
+    script = f"""
+        (sleep 20 | {client} wait 0 >{run}/ready &) >/dev/null 2>&1
+        until [ -s {run}/ready ]; do sleep 0.01; done
+        exit 5
+    """
     with start(CUFLOW, "record", "-o", run, "--", "sh", "-c", script, start_new_session=True) as command:
         _, stderr = command.communicate(timeout=15)
         os.killpg(command.pid, signal.SIGKILL)
