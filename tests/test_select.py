@@ -92,6 +92,14 @@ def test_a_range_comes_with_the_work_that_it_launched(tmp_path, steps, suffix, c
     assert shown.links() == [(100, 250), (150, 290)]
 
 
+def test_an_exact_name_goes_before_numbered_ones(tmp_path):
+    app = Process()
+    for place, name in enumerate(["layer 0", "step 0", "layer", "step 1", "steps"]):
+        app.range(place * 100, place * 100 + 10 + place, name)
+    run = write(tmp_path / "run.cuflow", app)
+    assert [check(run, "--range", choice)["duration_ns"] for choice in ("layer", "step:2", "step 0")] == [12, 13, 11]
+
+
 def test_check_takes_the_same_selection(steps):
     assert check(steps, "--range", "step:2")["kernels"] == 4
     assert check(steps, "--range", "epoch:1", "--rank", "0-5")["kernels"] == 12

@@ -108,13 +108,14 @@ impl Sequence {
         let clock_len = clock.map_or(0, |clock| number_len(58, clock.into()));
         let event_len = number_len(11, event.len() as u64) + event.len();
         self.open_packet(number_len(8, timestamp) + clock_len + number_len(10, self.id.into()) + event_len);
-        put_number(&mut self.bytes, 8, timestamp);
+        put_length(&mut self.bytes, 11, event.len());
+        self.bytes.extend_from_slice(event);
+        put_number(&mut self.bytes, 10, self.id.into());
         if let Some(clock) = clock {
             put_number(&mut self.bytes, 58, clock.into());
         }
-        put_number(&mut self.bytes, 10, self.id.into());
-        put_length(&mut self.bytes, 11, event.len());
-        self.bytes.extend_from_slice(event);
+        // Last, so that all before it repeats an earlier packet and deflates as one match.
+        put_number(&mut self.bytes, 8, timestamp);
     }
 
     fn packet(&mut self, packet: TracePacket) {

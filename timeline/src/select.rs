@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use crate::catalog::Entry;
 use crate::links::{Caller, Linker};
 use crate::scope::{ALWAYS, Scope, Stretch};
-use crate::{Process, Timeline};
+use crate::{Page, Process, Row, Timeline};
 
 /// The default is everything.
 #[derive(Clone, Debug, Default)]
@@ -30,7 +30,7 @@ pub enum Moment {
     Wall(i64),
 }
 
-/// `NAME` or `NAME:N`: the Nth range of that name in each process, from 1. `NAME` also matches `NAME#7`.
+/// `NAME` or `NAME:N`: the Nth range of that name in each process, from 1. Failing that, of `NAME#7` and the like.
 #[derive(Clone, Debug)]
 pub struct RangeChoice(pub String);
 
@@ -194,20 +194,21 @@ impl<'t> View<'t> {
         Ok(Self { timeline: self.timeline, scopes })
     }
 
-    /// In order of start, in the whole process.
+    /// In order of start, in the whole process. If none has the very name, those with a number after it.
     fn ranges_named(&self, scope: &Scope, name: &str) -> Vec<Interval> {
-        let is_step_number = |rest: &str| rest.strip_prefix('#').is_some_and(|number| number.parse::<u64>().is_ok());
-        let matches = |text: &str| text.strip_prefix(name).is_some_and(|rest| rest.is_empty() || is_step_number(rest));
         let process = self.process(scope);
+        let matching = |page: &Page, row: Row| {
+            let rest = page.text(page.annotation(row)?).strip_prefix(name)?;
+            let is_numbered = rest.strip_prefix(['#', ' ', '_']).is_some_and(|number| number.parse::<u64>().is_ok());
+            let time = process.to_timeline(row.time());
+            (time.is_timed() && (rest.is_empty() || is_numbered)).then_some((is_numbered, time))
+        };
         let chunks = process.chunks.par_iter().filter(|entry| holds_annotations(entry.header.kind));
         let mut ranges: Vec<_> = (chunks.filter_map(|entry| self.timeline.page(entry)))
-            .flat_map_iter(|page| {
-                let named = page.rows().filter(|&row| page.annotation(row).is_some_and(|at| matches(page.text(at))));
-                named.map(|row| process.to_timeline(row.time())).filter(|time| time.is_timed()).collect::<Vec<_>>()
-            })
+            .flat_map_iter(|page| Vec::from_iter(page.rows().filter_map(|row| matching(&page, row))))
             .collect();
-        ranges.sort_unstable_by_key(|time| (time.start, -time.end));
-        ranges
+        ranges.sort_unstable_by_key(|&(is_numbered, time)| (is_numbered, time.start, -time.end));
+        ranges.iter().take_while(|range| range.0 == ranges[0].0).map(|&(_, time)| time).collect()
     }
 
     fn some_range_names(&self) -> Vec<String> {
