@@ -14,6 +14,9 @@ import pytest
 from exports import WORK, both_formats, convert
 from support import ROOT, check, corpus, cuflow
 
+# HolisticTraceAnalysis uses parts of pandas that are deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:The inplace keyword")
+
 CALLS = ("cuda_runtime", "cuda_driver")
 OLD_CATEGORIES = {"Kernel": "kernel", "Memcpy": "gpu_memcpy", "Memset": "gpu_memset", "Runtime": "cuda_runtime"}
 TABLES = {"KERNEL": "kernel", "MEMCPY": "gpu_memcpy", "MEMSET": "gpu_memset", "RUNTIME": "cuda_runtime"}

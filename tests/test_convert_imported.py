@@ -68,3 +68,24 @@ def test_arrows_join_the_slices_around_their_points(tmp_path, export):
     )
     assert shown.links() == [(0, 20_000), (0, 80_000), (20_000, 45_000), (20_000, 60_000)]
     assert "nothing to draw: 2" in cuflow("convert", tmp_path / "in.json", "-o", shown.path).stderr
+
+
+# From JSON, Perfetto turns such an arrow round, in our export as in the original.
+@pytest.mark.parametrize("suffix", [".pftrace"])
+def test_an_arrow_into_a_slice_that_began_earlier_keeps_its_direction(export):
+    shown = export(
+        event("X", "receiver", 0, tid=2, dur=100),
+        event("X", "sender", 10, dur=10),
+        event("s", "message", 15, id=1),
+        event("f", "message", 30, tid=2, id=1, bp="e"),
+    )
+    assert shown.links() == [(10_000, 30_000)]
+
+
+@both_formats
+def test_arrows_of_several_ranks_stay_within_each(tmp_path, suffix):
+    for rank in (0, 1):
+        events = [event("X", "forward", rank, dur=5), event("X", "backward", 10 + rank, tid=2, dur=5)]
+        events += [event("s", "link", rank, id=1), event("f", "link", 10 + rank, tid=2, id=1, bp="e")]
+        (tmp_path / f"{rank}.json").write_text(json.dumps({"distributedInfo": {"rank": rank}, "traceEvents": events}))
+    assert convert(tmp_path, suffix, tmp_path).links() == [(0, 10_000), (1000, 11_000)]

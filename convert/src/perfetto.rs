@@ -12,12 +12,10 @@ use cuflow_timeline::{Event, Process, Slab, View};
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
 
-use crate::fields::{self, Field, Likeness};
+use crate::fields::{self, ArrowEnd, Field, Likeness};
 use crate::layout::{Extra, Mark, Placed, Role, Slot, Step, Track, is_instant};
 use crate::spare::Spare;
 
-/// Perfetto numbers the arrows of [`Mark::Arrow`] from zero, in the same space as launches.
-const FIRST_LAUNCH_ID: u64 = 1 << 40;
 /// The layout numbers its tracks from 2.
 const RANKS_UUID: u64 = 1;
 
@@ -52,20 +50,31 @@ pub fn encode(place: usize, slab: &Slab, placed: &Placed, many_ranks: bool, spar
         event: EventBytes::default(),
         common: Default::default(),
         ends: BinaryHeap::new(),
-        last_start: -1,
+        imported: imported_arrows(placed),
     };
     placed
         .tracks
         .iter()
         .for_each(|track| encoder.sequence.track(descriptor(track, slab.process(), placed.pid, many_ranks)));
     placed.for_each(slab, |step| match step {
-        Step::Slice(event, slot) => encoder.slice(&event, slot),
+        Step::Slice(place, event, slot) => encoder.slice(place, &event, slot),
         Step::Extra(extra) => encoder.extra(extra),
     });
     encoder.end_until(i64::MAX);
     let compressed = compress(&encoder.sequence, spare.take());
     spare.give(encoder.sequence.into_bytes());
     compressed
+}
+
+/// By the place of their slice.
+fn imported_arrows(placed: &Placed) -> foldhash::HashMap<usize, Vec<ArrowEnd>> {
+    let mut ends = foldhash::HashMap::<_, Vec<_>>::default();
+    for mark in placed.marks() {
+        if let Mark::Arrow { phase, id, slice: Some(slice), .. } = *mark {
+            ends.entry(slice).or_default().push(ArrowEnd { id, is_head: phase == b'f' });
+        }
+    }
+    ends
 }
 
 fn compress(sequence: &Sequence, mut out: Vec<u8>) -> io::Result<Vec<u8>> {
@@ -120,20 +129,19 @@ struct Encoder<'s> {
     common: foldhash::HashMap<Likeness, EventBytes>,
     /// The end and track of each open slice.
     ends: BinaryHeap<Reverse<(i64, u32)>>,
-    last_start: i64,
+    imported: foldhash::HashMap<usize, Vec<ArrowEnd>>,
 }
 
 impl Encoder<'_> {
-    fn slice(&mut self, event: &Event, slot: Slot) {
+    fn slice(&mut self, place: usize, event: &Event, slot: Slot) {
         let time = event.time();
         // Perfetto keeps the file's order among equal times, so an end goes before the next begin.
         self.end_until(time.start);
-        self.last_start = time.start;
         let kind = if is_instant(event.row) { EventType::Instant } else { EventType::SliceBegin };
         if kind == EventType::SliceBegin {
             self.ends.push(Reverse((time.end, slot.uuid)));
         }
-        let Self { process, sequence, event: bytes, common, .. } = self;
+        let Self { process, sequence, event: bytes, common, imported, .. } = self;
         let mut describe = |bytes: &mut EventBytes| {
             bytes.name(sequence.intern(Table::Name, &fields::name(process, event.page, event.row)));
             bytes.category(sequence.intern(Table::Category, event.page.category(event.row)));
@@ -151,7 +159,8 @@ impl Encoder<'_> {
             None => describe(bytes),
         }
         fields::own_fields(process, event, |key, value| put_arg(sequence, bytes, key, value));
-        fields::arrow_ends(event).for_each(|end| _ = bytes.flow(FIRST_LAUNCH_ID + end.id, end.is_head));
+        fields::arrow_ends(event).for_each(|end| _ = bytes.flow(end.id, end.is_head));
+        imported.get(&place).into_iter().flatten().for_each(|end| _ = bytes.flow(end.id, end.is_head));
         sequence.event(time.start as u64, bytes);
     }
 
@@ -164,10 +173,6 @@ impl Encoder<'_> {
     }
 
     fn extra(&mut self, Extra { slot, time, mark }: &Extra) {
-        // A slice of no length stays open for the arrows at its own time.
-        if matches!(mark, Mark::Arrow { .. }) && *time != self.last_start {
-            self.end_until(*time);
-        }
         let (sequence, event, track) = (&mut self.sequence, &mut self.event, slot.uuid.into());
         let mut named = |kind, name: &str, category| {
             let (name, category) = (sequence.intern(Table::Name, name), sequence.intern(Table::Category, category));
@@ -176,9 +181,11 @@ impl Encoder<'_> {
         match mark {
             Mark::Begin { name, category } => named(EventType::SliceBegin, name.as_str(), category),
             Mark::End => _ = event.start(EventType::SliceEnd, track),
-            Mark::Arrow { phase, id, name } => {
-                named(EventType::Unspecified, name.as_str(), name.as_str());
-                event.flow_point(*phase, *id);
+            Mark::Arrow { slice: Some(_), .. } => return,
+            // No slice can carry this point, so it gets a moment of its own.
+            Mark::Arrow { phase, id, name, slice: None } => {
+                named(EventType::Instant, name.as_str(), "arrow");
+                event.flow(*id, *phase == b'f');
             }
             Mark::Sample { value, .. } => {
                 event.start(EventType::Counter, track);

@@ -23,9 +23,7 @@ impl EventBytes {
     pub fn start(&mut self, kind: EventType, track: u64) -> &mut Self {
         self.0.clear();
         put_number(&mut self.0, 11, track);
-        if kind != EventType::Unspecified {
-            put_number(&mut self.0, 9, kind as u64);
-        }
+        put_number(&mut self.0, 9, kind as u64);
         self
     }
 
@@ -61,15 +59,6 @@ impl EventBytes {
     pub fn flow(&mut self, id: u64, is_last: bool) -> &mut Self {
         put_fixed(&mut self.0, if is_last { 48 } else { 47 }, id);
         self
-    }
-
-    /// A point of an arrow that binds to whichever slice is open. `phase` is `s`, `t` or `f`.
-    pub fn flow_point(&mut self, phase: u8, id: u64) -> &mut Self {
-        self.short_message(6, |out| {
-            put_number(out, 2, phase.into());
-            put_number(out, 6, id);
-            put_number(out, 12, 1);
-        })
     }
 
     pub fn int_sample(&mut self, value: i64) -> &mut Self {

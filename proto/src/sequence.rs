@@ -167,7 +167,7 @@ pub fn put_compressed(out: &mut Vec<u8>, block: &[u8], zlib: &[u8]) {
 mod tests {
     use super::*;
     use crate::schema::debug_annotation::Value;
-    use crate::schema::{DebugAnnotation, LegacyEvent, Trace, TrackEvent};
+    use crate::schema::{DebugAnnotation, Trace, TrackEvent};
     use crate::{ArgValue, EventType};
 
     fn packets(sequence: &Sequence) -> Vec<TracePacket> {
@@ -177,7 +177,7 @@ mod tests {
     #[test]
     fn events_decode_with_the_schema() {
         let mut event = EventBytes::default();
-        event.start(EventType::SliceBegin, 300).name(2).category(3).flow(5, false).flow(6, true).flow_point(b'f', 9);
+        event.start(EventType::SliceBegin, 300).name(2).category(3).flow(5, false).flow(6, true);
         event.int_sample(-4).float_sample(0.5);
         for value in [ArgValue::Bool(true), ArgValue::Int(i64::MIN), ArgValue::Float(1.5), ArgValue::Text(7)] {
             event.arg(u64::MAX, value);
@@ -191,7 +191,6 @@ mod tests {
             category_iids: vec![3],
             flow_ids: vec![5],
             terminating_flow_ids: vec![6],
-            legacy_event: Some(LegacyEvent { phase: Some(102), unscoped_id: Some(9), bind_to_enclosing: Some(true) }),
             counter_value: Some(-4),
             double_counter_value: Some(0.5),
             debug_annotations: values.map(|it| DebugAnnotation { name_iid: Some(u64::MAX), value: Some(it) }).into(),

@@ -21,8 +21,12 @@ pub fn opening(view: &View) -> Vec<u8> {
     if let Some(start) = view.timeline().wall_start() {
         json.raw(",\n\"baseTimeNanoseconds\": ").int(start);
     }
-    // Every event then starts with a comma, so slabs need not know which comes first.
-    json.raw(",\n\"traceEvents\": [\n{\"ph\":\"M\",\"name\":\"trace_source\",\"args\":{\"name\":\"cuflow\"}}");
+    // With one event here, every other starts with a comma, so slabs need not know which comes first.
+    json.raw(",\n\"traceEvents\": [\n{\"ph\":\"M\",\"name\":\"trace_source\",\"cat\":\"cuflow\",\"pid\":0,\"tid\":0");
+    // HolisticTraceAnalysis keeps event numbers in the narrowest type that holds the correlation ids, and under
+    // pandas 3 fails if they do not fit. It takes this for an event; viewers pass over it.
+    json.raw(",\"ts\":").time(if view.span().is_timed() { view.span().start } else { 0 }).raw(",\"dur\":0");
+    json.raw(",\"args\":{\"name\":\"cuflow\",\"correlation\":").int(i32::MAX).raw("}}");
     json.0
 }
 

@@ -23,7 +23,7 @@ pub fn encode(slab: &Slab, placed: &Placed, buffer: Vec<u8>) -> Vec<u8> {
     };
     placed.tracks.iter().for_each(|track| encoder.track(track));
     placed.for_each(slab, |step| match step {
-        Step::Slice(event, slot) => encoder.slice(&event, slot),
+        Step::Slice(_, event, slot) => encoder.slice(&event, slot),
         Step::Extra(extra) => encoder.extra(extra),
     });
     encoder.json.0

@@ -2,10 +2,10 @@
 //!
 //! A viewer reports an error for a point with no slice around it, or no start before it. Those are left out.
 
-use cuflow_format::{Correlation, Flow, FlowStep, Interval};
+use cuflow_format::{Correlation, Flow, FlowStep};
 use cuflow_timeline::Event;
 
-use super::{Canvas, Label, Mark, Place, Slot};
+use super::{Canvas, Label, Mark, Open, Place, Slot};
 
 /// Starts whose end never comes would otherwise pile up. The older half is forgotten at this many.
 const MAX_STARTED: usize = 1 << 20;
@@ -21,10 +21,19 @@ pub struct Arrows {
 }
 
 /// Every point repeats the start's name, because viewers match points by name as well as id.
-#[derive(Clone)]
 struct Started {
     id: u64,
     name: Label,
+    /// A slice whose serial is below this began before the arrow's last point.
+    reached: usize,
+}
+
+impl Started {
+    fn draw(&mut self, phase: u8, slot: Slot, time: i64, around: Open, canvas: &mut Canvas) {
+        let slice = around.serial.checked_sub(canvas.earlier_events).filter(|_| around.serial >= self.reached);
+        self.reached = if slice.is_some() { around.serial + 1 } else { canvas.serial() };
+        canvas.draw(slot, time, Mark::Arrow { phase, id: self.id, name: self.name.clone(), slice });
+    }
 }
 
 impl Arrows {
@@ -46,36 +55,34 @@ impl Arrows {
             None => Place::Thread(flow.track),
         };
         let around = canvas.tracks.lanes(place).and_then(|lanes| lanes.around(now));
-        let (phase, arrow) = match flow.step {
-            FlowStep::Start => (b's', around.map(|_| self.start(key, Label::Own(event.page.text(flow.name).into())))?),
-            FlowStep::Through => (b't', self.started.get(&key)?.clone()),
-            FlowStep::End | FlowStep::EndAtNext => (b'f', self.started.remove(&key)?),
-        };
-        if flow.step == FlowStep::EndAtNext && around.is_none_or(|(_, slice)| slice.start < now) {
-            self.waiting.entry(place).or_default().push(arrow);
-        } else {
-            let (lane, _) = around?;
-            let slot = canvas.tracks.slot(place, |_| lane);
-            canvas.draw(slot, now, Mark::Arrow { phase, id: arrow.id, name: arrow.name });
+        if flow.step == FlowStep::EndAtNext && around.is_none_or(|(_, slice)| slice.time.start < now) {
+            self.waiting.entry(place).or_default().push(self.started.remove(&key)?);
+            return Some(());
+        }
+        let (lane, slice) = around?;
+        let slot = canvas.tracks.slot(place, |_| lane);
+        match flow.step {
+            FlowStep::Start => self.start(key, event.page.text(flow.name)).draw(b's', slot, now, slice, canvas),
+            FlowStep::Through => self.started.get_mut(&key)?.draw(b't', slot, now, slice, canvas),
+            FlowStep::End | FlowStep::EndAtNext => self.started.remove(&key)?.draw(b'f', slot, now, slice, canvas),
         }
         Some(())
     }
 
-    fn start(&mut self, key: Correlation, name: Label) -> Started {
+    fn start(&mut self, key: Correlation, name: &str) -> &mut Started {
         if self.started.len() >= MAX_STARTED {
             self.started.retain(|_, arrow| arrow.id >= self.next_id - MAX_STARTED as u64 / 2);
         }
-        let arrow = Started { id: self.next_id, name };
+        let arrow = Started { id: self.next_id, name: Label::Own(name.into()), reached: 0 };
         self.next_id += 1;
-        self.started.insert(key, arrow.clone());
-        arrow
+        self.started.entry(key).insert_entry(arrow).into_mut()
     }
 
     #[inline]
-    pub(super) fn slice(&mut self, place: Place, slot: Slot, time: Interval, canvas: &mut Canvas) {
+    pub(super) fn slice(&mut self, place: Place, slot: Slot, slice: Open, canvas: &mut Canvas) {
         if !self.waiting.is_empty() {
-            for Started { id, name } in self.waiting.remove(&place).unwrap_or_default() {
-                canvas.draw(slot, time.start, Mark::Arrow { phase: b'f', id, name });
+            for mut arrow in self.waiting.remove(&place).unwrap_or_default() {
+                arrow.draw(b'f', slot, slice.time.start, slice, canvas);
             }
         }
     }

@@ -17,10 +17,20 @@ pub struct Lanes {
     further: BinaryHeap<Reverse<(i64, usize)>>,
 }
 
+/// A slice that may still get others inside it.
 #[derive(Clone, Copy)]
-struct Open {
-    time: Interval,
-    is_sealed: bool,
+pub struct Open {
+    pub time: Interval,
+    /// Its place among the events of its process.
+    pub serial: usize,
+    /// Nothing that starts together with it is put inside it.
+    pub is_sealed: bool,
+}
+
+impl Open {
+    pub fn plain(time: Interval) -> Self {
+        Self { time, serial: 0, is_sealed: false }
+    }
 }
 
 impl Lanes {
@@ -29,10 +39,9 @@ impl Lanes {
     }
 
     /// The lane for the next slice. Slices come in order of start, the longer first.
-    ///
-    /// Nothing that starts together with a sealed slice is put inside it.
     #[inline]
-    pub fn place(&mut self, time: Interval, is_sealed: bool) -> usize {
+    pub fn place(&mut self, slice: Open) -> usize {
+        let time = slice.time;
         for lane in 0..SEARCHED_LANES {
             if lane == self.stacks.len() {
                 self.stacks.push(Vec::new());
@@ -41,7 +50,7 @@ impl Lanes {
             while stack.pop_if(|open| open.time.end <= time.start).is_some() {}
             let encloses = |top: &Open| time.end <= top.time.end && !(top.is_sealed && top.time.start == time.start);
             if stack.len() < self.max_depth && stack.last().is_none_or(encloses) {
-                stack.push(Open { time, is_sealed });
+                stack.push(slice);
                 return lane;
             }
         }
@@ -56,11 +65,11 @@ impl Lanes {
         lane
     }
 
-    /// The lane and time of the innermost slice around a moment that is no earlier than any slice placed.
-    pub fn around(&self, moment: i64) -> Option<(usize, Interval)> {
+    /// The innermost slice, with its lane, around a moment that is no earlier than any slice placed.
+    pub fn around(&self, moment: i64) -> Option<(usize, Open)> {
         let holds = |open: &&Open| moment < open.time.end || moment == open.time.start;
-        let innermost = |(lane, stack): (usize, &Vec<Open>)| Some((lane, stack.iter().rev().find(holds)?.time));
-        self.stacks.iter().enumerate().filter_map(innermost).max_by_key(|(_, time)| (time.start, Reverse(time.end)))
+        let innermost = |(lane, stack): (usize, &Vec<Open>)| Some((lane, *stack.iter().rev().find(holds)?));
+        self.stacks.iter().enumerate().filter_map(innermost).max_by_key(|(_, slice)| slice.serial)
     }
 }
 
@@ -73,7 +82,7 @@ mod tests {
 
     fn lanes_of(slices: &[(i64, i64)], nests: bool) -> Vec<usize> {
         let mut lanes = Lanes::new(nests);
-        slices.iter().map(|&(start, end)| lanes.place(Interval::new(start, end), false)).collect()
+        slices.iter().map(|&(start, end)| lanes.place(Open::plain(Interval::new(start, end)))).collect()
     }
 
     fn sorted_slices() -> impl Strategy<Value = Vec<(i64, i64)>> {
@@ -115,8 +124,8 @@ mod tests {
     #[test]
     fn a_sealed_slice_admits_only_later_starts() {
         let mut lanes = Lanes::new(true);
-        assert_eq!(lanes.place(Interval::new(0, 10), true), 0);
-        assert_eq!(lanes.place(Interval::new(0, 5), false), 1);
-        assert_eq!(lanes.place(Interval::new(6, 9), false), 0);
+        assert_eq!(lanes.place(Open { is_sealed: true, ..Open::plain(Interval::new(0, 10)) }), 0);
+        assert_eq!(lanes.place(Open::plain(Interval::new(0, 5))), 1);
+        assert_eq!(lanes.place(Open::plain(Interval::new(6, 9))), 0);
     }
 }

@@ -15,6 +15,7 @@ use cuflow_timeline::{Event, Page, Process, Row, Slab, SlabPlan, View};
 
 use self::arrows::Arrows;
 use self::gauges::Gauges;
+use self::lanes::Open;
 use self::shadows::Shadows;
 use self::tracks::{Place, Tracks};
 pub use self::tracks::{Role, Slot, Track};
@@ -33,11 +34,16 @@ pub struct Placed {
 }
 
 pub enum Step<'a> {
-    Slice(Event<'a>, Slot),
+    /// With its place in the slab.
+    Slice(usize, Event<'a>, Slot),
     Extra(&'a Extra),
 }
 
 impl Placed {
+    pub fn marks(&self) -> impl Iterator<Item = &Mark> {
+        self.extras.iter().map(|(_, extra)| &extra.mark)
+    }
+
     /// Shows `draw` everything in the order that it must be written.
     #[inline]
     pub fn for_each<'a>(&'a self, slab: &'a Slab, mut draw: impl FnMut(Step<'a>)) {
@@ -47,7 +53,7 @@ impl Placed {
                 draw(Step::Extra(extra));
             }
             if let Some(slot) = slot {
-                draw(Step::Slice(event, *slot));
+                draw(Step::Slice(place, event, *slot));
             }
         }
         extras.for_each(|(_, extra)| draw(Step::Extra(extra)));
@@ -71,11 +77,15 @@ pub enum Mark {
         series: Arc<Series>,
         value: Number,
     },
-    /// `phase` is `s`, `t` or `f`, as in Chrome's format.
+    /// A point of an imported arrow. `phase` is `s`, `t` or `f`, as in Chrome's format.
+    ///
+    /// Perfetto's format joins slices in the order that they begin. `slice` is the event of this slab that is around
+    /// the point, if there is one and that order is the arrow's.
     Arrow {
         phase: u8,
         id: u64,
         name: Label,
+        slice: Option<usize>,
     },
 }
 
@@ -104,10 +114,17 @@ impl Label {
 struct Canvas<'v> {
     tracks: Tracks<'v>,
     placed: Placed,
+    /// The events of the process in earlier slabs.
+    earlier_events: usize,
     undrawn: u64,
 }
 
 impl Canvas<'_> {
+    /// The place, among the events of the process, of the next one.
+    fn serial(&self) -> usize {
+        self.earlier_events + self.placed.slots.len()
+    }
+
     fn draw(&mut self, slot: Slot, time: i64, mark: Mark) {
         self.placed.extras.push((self.placed.slots.len(), Extra { slot, time, mark }));
     }
@@ -149,6 +166,7 @@ impl<'v> Layout<'v> {
         if is_last {
             layout.finish();
         }
+        layout.canvas.earlier_events = layout.canvas.serial();
         let tracks = std::mem::take(&mut layout.canvas.tracks.fresh);
         let placed = Placed { pid: self.pids[place], tracks, ..std::mem::take(&mut layout.canvas.placed) };
         self.undrawn += std::mem::take(&mut layout.canvas.undrawn);
@@ -164,7 +182,7 @@ impl<'v> Layout<'v> {
     fn begin(&self, plan: &SlabPlan<'v>, events: usize) -> ProcessLayout<'v> {
         let process = plan.process();
         let tracks = Tracks::new(process, plan.process_place(), self.next_uuid);
-        let mut canvas = Canvas { tracks, placed: Placed::default(), undrawn: 0 };
+        let mut canvas = Canvas { tracks, placed: Placed::default(), earlier_events: 0, undrawn: 0 };
         if self.view.shows_category(NOTE_CATEGORY) {
             draw_notes(process, self.view.span(), &mut canvas);
         }
@@ -213,13 +231,14 @@ impl ProcessLayout<'_> {
             return canvas.placed.slots.push(Some(slot));
         }
 
-        let (is_sealed, mut lane) = (self.seals_launches && !event.launched().is_empty(), 0);
+        let is_sealed = self.seals_launches && !event.launched().is_empty();
+        let (slice, mut lane) = (Open { time, serial: canvas.serial(), is_sealed }, 0);
         let slot = canvas.tracks.slot(place, |lanes| {
-            lane = lanes.place(time, is_sealed);
+            lane = lanes.place(slice);
             lane
         });
         canvas.placed.slots.push(Some(slot));
-        self.arrows.slice(place, slot, time, canvas);
+        self.arrows.slice(place, slot, slice, canvas);
         self.gauges.slice(event, canvas);
         if let Some(shadows) = &mut self.shadows {
             shadows.slice(event, place, lane, canvas);
@@ -253,7 +272,7 @@ fn draw_notes(process: &Process, span: Interval, canvas: &mut Canvas) {
     for (time, text) in notes.into_iter().filter(|(time, _)| time.overlaps(span)) {
         let start = time.start.max(span.start);
         let time = Interval::new(start, time.end.min(span.end).max(start + 1));
-        let slot = canvas.tracks.slot(Place::Recording, |lanes| lanes.place(time, false));
+        let slot = canvas.tracks.slot(Place::Recording, |lanes| lanes.place(Open::plain(time)));
         canvas.draw(slot, time.start, Mark::Begin { name: Label::Own(text.as_str().into()), category: NOTE_CATEGORY });
         canvas.draw(slot, time.end, Mark::End);
     }
