@@ -42,7 +42,7 @@ fn main() -> Result<()> {
     println!("{events} events, {:.1} bytes each, {cores} cores", fs::metadata(&input)?.len() as f64 / events as f64);
     println!("job               threads  seconds  CPU seconds  M events/s  peak MiB  bytes/event  plain write, s");
 
-    let window = [length / 2, length / 2 + 1_000_000_000].map(|time| format!("{time}ns"));
+    let window = [length / 2, length / 2 + 10_000_000_000].map(|time| format!("{time}ns"));
     let window = ["--from", &window[0], "--to", &window[1]];
     let jobs: [(_, _, _, &[&str]); 6] = [
         ("Perfetto", 1, Some("out.pftrace"), &[]),
@@ -50,7 +50,7 @@ fn main() -> Result<()> {
         ("JSON", cores, Some("out.json"), &[]),
         ("gzipped JSON", cores, Some("out.json.gz"), &[]),
         ("check", cores, None, &[]),
-        ("Perfetto, 1 s", cores, Some("out.pftrace"), &window),
+        ("Perfetto, 10 s", cores, Some("out.pftrace"), &window),
     ];
     for (name, threads, output, selection) in jobs {
         let output = output.map(|name| folder.path().join(name));
