@@ -8,7 +8,9 @@ use cuflow_format::live::{Packer, slots_path};
 use cuflow_format::{Encoder, Interval, MappedFile, Note, NoteKind, Writer};
 
 use crate::clock::{self, Calibration};
+use crate::cupti::Gpu;
 use crate::guest::say;
+use crate::process;
 use crate::session::{Session, Stage};
 
 /// Bounds what a crash can lose of the GPU's records. Each round also costs a few chunk headers.
@@ -53,6 +55,10 @@ impl Recording {
                 say(&format!("stopped recording, since {} cannot be written: {error}", path.display()));
             }
             let _ = std::fs::remove_file(slots_path(&path));
+            let is_running = session.wait_for_work(Duration::ZERO) == Stage::Running && !is_last_thread();
+            if let Some(gpu) = session.gpu.get().filter(|_| is_running) {
+                discard_until_exit(session, gpu);
+            }
         });
         session.reach(Stage::Closed);
     }
@@ -70,7 +76,7 @@ impl Recording {
 
     /// Leaves the file unfinished, with the cause if there is room for it.
     fn give_up(mut self, error: &io::Error) {
-        self.session.gpu.get().inspect(|gpu| gpu.step_aside());
+        process::stop();
         let mut last_words = Encoder::new(self.session.packer().events.source());
         let text = format!("recording stopped early, since the file could not be written: {error}");
         let time = Interval::at(clock::now());
@@ -130,6 +136,18 @@ impl Recording {
         }
         session.wake_writer();
         Ok(false)
+    }
+}
+
+/// After the file has failed. A CUPTI that cannot be switched off must still be emptied.
+fn discard_until_exit(session: &Session, gpu: &Gpu) {
+    let is_off = gpu.step_aside();
+    while session.wait_for_work(PERIOD) == Stage::Running && !is_last_thread() {
+        gpu.collect(session);
+        session.packer().events.take_chunks(true);
+        if is_off {
+            break;
+        }
     }
 }
 

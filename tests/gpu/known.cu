@@ -1,5 +1,6 @@
 // CUDA programs whose counts are known in advance. The first argument picks one.
 #include <cuda.h>
+#include <dlfcn.h>
 #include <nvtx3/nvToolsExt.h>
 #include <nvtx3/nvToolsExtCudaRt.h>
 #include <sys/wait.h>
@@ -112,6 +113,31 @@ void graph(int replays) {
   MUST(cudaStreamSynchronize(stream));
 }
 
+// 30 kernels a round, 10 of them in a graph.
+void launches_and_replays(int rounds) {
+  cudaStream_t stream;
+  cudaGraph_t captured;
+  cudaGraphExec_t runnable;
+  MUST(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  MUST(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+  for (int i = 0; i < 10; i++) tick<<<1, 1, 0, stream>>>();
+  MUST(cudaStreamEndCapture(stream, &captured));
+  MUST(cudaGraphInstantiate(&runnable, captured, 0));
+  for (int round = 0; round < rounds; round++) {
+    for (int i = 0; i < 20; i++) tick<<<1, 1, 0, stream>>>();
+    MUST(cudaGraphLaunch(runnable, stream));
+    MUST(cudaStreamSynchronize(stream));
+  }
+}
+
+// Begins as a profiler does, with the CUPTI that the recorder has loaded.
+void start_own_profiler() {
+  void* cupti = dlopen(getenv("CUFLOW_CUPTI"), RTLD_LAZY);
+  void (*callback)() = [] {};
+  void* subscriber;
+  MUST(((int (*)(void**, void (*)(), void*))dlsym(cupti, "cuptiSubscribe"))(&subscriber, callback, nullptr));
+}
+
 void wait_for_children() {
   for (int ending; wait(&ending) > 0;) printf("%d\n", ending);
   fflush(stdout);
@@ -126,9 +152,10 @@ int main(int argc, char** argv) {
   } else if (program == "launches-and-graph") {
     launches();
     graph(5);
-  } else if (program == "storm") {
+  } else if (program == "storm" || program == "storm-and-profiler") {
     std::vector<std::thread> threads;
-    for (int i = 0; i < 8; i++) threads.emplace_back(ticks, 25'000);
+    for (int i = 0; i < 8; i++) threads.emplace_back(launches_and_replays, 1000);
+    if (program == "storm-and-profiler") ticks(1000), start_own_profiler();
     for (auto& thread : threads) thread.join();
   } else if (program == "kill" || program == "abort" || program == "_exit") {
     ticks(1000);

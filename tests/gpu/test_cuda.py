@@ -39,7 +39,13 @@ def test_whole_graphs(run_known):
 
 
 def test_a_storm_from_eight_threads(run_known):
-    assert run_known("storm").counts("kernels", "unlinked", "dropped", "untimed") == (200_000, 0, 0, 0)
+    assert run_known("storm").counts("kernels", "unlinked", "dropped", "untimed") == (240_000, 0, 0, 0)
+
+
+def test_cupti_is_handed_over_in_a_storm(run_known):
+    recording = run_known("storm-and-profiler")
+    assert "has started" in recording.done.stderr
+    assert recording.counts("kernels", status=1)[0] >= 1000
 
 
 @pytest.mark.parametrize(("ending", "status"), [("kill", -9), ("abort", -6), ("_exit", 0)])

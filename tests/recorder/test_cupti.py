@@ -162,6 +162,21 @@ def test_an_old_cupti_is_never_refused_a_buffer(with_doubles):
     assert recording.counts("kernels", "dropped") == (5000, 0)
 
 
+@pytest.mark.parametrize(("capture", "major", "kinds"), [("cupti-12.8", 12, 7), ("cupti-13.0", 13, 0)])
+def test_when_the_file_fails_only_a_cupti_that_allows_it_is_switched_off(with_doubles, capture, major, kinds):
+    code = f"""
+        import shutil
+        gpu = Gpu("{capture}")
+        shutil.rmtree(os.environ["CUFLOW_DIR"])
+        gpu.launch(30_000)
+        time.sleep(1.5)
+        print(gpu.cupti.double_kinds_on(), gpu.cupti.double_buffers_out())
+    """
+    done = with_doubles(code, libraries=[f"driver-{major}", f"cupti-{major}"]).done
+    assert "stopped recording" in done.stderr
+    assert done.stdout == f"{kinds} 0\n"
+
+
 def test_a_child_forked_after_cuda_started_leaves_the_recording_alone(with_doubles):
     code = """
         gpu = Gpu()

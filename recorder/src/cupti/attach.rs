@@ -37,7 +37,7 @@ fn try_attach(session: &'static Session) -> Result<(), String> {
             Ok((cupti, version, subscriber)) => {
                 let gpu = session.gpu.get_or_init(|| Gpu::new(cupti, version, subscriber, session.pool_bytes));
                 switch_on(gpu, session)
-                    .inspect_err(|_| gpu.step_aside())
+                    .inspect_err(|_| _ = gpu.step_aside())
                     .map_err(|cause| format!("{}: {cause}", path.display()))?;
                 let versions = format!("CUPTI {}, on a driver for CUDA {major}.{minor}", release_of(version));
                 session.note(NoteKind::Attached, 0, &versions);

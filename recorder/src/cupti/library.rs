@@ -16,6 +16,7 @@ type BufferCompleted = unsafe extern "C" fn(context: Handle, stream: u32, buffer
 /// CUPTI's own version numbers.
 pub const CUDA_12_0: u32 = 18;
 pub const CUDA_12_9: u32 = 27;
+pub const CUDA_13_0: u32 = 130_000;
 
 macro_rules! functions {
     ($($field:ident = $symbol:literal: fn($($argument:ty),*);)*) => {
@@ -105,7 +106,7 @@ pub fn cause_of(error: &libloading::Error) -> String {
 /// The CUDA release of a CUPTI version number.
 pub fn release_of(version: u32) -> String {
     match version {
-        130_000.. => format!("{}.{}", version / 10_000, version / 100 % 100),
+        CUDA_13_0.. => format!("{}.{}", version / 10_000, version / 100 % 100),
         CUDA_12_9.. => "12.9".into(),
         20.. => format!("12.{}", version - 18),
         CUDA_12_0.. => "12.0 or 12.1".into(),

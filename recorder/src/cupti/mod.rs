@@ -28,7 +28,7 @@ use cuflow_format::{Interval, NoteKind};
 pub use find::DRIVER;
 use harvest::{Destination, Harvest};
 pub use library::cause_of;
-use library::{CUDA_12_9, Cupti, Handle, checked};
+use library::{CUDA_12_9, CUDA_13_0, Cupti, Handle, checked};
 
 use crate::clock;
 use crate::session::{Session, lock};
@@ -224,15 +224,17 @@ impl Gpu {
         was_watching
     }
 
-    /// Switches off what we switched on, unless someone else has taken CUPTI since.
-    pub fn step_aside(&self) {
-        self.is_watching.store(false, Release);
-        if self.unsubscribe() {
+    /// Switches off what we safely can. False if records will keep coming.
+    pub fn step_aside(&self) -> bool {
+        // In CUDA 12, switching kernels off while other threads launch them can deadlock the program.
+        let can_switch_off = self.version >= CUDA_13_0;
+        if self.unsubscribe() && can_switch_off {
             for kind in attach::activity_kinds(crate::settings::Graphs::Whole) {
                 // SAFETY: a plain value.
                 unsafe { (self.cupti.disable)(kind) };
             }
         }
+        can_switch_off
     }
 
     fn unsubscribe(&self) -> bool {
