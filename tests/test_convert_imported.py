@@ -4,7 +4,7 @@ import json
 
 import pytest
 from exports import both_formats, convert
-from support import cuflow
+from support import check, cuflow
 
 
 def event(phase, name, ts, tid=1, **more):
@@ -89,3 +89,64 @@ def test_arrows_of_several_ranks_stay_within_each(tmp_path, suffix):
         events += [event("s", "link", rank, id=1), event("f", "link", 10 + rank, tid=2, id=1, bp="e")]
         (tmp_path / f"{rank}.json").write_text(json.dumps({"distributedInfo": {"rank": rank}, "traceEvents": events}))
     assert convert(tmp_path, suffix, tmp_path).links() == [(0, 10_000), (1000, 11_000)]
+
+
+@both_formats
+def test_an_arrow_may_leave_at_the_very_end_of_its_slice(export):
+    arrow = event("s", "m", 20, id=1), event("f", "m", 30, tid=2, id=1, bp="e")
+    shown = export(event("X", "sender", 10, dur=10), event("X", "receiver", 30, tid=2, dur=10), *arrow)
+    assert [head for _, head in shown.links()] == [20_000]
+
+
+@both_formats
+def test_named_ends_find_their_beginnings_in_any_order(export):
+    shown = export(event("B", "a", 0), event("B", "b", 5), event("E", "a", 40), event("E", "b", 30))
+    assert shown.of("op") == [("a", 0, 40_000), ("b", 5_000, 30_000)]
+
+
+def kineto(category, name, ts, dur, stream=None, **args):
+    place = {"pid": 100, "tid": 100} if stream is None else {"pid": 0, "tid": stream}
+    args |= {} if stream is None else {"device": 0, "stream": stream}
+    return {"ph": "X", "cat": category, "name": name, "ts": ts, "dur": dur, "args": args, **place}
+
+
+def write(tmp_path, events, **more):
+    (tmp_path / "in.json").write_text(json.dumps({"traceEvents": events, **more}))
+    return tmp_path / "in.json"
+
+
+@pytest.mark.parametrize("step_category", ["user_annotation", "Operator"])
+def test_a_step_keeps_its_own_waits_and_not_the_last_steps_annotation(tmp_path, step_category):
+    events = [
+        kineto(step_category, "ProfilerStep#1", 10, 90),
+        kineto("cuda_runtime", "cudaLaunchKernel", 20, 2, correlation=1),
+        kineto("kernel", "first", 30, 125, 7, correlation=1),
+        kineto("gpu_user_annotation", "ProfilerStep#1", 30, 125, 7),
+        kineto(step_category, "ProfilerStep#2", 100, 300),
+        kineto("cuda_runtime", "cudaLaunchKernel", 110, 2, correlation=2),
+        kineto("kernel", "second", 150, 10, 8, correlation=2),
+        kineto("gpu_user_annotation", "ProfilerStep#2", 150, 10, 8),
+        kineto("cuda_runtime", "cudaStreamSynchronize", 200, 100, correlation=3),
+        kineto("cuda_sync", "Stream Sync", 201, 98, 8, correlation=3),
+    ]
+    shown = convert(tmp_path, ".json", write(tmp_path, events), "--range", "ProfilerStep:2")
+    on_gpu = shown.of("kernel", "gpu_user_annotation", "cuda_sync")
+    assert [name for name, _, _ in on_gpu] == ["ProfilerStep#2", "second", "Stream Sync"]
+    assert shown.args("Stream Sync")["correlation"] == 3
+
+
+def test_events_that_all_share_one_id_are_linked_by_time(tmp_path):
+    starts = range(10, 30_000, 10)
+    events = [kineto("cuda_runtime", "cudaLaunchKernel", ts, 4, correlation=0) for ts in starts]
+    events += [kineto("kernel", "k", ts + 5, 2, 7, correlation=0) for ts in starts]
+    links = convert(tmp_path, ".pftrace", write(tmp_path, events)).links()
+    assert links == [((ts - 10) * 1000, (ts - 5) * 1000) for ts in starts]
+
+
+@pytest.mark.parametrize(
+    ("warning", "status"),
+    [("Exceeded max GPU buffer count (33 > 33) - terminating tracing", 1), ("Some events might have been dropped", 0)],
+)
+def test_loss_that_the_profiler_reported_is_a_finding(tmp_path, warning, status):
+    summary = check(write(tmp_path, [kineto("cpu_op", "add", 1, 1)], WARNING=[warning]), status=status)
+    assert warning in summary["findings" if status else "notes"][0]

@@ -127,7 +127,10 @@ impl Spool {
         if self.quoted.len() == MAX_QUOTED {
             return self.skip(&format!("further warnings of {tool}"), 1);
         }
-        self.note(NoteKind::Remark, 0, &text);
+        let says = |words: &[&str]| words.iter().any(|word| text.to_lowercase().contains(word));
+        // Nsight Systems doubts most of its reports: "Not all events might have been collected".
+        let is_loss = says(&["dropped", " lost", "terminating tracing", "overflow"]) && !says(&["might", " may "]);
+        self.note(if is_loss { NoteKind::Incomplete } else { NoteKind::Remark }, 0, &text);
         self.quoted.push(text);
     }
 

@@ -16,6 +16,9 @@ const SKEW_WEIGHT: i64 = 16;
 /// A call that begins this much later than some work is another use of the id.
 const MAX_SKEW: i64 = 60_000_000_000;
 
+/// Of the uses of one id in one chunk, this many on each side of a moment are looked at.
+const NEIGHBOURS: usize = 32;
+
 /// How well a call fits as the launch of work that has its id. The least wins.
 ///
 /// A call is never further from a moment than a call inside it, and it wins the tie, so the outermost is chosen.
@@ -122,44 +125,63 @@ impl Linker<'_> {
         let may_improve = |work: &Work, chunk| {
             distance(chunk, work.start).is_some_and(|least| work.best.is_none_or(|best| least <= best.distance))
         };
-        self.search(is_call, work, may_improve, |work, key, entry, page| {
-            let (Some(distance), Row::Call(call)) = (distance(key.time, work.start), page.row(key.row as usize)) else {
-                return;
-            };
-            let number = entry.first_row + u64::from(key.row);
-            let fit = Fit { distance, start: key.time.start, end: Reverse(key.time.end), api: call.api, number };
-            work.best = Some(work.best.map_or(fit, |best| best.min(fit)));
-        });
+        self.search(
+            is_call,
+            work,
+            may_improve,
+            |work| Interval::at(work.start),
+            |work, key, entry, page| {
+                let (Some(distance), Row::Call(call)) = (distance(key.time, work.start), page.row(key.row as usize))
+                else {
+                    return;
+                };
+                let number = entry.first_row + u64::from(key.row);
+                let fit = Fit { distance, start: key.time.start, end: Reverse(key.time.end), api: call.api, number };
+                work.best = Some(work.best.map_or(fit, |best| best.min(fit)));
+            },
+        );
     }
 
     /// In order of tag, then of start.
     pub fn find_work(&self, mut callers: Vec<Caller>) -> Vec<FoundWork> {
         callers.sort_by_key(Caller::id);
         let in_reach = |caller: &Caller, chunk| caller.reach.overlaps(chunk);
-        self.search(is_call, &mut callers, in_reach, |caller, rival, entry, _| {
-            caller.has_rival |= entry.first_row + u64::from(rival.row) != caller.number;
-            if rival.time.start > caller.time.end {
-                caller.reach.end = caller.reach.end.min(rival.time.start);
-            } else if rival.time.end < caller.time.start {
-                caller.reach.start = caller.reach.start.max(rival.time.end);
-            }
-        });
+        self.search(
+            is_call,
+            &mut callers,
+            in_reach,
+            |caller| Interval::at(caller.time.start),
+            |caller, rival, entry, _| {
+                caller.has_rival |= entry.first_row + u64::from(rival.row) != caller.number;
+                if rival.time.start > caller.time.end {
+                    caller.reach.end = caller.reach.end.min(rival.time.start);
+                } else if rival.time.end < caller.time.start {
+                    caller.reach.start = caller.reach.start.max(rival.time.end);
+                }
+            },
+        );
 
         let mut found = Vec::with_capacity(callers.len());
         let (mut claims, mut disputed) = (Vec::new(), Vec::new());
-        self.search(is_gpu_work, &mut callers, in_reach, |caller, key, entry, page| {
-            let Some(queue) = page.row(key.row as usize).queue() else { return };
-            let number = entry.first_row + u64::from(key.row);
-            let work = FoundWork { tag: caller.tag, number, time: key.time, queue, kind: entry.header.kind };
-            match (caller.reach.overlaps(Interval::at(key.time.start)), caller.has_rival) {
-                (false, _) => {}
-                (true, false) => found.push(work),
-                (true, true) => {
-                    disputed.push(Work::new(key.id, key.time.start, claims.len()));
-                    claims.push((caller.number, work));
+        self.search(
+            is_gpu_work,
+            &mut callers,
+            in_reach,
+            |caller| caller.reach,
+            |caller, key, entry, page| {
+                let Some(queue) = page.row(key.row as usize).queue() else { return };
+                let number = entry.first_row + u64::from(key.row);
+                let work = FoundWork { tag: caller.tag, number, time: key.time, queue, kind: entry.header.kind };
+                match (caller.reach.overlaps(Interval::at(key.time.start)), caller.has_rival) {
+                    (false, _) => {}
+                    (true, false) => found.push(work),
+                    (true, true) => {
+                        disputed.push(Work::new(key.id, key.time.start, claims.len()));
+                        claims.push((caller.number, work));
+                    }
                 }
-            }
-        });
+            },
+        );
         self.find_launches(&mut disputed);
         for work in disputed {
             let (claimant, claimed) = claims[work.tag];
@@ -169,7 +191,7 @@ impl Linker<'_> {
         found
     }
 
-    /// Shows each seeker the rows that have its id. `seekers` are in order of id.
+    /// Shows each seeker the rows that have its id and begin in or near its `starts`. `seekers` are in order of id.
     ///
     /// Nearer chunks come first, and one whose time no seeker `wants` is not read. So a trace that uses its ids
     /// many times over costs little more than one that does not.
@@ -178,6 +200,7 @@ impl Linker<'_> {
         is_wanted_kind: fn(Kind) -> bool,
         seekers: &mut [S],
         wants: impl Fn(&S, Interval) -> bool,
+        starts: impl Fn(&S) -> Interval,
         mut visit: impl FnMut(&mut S, &Key, &Entry, &Page),
     ) {
         let Some((first, last)) = seekers.first().map(S::id).zip(seekers.last().map(S::id)) else { return };
@@ -200,11 +223,21 @@ impl Linker<'_> {
                 let id = seeker.id();
                 keys = &keys[keys.iter().take_while(|key| key.id < id).count()..];
                 if wants(seeker, entry.header.time) {
-                    keys.iter().take_while(|key| key.id == id).for_each(|key| visit(seeker, key, entry, &page));
+                    near(keys, id, starts(seeker)).for_each(|key| visit(seeker, key, entry, &page));
                 }
             }
         }
     }
+}
+
+/// The leading keys with this id. A trace may give all its events one id, so many are narrowed down by time.
+fn near(mut keys: &[Key], id: Correlation, starts: Interval) -> impl Iterator<Item = &Key> {
+    if keys.get(2 * NEIGHBOURS).is_some_and(|key| key.id == id) {
+        let first = keys.partition_point(|key| (key.id, key.time.start) < (id, starts.start));
+        let end = keys.partition_point(|key| (key.id, key.time.start) <= (id, starts.end)).max(first);
+        keys = &keys[first.saturating_sub(NEIGHBOURS)..keys.len().min(end + NEIGHBOURS)];
+    }
+    keys.iter().take_while(move |key| key.id == id)
 }
 
 fn is_call(kind: Kind) -> bool {

@@ -111,7 +111,7 @@ impl Page {
         (0..self.len()).map(|row| self.row(row))
     }
 
-    /// In order of id.
+    /// In order of id, then of start.
     pub(crate) fn keys(&self) -> &[Key] {
         self.keys.get_or_init(|| {
             let mut keys = Vec::with_capacity(self.len());
@@ -119,7 +119,7 @@ impl Page {
                 let time = event.time();
                 Some(Key { id: event.correlation().filter(|_| time.is_timed())?, time, row })
             }));
-            keys.sort_by_key(|key| key.id);
+            keys.sort_by_key(|key| (key.id, key.time.start));
             keys
         })
     }
@@ -144,9 +144,12 @@ impl Page {
     pub fn annotation(&self, row: Row) -> Option<Text> {
         match row {
             Row::Range(range) if range.style != cuflow_format::RangeStyle::Mark => Some(range.name),
-            Row::Span(span) if span.device.is_none() && self.text(span.category) == "user_annotation" => {
-                Some(span.name)
-            }
+            Row::Span(span) if span.device.is_none() => match self.text(span.category) {
+                "user_annotation" => Some(span.name),
+                // Before annotations had a category of their own.
+                "Operator" | "cpu_op" if self.text(span.name).starts_with("ProfilerStep#") => Some(span.name),
+                _ => None,
+            },
             _ => None,
         }
     }

@@ -65,7 +65,15 @@ impl Scope {
     pub fn holds(&self, page: &Page, row: Row, time: Interval) -> bool {
         let in_stretch = |stretch: &Stretch| match row {
             Row::Call(_) => Self::stretch_holds_call(stretch, time),
-            Row::Span(span) if span.device.is_some() && !stretch.is_tile => time.overlaps(stretch.gpu),
+            // Beside a stream, yet timed with its call, as a wait or an allocation is.
+            Row::Span(span) if span.correlation.is_some() => stretch.meets(time),
+            Row::Span(span) if span.device.is_some() && !stretch.is_tile => match page.text(span.category) {
+                // One that merely overlaps the work belongs to the range before or after.
+                "gpu_user_annotation" => {
+                    time.overlaps(stretch.gpu) && [time, stretch.gpu].contains(&time.cover(stretch.gpu))
+                }
+                _ => time.overlaps(stretch.gpu) || stretch.meets(time),
+            },
             _ => row.queue().is_some() || stretch.meets(time),
         };
         time.overlaps(self.window)

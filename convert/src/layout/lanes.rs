@@ -67,9 +67,13 @@ impl Lanes {
 
     /// The innermost slice, with its lane, around a moment that is no earlier than any slice placed.
     pub fn around(&self, moment: i64) -> Option<(usize, Open)> {
-        let holds = |open: &&Open| moment < open.time.end || moment == open.time.start;
-        let innermost = |(lane, stack): (usize, &Vec<Open>)| Some((lane, *stack.iter().rev().find(holds)?));
-        self.stacks.iter().enumerate().filter_map(innermost).max_by_key(|(_, slice)| slice.serial)
+        let innermost = |holds: &dyn Fn(&&Open) -> bool| {
+            let of_lane = |(lane, stack): (usize, &Vec<Open>)| Some((lane, *stack.iter().rev().find(holds)?));
+            self.stacks.iter().enumerate().filter_map(of_lane).max_by_key(|(_, slice)| slice.serial)
+        };
+        // With whole microseconds, a point often lies at the very end of its slice.
+        innermost(&|open| moment < open.time.end || moment == open.time.start)
+            .or_else(|| innermost(&|open| moment == open.time.end))
     }
 }
 

@@ -13,7 +13,7 @@ choice! {
 }
 
 event! {
-    Span = 70, indexed by time {
+    Span = 70, indexed by time and correlation {
         1 => time: Interval,
         /// The call that it belongs to, if any. A span is not a launch.
         2 => correlation: Option<Correlation>,

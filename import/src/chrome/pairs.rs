@@ -7,7 +7,7 @@ use crate::Cause;
 use crate::json::{Event, Id, Member, Value};
 
 const MAX_HELD_BYTES: usize = 512 << 20;
-/// How many open events of one async id are looked at for one with the end's own name.
+/// How many open events of one thread or async id are looked at for one with the end's own name.
 const NAME_SEARCH: usize = 64;
 
 /// An event kept beyond the life of its text.
@@ -117,7 +117,7 @@ impl Pairs {
     fn take_begin(&mut self, end: &Event, within_process: bool) -> Option<Held> {
         let key = Key::of(end, within_process);
         let stack = self.open.get_mut(&key)?;
-        let is_nameless = end.phase == b'E' || end.name.is_empty();
+        let is_nameless = end.name.is_empty();
         let named =
             stack.iter().rev().take(NAME_SEARCH).position(|(_, begin)| is_nameless || begin.event.name == end.name);
         let place = stack.len() - 1 - named.unwrap_or(0);
