@@ -25,11 +25,15 @@ def take(data, count):
 
 def integers(data, encoding, count):
     values = []
+    base = varint(data) if encoding & 4 else 0
+    if encoding & 4:
+        planes = bytes(data)
+        values = [int.from_bytes(planes[place::count], "little") for place in range(count)]
     while len(values) < count:
         values += [varint(data)] * (varint(data) if encoding & 2 else 1)
     if encoding & 1:
-        return [total % 2**64 for total in itertools.accumulate((value >> 1) ^ -(value & 1) for value in values)]
-    return values
+        values = itertools.accumulate((value >> 1) ^ -(value & 1) for value in values)
+    return [(base + value) % 2**64 for value in values]
 
 
 def columns(payload):
@@ -39,7 +43,8 @@ def columns(payload):
         count = varint(data)
         body = iter(take(data, varint(data)))
         strings = holds == 1 and [b""] + [take(body, varint(body)) for _ in range(count)]
-        found[field, part] = strings or integers(body, encoding, count)
+        if holds < 2:
+            found[field, part] = strings or integers(body, encoding, count)
     return found
 
 

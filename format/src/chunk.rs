@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use crate::{Batch, Correlation, Event, Fault, Interval};
+use crate::{Batch, Correlation, Event, Fault, Interval, codec};
 
 pub(crate) const MARK: [u8; 4] = *b"\xCFchk";
 /// Lengths and counts above these are damage, whatever their checksum says.
@@ -18,13 +18,18 @@ impl Kind {
     pub const fn is_table(self) -> bool {
         matches!(self.0, 2..64)
     }
+
+    /// Kinds that are neither this nor tables describe their file.
+    pub const fn is_event(self) -> bool {
+        self.0 >= 64
+    }
 }
 
 /// One run of one process. It is random, so files can be merged without renumbering.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SourceId(pub u64);
 
-/// Equal headers mean equal chunks: the second copy of a table, or one file given twice.
+/// An equal [`ChunkHeader::identity`] means the same chunk: the second copy of a table, or a file and its archive.
 ///
 /// ```text
 /// 0     4     8       12    16      24     32   40        48       56        60       64
@@ -55,6 +60,16 @@ impl ChunkHeader {
     /// Of the header and the payload.
     pub fn total_bytes(&self) -> u64 {
         Self::SIZE as u64 + u64::from(self.length)
+    }
+
+    /// Leaves out the length of events, which is all that [`Chunk::shuffled`] changes.
+    pub fn identity(&self) -> Self {
+        Self { length: if self.kind.is_event() { 0 } else { self.length }, ..*self }
+    }
+
+    /// The identity in brief: its two checksums.
+    pub fn fingerprint(&self) -> u64 {
+        u64::from_le_bytes(self.identity().to_bytes().as_chunks().0[7])
     }
 
     pub(crate) fn is_within_limits(&self) -> bool {
@@ -139,6 +154,17 @@ impl Chunk {
 
     pub(crate) fn payload(&self) -> &[u8] {
         &self.bytes[ChunkHeader::SIZE..]
+    }
+
+    /// The same chunk, encoded to be compressed. Whatever this version cannot read stays as it is.
+    pub fn shuffled(self) -> Self {
+        let bytes = self.header.kind.is_event().then(|| codec::shuffle(self.payload(), self.header.checksum));
+        bytes.flatten().map(|bytes| Self::seal(self.header, bytes)).unwrap_or(self)
+    }
+
+    /// Compares every value of every column, known or not.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.header.identity() == other.header.identity() && codec::is_same_content(self.payload(), other.payload())
     }
 
     pub fn decode<E: Event>(&self) -> Result<Batch<E>, Fault> {

@@ -36,6 +36,9 @@ pub enum Fault {
     UnknownEncoding(u8),
     #[error("unreadable ({0})")]
     Io(String),
+    /// What was said of a file when it was archived.
+    #[error("{0}")]
+    Inherited(String),
 }
 
 impl From<io::Error> for Fault {
@@ -47,9 +50,9 @@ impl From<io::Error> for Fault {
     }
 }
 
-/// A stretch of a file that was skipped.
+/// A stretch of a file that was skipped. One of no length is the whole file.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{fault}: {length} bytes at offset {offset}")]
+#[error("{fault}{}", if *.length == 0 { String::new() } else { format!(": {} bytes at offset {}", .length, .offset) })]
 pub struct Damage {
     pub offset: u64,
     pub length: u64,

@@ -39,5 +39,14 @@ pub use chunk::{Chunk, ChunkHeader, Kind, SourceId};
 pub use encoder::Encoder;
 pub use error::{Damage, Fault, OpenError};
 pub use events::*;
-pub use file::{Health, MappedFile, Sink, Store, TraceFile, VERSION, Writer, is_trace};
+pub use file::{Health, MappedFile, Provisional, Sink, Store, TraceFile, VERSION, Writer, is_trace, superseded};
 pub use values::{Arg, Args, Correlation, Interval, Number, Symbol, Text, Value};
+
+/// The parts of a file around its chunks, for a [`Store`] that keeps the same bytes in another way.
+pub mod layout {
+    pub use crate::codec::plane_ends;
+    pub use crate::file::frame::{HEADER_BYTES, SIGNATURE, TRAILER_BYTES, parse_trailer};
+    pub use crate::file::index::read as read_index;
+
+    pub const MAX_CHUNK_BYTES: usize = crate::ChunkHeader::SIZE + crate::chunk::MAX_PAYLOAD_BYTES as usize;
+}

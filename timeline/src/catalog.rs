@@ -140,15 +140,17 @@ fn is_index(header: &ChunkHeader) -> bool {
 fn entries_by_source(inputs: &[Input]) -> Vec<Vec<Entry>> {
     let mut sources: Vec<Vec<Entry>> = Vec::new();
     let mut source_places = foldhash::HashMap::<SourceId, usize>::default();
-    let mut entry_places = foldhash::HashMap::<&ChunkHeader, usize>::default();
-    for (input, Input { store, .. }) in inputs.iter().enumerate() {
-        for (place, header) in store.headers().iter().enumerate().filter(|(_, header)| !is_index(header)) {
+    let mut entry_places = foldhash::HashMap::<ChunkHeader, usize>::default();
+    let stores: Vec<_> = inputs.iter().map(|input| &*input.store).collect();
+    for ((input, store), stale) in stores.iter().enumerate().zip(cuflow_format::superseded(&stores)) {
+        let is_current = |header: &ChunkHeader| stale.is_empty() || !stale.contains(&header.fingerprint());
+        for (place, header) in store.headers().iter().enumerate().filter(|(_, it)| !is_index(it) && is_current(it)) {
             let source = *source_places.entry(header.source).or_insert_with(|| {
                 sources.push(Vec::new());
                 sources.len() - 1
             });
             let (entries, address) = (&mut sources[source], Address { input, place });
-            let first = *entry_places.entry(header).or_insert(entries.len());
+            let first = *entry_places.entry(header.identity()).or_insert(entries.len());
             match entries.get_mut(first) {
                 Some(entry) => entry.copies.push(address),
                 None => entries.push(Entry { header: *header, address, copies: Vec::new(), first_row: 0 }),

@@ -11,9 +11,10 @@ const STRINGS_COLUMN: ColumnId = (0, 0);
 pub const MAX_VALUES: usize = 1 << 21;
 
 #[derive(Clone, Copy)]
-enum ColumnType {
+pub(super) enum ColumnType {
     Integers = 0,
     Strings = 1,
+    Filler = 2,
 }
 
 pub struct ColumnWriter<'a> {
@@ -47,10 +48,8 @@ impl<'a> ColumnWriter<'a> {
         }
     }
 
-    fn column(&mut self, (field, part): ColumnId, holds: ColumnType, encoding: u8, count: usize) {
-        self.chunk.extend([field, part, holds as u8, encoding]);
-        varint::put(&mut self.chunk, count as u64);
-        varint::put_bytes(&mut self.chunk, &self.data);
+    fn column(&mut self, id: ColumnId, holds: ColumnType, encoding: u8, count: usize) {
+        Column { id, holds: holds as u8, encoding, count, data: &self.data }.put(&mut self.chunk);
         self.data.clear();
     }
 
@@ -60,19 +59,27 @@ impl<'a> ColumnWriter<'a> {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Column<'a> {
-    id: ColumnId,
-    holds: u8,
-    encoding: u8,
-    count: usize,
-    data: &'a [u8],
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Column<'a> {
+    pub id: ColumnId,
+    pub holds: u8,
+    pub encoding: u8,
+    pub count: usize,
+    pub data: &'a [u8],
+}
+
+impl Column<'_> {
+    pub fn put(&self, chunk: &mut Vec<u8>) {
+        chunk.extend([self.id.0, self.id.1, self.holds, self.encoding]);
+        varint::put(chunk, self.count as u64);
+        varint::put_bytes(chunk, self.data);
+    }
 }
 
 pub struct ColumnReader<'a> {
     /// Filled by the field that holds the rows' [`crate::Args`].
     pub(crate) args: Vec<Arg>,
-    columns: Vec<Column<'a>>,
+    pub(super) columns: Vec<Column<'a>>,
     values: Vec<u64>,
 }
 

@@ -1,9 +1,10 @@
 //! A column of 64-bit integers, as values or differences, one by one or in runs.
 
+use super::planes;
 use super::varint::{self, unzigzag, zigzag};
 use crate::Fault;
 
-const DELTA: u8 = 1;
+pub const DELTA: u8 = 1;
 const RUNS: u8 = 2;
 
 /// How many neighbours are looked at to choose an encoding, at each of a few places.
@@ -52,8 +53,10 @@ fn choose(values: &[u64]) -> u8 {
 
 /// Replaces `values` with the `count` integers in `bytes`. The caller has bounded `count`.
 pub fn decode(encoding: u8, mut bytes: &[u8], count: usize, values: &mut Vec<u64>) -> Result<(), Fault> {
-    if encoding > (DELTA | RUNS) {
-        return Err(Fault::UnknownEncoding(encoding));
+    match encoding {
+        ..planes::OFFSETS => {}
+        planes::OFFSETS | planes::DIFFERENCES => return planes::decode(encoding, bytes, count, values),
+        _ => return Err(Fault::UnknownEncoding(encoding)),
     }
     values.clear();
     while values.len() < count {

@@ -3,7 +3,10 @@
 mod columns;
 mod fields;
 mod integers;
+mod planes;
+mod shuffle;
 mod varint;
 
 pub use columns::{ColumnReader, ColumnWriter};
 pub use fields::{Field, Integer};
+pub use shuffle::{is_same_content, plane_ends, shuffle};

@@ -108,7 +108,7 @@ macro_rules! choice {
     };
 }
 
-pub(crate) use event;
+pub(crate) use {choice, event};
 
 mod generic;
 mod gpu;

@@ -3,7 +3,7 @@
 //! Each index chunk lists the chunks from the previous index chunk, inclusive, up to itself. So the
 //! writer forgets what it has indexed, and closing takes the same time at any size.
 
-use std::fs::File;
+use std::os::unix::fs::FileExt;
 
 use super::frame::{HEADER_BYTES, TRAILER_BYTES, parse_trailer};
 use super::scan::{Located, read_bytes, read_chunk};
@@ -36,7 +36,7 @@ pub fn encode(entries: &[Located]) -> Chunk {
 }
 
 /// Every chunk of a closed file, or none unless the index accounts for each byte of it.
-pub fn read(file: &File, length: u64) -> Option<Vec<Located>> {
+pub fn read(file: &impl FileExt, length: u64) -> Option<Vec<Located>> {
     let mut end = length.checked_sub(TRAILER_BYTES)?;
     let mut index_offset = parse_trailer(&read_bytes(file, end, TRAILER_BYTES).ok()?)?;
     let mut found = Vec::new();

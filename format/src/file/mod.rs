@@ -1,14 +1,17 @@
 //! A file is a header, chunks, and if it was closed an index and a trailer.
 
-mod frame;
-mod index;
+pub(crate) mod frame;
+pub(crate) mod index;
 pub(crate) mod mapped;
+mod origins;
+mod provisional;
 mod reader;
 mod scan;
 mod writer;
 
 pub use frame::VERSION;
 pub use mapped::MappedFile;
+pub use provisional::{Provisional, superseded};
 pub use reader::{TraceFile, is_trace};
 pub(crate) use reader::{is_continued_by, tables_without_a_copy};
 pub use writer::{Sink, Writer};
@@ -26,11 +29,14 @@ pub struct Health {
     pub tail_missing: bool,
     /// Stretches that hold no chunk. Damage inside a chunk shows when the chunk is read.
     pub damage: Vec<Damage>,
+    /// The files that it was made from and that were not whole, by name.
+    pub inherited: Vec<(String, Health)>,
+    pub provisional: Vec<Provisional>,
 }
 
 /// Chunks that can be listed cheaply and read in any order, from many threads.
 pub trait Store: Send + Sync {
-    /// In the order they were written. Equal headers are copies of one chunk.
+    /// In the order they were written. Those of equal [`ChunkHeader::identity`] are copies of one chunk.
     fn headers(&self) -> &[ChunkHeader];
 
     /// Reads and checks the chunk at this place in [`Store::headers`].
@@ -54,8 +60,11 @@ pub trait Store: Send + Sync {
         Self: Sized,
     {
         let mut seen = foldhash::HashSet::default();
-        let wanted =
-            self.headers().iter().enumerate().filter(|(_, header)| header.kind == E::KIND && seen.insert(**header));
+        let wanted = self
+            .headers()
+            .iter()
+            .enumerate()
+            .filter(|(_, header)| header.kind == E::KIND && seen.insert(header.identity()));
         wanted.map(|(place, _)| self.decode(place)).collect()
     }
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use super::frame::{HEADER_BYTES, SIGNATURE, TRAILER_BYTES, VERSION, parse_trailer};
 use super::scan::{Scan, read_bytes, read_chunk, scan};
-use super::{Health, Store, index};
+use super::{Health, Provisional, Store, index};
 use crate::live::{Tail, read_tail};
 use crate::{Chunk, ChunkHeader, Damage, Event, Fault, Note, NoteKind, OpenError};
 
@@ -56,8 +56,11 @@ impl TraceFile {
         let (offsets, mut headers): (_, Vec<_>) = found.chunks.into_iter().unzip();
         let tail = tail.map_or_else(Vec::new, |tail| tail.chunks);
         headers.extend(tail.iter().map(Chunk::header));
-        let mut trace =
-            Self { file, offsets, headers, tail, health: Health { finished, live, tail_missing: false, damage } };
+        let (written, rest) = headers.split_at(headers.len() - tail.len());
+        let provisional = Vec::from_iter(live.then(|| Provisional::new(written, rest)).flatten());
+        let health = Health { finished, live, damage, provisional, ..Health::default() };
+        let mut trace = Self { file, offsets, headers, tail, health };
+        trace.health = Health::with_origins(&trace);
         trace.health.tail_missing = !finished && !trace.ends_recovered();
         Ok(trace)
     }

@@ -55,6 +55,15 @@ impl<S: Sink> Writer<S> {
         self.put_copies(self.length)
     }
 
+    /// For a caller that places the second copies of tables itself.
+    pub fn append_once(&mut self, chunk: &Chunk) -> io::Result<()> {
+        self.put(chunk)
+    }
+
+    pub fn sink(&mut self) -> &mut S {
+        &mut self.sink
+    }
+
     /// Writes the index and the trailer.
     pub fn finish(mut self) -> io::Result<S> {
         self.put_copies(u64::MAX)?;

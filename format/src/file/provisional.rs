@@ -1,0 +1,50 @@
+//! Chunks made from a running process's hidden file. The process will write the same events in other chunks, so
+//! an archive of it must give way to any later sight of the recording.
+
+use super::Store;
+use crate::ChunkHeader;
+
+/// Chunks are named by [`ChunkHeader::fingerprint`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Provisional {
+    /// The last chunk of events that the recording itself held, or else its first chunk.
+    pub after: u64,
+    pub chunks: Vec<u64>,
+}
+
+impl Provisional {
+    pub(crate) fn new(written: &[ChunkHeader], tail: &[ChunkHeader]) -> Option<Self> {
+        let after = written.iter().rfind(|header| header.kind.is_event()).or(written.first())?.fingerprint();
+        Some(Self { after, chunks: tail.iter().map(ChunkHeader::fingerprint).collect() })
+    }
+}
+
+/// For each store, its provisional chunks that another store has a later sight of. Leave them out.
+pub fn superseded(stores: &[&dyn Store]) -> Vec<Vec<u64>> {
+    let tails = |input: usize| stores[input].health().provisional.iter();
+    let inputs = || 0..stores.len();
+    // For each chunk that a tail follows: how far each store that holds it goes on, and the store.
+    let mut sights: foldhash::HashMap<u64, Vec<_>> =
+        inputs().flat_map(tails).map(|tail| (tail.after, Vec::new())).collect();
+    if sights.is_empty() {
+        return vec![Vec::new(); stores.len()];
+    }
+    for (input, store) in stores.iter().enumerate() {
+        let follows: foldhash::HashMap<u64, u64> =
+            tails(input).flat_map(|tail| tail.chunks.iter().map(|&chunk| (chunk, tail.after))).collect();
+        let mut reach: foldhash::HashMap<u64, _> = tails(input).map(|tail| (tail.after, (i64::MIN, 0))).collect();
+        for header in store.headers() {
+            let chunk = header.fingerprint();
+            if let Some((end, rows)) = follows.get(&chunk).and_then(|after| reach.get_mut(after)) {
+                (*end, *rows) = (header.time.end.max(*end), *rows + u64::from(header.rows));
+            } else if sights.contains_key(&chunk) {
+                reach.entry(chunk).or_insert((i64::MAX, u64::MAX));
+            }
+        }
+        reach.into_iter().for_each(|(after, reach)| sights.entry(after).or_default().push((reach, input)));
+    }
+    let is_latest = |tail: &Provisional, input| sights[&tail.after].iter().max().is_some_and(|last| last.1 == input);
+    let stale =
+        |input| tails(input).filter(|tail| !is_latest(tail, input)).flat_map(|tail| tail.chunks.clone()).collect();
+    inputs().map(stale).collect()
+}
