@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::reading::{check, convert, open};
+use crate::reading::{archive, check, convert, open};
 use crate::recording::{Internal, doctor, env, record};
 
 /// Traces CUDA programs cheaply, and shows the result in Perfetto.
@@ -19,6 +19,7 @@ enum Command {
     Env(env::Args),
     Convert(convert::Args),
     Open(open::Args),
+    Archive(archive::Args),
     Check(check::Args),
     Doctor(doctor::Args),
     #[command(name = "__internal", hide = true, subcommand)]
@@ -34,6 +35,7 @@ fn main() -> ExitCode {
         Command::Env(args) => env::run(&args),
         Command::Convert(args) => convert::run(&args),
         Command::Open(args) => open::run(&args),
+        Command::Archive(args) => archive::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Internal(internal) => internal.run(),

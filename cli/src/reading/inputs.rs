@@ -6,8 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
+use cuflow_archive::Archive;
 use cuflow_convert::JSON_SIGNATURE;
-use cuflow_format::TraceFile;
+use cuflow_format::{Store, TraceFile};
 use cuflow_timeline::{Input, Timeline};
 use flate2::read::GzDecoder;
 use indicatif::ProgressBar;
@@ -50,7 +51,7 @@ pub fn open(paths: &[PathBuf]) -> Result<Opened> {
     for (Candidate { path, folder, .. }, outcome) in candidates.into_iter().zip(outcomes) {
         match outcome {
             Ok(None) => has_exports = true,
-            Ok(Some(trace)) => inputs.push(Input { path, store: Box::new(trace) }),
+            Ok(Some(store)) => inputs.push(Input { path, store }),
             Err(refusal) if folder.is_none() => return Err(refusal.error),
             Err(refusal) if is_missed(&path, &refusal) => unreadable.push(format!("{:#}", refusal.error)),
             Err(_) => {}
@@ -107,7 +108,7 @@ fn search(folder: &Path, place: usize, found: &mut Vec<Candidate>) -> Result<()>
 }
 
 /// None for an earlier export in a folder, which would double every event.
-fn read(candidate: &Candidate, progress: &ProgressBar) -> Result<Option<TraceFile>, Refusal> {
+fn read(candidate: &Candidate, progress: &ProgressBar) -> Result<Option<Box<dyn Store>>, Refusal> {
     let path = &candidate.path;
     let bad = |error| Refusal { error, is_other: false };
     let unreadable = |error: io::Error| bad(anyhow!("{}: {error}", path.display()));
@@ -117,12 +118,20 @@ fn read(candidate: &Candidate, progress: &ProgressBar) -> Result<Option<TraceFil
     }
     if cuflow_format::is_trace(&file).map_err(unreadable)? {
         progress.inc(candidate.bytes);
-        return TraceFile::from_file(file, path).map(Some).map_err(|error| bad(error.into()));
+        return TraceFile::from_file(file, path).map(boxed).map_err(|error| bad(error.into()));
+    }
+    if cuflow_archive::is_archive(&file).map_err(unreadable)? {
+        progress.inc(candidate.bytes);
+        return Archive::from_file(file, path).map(boxed).map_err(|error| bad(error.into()));
     }
     let mut reported = 0;
     let report = |done: u64, _| progress.inc(done.saturating_sub(std::mem::replace(&mut reported, done)));
     let imported = cuflow_import::import(path, report);
-    imported.map(Some).map_err(|error| Refusal { is_other: error.is_not_a_trace(), error: error.into() })
+    imported.map(boxed).map_err(|error| Refusal { is_other: error.is_not_a_trace(), error: error.into() })
+}
+
+fn boxed(store: impl Store + 'static) -> Option<Box<dyn Store>> {
+    Some(Box::new(store))
 }
 
 fn is_our_export(path: &Path) -> io::Result<bool> {

@@ -1,10 +1,12 @@
 //! The commands that read traces, and what they share.
 
+pub mod archive;
 pub mod check;
 pub mod convert;
 mod inputs;
 pub mod open;
 mod options;
 mod output;
+mod removal;
 mod size;
 pub mod summary;

@@ -13,7 +13,7 @@ use crate::terminal;
 
 #[derive(clap::Args, Default)]
 pub struct Reading {
-    /// Recordings, torch.profiler JSON, Nsight Systems SQLite, or folders of them
+    /// Recordings, archives, torch.profiler JSON, Nsight Systems SQLite, or folders of them
     #[arg(value_name = "INPUT", required = true)]
     pub inputs: Vec<PathBuf>,
 

@@ -81,7 +81,7 @@ impl Summary {
             counts: census.iter().copied().sum(),
             dropped: 0,
             damaged: opened.unreadable.len(),
-            finished: timeline.inputs().iter().all(|input| input.store.health().finished),
+            finished: true,
             start: start.map(|at| humantime::format_rfc3339_nanos(UNIX_EPOCH + Duration::from_nanos(at)).to_string()),
             duration_ns: view.span().duration().max(0),
             processes: Vec::new(),
@@ -104,6 +104,10 @@ impl Summary {
     }
 
     fn add_file(&mut self, name: &str, health: &Health, damage: &[cuflow_format::Damage]) {
+        for (source, health) in &health.inherited {
+            self.add_file(&format!("{name}: its source {source}"), health, &health.damage);
+        }
+        self.finished &= health.finished;
         self.damaged += damage.len();
         self.findings.extend(damage.iter().take(DAMAGE_SHOWN).map(|damage| format!("{name}: {damage}")));
         if damage.len() > DAMAGE_SHOWN {

@@ -1,0 +1,42 @@
+//! Reads an archive back against its sources.
+
+use cuflow_format::Store;
+use rayon::prelude::*;
+
+use crate::Archive;
+use crate::plan::{Entry, Plan, Source};
+
+impl Archive {
+    /// Checks that it is whole, and has every value of every chunk that can be read from `sources`. If not, it says
+    /// why. `progress` is told of rows.
+    pub fn holds(&self, sources: &[Source], progress: &(dyn Fn(u64) + Sync)) -> Result<(), String> {
+        match self.health().damage.first() {
+            Some(damage) => return Err(damage.to_string()),
+            None if !self.health().finished => return Err("cut short".into()),
+            None => {}
+        }
+        let mut places = foldhash::HashMap::<_, Vec<usize>>::default();
+        for (place, header) in self.headers().iter().enumerate() {
+            places.entry(header.identity()).or_default().push(place);
+        }
+        let compare = |Entry { header, copies }: &Entry| {
+            let ours = places.get(&header.identity()).into_iter().flatten().map(|&place| self.read(place));
+            let ours: Vec<_> = ours.collect::<Result<_, _>>().map_err(|damage| damage.to_string())?;
+            for &(source, place) in copies {
+                let Source { name, store } = &sources[source];
+                // What was unreadable when the archive was written is known to its writer. Here it proves nothing.
+                let is_held = match store.read(place) {
+                    Ok(theirs) => !ours.is_empty() && ours.iter().all(|chunk| chunk.is_same_as(&theirs)),
+                    Err(_) => self.health().inherited.iter().any(|(file, was)| file == name && !was.damage.is_empty()),
+                };
+                if !is_held {
+                    return Err(format!("it differs from {name} at offset {}", store.offset(place)));
+                }
+            }
+            progress(if header.kind.is_event() { header.rows.into() } else { 0 });
+            Ok(())
+        };
+        let Plan { tables, events, .. } = Plan::new(sources);
+        tables.par_iter().chain(&events).try_for_each(|group| group.iter().try_for_each(compare))
+    }
+}

@@ -1,0 +1,4 @@
+mod damage;
+mod lossless;
+mod origins;
+mod support;

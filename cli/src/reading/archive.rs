@@ -1,0 +1,115 @@
+//! `cuflow archive`.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use cuflow_archive::{Archive, Source};
+use cuflow_format::{ChunkHeader, Damage, Fault, Store};
+use indicatif::HumanBytes;
+use rustix::fs::{Advice, fadvise};
+
+use super::removal::Candidate;
+use super::summary::Summary;
+use super::{inputs, output};
+use crate::terminal::{self, counted};
+
+/// Pack traces into one small file that every command reads
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  cuflow archive run -o run.cuflow.zst
+  cuflow archive run -o run.cuflow.zst --remove
+  cuflow archive report.sqlite rank-*.json.gz -o job.cuflow.zst")]
+pub struct Args {
+    /// Recordings, archives, torch.profiler JSON, Nsight Systems SQLite, or folders of them
+    #[arg(value_name = "INPUT", required = true)]
+    inputs: Vec<PathBuf>,
+
+    /// The file to write
+    #[arg(short, long, value_name = "OUT.cuflow.zst")]
+    output: PathBuf,
+
+    /// Delete the inputs that the archive holds in full, once it is on disk and has been read back
+    #[arg(long)]
+    remove: bool,
+
+    /// How many threads to work with [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let path = &args.output;
+    let is_named_well = path.extension().is_some_and(|extension| extension == "zst");
+    ensure!(is_named_well, "{}: the output's name must end in .cuflow.zst", path.display());
+    if let Some(threads) = args.threads {
+        rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
+    }
+    let opened = inputs::open(&args.inputs)?;
+    let inputs = opened.timeline.inputs();
+    let candidates: Vec<_> = inputs.iter().map(Candidate::new).collect();
+    let sources: Vec<_> =
+        inputs.iter().map(|input| Source { name: input.path.display().to_string(), store: &*input.store }).collect();
+    let events: HashSet<_> = sources.iter().flat_map(|source| events_of(source.store)).collect();
+    if args.remove {
+        // Its own sources may be gone, which makes it the only copy.
+        let is_needed = Archive::open(path).is_ok_and(|old| events_of(&old).any(|chunk| !events.contains(&chunk)));
+        ensure!(!is_needed, "{}: this archive holds other events; choose another name for the output", path.display());
+    }
+    let rows = events.into_iter().map(|header| u64::from(header.rows)).sum();
+
+    let unreadable: Vec<_> = opened.unreadable.iter().map(|line| as_damage(line)).collect();
+    let written = output::write(path, &opened.timeline, |file| {
+        let progress = terminal::progress("Archiving", rows);
+        let written = cuflow_archive::write(&sources, &unreadable, file, &|rows| progress.inc(rows))?;
+        file.sync_all().map(|()| written)
+    })?;
+    let (events, size) = (counted(written.events, "event", "events"), HumanBytes(written.bytes));
+    let each = match written.events {
+        0 => String::new(),
+        events => format!(", {:.1} bytes an event", written.bytes as f64 / events as f64),
+    };
+    terminal::say(format_args!("Wrote {}: {events}, {size}{each}", path.display()));
+
+    let summary = Summary::quick(&opened, &opened.timeline.everything());
+    let is_lost = |line: &&String| line.contains(": skipped ");
+    // The other omissions are of what can be shown, and the archive keeps that.
+    summary.findings.iter().chain(summary.omissions.iter().filter(is_lost)).for_each(terminal::warn);
+    for (place, (source, damage)) in sources.iter().zip(&written.damage).enumerate() {
+        if damage.len() > opened.timeline.damage(place).len() {
+            let places = counted(damage.len() as u64, "place", "places");
+            terminal::warn(format_args!("{}: damaged in {places}; `cuflow check` lists them", source.name));
+        }
+    }
+    if args.remove {
+        read_back(path, &sources, rows).with_context(|| format!("{}: nothing was removed", path.display()))?;
+        super::removal::remove(&candidates, &written.damage)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn events_of(store: &dyn Store) -> impl Iterator<Item = ChunkHeader> {
+    store.headers().iter().filter(|header| header.kind.is_event()).map(ChunkHeader::identity)
+}
+
+/// From a file's name and the cause.
+fn as_damage(line: &str) -> (String, Damage) {
+    let (name, cause) = line.split_once(": ").unwrap_or((line, "unreadable"));
+    (name.into(), Damage { offset: 0, length: 0, fault: Fault::Inherited(cause.into()) })
+}
+
+fn read_back(path: &Path, sources: &[Source], rows: u64) -> Result<()> {
+    // The name must outlive a crash too, as must any folder that was made for it.
+    for folder in path.canonicalize()?.ancestors().skip(1).take(path.components().count()) {
+        File::open(folder).and_then(|folder| folder.sync_all()).with_context(|| folder.display().to_string())?;
+    }
+    let file = File::open(path)?;
+    // So that it is read from the disk rather than from memory.
+    fadvise(&file, 0, None, Advice::DontNeed)?;
+    let progress = terminal::progress("Reading back", rows);
+    let outcome = Archive::from_file(file, path)?.holds(sources, &|rows| progress.inc(rows));
+    outcome.map_err(|why| anyhow!("the archive did not read back equal: {why}"))
+}

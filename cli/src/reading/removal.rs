@@ -1,0 +1,118 @@
+//! Which inputs `archive --remove` may delete. In doubt, a file stays.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use cuflow_format::live::{is_live, salvage, slots_path};
+use cuflow_format::{ChunkHeader, Damage, Event, Note, NoteKind, Store, TraceFile};
+use cuflow_timeline::Input;
+use indicatif::HumanBytes;
+
+use crate::terminal::{self, counted};
+
+/// An input, and how its file was before it was archived.
+pub struct Candidate<'a> {
+    input: &'a Input,
+    stamp: Option<Stamp>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Stamp {
+    inode: u64,
+    bytes: u64,
+    modified: (i64, i64),
+}
+
+impl Stamp {
+    fn of(path: &Path) -> Option<Self> {
+        let file = fs::metadata(path).ok()?;
+        Some(Self { inode: file.ino(), bytes: file.len(), modified: (file.mtime(), file.mtime_nsec()) })
+    }
+}
+
+/// Call it once the archive has been read back. `damage` is what archiving found in each.
+pub fn remove(candidates: &[Candidate], damage: &[Vec<Damage>]) -> Result<()> {
+    let (mut removed, mut bytes, mut failed) = (0, 0, 0);
+    for (candidate, damage) in candidates.iter().zip(damage) {
+        let path = &candidate.input.path;
+        match candidate.remove(damage) {
+            Ok(None) => (removed, bytes) = (removed + 1, bytes + candidate.stamp.map_or(0, |stamp| stamp.bytes)),
+            Ok(Some(reason)) => terminal::warn(format_args!("kept {}: {reason}", path.display())),
+            // It was named twice.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => {
+                terminal::warn(format_args!("cannot remove {}: {error}", path.display()));
+                failed += 1;
+            }
+        }
+    }
+    terminal::say(format_args!("Removed {}, {}", counted(removed, "file", "files"), HumanBytes(bytes)));
+    ensure!(failed == 0, "the archive is whole, but {} could not be removed", counted(failed, "input", "inputs"));
+    Ok(())
+}
+
+impl<'a> Candidate<'a> {
+    pub fn new(input: &'a Input) -> Self {
+        Self { input, stamp: Stamp::of(&input.path) }
+    }
+
+    /// Or else says why it stays.
+    fn remove(&self, damage: &[Damage]) -> io::Result<Option<&'static str>> {
+        let (path, store) = (&self.input.path, &*self.input.store);
+        let (file, hidden) = (File::open(path)?, slots_path(path));
+        let is_foreign = !cuflow_format::is_trace(&file)? && !cuflow_archive::is_archive(&file)?;
+        let reason = if store.health().live || is_live(path) {
+            Some("its process is still running")
+        } else if self.stamp.is_none() || self.stamp != Stamp::of(path) {
+            Some("it changed while it was being archived")
+        } else if !damage.is_empty() {
+            Some("it is damaged, so it may hold more than could be read")
+        } else if is_foreign && is_imported_in_part(store) {
+            Some("it holds more than cuflow imports")
+        } else if is_foreign && ["-journal", "-wal"].iter().any(|ending| has_companion(path, ending)) {
+            Some("it has a journal beside it, so it may still be open for writing")
+        } else if !store.health().finished && !has_ended(path, store)? {
+            Some("it is unfinished, and cuflow cannot tell from here that nothing is still writing it")
+        } else {
+            None
+        };
+        if reason.is_none() {
+            fs::remove_file(path)?;
+            if hidden.try_exists()? {
+                fs::remove_file(hidden)?;
+            }
+        }
+        Ok(reason)
+    }
+}
+
+/// Whether the process of an unfinished recording is known to be dead, having left no more than `store`.
+fn has_ended(path: &Path, store: &dyn Store) -> io::Result<bool> {
+    let hidden = slots_path(path);
+    if !hidden.try_exists()? {
+        return Ok(!store.health().tail_missing);
+    }
+    // A free lock proves nothing across hosts. This takes the hidden file away only if the death is certain.
+    salvage(path)?;
+    Ok(!hidden.try_exists()? && TraceFile::open(path).is_ok_and(|saved| contents(&saved) == contents(store)))
+}
+
+fn contents(store: &dyn Store) -> HashSet<&ChunkHeader> {
+    store.headers().iter().collect()
+}
+
+fn is_imported_in_part(store: &dyn Store) -> bool {
+    let is_loss = |note: &Note| matches!(note.kind, NoteKind::Skipped | NoteKind::Incomplete);
+    let mut notes = store.headers().iter().enumerate().filter(|(_, header)| header.kind == Note::KIND);
+    notes.any(|(place, _)| store.batch::<Note>(place).ok().is_none_or(|batch| batch.rows.iter().any(is_loss)))
+}
+
+fn has_companion(path: &Path, ending: &str) -> bool {
+    let mut name = path.as_os_str().to_owned();
+    name.push(ending);
+    Path::new(&name).exists()
+}

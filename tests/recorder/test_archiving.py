@@ -1,0 +1,41 @@
+"""Archives of processes that are running or were killed."""
+
+import os
+import shutil
+import subprocess
+
+from recorded import Recording
+from support import check, cuflow
+from test_endings import recording_variables, start
+
+
+def counts(*inputs, status):
+    summary = check(*inputs, status=status)
+    return summary["ranges"], summary["open"], summary["finished"]
+
+
+def test_a_running_program_is_kept_and_never_counts_twice(run, client, tmp_path):
+    out = tmp_path / "early.cuflow.zst"
+    with start(client, "wait", 0, env=recording_variables(run)) as program:
+        program.stdout.readline()
+        assert "its process is still running" in cuflow("archive", run, "-o", out, "--remove").stderr
+        assert counts(out, status=1) == counts(out, run, status=1) == (6, 1, False)
+        program.communicate("\n")
+    assert counts(run, status=0) == (6, 0, True)
+    assert counts(out, run, status=1) == (6, 0, False)
+
+
+def test_a_killed_program_goes_with_its_hidden_file(run, client, tmp_path):
+    out = tmp_path / "killed.cuflow.zst"
+    subprocess.run([client, "kill", "600"], env=recording_variables(run))
+    assert len(os.listdir(run)) == 2
+    [recording] = Recording(run).files
+    alone = shutil.copy(recording, tmp_path)
+    assert "cannot tell" in cuflow("archive", alone, "-o", tmp_path / "alone.cuflow.zst", "--remove").stderr
+    assert os.path.exists(alone)
+
+    cuflow("archive", run, "-o", out)
+    assert counts(out, run, status=0) == (1003, 3, False)
+    cuflow("archive", run, "-o", out, "--remove")
+    assert os.listdir(run) == []
+    assert counts(out, status=0) == (1003, 3, False)
