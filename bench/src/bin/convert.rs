@@ -6,17 +6,14 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{BufWriter, Read, Write};
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use cuflow_format::{
-    Args, Batch, Call, Correlation, Encoder, Event, Interval, Kernel, Memcpy, Memset, Range, SourceId, Store,
-    TraceFile, Writer,
-};
+use cuflow_bench::repeat;
 use wait4::Wait4;
 
 #[derive(Parser)]
@@ -88,52 +85,4 @@ fn time_plain_write(path: &Path) -> Result<f64> {
     let seconds = start.elapsed().as_secs_f64();
     fs::remove_file(path)?;
     Ok(seconds)
-}
-
-/// Writes at least `wanted` events. Returns how many, and how long they last.
-fn repeat(trace: &Path, wanted: u64, output: &Path) -> Result<(u64, i64)> {
-    let is_recording = cuflow_format::is_trace(&File::open(trace).with_context(|| trace.display().to_string())?)?;
-    let original = if is_recording { TraceFile::open(trace)? } else { cuflow_import::import(trace, |_, _| {})? };
-    let source = original.headers().iter().find(|header| header.kind == Kernel::KIND).context("no kernels")?.source;
-    let own = || original.headers().iter().enumerate().filter(|(_, header)| header.source == source);
-    let period = own().map(|(_, header)| header.time).fold(Interval::EMPTY, Interval::cover).duration() + 1;
-    let id_period = own().map(|(_, header)| header.correlations().end().0).max().unwrap_or(0) + 1;
-
-    let mut writer = Writer::new(BufWriter::new(File::create(output)?))?;
-    for (place, _) in own().filter(|(_, header)| header.kind.is_table()) {
-        writer.append(&original.read(place)?)?;
-    }
-    let (kernels, copies) = (batches::<Kernel>(&original, source)?, batches::<Memcpy>(&original, source)?);
-    let (memsets, calls) = (batches::<Memset>(&original, source)?, batches::<Call>(&original, source)?);
-    let ranges = batches::<Range>(&original, source)?;
-    let (mut encoder, mut events, mut round) = (Encoder::new(source), 0, 0);
-    while events < wanted {
-        let later = |time: Interval| Interval::new(time.start + round * period, time.end + round * period);
-        let args = Args::default();
-        macro_rules! push {
-            ($($batches:ident: $kind:ident),*) => {$(
-                for &row in $batches.iter().flat_map(|batch| &batch.rows) {
-                    let correlation = row.correlation.map(|id| Correlation(id.0 + round as u64 * id_period));
-                    encoder.push($kind { time: later(row.time), correlation, args, ..row });
-                    events += 1;
-                }
-            )*};
-        }
-        push!(kernels: Kernel, copies: Memcpy, memsets: Memset, calls: Call);
-        for (batch, &row) in ranges.iter().flat_map(|batch| batch.rows.iter().map(move |row| (batch, row))) {
-            encoder.push_with(|to| Range { time: later(row.time), name: to.text(batch.text(row.name)), args, ..row });
-            events += 1;
-        }
-        encoder.write_full(&mut writer)?;
-        round += 1;
-    }
-    encoder.write_all(&mut writer)?;
-    writer.finish()?;
-    Ok((events, round * period))
-}
-
-fn batches<E: Event>(trace: &TraceFile, source: SourceId) -> Result<Vec<Batch<E>>> {
-    let own =
-        trace.headers().iter().enumerate().filter(|(_, header)| (header.kind, header.source) == (E::KIND, source));
-    Ok(own.map(|(place, _)| trace.decode(place)).collect::<Result<_, _>>()?)
 }
