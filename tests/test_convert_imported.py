@@ -150,3 +150,10 @@ def test_events_that_all_share_one_id_are_linked_by_time(tmp_path):
 def test_loss_that_the_profiler_reported_is_a_finding(tmp_path, warning, status):
     summary = check(write(tmp_path, [kineto("cpu_op", "add", 1, 1)], WARNING=[warning]), status=status)
     assert warning in summary["findings" if status else "notes"][0]
+
+
+def test_an_unreadable_input_is_not_replaced_either(tmp_path):
+    write(tmp_path, [kineto("cpu_op", "add", 1, 1)])
+    (tmp_path / "cut.json").write_text(cut := '{"traceEvents":[{"ph":')
+    assert "this is an input" in cuflow("convert", tmp_path, "-o", tmp_path / "cut.json", status=2).stderr
+    assert (tmp_path / "cut.json").read_text() == cut

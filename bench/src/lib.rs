@@ -57,3 +57,8 @@ fn batches<E: Event>(trace: &TraceFile, source: SourceId) -> Result<Vec<Batch<E>
         trace.headers().iter().enumerate().filter(|(_, header)| (header.kind, header.source) == (E::KIND, source));
     Ok(own.map(|(place, _)| trace.decode(place)).collect::<Result<_, _>>()?)
 }
+
+/// The `cuflow` of the same build as this benchmark.
+pub fn command() -> std::io::Result<std::path::PathBuf> {
+    Ok(std::env::current_exe()?.with_file_name("../cuflow"))
+}

@@ -62,7 +62,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let rows = events.into_iter().map(|header| u64::from(header.rows)).sum();
 
     let unreadable: Vec<_> = opened.unreadable.iter().map(|line| as_damage(line)).collect();
-    let written = output::write(path, &opened.timeline, |file| {
+    let written = output::write(path, &opened.paths, |file| {
         let progress = terminal::progress("Archiving", rows);
         let written = cuflow_archive::write(&sources, &unreadable, file, &|rows| progress.inc(rows))?;
         file.sync_all().map(|()| written)

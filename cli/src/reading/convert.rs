@@ -58,6 +58,7 @@ fn parse_split(text: &str) -> Result<Split, String> {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let target = Target::named(&args.output)?;
     let opened = args.reading.open()?;
+    let target = Target { inputs: &opened.paths, ..target };
     let view = opened.timeline.select(&args.reading.selection())?;
     let events = match args.split {
         None => target.write(&view, None)?,
@@ -108,13 +109,15 @@ pub fn export(conversion: &Conversion, format: Format, out: &mut (dyn Write + Se
 struct Target<'a> {
     stem: &'a OsStr,
     format: Format,
+    /// What it must not replace.
+    inputs: &'a [PathBuf],
 }
 
 impl<'a> Target<'a> {
     fn named(path: &'a Path) -> Result<Self> {
         let with_format = |format: Format| {
             let stem = path.as_os_str().as_bytes().strip_suffix(format.extension().as_bytes())?;
-            Some(Self { stem: OsStr::from_bytes(stem), format })
+            Some(Self { stem: OsStr::from_bytes(stem), format, inputs: &[] })
         };
         let known = Format::ALL.into_iter().find_map(with_format);
         known.with_context(|| format!("{}: the output's name must end in .pftrace, .json or .json.gz", path.display()))
@@ -135,7 +138,7 @@ impl<'a> Target<'a> {
                 "{complaint}.\nTo view them, add --split {length}{by_process}, or choose a window such as {window}."
             ));
         }
-        let written = output::write(path, view.timeline(), |file| export(&conversion, self.format, file))?;
+        let written = output::write(path, self.inputs, |file| export(&conversion, self.format, file))?;
         let events = counted(written.events, "event", "events");
         terminal::say(format_args!("Wrote {}: {events}, {}", path.display(), HumanBytes(written.bytes)));
         Ok(written.events)

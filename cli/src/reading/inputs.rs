@@ -21,6 +21,8 @@ pub struct Opened {
     pub timeline: Timeline,
     /// Files in a folder that look like traces and gave nothing, each as its name and the cause.
     pub unreadable: Vec<String>,
+    /// Of every input, readable or not.
+    pub paths: Vec<PathBuf>,
 }
 
 struct Candidate {
@@ -48,12 +50,16 @@ pub fn open(paths: &[PathBuf]) -> Result<Opened> {
     drop(progress);
 
     let (mut inputs, mut unreadable, mut has_exports) = (Vec::new(), Vec::new(), false);
+    let mut missed = Vec::new();
     for (Candidate { path, folder, .. }, outcome) in candidates.into_iter().zip(outcomes) {
         match outcome {
             Ok(None) => has_exports = true,
             Ok(Some(store)) => inputs.push(Input { path, store }),
             Err(refusal) if folder.is_none() => return Err(refusal.error),
-            Err(refusal) if is_missed(&path, &refusal) => unreadable.push(format!("{:#}", refusal.error)),
+            Err(refusal) if is_missed(&path, &refusal) => {
+                unreadable.push(format!("{:#}", refusal.error));
+                missed.push(path);
+            }
             Err(_) => {}
         }
     }
@@ -63,7 +69,8 @@ pub fn open(paths: &[PathBuf]) -> Result<Opened> {
         let hint = if has_exports { "; cuflow's own exports are read only if you name them" } else { "" };
         bail!("{}: no trace in this folder{hint}{causes}", folder.display());
     }
-    Ok(Opened { timeline: Timeline::new(inputs), unreadable })
+    let paths = inputs.iter().map(|input| input.path.clone()).chain(missed).collect();
+    Ok(Opened { timeline: Timeline::new(inputs), unreadable, paths })
 }
 
 /// Whether the user would expect a file in a folder to be read. Only here does a name count.

@@ -7,16 +7,15 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, Once, PoisonError};
 
 use anyhow::{Context, Result, bail};
-use cuflow_timeline::Timeline;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 /// The file being written, which an interrupt must not leave behind.
 static UNFINISHED: Mutex<Option<PathBuf>> = Mutex::new(None);
 
-pub fn write<T>(path: &Path, timeline: &Timeline, fill: impl FnOnce(&mut File) -> io::Result<T>) -> Result<T> {
+pub fn write<T>(path: &Path, inputs: &[PathBuf], fill: impl FnOnce(&mut File) -> io::Result<T>) -> Result<T> {
     if let Ok(existing) = fs::metadata(path) {
         let is_same = |input: fs::Metadata| (input.dev(), input.ino()) == (existing.dev(), existing.ino());
-        if timeline.inputs().iter().any(|input| fs::metadata(&input.path).is_ok_and(is_same)) {
+        if inputs.iter().any(|input| fs::metadata(input).is_ok_and(is_same)) {
             bail!("{}: this is an input; choose another name for the output", path.display());
         }
         if !existing.is_file() {

@@ -1,7 +1,7 @@
 //! How small `cuflow archive` makes a real trace, and how fast a long one is archived and one second of it opened.
 //!
 //! ```text
-//! cargo build --release && target/release/archive [TRACE] [--events N]
+//! cargo build --release && cargo run --release --example archive -- [TRACE] [--events N]
 //! ```
 
 use std::fs;
@@ -64,7 +64,7 @@ fn main() -> Result<()> {
 }
 
 fn cuflow(folder: &Path) -> Result<Command> {
-    let program = std::env::current_exe()?.with_file_name("cuflow");
+    let program = cuflow_bench::command()?;
     ensure!(program.exists(), "build cuflow first, with cargo build --release");
     let mut command = Command::new(program);
     command.current_dir(folder);

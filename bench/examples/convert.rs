@@ -1,7 +1,7 @@
 //! How fast `cuflow` converts and checks a real trace that is made longer by repetition, and in how much memory.
 //!
 //! ```text
-//! cargo build --release && target/release/convert [TRACE] [--events N]
+//! cargo build --release && cargo run --release --example convert -- [TRACE] [--events N]
 //! ```
 
 use std::ffi::OsStr;
@@ -51,7 +51,7 @@ fn main() -> Result<()> {
     ];
     for (name, threads, output, selection) in jobs {
         let output = output.map(|name| folder.path().join(name));
-        let mut command = Command::new(std::env::current_exe()?.with_file_name("cuflow"));
+        let mut command = Command::new(cuflow_bench::command()?);
         command.arg(if output.is_some() { "convert" } else { "check" }).arg(&input).args(selection);
         command.args(["--threads", &threads.to_string()]).stdout(Stdio::null()).stderr(Stdio::null());
         command.args(output.iter().flat_map(|output| [OsStr::new("-o"), output.as_os_str()]));
