@@ -2,10 +2,11 @@
 
 import ctypes.util
 import subprocess
+import urllib.request
 
 import pytest
 from recorded import Recording, environment, record
-from support import CUFLOW, cuflow
+from support import CUFLOW, cuflow, query
 
 
 def test_record_ends_with_what_where_and_next(tmp_path, client):
@@ -15,6 +16,18 @@ def test_record_ends_with_what_where_and_next(tmp_path, client):
     assert lines[0].startswith("cuflow: recorded 1,200 NVTX events from 1 process in my run (")
     assert lines[1].startswith("cuflow: no GPU work was recorded. Th")
     assert lines[2:] == ["cuflow: next: cuflow open 'my run'"]
+
+
+def test_record_can_go_on_to_serve_the_recording(run, client):
+    no_browser = {name: value for name, value in environment().items() if "DISPLAY" not in name and name != "BROWSER"}
+    command = [CUFLOW, "record", "-o", run, "--open", "--", client, "burst", "5"]
+    with subprocess.Popen(command, env=no_browser, stdout=subprocess.PIPE, text=True) as serving:
+        address = serving.stdout.readline().strip()
+        assert address.startswith("http://127.0.0.1:")
+        trace = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address + "trace").read()
+        serving.terminate()
+    (run / "served.pftrace").write_bytes(trace)
+    assert query(run / "served.pftrace", "select count(*) as n from slice") == [[{"n": 5}]]
 
 
 def test_the_program_keeps_its_streams_and_status(run):
