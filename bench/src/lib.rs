@@ -10,7 +10,7 @@ use cuflow_format::{
     TraceFile, Writer,
 };
 
-/// Writes at least `wanted` events. Returns how many, and how long they last.
+/// Writes at least `wanted` events. Chunks keep their size. Returns how many, and how long they last.
 pub fn repeat(trace: &Path, wanted: u64, output: &Path) -> Result<(u64, i64)> {
     let is_recording = cuflow_format::is_trace(&File::open(trace).with_context(|| trace.display().to_string())?)?;
     let original = if is_recording { TraceFile::open(trace)? } else { cuflow_import::import(trace, |_, _| {})? };
@@ -32,22 +32,31 @@ pub fn repeat(trace: &Path, wanted: u64, output: &Path) -> Result<(u64, i64)> {
         let args = Args::default();
         macro_rules! push {
             ($($batches:ident: $kind:ident),*) => {$(
-                for &row in $batches.iter().flat_map(|batch| &batch.rows) {
-                    let correlation = row.correlation.map(|id| Correlation(id.0 + round as u64 * id_period));
-                    encoder.push($kind { time: later(row.time), correlation, args, ..row });
-                    events += 1;
+                for batch in &$batches {
+                    for &row in &batch.rows {
+                        let correlation = row.correlation.map(|id| Correlation(id.0 + round as u64 * id_period));
+                        encoder.push($kind { time: later(row.time), correlation, args, ..row });
+                    }
+                    events += batch.rows.len() as u64;
+                    encoder.write_all(&mut writer)?;
                 }
             )*};
         }
         push!(kernels: Kernel, copies: Memcpy, memsets: Memset, calls: Call);
-        for (batch, &row) in ranges.iter().flat_map(|batch| batch.rows.iter().map(move |row| (batch, row))) {
-            encoder.push_with(|to| Range { time: later(row.time), name: to.text(batch.text(row.name)), args, ..row });
-            events += 1;
+        for batch in &ranges {
+            for &row in &batch.rows {
+                encoder.push_with(|to| Range {
+                    time: later(row.time),
+                    name: to.text(batch.text(row.name)),
+                    args,
+                    ..row
+                });
+            }
+            events += batch.rows.len() as u64;
+            encoder.write_all(&mut writer)?;
         }
-        encoder.write_full(&mut writer)?;
         round += 1;
     }
-    encoder.write_all(&mut writer)?;
     writer.finish()?;
     Ok((events, round * period))
 }

@@ -173,14 +173,14 @@ def test_a_deleted_folder_stops_only_the_recording(run, client):
     assert "stopped recording" in stderr
 
 
-@pytest.mark.parametrize(("limit", "message"), [(0, "not recording"), (2 << 20, "stopped recording")])
+@pytest.mark.parametrize(("limit", "message"), [(0, "not recording"), (8 << 20, "stopped recording")])
 def test_a_file_that_cannot_grow_stops_only_the_recording(run, client, limit, message):
     def restrict():
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 
-    variables = recording_variables(run) | {"CUFLOW_MEMORY_KIB": "1024"}
+    variables = recording_variables(run)
     done = subprocess.run(
-        [client, "different", "400000"], env=variables, preexec_fn=restrict, capture_output=True, text=True
+        [client, "different", "2000000"], env=variables, preexec_fn=restrict, capture_output=True, text=True
     )
     assert (done.returncode, done.stderr.count("\n")) == (0, 1)
     assert message in done.stderr

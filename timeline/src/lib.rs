@@ -31,6 +31,7 @@ mod cache;
 mod catalog;
 mod census;
 mod clocks;
+mod ids;
 mod links;
 mod names;
 mod page;

@@ -204,13 +204,11 @@ impl Linker<'_> {
         mut visit: impl FnMut(&mut S, &Key, &Entry, &Page),
     ) {
         let Some((first, last)) = seekers.first().map(S::id).zip(seekers.last().map(S::id)) else { return };
-        let fits = |Entry { header, .. }: &&Entry| {
-            let ids = header.correlations();
-            *ids.start() <= last && first <= *ids.end() && is_wanted_kind(header.kind) && header.time.is_timed()
-        };
-        let mut chunks: Vec<_> = self.process.chunks.iter().filter(fits).collect();
-        chunks.sort_by_key(|entry| entry.header.time.start.abs_diff(self.near));
-        for entry in chunks {
+        let all = &self.process.chunks;
+        let mut places = self.process.ids().overlapping(&(first..=last));
+        places.retain(|&place| is_wanted_kind(all[place].header.kind) && all[place].header.time.is_timed());
+        places.sort_unstable_by_key(|&place| (all[place].header.time.start.abs_diff(self.near), place));
+        for entry in places.into_iter().map(|place| &all[place]) {
             let ids = entry.header.correlations();
             let from = seekers.partition_point(|seeker| seeker.id() < *ids.start());
             let count = seekers[from..].partition_point(|seeker| seeker.id() <= *ids.end());

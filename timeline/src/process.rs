@@ -8,6 +8,7 @@ use cuflow_format::{
 };
 
 use crate::catalog::{Entry, Files};
+use crate::ids::IdIndex;
 use crate::{Input, Name, Page};
 
 /// Empty strings and a pid of zero are unknown.
@@ -38,6 +39,7 @@ pub struct Process {
     pub(crate) unknown: Vec<Entry>,
     /// Covers its events, on its own clock.
     pub(crate) extent: Interval,
+    ids: OnceLock<IdIndex>,
     symbols: foldhash::HashMap<Symbol, (Box<str>, OnceLock<Name>)>,
     /// Each with the time that it was given.
     labels: foldhash::HashMap<(Subject, i64, Option<u32>), (i64, String)>,
@@ -133,6 +135,11 @@ impl Process {
     pub fn symbol(&self, symbol: Symbol) -> &Name {
         static LOST: LazyLock<Name> = LazyLock::new(|| Name::new("(unnamed)"));
         self.symbols.get(&symbol).map_or(&LOST, |(raw, name)| name.get_or_init(|| Name::new(raw)))
+    }
+
+    /// Of [`Process::chunks`].
+    pub(crate) fn ids(&self) -> &IdIndex {
+        self.ids.get_or_init(|| IdIndex::new(self.chunks.iter().map(|entry| entry.header.correlations()).enumerate()))
     }
 
     /// What the program called something. A label with no parent serves for any.

@@ -1,0 +1,74 @@
+//! Finds the chunks whose correlation ids may include some. A day's recording has a million chunks.
+
+use std::ops::RangeInclusive;
+
+use cuflow_format::Correlation;
+
+type Ids = RangeInclusive<Correlation>;
+
+/// Chunks in order of their first id, read as a binary tree whose root is the middle one.
+pub(crate) struct IdIndex(Vec<Node>);
+
+struct Node {
+    place: usize,
+    ids: Ids,
+    /// The highest id of it and all below it.
+    reach: Correlation,
+}
+
+impl IdIndex {
+    pub fn new(chunks: impl Iterator<Item = (usize, Ids)>) -> Self {
+        let node = |(place, ids): (usize, Ids)| Node { place, reach: *ids.end(), ids };
+        let mut nodes: Vec<_> = chunks.filter(|(_, ids)| !ids.is_empty()).map(node).collect();
+        nodes.sort_by_key(|node| *node.ids.start());
+        spread_reach(&mut nodes);
+        Self(nodes)
+    }
+
+    /// The places of the chunks whose ids overlap `wanted`.
+    pub fn overlapping(&self, wanted: &Ids) -> Vec<usize> {
+        let mut found = Vec::new();
+        collect(&self.0, wanted, &mut found);
+        found
+    }
+}
+
+fn spread_reach(nodes: &mut [Node]) -> Correlation {
+    let (lower, rest) = nodes.split_at_mut(nodes.len() / 2);
+    let Some((root, higher)) = rest.split_first_mut() else { return Correlation(0) };
+    root.reach = root.reach.max(spread_reach(lower)).max(spread_reach(higher));
+    root.reach
+}
+
+fn collect(nodes: &[Node], wanted: &Ids, found: &mut Vec<usize>) {
+    let (lower, rest) = nodes.split_at(nodes.len() / 2);
+    let Some((root, higher)) = rest.split_first().filter(|(root, _)| root.reach >= *wanted.start()) else { return };
+    collect(lower, wanted, found);
+    if root.ids.start() <= wanted.end() {
+        found.extend((root.ids.end() >= wanted.start()).then_some(root.place));
+        collect(higher, wanted, found);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_finds_what_a_search_of_every_chunk_would() {
+        // Mostly short, some empty, and a few that span nearly everything, as a chunk with a wrap in it does.
+        let ids = |place: u64| {
+            let first = place * 37 % 101;
+            Correlation(first + 1)..=Correlation(first + if place.is_multiple_of(17) { 90 } else { place % 5 })
+        };
+        for count in [0, 1, 2, 7, 64, 200] {
+            let index = IdIndex::new((0..count).map(|place| (place, ids(place as u64))));
+            for wanted in (0..200).map(|first| Correlation(first)..=Correlation(first + first % 4)) {
+                let overlaps = |ids: Ids| !ids.is_empty() && ids.start() <= wanted.end() && wanted.start() <= ids.end();
+                let mut found = index.overlapping(&wanted);
+                found.sort_unstable();
+                assert_eq!(found, Vec::from_iter((0..count).filter(|&place| overlaps(ids(place as u64)))));
+            }
+        }
+    }
+}
