@@ -142,6 +142,7 @@ static const std::map<std::string, std::function<void()>> programs = {
        nvtxRangePop();
      }},
     {"fork-under-load", [] {
+       nvtxInitialize(nullptr);  // A child forked during NVTX's own set-up spins for ever, with any tool or none.
        std::thread([] { for (;;) nvtxDomainCreateA("busy"), ranges(1), usleep(1); }).detach();
        for (int i = 0; i < 30; i++) in_child([] { nvtxDomainCreateA("child"), ranges(1, "child"), exit(0); });
      }},
