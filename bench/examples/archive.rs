@@ -6,12 +6,11 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use wait4::Wait4;
+use cuflow_bench::{Cost, measure};
 
 #[derive(Parser)]
 struct Options {
@@ -49,14 +48,8 @@ fn main() -> Result<()> {
         ("archive --remove", "archive long.cuflow -o long.cuflow.zst --remove".into()),
     ];
     for (name, arguments) in jobs {
-        let mut command = cuflow(folder.path())?;
-        command.args(arguments.split(' ')).stdout(Stdio::null()).stderr(Stdio::null());
-        let start = Instant::now();
-        let used = command.spawn()?.wait4()?;
-        let seconds = start.elapsed().as_secs_f64();
-        ensure!(used.status.success(), "{command:?} ended with {}", used.status);
-        let cpu = (used.rusage.utime + used.rusage.stime).as_secs_f64();
-        println!("{name:24} {seconds:8.2} {cpu:12.2} {:9}", used.rusage.maxrss >> 20);
+        let Cost { seconds, cpu_seconds, peak_mib } = measure(cuflow(folder.path())?.args(arguments.split(' ')))?;
+        println!("{name:24} {seconds:8.2} {cpu_seconds:12.2} {peak_mib:9}");
     }
     let [plain, packed] = [plain, size("long.cuflow.zst")?].map(|bytes| bytes as f64 / events as f64);
     println!("bytes an event: {plain:.2} recorded, {packed:.2} archived");
@@ -64,9 +57,7 @@ fn main() -> Result<()> {
 }
 
 fn cuflow(folder: &Path) -> Result<Command> {
-    let program = cuflow_bench::command()?;
-    ensure!(program.exists(), "build cuflow first, with cargo build --release");
-    let mut command = Command::new(program);
+    let mut command = cuflow_bench::command()?;
     command.current_dir(folder);
     Ok(command)
 }

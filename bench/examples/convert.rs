@@ -8,13 +8,11 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use clap::Parser;
-use cuflow_bench::repeat;
-use wait4::Wait4;
+use cuflow_bench::{Cost, measure, repeat};
 
 #[derive(Parser)]
 struct Options {
@@ -51,19 +49,15 @@ fn main() -> Result<()> {
     ];
     for (name, threads, output, selection) in jobs {
         let output = output.map(|name| folder.path().join(name));
-        let mut command = Command::new(cuflow_bench::command()?);
+        let mut command = cuflow_bench::command()?;
         command.arg(if output.is_some() { "convert" } else { "check" }).arg(&input).args(selection);
-        command.args(["--threads", &threads.to_string()]).stdout(Stdio::null()).stderr(Stdio::null());
+        command.args(["--threads", &threads.to_string()]);
         command.args(output.iter().flat_map(|output| [OsStr::new("-o"), output.as_os_str()]));
 
-        let start = Instant::now();
-        let used = command.spawn().context("build cuflow first, with cargo build --release")?.wait4()?;
-        let seconds = start.elapsed().as_secs_f64();
-        ensure!(used.status.success(), "{command:?} ended with {}", used.status);
-        let cpu = (used.rusage.utime + used.rusage.stime).as_secs_f64();
+        let Cost { seconds, cpu_seconds, peak_mib } = measure(&mut command)?;
         let whole = |figure: f64| if selection.is_empty() { format!("{figure:.2}") } else { "-".into() };
-        let (rate, peak) = (whole(events as f64 / seconds / 1e6), used.rusage.maxrss >> 20);
-        print!("{name:17} {threads:7} {seconds:8.2} {cpu:12.2} {rate:>11} {peak:9}");
+        let rate = whole(events as f64 / seconds / 1e6);
+        print!("{name:17} {threads:7} {seconds:8.2} {cpu_seconds:12.2} {rate:>11} {peak_mib:9}");
         if let Some(output) = output {
             let size = whole(fs::metadata(&output)?.len() as f64 / events as f64);
             print!(" {size:>12} {:15.2}", time_plain_write(&output)?);

@@ -1,14 +1,17 @@
-//! What the benchmarks share: a real trace, made longer by repetition.
+//! What the benchmarks share: a real trace, made longer by repetition, and a timed run of the command.
 
 use std::fs::File;
 use std::io::BufWriter;
 use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use cuflow_format::{
     Args, Batch, Call, Correlation, Encoder, Event, Interval, Kernel, Memcpy, Memset, Range, SourceId, Store,
     TraceFile, Writer,
 };
+use wait4::Wait4;
 
 /// Writes at least `wanted` events. Chunks keep their size. Returns how many, and how long they last.
 pub fn repeat(trace: &Path, wanted: u64, output: &Path) -> Result<(u64, i64)> {
@@ -68,6 +71,25 @@ fn batches<E: Event>(trace: &TraceFile, source: SourceId) -> Result<Vec<Batch<E>
 }
 
 /// The `cuflow` of the same build as this benchmark.
-pub fn command() -> std::io::Result<std::path::PathBuf> {
-    Ok(std::env::current_exe()?.with_file_name("../cuflow"))
+pub fn command() -> Result<Command> {
+    let program = std::env::current_exe()?.with_file_name("../cuflow");
+    ensure!(program.exists(), "build cuflow first, with cargo build --release");
+    Ok(Command::new(program))
+}
+
+pub struct Cost {
+    pub seconds: f64,
+    pub cpu_seconds: f64,
+    pub peak_mib: u64,
+}
+
+/// Runs a command in silence. It must succeed.
+pub fn measure(command: &mut Command) -> Result<Cost> {
+    command.stdout(Stdio::null()).stderr(Stdio::null());
+    let start = Instant::now();
+    let used = command.spawn()?.wait4()?;
+    let seconds = start.elapsed().as_secs_f64();
+    ensure!(used.status.success(), "{command:?} ended with {}", used.status);
+    let cpu_seconds = (used.rusage.utime + used.rusage.stime).as_secs_f64();
+    Ok(Cost { seconds, cpu_seconds, peak_mib: used.rusage.maxrss >> 20 })
 }

@@ -39,11 +39,6 @@ impl<E> Batch<E> {
         }
     }
 
-    /// How many strings the chunk has, the empty one included.
-    pub fn text_count(&self) -> usize {
-        self.bounds.len() - 1
-    }
-
     pub fn args(&self, args: Args) -> &[Arg] {
         args.of(&self.args)
     }
