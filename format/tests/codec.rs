@@ -148,5 +148,5 @@ fn the_specification_lists_every_field_under_its_number() {
         )*};
     }
     check!(Process, Anchor, SymbolName, Label, Device, Context, Note);
-    check!(Kernel, Memcpy, Memset, GraphRun, Call, Range, Span, Counter, Flow);
+    check!(Kernel, Memcpy, Memset, GraphRun, Call, Range, Span, Counter, Flow, Pending, GraphNode);
 }

@@ -153,3 +153,40 @@ event! {
         5 => args: Args,
     }
 }
+
+choice! {
+    Work {
+        Unknown = 0,
+        Kernel = 1,
+        Memcpy = 2,
+        Memset = 3,
+        GraphRun = 4,
+    }
+}
+
+event! {
+    /// GPU work that was launched, and that CUPTI had not reported finished while the GPU seemed stalled.
+    /// It may have finished since, and then has a row of its own with the same correlation and node.
+    Pending = 73, indexed by time and correlation {
+        /// The moment that it was seen.
+        1 => time: Interval,
+        2 => correlation: Option<Correlation>,
+        3 => queue: Queue,
+        4 => node: u64,
+        /// Of a kernel.
+        6 => name: Symbol,
+        7 => work: Work,
+    }
+}
+
+event! {
+    /// A node of a graph came to be: by capture, by hand, or as the copy of another.
+    GraphNode = 74, indexed by time {
+        /// A moment.
+        1 => time: Interval,
+        3 => thread: i64,
+        4 => node: u64,
+        /// The node that it is a copy of, as when a graph is instantiated; else zero.
+        6 => original: u64,
+    }
+}

@@ -34,6 +34,9 @@ choice! {
         Free = 1,
         /// A moment.
         Mark = 2,
+        /// A CUPTI external correlation id, from the start of the first call that it tagged to the end of
+        /// the last. It nests within its thread and kind. The payload is the id, and the category its kind.
+        External = 3,
     }
 }
 
