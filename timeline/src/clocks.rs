@@ -47,4 +47,9 @@ impl Process {
     pub fn has_wall_clock(&self) -> bool {
         !self.anchors.is_empty()
     }
+
+    /// What its own clock read at a timeline time. Unlike that, it does not depend on the other inputs.
+    pub fn own_time(&self, time: i64) -> i64 {
+        (i128::from(time) - self.shift) as i64
+    }
 }

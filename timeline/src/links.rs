@@ -5,7 +5,7 @@
 
 use std::cmp::Reverse;
 
-use cuflow_format::{Api, Call, Correlation, Event, Interval, Kind, Queue};
+use cuflow_format::{Api, Call, Correlation, Event, Interval, Kind, Queue, Symbol};
 
 use crate::catalog::Entry;
 use crate::page::{Key, is_gpu_work};
@@ -29,6 +29,8 @@ struct Fit {
     end: Reverse<i64>,
     api: Api,
     number: u64,
+    thread: i64,
+    name: Symbol,
 }
 
 fn distance(call: Interval, work_start: i64) -> Option<i64> {
@@ -53,6 +55,8 @@ pub(crate) struct Work {
 pub(crate) struct FoundCall {
     pub time: Interval,
     pub api: Api,
+    pub thread: i64,
+    pub name: Symbol,
 }
 
 impl Work {
@@ -61,7 +65,8 @@ impl Work {
     }
 
     pub fn launch(&self) -> Option<FoundCall> {
-        self.best.map(|fit| FoundCall { time: Interval::new(fit.start, fit.end.0), api: fit.api })
+        let Fit { start, end, api, thread, name, .. } = self.best?;
+        Some(FoundCall { time: Interval::new(start, end.0), api, thread, name })
     }
 }
 
@@ -136,7 +141,9 @@ impl Linker<'_> {
                     return;
                 };
                 let number = entry.first_row + u64::from(key.row);
-                let fit = Fit { distance, start: key.time.start, end: Reverse(key.time.end), api: call.api, number };
+                let Call { api, thread, name, .. } = *call;
+                let fit =
+                    Fit { distance, start: key.time.start, end: Reverse(key.time.end), api, number, thread, name };
                 work.best = Some(work.best.map_or(fit, |best| best.min(fit)));
             },
         );

@@ -14,6 +14,7 @@ use crate::{Input, Name, Page};
 /// Empty strings and a pid of zero are unknown.
 #[derive(Default)]
 pub struct Process {
+    pub source: format::SourceId,
     pub host: String,
     pub pid: i64,
     pub rank: Option<u32>,
@@ -58,6 +59,7 @@ pub struct ProcessNote {
 impl Process {
     pub(crate) fn read(entries: Vec<Entry>, inputs: &[Input], files: &Files) -> Self {
         let mut process = Self { extent: Interval::EMPTY, ..Self::default() };
+        process.source = entries.first().map(|entry| entry.header.source).unwrap_or_default();
         process.inputs = entries.iter().flat_map(Entry::addresses).map(|address| address.input).collect();
         process.inputs.sort_unstable();
         process.inputs.dedup();

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use cuflow_format::{Api, Interval, Queue, RangeStyle, SpanStyle};
+use cuflow_format::{Api, Interval, Queue, RangeStyle, SpanStyle, Symbol};
 
 use crate::links::{Caller, Linker, Work};
 use crate::page::{call_category, work_category};
@@ -48,6 +48,8 @@ enum Link {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Launch {
     pub start: i64,
+    pub thread: i64,
+    pub name: Symbol,
     pub is_selected: bool,
 }
 
@@ -164,7 +166,8 @@ impl<'v> SlabPlan<'v> {
         for (work, call) in work.iter().filter_map(|work| Some((work, work.launch()?))) {
             let time = process.to_timeline(call.time);
             let is_selected = scope.holds_call(call_category(call.api), time);
-            slab.links[work.tag] = Link::Launch(Launch { start: time.start, is_selected });
+            slab.links[work.tag] =
+                Link::Launch(Launch { start: time.start, thread: call.thread, name: call.name, is_selected });
         }
 
         let found = linker.find_work(callers);
