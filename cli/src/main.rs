@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::reading::{archive, check, convert, open};
+use crate::reading::{archive, check, convert, open, report};
 use crate::recording::{Internal, doctor, env, record};
 
 /// Traces CUDA programs cheaply, and shows the result in Perfetto.
@@ -21,6 +21,7 @@ enum Command {
     Open(open::Args),
     Archive(archive::Args),
     Check(check::Args),
+    Report(report::Args),
     Doctor(doctor::Args),
     #[command(name = "__internal", hide = true, subcommand)]
     Internal(Internal),
@@ -37,6 +38,7 @@ fn main() -> ExitCode {
         Command::Open(args) => open::run(&args),
         Command::Archive(args) => archive::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Report(args) => report::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Internal(internal) => internal.run(),
     };

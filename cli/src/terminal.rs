@@ -3,20 +3,8 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
-
-/// One line, with control characters and changes of writing direction spelled out.
-pub fn plain(text: &str) -> String {
-    let mut line = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control() || matches!(character, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}') {
-            line.extend(character.escape_default());
-        } else {
-            line.push(character);
-        }
-    }
-    line
-}
+pub use cuflow_report::words::{counted, plain};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// Writes to stderr.
 pub fn say(message: impl Display) {
@@ -38,11 +26,6 @@ pub fn print(result: impl Display) -> io::Result<()> {
     }
 }
 
-/// Such as `1 copy` or `1,200 copies`.
-pub fn counted(count: u64, one: &str, many: &str) -> String {
-    format!("{} {}", HumanCount(count), if count == 1 { one } else { many })
-}
-
 /// Such as `2.500 s`.
 pub fn duration(nanoseconds: i64) -> String {
     let units = [(1e9, "s"), (1e6, "ms"), (1e3, "us")];
@@ -56,12 +39,4 @@ pub fn duration(nanoseconds: i64) -> String {
 pub fn progress(doing: &'static str, total: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg} {bar:30} {percent}%, {eta} left").expect("the template is valid");
     ProgressBar::new(total).with_style(style).with_message(doing).with_finish(ProgressFinish::AndClear)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn control_characters_are_spelled_out() {
-        assert_eq!(super::plain("a\x1b[2J\n\u{9b}\u{202E}é\\"), r"a\u{1b}[2J\n\u{9b}\u{202e}é\");
-    }
 }

@@ -8,5 +8,6 @@ pub mod open;
 mod options;
 mod output;
 mod removal;
+pub mod report;
 mod size;
 pub mod summary;

@@ -1,0 +1,122 @@
+//! `cuflow report`.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use cuflow_report::{Report, SECTIONS, Section};
+use cuflow_timeline::{Counts, Plan, View};
+
+use super::inputs::Opened;
+use super::options::Reading;
+use super::output;
+use super::summary::Summary;
+use crate::terminal::{self, counted};
+
+/// Say where the time went, and what wastes the GPU
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  cuflow report run
+  cuflow report run --section kernels --format csv
+  cuflow report run --from 30s -o report.html")]
+pub struct Args {
+    /// Show all of one section [default: the first rows of the main ones]
+    #[arg(long, value_name = "NAME", value_parser = section_parser())]
+    section: Option<&'static Section>,
+
+    /// For people or for programs [default: table]
+    #[arg(long, value_enum)]
+    format: Option<Format>,
+
+    /// Write one page with plots and sortable tables, which needs no network
+    #[arg(short, long, value_name = "OUT.html")]
+    output: Option<PathBuf>,
+
+    #[command(flatten)]
+    reading: Reading,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+    Csv,
+}
+
+fn section_parser() -> impl TypedValueParser<Value = &'static Section> {
+    PossibleValuesParser::new(SECTIONS.iter().map(|section| PossibleValue::new(section.name).help(section.about)))
+        .try_map(|name| Section::named(&name).ok_or("no such section"))
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let format = args.format.or(args.output.is_none().then_some(Format::Table));
+    ensure!(format != Some(Format::Csv) || args.section.is_some(), "CSV holds one table; choose it with --section");
+    if let Some(path) = &args.output {
+        let is_page = path.extension().is_some_and(|extension| extension == "html");
+        ensure!(is_page, "{}: the page's name must end in .html; other formats go to stdout", path.display());
+    }
+    let is_brief = format == Some(Format::Table) && args.output.is_none();
+    let sections: Vec<_> = match args.section {
+        Some(section) => vec![section],
+        None => SECTIONS.iter().filter(|section| !is_brief || section.preview > 0).collect(),
+    };
+
+    let opened = args.reading.open()?;
+    let view = opened.timeline.select(&args.reading.selection())?;
+    let (mut report, caveats) = read(&opened, &view, |plan, progress| Report::new(&view, plan, &sections, progress));
+    let names = args.reading.inputs.iter().map(|path| path.file_name().unwrap_or(path.as_os_str()).to_string_lossy());
+    (report.title, report.caveats) = (names.collect::<Vec<_>>().join(", "), caveats);
+
+    if let Some(path) = &args.output {
+        output::write(path, &opened.paths, |file| file.write_all(report.to_html().as_bytes()))?;
+        terminal::say(format_args!("Wrote {}", path.display()));
+    }
+    print(&report, format, args.section.is_none())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Surveys a view and has `measure` read it, showing progress. Also returns why the figures may be wrong.
+pub fn read<T>(
+    opened: &Opened,
+    view: &View,
+    measure: impl FnOnce(&Plan, &(dyn Fn(u64) + Sync)) -> T,
+) -> (T, Vec<String>) {
+    let progress = terminal::progress("Measuring", 2 * view.quick_census().into_iter().sum::<Counts>().events());
+    let plan = view.plan(&|rows| progress.inc(rows));
+    let measured = measure(&plan, &|events| progress.inc(events));
+    drop(progress);
+    // Only now has damage inside chunks been found.
+    let Summary { mut findings, omissions, .. } = Summary::quick(opened, view);
+    omissions.iter().for_each(terminal::warn);
+    if plan.untimed > 0 {
+        let events = counted(plan.untimed, "event", "events");
+        findings.push(format!("untimed: left out {events} with no measured start or end"));
+    }
+    (measured, findings)
+}
+
+/// Where stdout holds only rows, what people would read beside them goes to stderr.
+pub fn print(report: &Report, format: Option<Format>, is_overview: bool) -> Result<()> {
+    let result = match format {
+        Some(Format::Table) => return Ok(terminal::print(report.to_terminal(width(), is_overview))?),
+        Some(Format::Json) if is_overview => Some(serde_json::to_string_pretty(report)?),
+        Some(Format::Json) => Some(serde_json::to_string_pretty(&report.tables[0])?),
+        Some(Format::Csv) => Some(report.tables[0].to_csv().trim_end_matches('\n').into()),
+        None => None,
+    };
+    for caveat in &report.caveats {
+        terminal::warn(format_args!("the trace is not whole, so figures may be wrong: {caveat}"));
+    }
+    if let Some(result) = result {
+        let notes = report.tables.iter().flat_map(|table| table.notes().iter().map(|note| (table.name, note)));
+        notes.for_each(|(name, note)| terminal::say(format_args!("{name}: {}", terminal::plain(note))));
+        terminal::print(result)?;
+    }
+    Ok(())
+}
+
+fn width() -> usize {
+    console::Term::stdout().size_checked().map_or(120, |(_, columns)| columns.into())
+}

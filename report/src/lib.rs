@@ -1,0 +1,59 @@
+//! A timeline as tables that say where the time went.
+//!
+//! Each [`Section`] names the [`Gatherer`]s that it needs. One [`Pass`] shows them every event, and the section then
+//! makes a [`Table`] of their [`Facts`]. A table knows the unit of each column, so no section has any code for the
+//! terminal, JSON, CSV or HTML.
+//!
+//! ```
+//! use cuflow_format::{Encoder, Interval, Kernel, SourceId, TraceFile, Writer};
+//! use cuflow_report::{Report, Section};
+//! use cuflow_timeline::{Input, Timeline};
+//!
+//! let folder = tempfile::tempdir()?;
+//! let path = folder.path().join("example.cuflow");
+//! let mut writer = Writer::new(std::fs::File::create(&path)?)?;
+//! let mut process = Encoder::new(SourceId(1));
+//! let name = process.symbol(b"saxpy");
+//! process.push(Kernel { time: Interval::new(100, 250), name, ..Kernel::default() });
+//! process.write_all(&mut writer)?;
+//! writer.finish()?;
+//!
+//! let timeline = Timeline::new(vec![Input { store: Box::new(TraceFile::open(&path)?), path }]);
+//! let view = timeline.everything();
+//! let report = Report::new(&view, &view.plan(&|_| {}), &[Section::named("kernels").unwrap()], &|_| {});
+//! assert!(report.tables[0].to_csv().contains("saxpy,saxpy,1,150,"));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod distribution;
+mod occupancy;
+mod pass;
+mod render;
+mod sections;
+mod table;
+pub mod words;
+
+use cuflow_timeline::{Plan, View};
+
+pub use pass::{Facts, Gatherer, Pass};
+pub use sections::{SECTIONS, Section};
+pub use table::{Cell, Table, Unit};
+
+/// Some tables, and what a reader must know to trust them.
+#[derive(Default)]
+pub struct Report {
+    pub title: String,
+    /// Why the figures may be wrong, such as dropped events.
+    pub caveats: Vec<String>,
+    pub tables: Vec<Table>,
+}
+
+impl Report {
+    /// Reads the view once, however many sections there are. `progress` is told of events as they are read.
+    pub fn new(view: &View, plan: &Plan, sections: &[&Section], progress: &(dyn Fn(u64) + Sync)) -> Self {
+        let mut pass = Pass::new(view);
+        sections.iter().for_each(|section| (section.needs)(&mut pass));
+        let facts = pass.run(plan, progress);
+        Self { tables: sections.iter().map(|section| section.make(&facts)).collect(), ..Self::default() }
+    }
+}

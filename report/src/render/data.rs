@@ -1,0 +1,58 @@
+//! JSON and CSV.
+
+use serde::ser::{Serialize, SerializeMap, Serializer};
+
+use crate::{Cell, Report, Table, words};
+
+struct Row<'t>(&'t Table, usize);
+
+impl Serialize for Row<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_map(self.0.for_programs().map(|column| (column.key, &column.cells[self.1])))
+    }
+}
+
+/// An array of rows.
+impl Serialize for Table {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_seq((0..self.rows).map(|row| Row(self, row)))
+    }
+}
+
+/// An object that holds each table under its name.
+impl Serialize for Report {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let mut object = out.serialize_map(None)?;
+        object.serialize_entry("incomplete", &self.caveats)?;
+        self.tables.iter().try_for_each(|table| object.serialize_entry(table.name, table))?;
+        object.end()
+    }
+}
+
+impl Table {
+    /// A line of keys, and a line for each row.
+    pub fn to_csv(&self) -> String {
+        let write = || {
+            let mut out = csv::Writer::from_writer(Vec::new());
+            out.write_record(self.for_programs().map(|column| column.key))?;
+            for row in 0..self.rows {
+                out.write_record(self.for_programs().map(|column| field(&column.cells[row])))?;
+            }
+            out.into_inner().map_err(csv::IntoInnerError::into_error)
+        };
+        String::from_utf8_lossy(&write().expect("memory takes any write")).into()
+    }
+}
+
+fn field(cell: &Cell) -> String {
+    match cell {
+        Cell::Null => String::new(),
+        Cell::Bool(flag) => flag.to_string(),
+        Cell::Integer(number) => number.to_string(),
+        Cell::Float(number) => number.to_string(),
+        // A spreadsheet would run it as a formula.
+        Cell::Text(text) if text.trim_start().starts_with(['=', '+', '-', '@']) => format!("'{}", words::plain(text)),
+        Cell::Text(text) => words::plain(text),
+        Cell::List(items) => items.iter().map(field).collect::<Vec<_>>().join(" "),
+    }
+}

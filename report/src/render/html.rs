@@ -1,0 +1,121 @@
+//! One page that needs nothing else.
+
+use std::fmt::{self, Display, Formatter};
+
+use cuflow_viewer_assets::{REPORT_SCRIPT, REPORT_STYLE};
+
+use super::{CAVEAT, shown};
+use crate::table::Plot;
+use crate::{Report, Table, Unit, words};
+
+/// A browser grows slow beyond this.
+const MAX_ROWS: usize = 2000;
+const MAX_TEXT: usize = 1000;
+const MAX_BARS: usize = 12;
+
+/// Text that stays text, in an element or a quoted attribute.
+pub(super) struct Text<'a>(pub &'a str);
+
+impl Display for Text<'_> {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        words::plain(&words::cut(self.0, MAX_TEXT)).chars().try_for_each(|character| match character {
+            '&' | '<' | '>' | '"' | '\'' => write!(out, "&#{};", u32::from(character)),
+            _ => write!(out, "{character}"),
+        })
+    }
+}
+
+impl Report {
+    pub fn to_html(&self) -> String {
+        fmt::from_fn(|out| self.page(out)).to_string()
+    }
+
+    fn page(&self, out: &mut Formatter) -> fmt::Result {
+        let title = Text(&self.title);
+        writeln!(
+            out,
+            r#"<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width">
+<title>{title} - cuflow</title>
+<style>{REPORT_STYLE}</style>
+<header><h1>{title}</h1><nav>"#
+        )?;
+        self.tables.iter().try_for_each(|Table { name, .. }| write!(out, r##"<a href="#{name}">{name}</a>"##))?;
+        writeln!(out, "</nav></header>\n<main>")?;
+        if !self.caveats.is_empty() {
+            write!(out, "<aside><b>{CAVEAT}.</b>")?;
+            self.caveats.iter().try_for_each(|caveat| write!(out, "<p>{}</p>", Text(caveat)))?;
+            writeln!(out, "</aside>")?;
+        }
+        self.tables.iter().try_for_each(|table| table.section(out))?;
+        writeln!(out, "</main>\n<script>{REPORT_SCRIPT}</script>")
+    }
+}
+
+impl Table {
+    fn section(&self, out: &mut Formatter) -> fmt::Result {
+        writeln!(out, r#"<section id="{0}"><h2>{0} <small>{1}</small></h2>"#, self.name, Text(self.about))?;
+        if self.rows == 0 {
+            writeln!(out, r#"<p class="note">{}</p>"#, Text(self.if_empty))?;
+        } else {
+            self.plots.iter().try_for_each(|Plot::Bars(keys)| self.bars(keys, out))?;
+            self.table(out)?;
+        }
+        self.notes.iter().try_for_each(|note| writeln!(out, r#"<p class="note">{}</p>"#, Text(note)))?;
+        writeln!(out, "</section>")
+    }
+
+    fn table(&self, out: &mut Formatter) -> fmt::Result {
+        let columns: Vec<_> = self.for_people().collect();
+        let class = |unit: Unit| if unit.is_text() { r#" class="text""# } else { "" };
+        write!(out, r#"<div class="scroll"><table><thead><tr>"#)?;
+        for column in &columns {
+            write!(out, "<th{}><button>{}</button>", class(column.unit), Text(column.title))?;
+        }
+        writeln!(out, "<tbody>")?;
+        for row in 0..self.rows.min(MAX_ROWS) {
+            write!(out, "<tr>")?;
+            for column in &columns {
+                write!(out, "<td{}", class(column.unit))?;
+                if let Some(number) = column.cells[row].number() {
+                    write!(out, r#" data-value="{number}""#)?;
+                }
+                let text = shown(&column.cells[row], column.unit);
+                if column.unit == Unit::Name {
+                    let full = self.column("name").map(|name| shown(&name.cells[row], name.unit));
+                    write!(out, r#" title="{}""#, Text(full.as_ref().unwrap_or(&text)))?;
+                }
+                write!(out, ">{}", Text(&text))?;
+            }
+            writeln!(out)?;
+        }
+        writeln!(out, "</table></div>")?;
+        if self.rows > MAX_ROWS {
+            let (first, all) = (words::count(MAX_ROWS as u64), words::count(self.rows as u64));
+            writeln!(out, r#"<p class="note">The first {first} of {all} rows. JSON and CSV have them all.</p>"#)?;
+        }
+        Ok(())
+    }
+
+    fn bars(&self, keys: &[&str], out: &mut Formatter) -> fmt::Result {
+        let parts: Vec<_> = keys.iter().filter_map(|key| self.column(key)).collect();
+        let Some(label) = self.for_people().find(|column| column.unit == Unit::Name) else { return Ok(()) };
+        let length = |row: usize| parts.iter().filter_map(|part| part.cells[row].number()).sum::<f64>();
+        let rows = 0..self.rows.min(MAX_BARS);
+        let longest = rows.clone().map(length).fold(f64::MIN_POSITIVE, f64::max);
+        write!(out, r#"<figure class="bars">"#)?;
+        for row in rows {
+            write!(out, "<span>{}</span><div>", Text(&shown(&label.cells[row], label.unit)))?;
+            for (place, part) in parts.iter().enumerate() {
+                let width = part.cells[row].number().unwrap_or(0.0) / longest * 88.0;
+                let value = shown(&part.cells[row], part.unit);
+                write!(out, r#"<i class="c{place}" style="width:{width:.2}%" title="{} {value}"></i>"#, part.title)?;
+            }
+            writeln!(out, "{}</div>", shown(&length(row).into(), parts[0].unit))?;
+        }
+        writeln!(out, "</figure>")
+    }
+}

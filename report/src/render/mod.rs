@@ -1,0 +1,33 @@
+//! Tables as text. Whatever came from a trace stays text in each form.
+
+mod data;
+mod html;
+mod terminal;
+
+use crate::{Cell, Unit, words};
+
+const CAVEAT: &str = "The trace is not whole, so these figures may be wrong";
+
+/// One line, for people.
+fn shown(cell: &Cell, unit: Unit) -> String {
+    match (cell, unit) {
+        (Cell::Null, _) => "-".into(),
+        (Cell::Bool(flag), _) => if *flag { "yes" } else { "no" }.into(),
+        (Cell::Text(text), _) => words::plain(text),
+        (Cell::List(items), _) => items.iter().map(|item| shown(item, unit)).collect::<Vec<_>>().join(" "),
+        (&Cell::Integer(number), Unit::Count) => words::count(number as u64),
+        (&Cell::Integer(number), Unit::Time) => words::time(number as i64),
+        (&Cell::Integer(number), Unit::Bytes) => words::bytes(number as u64),
+        (Cell::Integer(number), _) => number.to_string(),
+        (&Cell::Float(number), Unit::Time) => words::time(number as i64),
+        (&Cell::Float(number), Unit::Share) => words::share(number),
+        (&Cell::Float(number), Unit::Rate) => format!("{} GB/s", words::number(number)),
+        (&Cell::Float(number), _) => words::number(number),
+    }
+}
+
+impl Unit {
+    fn is_text(self) -> bool {
+        matches!(self, Self::Text | Self::Name)
+    }
+}

@@ -1,0 +1,56 @@
+//! Aligned columns.
+
+use super::{CAVEAT, shown};
+use crate::table::Column;
+use crate::{Report, Table, Unit, words};
+
+/// A name keeps this much, however narrow the terminal.
+const NAME_WIDTH: usize = 32;
+/// Of text in any column but the last.
+const TEXT_WIDTH: usize = 40;
+
+impl Report {
+    /// Names are cut to fit `width`. The first screen has only the first rows of each table.
+    pub fn to_terminal(&self, width: usize, is_first_screen: bool) -> String {
+        let mut blocks = Vec::new();
+        if !self.caveats.is_empty() {
+            let caveats = self.caveats.iter().map(|caveat| format!("  {}", words::plain(caveat)));
+            blocks.push([format!("{CAVEAT}:")].into_iter().chain(caveats).collect());
+        }
+        let shown = self.tables.iter().filter(|table| !is_first_screen || table.preview > 0);
+        blocks.extend(shown.map(|table| table.lines(width, if is_first_screen { table.preview } else { usize::MAX })));
+        blocks.iter().map(|lines| lines.join("\n")).collect::<Vec<_>>().join("\n\n")
+    }
+}
+
+impl Table {
+    fn lines(&self, width: usize, limit: usize) -> Vec<String> {
+        let mut lines = vec![format!("{}: {}", self.name, self.about)];
+        let rows = self.rows.min(limit);
+        let mut body = if rows == 0 { vec![self.if_empty.into()] } else { self.grid(width.saturating_sub(2), rows) };
+        if rows < self.rows {
+            body.push(format!("and {} more: --section {}", words::count((self.rows - rows) as u64), self.name));
+        }
+        body.extend(self.notes.iter().map(|note| words::plain(note)));
+        lines.extend(body.iter().map(|line| format!("  {line}")));
+        lines
+    }
+
+    /// Names go last, where their length and script cannot upset the other columns.
+    fn grid(&self, width: usize, rows: usize) -> Vec<String> {
+        let mut columns: Vec<&Column> = self.for_people().collect();
+        columns.sort_by_key(|column| column.unit == Unit::Name);
+        let (mut lines, mut used) = (vec![String::new(); rows + 1], 0);
+        for (place, column) in columns.iter().enumerate() {
+            let room = if place + 1 == columns.len() { width.saturating_sub(used).max(NAME_WIDTH) } else { TEXT_WIDTH };
+            let cells = column.cells[..rows].iter().map(|cell| words::cut(&shown(cell, column.unit), room));
+            let texts: Vec<_> = [column.title.into()].into_iter().chain(cells).collect();
+            let wide = texts.iter().map(|text| text.chars().count()).max().unwrap_or(0);
+            for (line, text) in lines.iter_mut().zip(texts) {
+                *line += &if column.unit.is_text() { format!("{text:<wide$}  ") } else { format!("{text:>wide$}  ") };
+            }
+            used += wide + 2;
+        }
+        lines.iter().map(|line| line.trim_end().into()).collect()
+    }
+}

@@ -1,0 +1,28 @@
+//! One module a section. To add one, write its module and list it here.
+
+pub(crate) mod kernels;
+
+use crate::{Facts, Pass, Table};
+
+/// In the order that they are shown.
+pub static SECTIONS: &[Section] = &[kernels::SECTION];
+
+pub struct Section {
+    pub name: &'static str,
+    /// What its rows are, in a few words.
+    pub about: &'static str,
+    /// How many rows the first screen shows. With none, it is not read for the first screen.
+    pub preview: usize,
+    pub(crate) needs: fn(&mut Pass),
+    pub(crate) table: fn(&Facts) -> Table,
+}
+
+impl Section {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        SECTIONS.iter().find(|section| section.name == name)
+    }
+
+    pub(crate) fn make(&self, facts: &Facts) -> Table {
+        Table { name: self.name, about: self.about, preview: self.preview, ..(self.table)(facts) }
+    }
+}
