@@ -1,46 +1,50 @@
-//! Finds the chunks whose correlation ids may include some. A day's recording has a million chunks.
+//! Finds the chunks whose correlation ids, or times, may include some. A day's recording has a million chunks.
 
 use std::ops::RangeInclusive;
 
 use cuflow_format::Correlation;
 
-type Ids = RangeInclusive<Correlation>;
+pub(crate) type IdIndex = Overlaps<Correlation>;
 
 /// Chunks in order of their first id, read as a binary tree whose root is the middle one.
-pub(crate) struct IdIndex(Vec<Node>);
+pub(crate) struct Overlaps<K>(Vec<Node<K>>);
 
-struct Node {
+struct Node<K> {
     place: usize,
-    ids: Ids,
+    ids: RangeInclusive<K>,
     /// The highest id of it and all below it.
-    reach: Correlation,
+    reach: K,
 }
 
-impl IdIndex {
-    pub fn new(chunks: impl Iterator<Item = (usize, Ids)>) -> Self {
-        let node = |(place, ids): (usize, Ids)| Node { place, reach: *ids.end(), ids };
+impl<K: Ord + Copy> Overlaps<K> {
+    pub fn new(chunks: impl Iterator<Item = (usize, RangeInclusive<K>)>) -> Self {
+        let node = |(place, ids): (usize, RangeInclusive<K>)| Node { place, reach: *ids.end(), ids };
         let mut nodes: Vec<_> = chunks.filter(|(_, ids)| !ids.is_empty()).map(node).collect();
         nodes.sort_by_key(|node| *node.ids.start());
         spread_reach(&mut nodes);
         Self(nodes)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// The places of the chunks whose ids overlap `wanted`.
-    pub fn overlapping(&self, wanted: &Ids) -> Vec<usize> {
+    pub fn overlapping(&self, wanted: &RangeInclusive<K>) -> Vec<usize> {
         let mut found = Vec::new();
         collect(&self.0, wanted, &mut found);
         found
     }
 }
 
-fn spread_reach(nodes: &mut [Node]) -> Correlation {
+fn spread_reach<K: Ord + Copy>(nodes: &mut [Node<K>]) -> Option<K> {
     let (lower, rest) = nodes.split_at_mut(nodes.len() / 2);
-    let Some((root, higher)) = rest.split_first_mut() else { return Correlation(0) };
-    root.reach = root.reach.max(spread_reach(lower)).max(spread_reach(higher));
-    root.reach
+    let (root, higher) = rest.split_first_mut()?;
+    root.reach = Some(root.reach).max(spread_reach(lower)).max(spread_reach(higher))?;
+    Some(root.reach)
 }
 
-fn collect(nodes: &[Node], wanted: &Ids, found: &mut Vec<usize>) {
+fn collect<K: Ord + Copy>(nodes: &[Node<K>], wanted: &RangeInclusive<K>, found: &mut Vec<usize>) {
     let (lower, rest) = nodes.split_at(nodes.len() / 2);
     let Some((root, higher)) = rest.split_first().filter(|(root, _)| root.reach >= *wanted.start()) else { return };
     collect(lower, wanted, found);
@@ -64,7 +68,9 @@ mod tests {
         for count in [0, 1, 2, 7, 64, 200] {
             let index = IdIndex::new((0..count).map(|place| (place, ids(place as u64))));
             for wanted in (0..200).map(|first| Correlation(first)..=Correlation(first + first % 4)) {
-                let overlaps = |ids: Ids| !ids.is_empty() && ids.start() <= wanted.end() && wanted.start() <= ids.end();
+                let overlaps = |ids: RangeInclusive<_>| {
+                    !ids.is_empty() && ids.start() <= wanted.end() && wanted.start() <= ids.end()
+                };
                 let mut found = index.overlapping(&wanted);
                 found.sort_unstable();
                 assert_eq!(found, Vec::from_iter((0..count).filter(|&place| overlaps(ids(place as u64)))));

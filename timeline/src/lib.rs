@@ -1,4 +1,4 @@
-//! Many trace files as one timeline: one time base, a selection, launch links and readable names.
+//! Many trace files as one timeline: one time base, a selection, launch links, phases and readable names.
 //!
 //! A [`Timeline`] holds only chunk headers and tables. Events are read in [`Slab`]s, each a stretch of one
 //! process in time order. Slabs load independently, on any thread, and their bounds depend only on the data.
@@ -35,6 +35,7 @@ mod ids;
 mod links;
 mod names;
 mod page;
+mod phases;
 mod plan;
 mod process;
 mod scope;
@@ -46,6 +47,7 @@ pub use catalog::{Input, Timeline};
 pub use census::{Census, Counts};
 pub use names::Name;
 pub use page::{Page, Row};
+pub use phases::{Attribution, Folded, Phase, PhaseId, PhaseTree, Visit};
 pub use plan::{Plan, SlabPlan};
 pub use process::{Process, ProcessNote};
 pub use select::{Moment, RangeChoice, SelectError, Selection, View};

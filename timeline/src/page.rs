@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use cuflow_format::{
     Api, Arg, Args, Batch, Call, Correlation, Counter, Damage, Event, Flow, GraphRun, Interval, Kernel, Kind, Memcpy,
-    Memset, Queue, Range, Span, Store, Text,
+    Memset, Queue, Range, RangeStyle, Span, Store, Text,
 };
 
 macro_rules! kinds {
@@ -76,6 +76,10 @@ pub(crate) fn is_gpu_work(kind: Kind) -> bool {
     matches!(kind, Kernel::KIND | Memcpy::KIND | Memset::KIND | GraphRun::KIND)
 }
 
+pub(crate) fn holds_annotations(kind: Kind) -> bool {
+    matches!(kind, Range::KIND | Span::KIND)
+}
+
 pub(crate) fn work_category(kind: Kind) -> &'static str {
     match kind {
         Kernel::KIND => "kernel",
@@ -133,6 +137,7 @@ impl Page {
             Row::Memset(_) => work_category(Memset::KIND),
             Row::GraphRun(_) => work_category(GraphRun::KIND),
             Row::Call(call) => call_category(call.api),
+            Row::Range(range) if range.style == RangeStyle::External => "external_id",
             Row::Range(_) => "nvtx",
             Row::Span(span) => self.text(span.category),
             Row::Flow(flow) => self.text(flow.category),
@@ -140,10 +145,11 @@ impl Page {
         }
     }
 
-    /// The name of a stretch that the program marked: an NVTX range, or a torch.profiler annotation.
+    /// The name of a stretch that the program marked: an NVTX range, a torch.profiler annotation or an
+    /// external id. [`crate::Process::annotation`] gives the name to show.
     pub fn annotation(&self, row: Row) -> Option<Text> {
         match row {
-            Row::Range(range) if range.style != cuflow_format::RangeStyle::Mark => Some(range.name),
+            Row::Range(range) if range.style != RangeStyle::Mark => Some(range.name),
             Row::Span(span) if span.device.is_none() => match self.text(span.category) {
                 "user_annotation" => Some(span.name),
                 // Before annotations had a category of their own.
@@ -164,6 +170,17 @@ impl Row<'_> {
             | Self::Memcpy(Memcpy { queue, .. })
             | Self::Memset(Memset { queue, .. })
             | Self::GraphRun(GraphRun { queue, .. }) => Some(*queue),
+            _ => None,
+        }
+    }
+
+    /// The node of a graph that it was replayed from.
+    #[inline]
+    pub fn node(self) -> Option<u64> {
+        match self {
+            Self::Kernel(Kernel { node, .. })
+            | Self::Memcpy(Memcpy { node, .. })
+            | Self::Memset(Memset { node, .. }) => Some(*node).filter(|&node| node != 0),
             _ => None,
         }
     }

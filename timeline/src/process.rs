@@ -38,6 +38,11 @@ pub struct Process {
     pub(crate) chunks: Vec<Entry>,
     /// Chunks of kinds from a newer cuflow.
     pub(crate) unknown: Vec<Entry>,
+    /// Chunks that say how its graphs were built, which are not events of the timeline.
+    pub(crate) graph_nodes: Vec<Entry>,
+    pub(crate) phases: crate::phases::Indexes,
+    /// What the reader calls its external ids.
+    pub(crate) id_names: BTreeMap<u64, String>,
     /// Covers its events, on its own clock.
     pub(crate) extent: Interval,
     ids: OnceLock<IdIndex>,
@@ -87,6 +92,7 @@ impl Process {
                 Note::KIND => table.each(|batch, Note { kind, time, count, text }| {
                     process.notes.push(ProcessNote { kind, count, text: batch.text(text).into(), time });
                 }),
+                format::GraphNode::KIND => process.graph_nodes.push(entry),
                 kind if Page::row_bytes(kind).is_some() => {
                     process.extent = process.extent.cover(entry.header.time);
                     process.chunks.push(entry);

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use cuflow_format::{Call, Event, Interval, Kind, Range, Span};
+use cuflow_format::{Call, Event, Interval};
 use rayon::prelude::*;
 
 use crate::catalog::Entry;
 use crate::links::{Caller, Linker};
+use crate::page::holds_annotations;
 use crate::scope::{ALWAYS, Scope, Stretch};
 use crate::{Page, Process, Row, Timeline};
 
@@ -198,7 +199,7 @@ impl<'t> View<'t> {
     fn ranges_named(&self, scope: &Scope, name: &str) -> Vec<Interval> {
         let process = self.process(scope);
         let matching = |page: &Page, row: Row| {
-            let rest = page.text(page.annotation(row)?).strip_prefix(name)?;
+            let rest = process.annotation(page, row)?.strip_prefix(name)?;
             let is_numbered = rest.strip_prefix(['#', ' ', '_']).is_some_and(|number| number.parse::<u64>().is_ok());
             let time = process.to_timeline(row.time());
             (time.is_timed() && (rest.is_empty() || is_numbered)).then_some((is_numbered, time))
@@ -252,8 +253,4 @@ impl<'t> View<'t> {
 
 fn clip(a: Interval, b: Interval) -> Interval {
     Interval::new(a.start.max(b.start), a.end.min(b.end))
-}
-
-fn holds_annotations(kind: Kind) -> bool {
-    matches!(kind, Range::KIND | Span::KIND)
 }

@@ -1,17 +1,21 @@
 //! A stretch of one process, in time order, with its launches linked.
 
 use std::cmp::Reverse;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cuflow_format::{Api, Interval, Queue, RangeStyle, SpanStyle, Symbol};
 
 use crate::links::{Caller, Linker, Work};
 use crate::page::{call_category, work_category};
-use crate::{Page, Process, Row, SlabPlan};
+use crate::scope::Scope;
+use crate::{Attribution, Page, Process, Row, SlabPlan, Timeline};
 
 /// Events are in order of start. Among those that start together the host's come before the GPU's, a slice comes
 /// before the slices inside it, and moments come last.
 pub struct Slab<'v> {
+    pub(crate) timeline: &'v Timeline,
+    pub(crate) scope: &'v Scope,
+    pub(crate) attribution: OnceLock<Attribution>,
     process: &'v Process,
     /// Each with the number of its first row.
     pages: Vec<(u64, Arc<Page>)>,
@@ -128,8 +132,16 @@ impl<'v> SlabPlan<'v> {
     pub fn load(&self) -> Slab<'v> {
         let process = self.process();
         let pages = self.chunks.iter().filter_map(|entry| Some((entry.first_row, self.timeline.page(entry)?)));
-        let mut slab =
-            Slab { process, pages: pages.collect(), items: Vec::new(), links: Vec::new(), launched: Vec::new() };
+        let mut slab = Slab {
+            timeline: self.timeline,
+            scope: self.scope,
+            attribution: OnceLock::new(),
+            process,
+            pages: pages.collect(),
+            items: Vec::new(),
+            links: Vec::new(),
+            launched: Vec::new(),
+        };
         slab.items.reserve(self.events() + self.events() / 8);
         for ((_, page), place) in slab.pages.iter().zip(0..) {
             for (row, number) in page.rows().zip(0..=u16::MAX) {

@@ -1,0 +1,25 @@
+//! The names of CUPTI's external ids.
+
+use cuflow_format::{Number, Range, RangeStyle};
+
+use crate::{Page, Process, Row, Timeline};
+
+impl Timeline {
+    /// Overrides the names that these ids were recorded with.
+    pub fn name_external_ids(&mut self, names: &[(u64, String)]) {
+        self.processes.iter_mut().for_each(|process| process.id_names.extend(names.iter().cloned()));
+    }
+}
+
+impl Process {
+    /// The name to show for a [`Page::annotation`].
+    pub fn annotation<'a>(&'a self, page: &'a Page, row: Row) -> Option<&'a str> {
+        let recorded = page.text(page.annotation(row)?);
+        match row {
+            Row::Range(Range { style: RangeStyle::External, payload: Some(Number::Uint(id)), .. }) => {
+                Some(self.id_names.get(id).map_or(recorded, String::as_str))
+            }
+            _ => Some(recorded),
+        }
+    }
+}

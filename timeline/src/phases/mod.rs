@@ -1,0 +1,157 @@
+//! Attributes GPU work to the phases that were open where it was launched.
+//!
+//! Nothing is carried from slab to slab. Each looks up the ranges around its own launches, wherever those are stored
+//! and whether or not they are selected, so the answers are the same for any slab bounds, thread count or window.
+
+mod capture;
+mod counters;
+mod external;
+mod ranges;
+mod streams;
+mod sweep;
+mod tree;
+
+use std::sync::{Arc, OnceLock};
+
+use cuflow_format::Interval;
+
+pub use self::counters::Folded;
+use self::streams::Stream;
+use self::sweep::Sweep;
+pub use self::tree::{Phase, PhaseId, PhaseTree};
+use crate::{Page, Slab};
+
+/// What lookups have learnt of one process, a few words for each chunk.
+#[derive(Default)]
+pub(crate) struct Indexes {
+    ranges: OnceLock<ranges::Index>,
+    streams: OnceLock<streams::Index>,
+    nodes: OnceLock<capture::Index>,
+}
+
+/// One time that a phase was entered.
+#[derive(Clone)]
+pub struct Visit {
+    /// In [`Attribution::tree`].
+    pub phase: PhaseId,
+    /// In timeline time.
+    pub time: Interval,
+    /// The [`crate::Event::number`] of its range.
+    pub number: u64,
+    /// Holds its name as the program gave it.
+    pub page: Arc<Page>,
+    pub row: u16,
+    /// The visit around it.
+    parent: Option<u32>,
+}
+
+/// The phases of one slab's events, which are given by their place in it.
+#[derive(Default)]
+pub struct Attribution {
+    tree: PhaseTree,
+    visits: Vec<Visit>,
+    /// The places in `visits` of every [`Stack`].
+    stacked: Vec<u32>,
+    /// For each event. Empty if no phase is near.
+    stacks: Vec<Stack>,
+    captures: foldhash::HashMap<u32, Stack>,
+}
+
+/// A stretch of [`Attribution::stacked`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Stack {
+    first: u32,
+    count: u32,
+}
+
+/// A moment whose phases are wanted, on the process's own clock.
+#[derive(Clone, Copy)]
+struct Question {
+    time: i64,
+    thread: i64,
+    /// Of the event that asks.
+    place: u32,
+    about: About,
+}
+
+#[derive(Clone, Copy)]
+enum About {
+    Launch(Stream),
+    Capture,
+    /// The range with this number.
+    Entry(u64),
+}
+
+impl Attribution {
+    /// The phases met in this slab alone. [`PhaseTree::adopt`] joins those of many.
+    pub fn tree(&self) -> &PhaseTree {
+        &self.tree
+    }
+
+    /// For GPU work, the phases open at its launch: each once, and after its parent. For a range, its own visit.
+    ///
+    /// There are several innermost ones where ranges cross, or where both ranges and external ids are open.
+    #[inline]
+    pub fn visits(&self, place: usize) -> impl ExactSizeIterator<Item = &Visit> + DoubleEndedIterator + Clone {
+        self.of(self.stacks.get(place))
+    }
+
+    /// For work replayed from a graph, the phases open when its node was captured.
+    #[inline]
+    pub fn captured_in(&self, place: usize) -> impl ExactSizeIterator<Item = &Visit> + DoubleEndedIterator + Clone {
+        self.of(self.captures.get(&(place as u32)))
+    }
+
+    /// The phase of the last of some visits, which is an innermost one. A range goes before an external id.
+    pub fn innermost<'a>(&self, visits: impl Iterator<Item = &'a Visit>) -> Option<PhaseId> {
+        visits.map(|visit| visit.phase).max_by_key(|&phase| !self.tree[phase].is_external)
+    }
+
+    #[inline]
+    fn of(&self, stack: Option<&Stack>) -> impl ExactSizeIterator<Item = &Visit> + DoubleEndedIterator + Clone {
+        let Stack { first, count } = stack.copied().unwrap_or_default();
+        self.stacked[first as usize..][..count as usize].iter().map(|&visit| &self.visits[visit as usize])
+    }
+}
+
+impl Slab<'_> {
+    /// The phases of its GPU work and of its ranges. They are found when first asked for.
+    pub fn phases(&self) -> &Attribution {
+        self.attribution.get_or_init(|| self.attribute(true))
+    }
+
+    /// The phases of its GPU work alone, which costs less.
+    pub fn phases_of_work(&self) -> Attribution {
+        self.attribute(false)
+    }
+
+    fn attribute(&self, with_entries: bool) -> Attribution {
+        let process = self.process();
+        let index = process.phases.ranges.get_or_init(|| ranges::Index::new(process));
+        if index.is_empty() {
+            return Attribution::default();
+        }
+        let (mut questions, mut nodes) = (Vec::new(), Vec::new());
+        for (event, place) in self.events().zip(0..) {
+            if let Some(queue) = event.row.queue() {
+                if let Some(launch) = event.launch() {
+                    let about = About::Launch((queue.device, queue.stream));
+                    questions.push(Question {
+                        time: process.own_time(launch.start),
+                        thread: launch.thread,
+                        place,
+                        about,
+                    });
+                }
+                nodes.extend(event.row.node().map(|node| (node, place)));
+            } else if with_entries && event.page.annotation(event.row).is_some() {
+                let about = About::Entry(event.number());
+                questions.push(Question { time: event.row.time().start, thread: 0, place, about });
+            }
+        }
+        questions.extend(capture::questions(self.timeline, process, nodes));
+        questions.sort_by_key(|question| question.time);
+        let found = index.around(self, &questions);
+        if found.ranges.is_empty() { Attribution::default() } else { Sweep::new(self, &found).answer(&questions) }
+    }
+}

@@ -1,0 +1,114 @@
+//! Finds the ranges that are open at some moments.
+
+use std::cmp::Reverse;
+use std::sync::{Arc, OnceLock};
+
+use cuflow_format::{Interval, RangeStyle, SpanStyle};
+
+use super::Question;
+use crate::ids::Overlaps;
+use crate::page::holds_annotations;
+use crate::{Page, Process, Row, Slab};
+
+/// torch.profiler's name for a step of the backward pass. Before PyTorch 2 its thread has no name to know it by.
+const AUTOGRAD_STEP: &str = "autograd::engine::evaluate_function";
+
+pub(super) struct Index {
+    chunks: Overlaps<i64>,
+    /// For each of the process's chunks that has been read, the time that its ranges cover. Most imported chunks
+    /// hold only operators and frames, and are never read twice.
+    covers: Vec<OnceLock<Interval>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Style {
+    Nested,
+    /// It may overlap others of its name.
+    Free,
+    External,
+    /// No phase, but a sign that its thread works for another.
+    AutogradStep,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Range {
+    /// On the process's own clock, and half open.
+    pub time: Interval,
+    pub thread: i64,
+    pub number: u64,
+    pub style: Style,
+    /// In [`Found::pages`].
+    pub page: u32,
+    pub row: u16,
+}
+
+#[derive(Default)]
+pub(super) struct Found {
+    pub pages: Vec<Arc<Page>>,
+    /// In order of start, each before those inside it.
+    pub ranges: Vec<Range>,
+}
+
+impl Index {
+    pub fn new(process: &Process) -> Self {
+        let chunks = process.chunks.iter().enumerate().filter(|(_, entry)| holds_annotations(entry.header.kind));
+        Self {
+            chunks: Overlaps::new(
+                chunks.map(|(place, entry)| (place, entry.header.time.start..=entry.header.time.end)),
+            ),
+            covers: vec![OnceLock::new(); process.chunks.len()],
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.chunks.is_empty()
+    }
+
+    /// The ranges that reach any of the `questions`, which are in time order. So all that enclose one are there too.
+    pub fn around(&self, slab: &Slab, questions: &[Question]) -> Found {
+        let (mut found, times) = (Found::default(), Vec::from_iter(questions.iter().map(|question| question.time)));
+        let Some((&first, &last)) = times.first().zip(times.last()) else { return found };
+        let is_asked = |time: Interval| {
+            time.overlaps(Interval::new(first, last)) && times[times.partition_point(|&at| at < time.start)] <= time.end
+        };
+        for place in self.chunks.overlapping(&(first..=last)) {
+            let entry = &slab.process().chunks[place];
+            let is_wanted = is_asked(*self.covers[place].get().unwrap_or(&entry.header.time));
+            let Some(page) = is_wanted.then(|| slab.timeline.page(entry)).flatten() else { continue };
+            self.covers[place].get_or_init(|| {
+                let ranges = page.rows().filter(|&row| describe(&page, row).is_some());
+                ranges.map(Row::time).fold(Interval::EMPTY, Interval::cover)
+            });
+            let before = found.ranges.len();
+            for (row, at) in page.rows().zip(0..=u16::MAX).filter(|(row, _)| is_asked(row.time())) {
+                let Some((thread, style)) = describe(&page, row) else { continue };
+                if style == Style::AutogradStep || slab.scope.shows_category(page.category(row)) {
+                    // One that never ended also holds a launch at the very end of the recording.
+                    let time = Interval { end: row.time().end.saturating_add(row.is_open().into()), ..row.time() };
+                    let (number, page) = (entry.first_row + u64::from(at), found.pages.len() as u32);
+                    found.ranges.push(Range { time, thread, number, style, page, row: at });
+                }
+            }
+            found.pages.extend((found.ranges.len() > before).then_some(page));
+        }
+        found.ranges.sort_unstable_by_key(|range| (range.time.start, Reverse(range.time.end), range.number));
+        found
+    }
+}
+
+/// Its thread and style, if phases depend on it.
+fn describe(page: &Page, row: Row) -> Option<(i64, Style)> {
+    match (row, page.annotation(row)) {
+        (Row::Range(range), Some(_)) => match range.style {
+            RangeStyle::External => Some((range.thread, Style::External)),
+            RangeStyle::Free => Some((range.thread, Style::Free)),
+            _ => Some((range.thread, Style::Nested)),
+        },
+        (Row::Span(span), Some(_)) if span.style == SpanStyle::Async => Some((span.track, Style::Free)),
+        (Row::Span(span), Some(_)) => Some((span.track, Style::Nested)),
+        (Row::Span(span), None) if span.device.is_none() && page.text(span.name).starts_with(AUTOGRAD_STEP) => {
+            Some((span.track, Style::AutogradStep))
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,89 @@
+//! Which threads launch kernels on which streams. That tells which thread another may be working for.
+
+use std::collections::BTreeSet;
+use std::sync::OnceLock;
+
+use cuflow_format::{Event, Kernel};
+
+use crate::catalog::Entry;
+use crate::ids::Overlaps;
+use crate::links::{Linker, Work};
+use crate::{Process, Timeline};
+
+/// A device and a stream of it.
+pub(super) type Stream = (u32, u32);
+
+/// A thread counts as a user of a stream in the period of its kernel and in those on either side. So a window of a
+/// long trace reads little beyond itself.
+const PERIOD: i64 = 10_000_000_000;
+
+pub(super) struct Index {
+    chunks: Overlaps<i64>,
+    /// For each of the process's chunks that has been read.
+    uses: Vec<OnceLock<Box<[Use]>>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Use {
+    period: i64,
+    thread: i64,
+    stream: Stream,
+}
+
+/// The threads and their streams around one time.
+#[derive(Default)]
+pub(super) struct Users {
+    period: Option<i64>,
+    pairs: BTreeSet<(i64, Stream)>,
+}
+
+impl Users {
+    /// `time` is on the process's own clock.
+    pub fn move_to(&mut self, timeline: &Timeline, process: &Process, time: i64) {
+        let period = time.div_euclid(PERIOD);
+        if self.period.replace(period) == Some(period) {
+            return;
+        }
+        let index = process.phases.streams.get_or_init(|| Index::new(process));
+        let periods = period - 1..=period + 1;
+        let mut places = index.chunks.overlapping(&periods);
+        // Nearest first, so that slabs that load side by side begin with different chunks.
+        places.sort_unstable_by_key(|&place| process.chunks[place].header.time.start.abs_diff(time));
+        let uses = |place: usize| index.uses[place].get_or_init(|| uses_in(timeline, process, &process.chunks[place]));
+        let near = places.into_iter().flat_map(uses).filter(|found| periods.contains(&found.period));
+        self.pairs = near.map(|found| (found.thread, found.stream)).collect();
+    }
+
+    pub fn uses(&self, thread: i64, stream: Stream) -> bool {
+        self.pairs.contains(&(thread, stream))
+    }
+
+    pub fn share_a_stream(&self, one: i64, other: i64) -> bool {
+        let mut streams = self.pairs.range((one, (0, 0))..=(one, (u32::MAX, u32::MAX)));
+        streams.any(|&(_, stream)| self.uses(other, stream))
+    }
+}
+
+impl Index {
+    fn new(process: &Process) -> Self {
+        let periods = |(place, Entry { header, .. }): (usize, &Entry)| {
+            let periods = header.time.start.div_euclid(PERIOD)..=header.time.end.div_euclid(PERIOD);
+            (header.kind == Kernel::KIND).then_some((place, periods))
+        };
+        let chunks = Overlaps::new(process.chunks.iter().enumerate().filter_map(periods));
+        Self { chunks, uses: vec![OnceLock::new(); process.chunks.len()] }
+    }
+}
+
+fn uses_in(timeline: &Timeline, process: &Process, entry: &Entry) -> Box<[Use]> {
+    let Some(page) = timeline.page(entry) else { return Box::default() };
+    let mut work = Vec::from_iter(page.keys().iter().map(|key| Work::new(key.id, key.time.start, key.row as usize)));
+    Linker { timeline, process, near: entry.header.time.start }.find_launches(&mut work);
+    let describe = |work: &Work| {
+        let (queue, thread) = (page.row(work.tag).queue()?, work.launch()?.thread);
+        Some(Use { period: work.start.div_euclid(PERIOD), thread, stream: (queue.device, queue.stream) })
+    };
+    let mut uses = Vec::from_iter(work.iter().filter_map(describe));
+    uses.dedup();
+    BTreeSet::from_iter(uses).into_iter().collect()
+}

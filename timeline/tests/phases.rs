@@ -1,0 +1,121 @@
+//! Random programs, against the plainest statement of which phases each kernel has.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use cuflow_format::{Call, Correlation, Encoder, Interval, Kernel, Range, RangeStyle, SourceId, TraceFile, Writer};
+use cuflow_timeline::{Input, Moment, PhaseTree, Row, Selection, Timeline, View};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+/// Its thread, start, length and name.
+type Marked = (i64, i64, i64, String);
+/// Its thread, start, and how much later its kernel runs. Each thread has a stream of its own.
+type Launch = (i64, i64, i64);
+
+fn timeline(ranges: &[Marked], launches: &[Launch], chunk_rows: usize) -> Timeline {
+    let mut writer = Writer::new(tempfile::tempfile().unwrap()).unwrap();
+    let mut process = Encoder::new(SourceId(1));
+    process.push(Range { time: Interval::at(0), style: RangeStyle::Mark, ..Range::default() });
+    for place in 0..ranges.len().max(launches.len()) {
+        if let Some(&(thread, start, length, ref name)) = ranges.get(place) {
+            let time = Interval::new(start, start + length);
+            process.push_with(|chunk| Range { time, thread, name: chunk.text(name), ..Range::default() });
+        }
+        if let Some(&(thread, start, delay)) = launches.get(place) {
+            let correlation = Some(Correlation(place as u64));
+            process.push(Call { time: Interval::at(start), correlation, thread, ..Call::default() });
+            let mut kernel = Kernel { time: Interval::at(start + delay), correlation, ..Kernel::default() };
+            kernel.queue.stream = thread as u32;
+            process.push(kernel);
+        }
+        if place % chunk_rows == 0 {
+            process.write_all(&mut writer).unwrap();
+        }
+    }
+    process.write_all(&mut writer).unwrap();
+    let path = std::path::PathBuf::from("random.cuflow");
+    let store = Box::new(TraceFile::from_file(writer.finish().unwrap(), &path).unwrap());
+    Timeline::new(vec![Input { path, store }])
+}
+
+/// The paths of each kernel, by its correlation id, and the tree of them all.
+fn read(view: &View) -> (BTreeMap<usize, BTreeSet<String>>, PhaseTree) {
+    let (mut paths, mut tree) = (BTreeMap::new(), PhaseTree::default());
+    for slab in view.plan(&|_| {}).slabs.iter().map(|plan| plan.load()) {
+        let (phases, mut known) = (slab.phases(), Vec::new());
+        for (place, event) in slab.events().enumerate() {
+            if let Row::Kernel(Kernel { correlation: Some(id), .. }) = event.row {
+                let adopted = phases.visits(place).map(|visit| tree.adopt(phases.tree(), visit.phase, &mut known));
+                let adopted = Vec::from_iter(adopted);
+                let found = BTreeSet::from_iter(adopted.iter().map(|&phase| tree.path(phase)));
+                assert_eq!(found.len(), adopted.len(), "each phase comes once");
+                paths.insert(id.0 as usize, found);
+            }
+        }
+    }
+    (paths, tree)
+}
+
+fn path(ranges: &[Marked], place: usize) -> String {
+    let order = |at: usize| (ranges[at].1, -ranges[at].2, at);
+    let (thread, start, length, name) = &ranges[place];
+    let holds = |&at: &usize| {
+        ranges[at].0 == *thread && order(at) < order(place) && start + length <= ranges[at].1 + ranges[at].2
+    };
+    let parent = (0..ranges.len()).filter(holds).max_by_key(|&at| order(at));
+    parent.map_or(name.clone(), |parent| format!("{} / {name}", path(ranges, parent)))
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn a_kernel_has_the_ranges_open_at_its_launch_in_any_window(
+        ranges in prop::collection::vec((1..3i64, 0..200i64, 0..90i64, "[abc]"), 0..20),
+        launches in prop::collection::vec((1..3i64, 0..250i64, 0..300i64), 1..30),
+        from in 0..200i64,
+    ) {
+        // Distinct intervals, since the order of equal ones is that of their chunks.
+        let mut seen = BTreeSet::new();
+        let ranges = Vec::from_iter(ranges.into_iter().filter(|range| seen.insert((range.1, range.2))));
+        let timeline = timeline(&ranges, &launches, 3);
+        let open_at = |&(thread, at, _): &Launch| {
+            let is_open = |&place: &usize| ranges[place].0 == thread && (0..ranges[place].2).contains(&(at - ranges[place].1));
+            BTreeSet::from_iter((0..ranges.len()).filter(is_open).map(|place| path(&ranges, place)))
+        };
+        let mut expected = BTreeMap::from_iter(launches.iter().map(open_at).enumerate());
+        prop_assert_eq!(&read(&timeline.everything()).0, &expected);
+
+        if let Ok(window) = timeline.select(&Selection { from: Some(Moment::SinceStart(from)), ..Selection::default() }) {
+            expected.retain(|&place, _| from <= launches[place].1 + launches[place].2);
+            prop_assert_eq!(read(&window).0, expected);
+        }
+    }
+}
+
+#[test]
+fn endless_names_are_abridged_and_no_kernel_is_lost_between_slabs() {
+    let count = 30_000;
+    // Names of letters come last, when there is no room for them.
+    let name = |at: i64| match at {
+        ..25_000 => format!("item {at}"),
+        _ => at.to_string().bytes().map(|digit| char::from(digit + 49)).collect(),
+    };
+    let mut ranges = Vec::from_iter((0..count).map(|at| (1, at * 10, 5, name(at))));
+    ranges.push((1, 0, count * 10, "all".into()));
+    let launches = Vec::from_iter((0..count).map(|at| (1, at * 10, 100_000)));
+    let timeline = timeline(&ranges, &launches, 1000);
+    assert!(timeline.everything().plan(&|_| {}).slabs.len() > 2);
+    let (paths, tree) = read(&timeline.everything());
+    let kernels_in = |path: &str| paths.values().filter(|paths| paths.contains(path)).count();
+    let counts = ["all", "all / item 999", "all / item *", "all / (other phases)"].map(kernels_in);
+    assert_eq!(counts, [30_000, 1, 24_000, 4_001]);
+    assert_eq!((tree.len(), tree.is_abridged()), (2_002, true));
+}
+
+#[test]
+fn a_push_without_a_pop_in_a_loop_stops_at_a_depth() {
+    let ranges = Vec::from_iter((0..1000).map(|at| (1, at, 1000 - at, "leak".to_string())));
+    let (paths, tree) = read(&timeline(&ranges, &[(1, 10, 0), (1, 999, 0)], 100).everything());
+    assert_eq!((paths[&0].len(), paths[&1].len(), tree.len()), (11, 64, 64));
+}
