@@ -7,7 +7,8 @@ import zlib
 MASK = 2**64 - 1
 PROCESS, ANCHOR, SYMBOL, LABEL, DEVICE, NOTE = 2, 3, 4, 5, 6, 8
 KERNEL, MEMCPY, MEMSET, GRAPH_RUN, CALL, RANGE, SPAN = range(64, 71)
-DROPPED, INCOMPLETE, SKIPPED, GAP = 1, 2, 3, 4
+PENDING = 73
+DROPPED, INCOMPLETE, SKIPPED, GAP, LAST_SEEN = 1, 2, 3, 4, 7
 FREE, MARK = 1, 2
 
 sources = itertools.count(1)
@@ -56,9 +57,11 @@ def seal(kind, source, rows, time, ids, payload):
 
 
 class Process:
-    def __init__(self, pid=100, host="", rank=None, clock=0, wall=None):
+    def __init__(self, pid=100, host="", rank=None, clock=0, wall=None, world_size=None, producer=""):
         self.source, self.pid, self.rows, self.symbols = next(sources), pid, {}, {}
-        self.table(PROCESS, {1: host, 2: pid, 3: optional(rank), 5: "app", 9: clock})
+        self.table(
+            PROCESS, {1: host, 2: pid, 3: optional(rank), 4: optional(world_size), 5: "app", 9: clock, 10: producer}
+        )
         if wall is not None:
             self.table(ANCHOR, {1: 0, 2: wall})
 
@@ -88,6 +91,9 @@ class Process:
 
     def kernel(self, start, end, correlation=None, name="work", stream=7):
         self.work(KERNEL, start, end, correlation, stream, {6: self.symbol(name)})
+
+    def pending(self, seen, correlation, name="work", stream=7, node=0):
+        self.work(PENDING, seen, seen, correlation, stream, {4: node, 6: self.symbol(name), 7: 1})
 
     def copy(self, start, end, correlation=None, size=1000, stream=7):
         self.work(MEMCPY, start, end, correlation, stream, {6: size, 7: 1, 8: 2, 9: 3})

@@ -125,6 +125,11 @@ impl Timeline {
         })
     }
 
+    /// The rows of a chunk that has no [`Page`]. None if every copy is damaged.
+    pub(crate) fn batch<E: cuflow_format::Event>(&self, entry: &Entry) -> Option<cuflow_format::Batch<E>> {
+        entry.addresses().find_map(|at| self.files.keep(at, self.inputs[at.input].store.batch(at.place)))
+    }
+
     /// Checks a chunk whose rows are not needed.
     pub(crate) fn verify(&self, address: Address) {
         self.files.keep(address, self.inputs[address.input].store.read(address.place));

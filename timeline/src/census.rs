@@ -1,7 +1,8 @@
 //! Counts what a view holds. Chunks are counted one by one, in any order.
 
 use cuflow_format::{
-    Call, Counter, Event, Flow, GraphRun, Interval, Kernel, Kind, Memcpy, Memset, Range, RangeStyle, Span,
+    Call, Counter, Event, Flow, GraphNode, GraphRun, Interval, Kernel, Kind, Memcpy, Memset, Pending, Range,
+    RangeStyle, Span,
 };
 use rayon::prelude::*;
 
@@ -82,13 +83,18 @@ impl std::iter::Sum for Counts {
     }
 }
 
+/// Some rows only say something about other events.
+fn is_counted(kind: Kind) -> bool {
+    !matches!(kind, Pending::KIND | GraphNode::KIND)
+}
+
 impl View<'_> {
     /// From chunk headers alone, so it takes no time. Untimed events count under their kind, marks count as
     /// ranges, and a chunk that is selected in part counts in full.
     pub fn quick_census(&self) -> Census {
         let count = |scope: &Scope| {
             let mut counts = Counts::default();
-            for Entry { header, .. } in self.chunks(scope) {
+            for Entry { header, .. } in self.chunks(scope).filter(|entry| is_counted(entry.header.kind)) {
                 *counts.of_kind(header.kind) += u64::from(header.rows);
             }
             counts
@@ -112,7 +118,7 @@ impl View<'_> {
         let Some(page) = self.timeline.page(entry) else {
             if Page::row_bytes(kind).is_none() {
                 self.timeline.verify(entry.address);
-                counts.unknown = entry.header.rows.into();
+                counts.unknown = if is_counted(kind) { entry.header.rows.into() } else { 0 };
             }
             return counts;
         };

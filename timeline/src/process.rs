@@ -32,11 +32,12 @@ pub struct Process {
     pub(crate) clock: u64,
     /// Wall time less its own time, by each anchor.
     pub(crate) anchors: Vec<i128>,
+    pub(crate) last_anchor: Option<i64>,
     /// Timeline time less its own time.
     pub(crate) shift: i128,
     /// Its events, in order of their chunks' start.
     pub(crate) chunks: Vec<Entry>,
-    /// Chunks of kinds from a newer cuflow.
+    /// Chunks that are not on the timeline: pending work, and kinds from a newer cuflow.
     pub(crate) unknown: Vec<Entry>,
     /// Chunks that say how its graphs were built, which are not events of the timeline.
     pub(crate) graph_nodes: Vec<Entry>,
@@ -72,7 +73,10 @@ impl Process {
             let table = Table { entry: &entry, inputs, files };
             match entry.header.kind {
                 format::Process::KIND => table.each(|batch, row| process.describe(batch, row)),
-                Anchor::KIND => table.each(|_, row: Anchor| process.anchors.push(row.wall as i128 - row.time as i128)),
+                Anchor::KIND => table.each(|_, row: Anchor| {
+                    process.anchors.push(row.wall as i128 - row.time as i128);
+                    process.last_anchor = process.last_anchor.max(Some(row.time));
+                }),
                 SymbolName::KIND => table.each(|batch, row: SymbolName| {
                     process.symbols.insert(row.symbol, (batch.text(row.name).into(), OnceLock::new()));
                 }),

@@ -6,17 +6,20 @@ use anyhow::Result;
 use cuflow_timeline::Counts;
 use indicatif::HumanCount;
 
+use super::hang::Waiting;
 use super::options::Reading;
 use super::summary::Summary;
 use crate::terminal::{self, counted};
 
-/// Say what traces hold, and whether they are whole
+/// Say what traces hold, whether they are whole, and where a job hangs
 #[derive(clap::Args)]
-#[command(after_help = "The exit status is 1 if events were dropped or untimed, or a file is damaged or unfinished.
+#[command(
+    after_help = "The exit status is 1 if events were dropped or untimed, a file is damaged or unfinished, or a GPU hangs.
 
 Examples:
   cuflow check run
-  cuflow check run --range step:40 --format json")]
+  cuflow check run --range step:40 --format json"
+)]
 pub struct Args {
     /// For people or for programs
     #[arg(long, value_enum, default_value_t = Format::Table)]
@@ -49,9 +52,11 @@ fn describe(summary: &Summary) -> String {
     lines.extend(table(summary));
     lines.push(String::new());
     lines.extend(summary.notes.iter().chain(&summary.omissions).map(|note| format!("note: {note}")));
-    lines.extend(summary.findings.iter().map(|finding| format!("problem: {finding}")));
-    let verdict = if summary.findings.is_empty() { "whole" } else { "not whole" };
-    lines.push(format!("The trace is {verdict}."));
+    // A hang is the first finding. It is told in full, and last, where a terminal leaves it in sight.
+    let problems = &summary.findings[usize::from(summary.hung)..];
+    lines.extend(problems.iter().map(|problem| format!("problem: {problem}")));
+    lines.push(format!("The trace is {}.", if problems.is_empty() { "whole" } else { "not whole" }));
+    lines.extend(summary.waiting.iter().flat_map(Waiting::lines));
     lines.join("\n")
 }
 

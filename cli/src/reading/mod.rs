@@ -3,6 +3,7 @@
 pub mod archive;
 pub mod check;
 pub mod convert;
+mod hang;
 mod inputs;
 pub mod open;
 mod options;

@@ -8,6 +8,7 @@ use cuflow_format::{Health, NoteKind};
 use cuflow_timeline::{Census, Counts, Process, View};
 use serde::Serialize;
 
+use super::hang::Waiting;
 use super::inputs::{self, Opened};
 use crate::terminal::{self, counted, plain};
 
@@ -20,6 +21,9 @@ pub struct Summary {
     pub damaged: usize,
     /// Every file was closed by its writer.
     pub finished: bool,
+    /// A GPU had stopped finishing work.
+    pub hung: bool,
+    pub waiting: Option<Waiting>,
     /// RFC 3339.
     pub start: Option<String>,
     pub duration_ns: i64,
@@ -60,7 +64,8 @@ impl Summary {
         let opened = inputs::open(paths)?;
         let view = opened.timeline.everything();
         let quick = Self::quick(&opened, &view);
-        Ok(if quick.counts.events() <= READ_AT_ONCE { Self::exact(&opened, &view) } else { quick })
+        let is_small = quick.counts.events() <= READ_AT_ONCE;
+        Ok(if is_small { Self::exact(&opened, &view) } else { quick.with(Waiting::find(&view)) })
     }
 
     /// From headers and tables alone: see [`View::quick_census`].
@@ -71,7 +76,15 @@ impl Summary {
     /// Reads every selected event.
     pub fn exact(opened: &Opened, view: &View) -> Self {
         let progress = terminal::progress("Checking", view.quick_census().into_iter().sum::<Counts>().events());
-        Self::new(opened, view, view.census(&|rows| progress.inc(rows)))
+        // First, so that any damage that it meets is reported.
+        let waiting = Waiting::find(view);
+        Self::new(opened, view, view.census(&|rows| progress.inc(rows))).with(waiting)
+    }
+
+    fn with(mut self, waiting: Option<Waiting>) -> Self {
+        let hang = waiting.as_ref().filter(|waiting| waiting.is_hang());
+        self.findings.splice(..0, hang.map(|hang| format!("hang: {}", hang.summary)));
+        Self { hung: hang.is_some(), waiting, ..self }
     }
 
     fn new(opened: &Opened, view: &View, census: Census) -> Self {
@@ -82,6 +95,8 @@ impl Summary {
             dropped: 0,
             damaged: opened.unreadable.len(),
             finished: true,
+            hung: false,
+            waiting: None,
             start: start.map(|at| humantime::format_rfc3339_nanos(UNIX_EPOCH + Duration::from_nanos(at)).to_string()),
             duration_ns: view.span().duration().max(0),
             processes: Vec::new(),
@@ -139,6 +154,7 @@ impl Summary {
                 }
                 NoteKind::Incomplete => self.findings.push(format!("{name}: incomplete: {text}")),
                 NoteKind::Skipped => self.omissions.push(format!("{name}: skipped {records}: {text}")),
+                NoteKind::LastSeen => {}
                 _ => self.notes.push(format!("{name}: {text}")),
             }
         }

@@ -112,6 +112,8 @@ choice! {
         Recovered = 5,
         /// CUPTI was attached, so GPU work was being watched for. The text gives the versions.
         Attached = 6,
+        /// The process was alive at `time`, and its file had not been closed. It has no text.
+        LastSeen = 7,
     }
 }
 

@@ -74,8 +74,10 @@ fn tail_of(file: &File, live: bool) -> Option<Tail> {
     if !live && checkpoint.is_all_open && !packer.met_garbage && checkpoint.packed_buffers == header(Header::Unsafe) {
         let text = "the process ended without closing its file; all its events were saved";
         packer.events.push_with(|notes| Note { kind: NoteKind::Recovered, time, count: 0, text: notes.text(text) });
-        chunks.extend(packer.events.take_chunks(true));
+    } else {
+        packer.events.push(Note { kind: NoteKind::LastSeen, time, ..Note::default() });
     }
+    chunks.extend(packer.events.take_chunks(true));
     Some(Tail { owner, live, length: checkpoint.length, was_writing, chunks })
 }
 

@@ -1,0 +1,76 @@
+//! A hang in one line: `63 ranks (0-16, 18-63) wait in ncclDevKernel_AllReduce; rank 17 never launched it`.
+
+use cuflow_timeline::{Ending, State, Stream};
+
+use super::{Group, brief, named_ranks, who};
+
+const CLAUSES_SHOWN: usize = 5;
+
+/// What is said of one process, and of several.
+type Predicate = [String; 2];
+
+pub(super) fn of(groups: &[Group], missing_ranks: &[u32]) -> String {
+    let all = || groups.iter().flat_map(|group| &group.processes);
+    // "It" must be plain, so every stalled process has to wait in the same collective.
+    let mut awaited = all().filter(|it| it.stalled).map(|it| collective(&it.streams[0]));
+    let has_one_collective = awaited.next().flatten().is_some_and(|first| awaited.all(|other| other == Some(first)));
+
+    let mut clauses = Vec::<(Predicate, Vec<&Ending>)>::new();
+    for ending in all() {
+        let predicate = predicate(ending, has_one_collective);
+        match clauses.iter_mut().find(|(other, _)| *other == predicate) {
+            Some((_, subjects)) => subjects.push(ending),
+            None => clauses.push((predicate, vec![ending])),
+        }
+    }
+    let mut parts: Vec<_> = clauses.iter().take(CLAUSES_SHOWN).map(|(said, subjects)| clause(said, subjects)).collect();
+    let left_out: usize = clauses.iter().skip(CLAUSES_SHOWN).map(|(_, subjects)| subjects.len()).sum();
+    parts.extend((left_out > 0).then(|| format!("{left_out} more are in other states")));
+    if !missing_ranks.is_empty() {
+        let has = if missing_ranks.len() == 1 { "has" } else { "have" };
+        parts.push(format!("{} {has} no file", named_ranks(missing_ranks)));
+    }
+    parts.join("; ")
+}
+
+fn clause([one, many]: &Predicate, subjects: &[&Ending]) -> String {
+    let who = who(subjects);
+    let mut ranks = Vec::from_iter(subjects.iter().map(|it| it.rank));
+    ranks.sort_unstable();
+    ranks.dedup_by(|a, b| a.is_some() && a == b);
+    match who.strip_prefix("ranks ") {
+        _ if ranks.len() == 1 => format!("{who} {one}"),
+        Some(list) if ranks.len() > 2 && ranks[0].is_some() => format!("{} ranks ({list}) {many}", ranks.len()),
+        _ => format!("{who} {many}"),
+    }
+}
+
+fn predicate(ending: &Ending, has_one_collective: bool) -> Predicate {
+    let both = |said: &str| [said.into(), said.into()];
+    let Some(oldest) = ending.streams.first() else {
+        return match (ending.state, has_one_collective) {
+            (State::Paused, _) => ["was not being recorded".into(), "were not being recorded".into()],
+            (State::Exited, true) => both("exited and never launched it"),
+            (State::Exited, false) => both("exited"),
+            (_, true) => both("never launched it"),
+            (_, false) => ["has no stalled GPU work".into(), "have no stalled GPU work".into()],
+        };
+    };
+    let what = match collective(oldest) {
+        _ if oldest.stream.is_none() => format!("work launched by {}", brief(&oldest.name)),
+        Some(name) if oldest.in_graph => format!("a graph replay that holds {}", brief(name)),
+        _ if oldest.in_graph => format!("a graph replay, at or after {}", brief(&oldest.name)),
+        _ => brief(&oldest.name),
+    };
+    match ending.state {
+        _ if !ending.stalled => both(&format!("exited with {what} in flight")),
+        State::Exited => both(&format!("exited while waiting in {what}")),
+        _ => [format!("waits in {what}"), format!("wait in {what}")],
+    }
+}
+
+/// The operation if it is a collective, or the first collective from it on if it is a graph's node.
+fn collective(stream: &Stream) -> Option<&str> {
+    let later = stream.queued.iter().filter(|_| stream.in_graph).map(|queued| queued.name.as_str());
+    [stream.name.as_str()].into_iter().chain(later).find(|name| name.starts_with("nccl") || name.starts_with("rccl"))
+}

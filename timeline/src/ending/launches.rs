@@ -1,0 +1,85 @@
+//! Launches that no GPU work has answered: all there is to go by if the recorder could not read CUPTI's held buffers.
+
+use cuflow_format::{Call, Event, Interval, NoteKind};
+
+use super::{End, SECOND, State, Stream, Unfinished, tally};
+use crate::Row;
+use crate::page::is_gpu_work;
+
+/// Neither a launch nor finished work for this long. A healthy process's last half second is always unanswered.
+const QUIET: i64 = 2 * SECOND;
+/// Of the calls since the last GPU work, this many chunks are read at each end.
+const CHUNKS_AT_EACH_END: usize = 128;
+/// A capture may have begun a little before the last work that was launched outside it.
+const CHUNKS_BEFORE: usize = 4;
+
+impl End<'_> {
+    pub(super) fn unanswered_launches(&self) -> Option<Unfinished> {
+        // An exit makes CUPTI hand over everything, and after a loss missing work means nothing.
+        let is_lossy = self.notes(NoteKind::Incomplete).next().is_some();
+        if !self.is_our_recording() || self.fate() == State::Exited || is_lossy {
+            return None;
+        }
+        let work = self.chunks(is_gpu_work);
+        let answered = work.last().map(|entry| *entry.header.correlations().end());
+        let busy = work.iter().map(|entry| entry.header.time).fold(Interval::EMPTY, Interval::cover);
+        let blind = self.notes(NoteKind::Dropped).map(|time| time.end).max().max(self.last_pause());
+
+        let mut chunks = self.chunks(|kind| kind == Call::KIND);
+        let first = chunks.partition_point(|entry| Some(*entry.header.correlations().end()) <= answered);
+        chunks.drain(..first.saturating_sub(CHUNKS_BEFORE));
+        if chunks.len() > 2 * CHUNKS_AT_EACH_END {
+            chunks.drain(CHUNKS_AT_EACH_END..chunks.len() - CHUNKS_AT_EACH_END);
+        }
+        let mut calls = Vec::new();
+        for page in self.pages(chunks) {
+            calls.extend(page.rows().filter_map(|row| if let Row::Call(call) = row { Some(*call) } else { None }));
+        }
+        calls.sort_by_key(|call| (call.correlation, call.time.start));
+        // A driver call shares the id of the runtime call around it.
+        calls.dedup_by_key(|call| call.correlation);
+
+        let mut launches = self.outstanding(calls);
+        launches.retain(|call| call.correlation > answered && Some(call.time.start) > blind);
+        // A copy or memset may rightly have no work: one of no bytes, or from host to host.
+        let first = launches.iter().position(|call| self.name(call).contains("Launch"))?;
+        let (oldest, last) = (&launches[first], launches.last()?);
+        let stream = Stream {
+            name: self.name(oldest).into(),
+            waited_ns: Some(self.since(oldest.time.start.max(busy.end))),
+            launched_in: self.ranges_around(oldest),
+            queued: tally(launches[first + 1..].iter().map(|call| self.name(call))),
+            ..Stream::default()
+        };
+        (self.since(last.time.start.max(busy.end)) >= QUIET)
+            .then(|| Unfinished { stalled: true, streams: vec![stream] })
+    }
+
+    /// The calls that gave the GPU work, and that no later call shows to have finished.
+    fn outstanding(&self, calls: Vec<Call>) -> Vec<Call> {
+        let (mut launches, mut captures) = (Vec::new(), 0);
+        for call in calls.into_iter().filter(|call| !call.open) {
+            let has = |part| self.name(&call).contains(part);
+            if has("EndCapture") && captures > 0 {
+                captures -= 1;
+            } else if has("EndCapture") {
+                // It began before the calls that were read.
+                launches.clear();
+            } else if call.result != 0 {
+                continue;
+            } else if has("BeginCapture") {
+                captures += 1;
+            } else if has("DeviceSynchronize") || has("CtxSynchronize") || has("DeviceReset") {
+                launches.clear();
+            } else if captures == 0 && (has("Launch") || has("Memcpy") || has("Memset")) && !has("HostFunc") {
+                // Any thread can launch into a stream that is being captured, and such a launch runs nothing.
+                launches.push(call);
+            }
+        }
+        launches
+    }
+
+    fn name(&self, call: &Call) -> &str {
+        &self.process.symbol(call.name).short
+    }
+}

@@ -1,0 +1,202 @@
+//! What each process was waiting for when its trace ends. Headers choose the few chunks that are read.
+//!
+//! Times here are on the process's own clock.
+
+mod launches;
+mod threads;
+mod work;
+
+use std::sync::Arc;
+
+use cuflow_format::{Interval, Kind, NoteKind};
+use rayon::prelude::*;
+use serde::Serialize;
+
+use crate::catalog::Entry;
+use crate::{Page, Process, Timeline, View};
+
+const SECOND: i64 = 1_000_000_000;
+
+/// One process at the last moment that its trace tells of.
+#[derive(Clone, Debug, Serialize)]
+pub struct Ending {
+    pub rank: Option<u32>,
+    pub host: String,
+    pub pid: i64,
+    pub state: State,
+    /// That moment, in timeline time.
+    pub last_seen_ns: i64,
+    /// Its GPU had stopped finishing work, rather than merely having some in flight.
+    pub stalled: bool,
+    /// Those with unfinished work, oldest first. Work on any but the first may have ended unseen.
+    pub streams: Vec<Stream>,
+    /// Those in a call or a range.
+    pub threads: Vec<Thread>,
+    #[serde(skip)]
+    pub uses_cuda: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Running,
+    Exited,
+    /// It was killed, or this is a copy from while it ran.
+    CutOff,
+    /// Recording had been switched off, so nothing is known.
+    Paused,
+}
+
+/// The oldest unfinished operation of a stream, and what follows it.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Stream {
+    /// Neither is known if only the launches were seen. `name` is then that of the call.
+    pub device: Option<u32>,
+    pub stream: Option<u32>,
+    pub name: String,
+    /// It is a node of a graph, whose replay is what is known to be unfinished.
+    pub in_graph: bool,
+    /// Since it was launched, or since the stream last finished something if that is later.
+    pub waited_ns: Option<i64>,
+    pub launched_by: Option<String>,
+    /// The NVTX ranges around its launch, outermost first. Only the first stream has them.
+    pub launched_in: Vec<String>,
+    /// In order of each name's first launch.
+    pub queued: Vec<Queued>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Queued {
+    pub name: String,
+    pub count: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Thread {
+    pub id: i64,
+    pub name: Option<String>,
+    /// The outermost.
+    pub call: Option<Open>,
+    /// Outermost first.
+    pub ranges: Vec<Open>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Open {
+    pub name: String,
+    pub waited_ns: i64,
+}
+
+impl View<'_> {
+    /// Of the processes whose end is selected. Empty unless one of them has unfinished GPU work.
+    pub fn endings(&self) -> Vec<Ending> {
+        let scopes = self
+            .scopes
+            .par_iter()
+            .filter(|scope| scope.stretches.is_empty() && scope.window.end >= self.process(scope).span().end.max(0));
+        let ends = scopes.map(|scope| End::new(self.timeline, self.process(scope)));
+        let ends: Vec<_> = ends.map(|end| (end.unfinished_work().or_else(|| end.unanswered_launches()), end)).collect();
+        if ends.iter().all(|(work, _)| work.is_none()) {
+            return Vec::new();
+        }
+        ends.into_par_iter().map(|(work, end)| end.describe(work.unwrap_or_default())).collect()
+    }
+}
+
+#[derive(Default)]
+struct Unfinished {
+    stalled: bool,
+    streams: Vec<Stream>,
+}
+
+/// The end of one process's trace.
+struct End<'t> {
+    timeline: &'t Timeline,
+    process: &'t Process,
+    now: i64,
+}
+
+impl<'t> End<'t> {
+    fn new(timeline: &'t Timeline, process: &'t Process) -> Self {
+        let notes = process.notes.iter().map(|note| note.time);
+        let others = process.unknown.iter().map(|entry| entry.header.time);
+        let times = notes.chain(others).chain(process.last_anchor.map(Interval::at));
+        Self { timeline, process, now: times.fold(process.extent, Interval::cover).end }
+    }
+
+    fn describe(&self, Unfinished { stalled, streams }: Unfinished) -> Ending {
+        let Process { rank, pid, ref host, ref chunks, .. } = *self.process;
+        Ending {
+            rank,
+            host: host.clone(),
+            pid,
+            state: if self.is_paused() { State::Paused } else { self.fate() },
+            last_seen_ns: self.process.to_timeline(Interval::at(self.now)).end,
+            stalled,
+            uses_cuda: !streams.is_empty()
+                || self.notes(NoteKind::Attached).next().is_some()
+                || chunks.iter().any(|entry| !entry.header.correlations().is_empty()),
+            streams,
+            threads: self.threads(),
+        }
+    }
+
+    fn fate(&self) -> State {
+        let files = || self.process.inputs.iter().map(|&input| self.timeline.inputs[input].store.health());
+        let mut last_words = self.notes(NoteKind::Recovered).chain(self.notes(NoteKind::LastSeen));
+        if files().any(|file| file.live) {
+            State::Running
+        } else if files().all(|file| file.finished) && last_words.next().is_none() {
+            State::Exited
+        } else {
+            State::CutOff
+        }
+    }
+
+    /// A gap is noted as it begins, when its end is not yet known.
+    fn is_paused(&self) -> bool {
+        let is_last = |gap: Interval| gap.start >= self.process.extent.end && gap.start == gap.end;
+        self.notes(NoteKind::Gap).any(|gap| gap.end >= self.now || is_last(gap))
+    }
+
+    /// When recording was last switched off. Whatever was going on then has an end that nobody saw.
+    fn last_pause(&self) -> Option<i64> {
+        self.notes(NoteKind::Gap).map(|gap| gap.start).max()
+    }
+
+    /// Other tools leave out or zero the work that they stop watching, so only here does that mean something.
+    fn is_our_recording(&self) -> bool {
+        self.process.producer.starts_with("cuflow")
+    }
+
+    fn notes(&self, kind: NoteKind) -> impl Iterator<Item = Interval> {
+        self.process.notes.iter().filter(move |note| note.kind == kind).map(|note| note.time)
+    }
+
+    fn since(&self, time: i64) -> i64 {
+        self.now.saturating_sub(time).max(0)
+    }
+
+    /// In order of their highest correlation id.
+    fn chunks(&self, is_wanted: impl Fn(Kind) -> bool) -> Vec<&'t Entry> {
+        let mut chunks: Vec<_> = self.process.chunks.iter().filter(|entry| is_wanted(entry.header.kind)).collect();
+        chunks.sort_by_key(|entry| *entry.header.correlations().end());
+        chunks
+    }
+
+    fn pages<'a>(&self, chunks: impl IntoIterator<Item = &'a Entry>) -> impl Iterator<Item = Arc<Page>> {
+        chunks.into_iter().filter_map(|entry| self.timeline.page(entry))
+    }
+}
+
+fn tally<'a>(names: impl Iterator<Item = &'a str>) -> Vec<Queued> {
+    let (mut queued, mut places) = (Vec::new(), foldhash::HashMap::default());
+    for name in names {
+        let place = *places.entry(name).or_insert_with(|| {
+            queued.push(Queued { name: name.into(), count: 0 });
+            queued.len() - 1
+        });
+        queued[place].count += 1;
+    }
+    queued
+}

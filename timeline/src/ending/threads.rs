@@ -1,0 +1,73 @@
+//! The calls and ranges that a process's threads were in.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use cuflow_format::{Call, Event, Interval, Range, RangeStyle, Subject};
+
+use super::{End, Open, SECOND, Thread};
+use crate::Row;
+
+/// Closing a recording takes a moment. What was cut off earlier than this went with its thread.
+const CLOSING: i64 = SECOND / 4;
+
+impl End<'_> {
+    /// Those in a call come first.
+    pub(super) fn threads(&self) -> Vec<Thread> {
+        let from = self.now.saturating_sub(CLOSING).max(self.last_pause().map_or(i64::MIN, |at| at.saturating_add(1)));
+        let chunks = self
+            .process
+            .chunks
+            .iter()
+            .filter(|entry| matches!(entry.header.kind, Call::KIND | Range::KIND) && entry.header.time.end >= from);
+        let mut open = Vec::new();
+        for page in self.pages(chunks) {
+            open.extend(page.rows().filter(|row| row.is_open() && row.time().end >= from).filter_map(
+                |row| match row {
+                    Row::Call(call) => {
+                        Some((call.time.start, call.thread, true, self.process.symbol(call.name).short.clone()))
+                    }
+                    Row::Range(range) if is_nvtx(range) => {
+                        Some((range.time.start, range.thread, false, page.text(range.name).into()))
+                    }
+                    _ => None,
+                },
+            ));
+        }
+        open.sort_by_key(|&(start, ..)| start);
+        open.dedup();
+
+        let mut threads = BTreeMap::new();
+        for (start, id, is_call, name) in open {
+            let label = || self.process.label(Subject::Thread, id, None).map(String::from);
+            let thread = threads.entry(id).or_insert_with(|| Thread { id, name: label(), ..Thread::default() });
+            let open = Open { name, waited_ns: self.since(start) };
+            if is_call { _ = thread.call.get_or_insert(open) } else { thread.ranges.push(open) }
+        }
+        let mut threads: Vec<_> = threads.into_values().collect();
+        threads.sort_by_key(|thread| thread.call.is_none());
+        threads
+    }
+
+    /// On the call's thread, outermost first.
+    pub(super) fn ranges_around(&self, call: &Call) -> Vec<String> {
+        let holds = |time: Interval| time.overlaps(call.time) && time.cover(call.time) == time;
+        let chunks = self.process.chunks.iter().filter(|it| it.header.kind == Range::KIND && holds(it.header.time));
+        let mut around = Vec::new();
+        for page in self.pages(chunks) {
+            around.extend(page.rows().filter_map(|row| match row {
+                Row::Range(range) if is_nvtx(range) && range.thread == call.thread && holds(range.time) => {
+                    Some((range.time, page.text(range.name).to_owned()))
+                }
+                _ => None,
+            }));
+        }
+        around.sort_by_key(|(time, _)| (time.start, Reverse(time.end)));
+        around.dedup_by(|a, b| (a.0.start, &a.1) == (b.0.start, &b.1));
+        around.into_iter().map(|(_, name)| name).collect()
+    }
+}
+
+fn is_nvtx(range: &Range) -> bool {
+    matches!(range.style, RangeStyle::Nested | RangeStyle::Free)
+}

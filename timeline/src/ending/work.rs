@@ -1,0 +1,208 @@
+//! GPU work that CUPTI had not finished with: `Pending` rows, and the untimed rows of a process that exited.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use cuflow_format::{Call, Correlation, Event, NoteKind, Pending, Queue, Work};
+
+use super::{End, SECOND, Stream, Unfinished, tally};
+use crate::Row;
+use crate::page::is_gpu_work;
+
+/// Several times what the recorder writes of one stall.
+const PENDING_ROWS: u32 = 1 << 14;
+/// An exit writes the work in flight last.
+const LAST_CHUNKS: usize = 32;
+/// Finished work is recorded within this time.
+const PATIENCE: i64 = SECOND;
+
+/// A correlation id and a graph node.
+type Identity = (Correlation, u64);
+
+struct Operation<'t> {
+    identity: Identity,
+    queue: Queue,
+    name: &'t str,
+    /// When it was first seen pending.
+    seen: Option<i64>,
+    is_untimed: bool,
+}
+
+/// What the last chunks of GPU work hold.
+#[derive(Default)]
+struct Latest<'t> {
+    untimed: Vec<Operation<'t>>,
+    /// For each device and stream, the highest id and the latest end of its finished work.
+    finished: BTreeMap<(u32, u32), (Correlation, i64)>,
+}
+
+impl Operation<'_> {
+    fn stream(&self) -> (u32, u32) {
+        (self.queue.device, self.queue.stream)
+    }
+}
+
+impl<'t> End<'t> {
+    pub(super) fn unfinished_work(&self) -> Option<Unfinished> {
+        let pending = self.pending();
+        if pending.is_empty() && !self.is_our_recording() {
+            return None;
+        }
+        let Latest { untimed, finished } = self.latest_work();
+        let mut operations = merged(pending.into_iter().chain(untimed));
+        // A stream runs in order, so later work shows that this ended, even if its own row was lost.
+        operations.retain(|it| {
+            !finished.get(&it.stream()).is_some_and(|&(id, end)| id > it.identity.0 && Some(end) > it.seen)
+        });
+        let progress = self.remove_finished(&mut operations);
+        self.remove_unwatched(&mut operations);
+
+        let mut by_stream = BTreeMap::<_, Vec<_>>::new();
+        operations.iter().enumerate().for_each(|(place, it)| by_stream.entry(it.stream()).or_default().push(place));
+        let mut by_stream: Vec<_> = by_stream.into_values().collect();
+        by_stream.sort_unstable();
+        let describe = |places: &Vec<usize>| {
+            let (first, launch) = (&operations[places[0]], self.launch(operations[places[0]].identity.0));
+            let began = launch.map(|call| call.time.start).or(first.seen);
+            let began = began.max(finished.get(&first.stream()).map(|&(_, end)| end).filter(|_| began.is_some()));
+            Stream {
+                device: Some(first.queue.device),
+                stream: Some(first.queue.stream),
+                name: first.name.into(),
+                in_graph: first.identity.1 != 0,
+                waited_ns: began.map(|began| self.since(began)),
+                launched_by: launch.map(|call| self.process.symbol(call.name).short.clone()),
+                launched_in: launch
+                    .filter(|_| places[0] == 0)
+                    .map(|call| self.ranges_around(&call))
+                    .unwrap_or_default(),
+                queued: tally(places[1..].iter().map(|&place| operations[place].name)),
+            }
+        };
+        let (oldest, streams) = (operations.first()?, Vec::from_iter(by_stream.iter().map(describe)));
+        let stalled = match (oldest.seen, progress) {
+            // What held it up has ended since, and the queue may simply be draining.
+            (Some(seen), Some(end)) if end > seen => self.since(end) >= PATIENCE,
+            (Some(_), _) => true,
+            (None, _) => streams[0].waited_ns >= Some(PATIENCE),
+        };
+        (stalled || operations.iter().any(|it| it.is_untimed)).then_some(Unfinished { stalled, streams })
+    }
+
+    /// In the order they were written.
+    fn pending(&self) -> Vec<Operation<'t>> {
+        let mut chunks: Vec<_> = self.process.unknown.iter().filter(|it| it.header.kind == Pending::KIND).collect();
+        chunks.sort_by_key(|entry| entry.header.time.start);
+        let mut rows = 0;
+        let older = chunks.iter().rposition(|entry| {
+            rows += entry.header.rows.max(1);
+            rows >= PENDING_ROWS
+        });
+        let batches = chunks[older.unwrap_or(0)..].iter().filter_map(|entry| self.timeline.batch::<Pending>(entry));
+        let operation = |row: Pending| {
+            let name = match row.work {
+                Work::Kernel => &self.process.symbol(row.name).short,
+                other => name_of(other),
+            };
+            let (identity, seen) = ((row.correlation?, row.node), Some(row.time.start));
+            Some(Operation { identity, queue: row.queue, name, seen, is_untimed: false })
+        };
+        batches.flat_map(|batch| batch.rows).filter_map(operation).collect()
+    }
+
+    fn latest_work(&self) -> Latest<'t> {
+        let (chunks, mut latest) = (self.chunks(is_gpu_work), Latest::default());
+        for page in self.pages(chunks[chunks.len().saturating_sub(LAST_CHUNKS)..].iter().copied()) {
+            for row in page.rows() {
+                let Some((identity, queue)) = identity_of(row).zip(row.queue()) else { continue };
+                if row.time().is_timed() {
+                    let (id, end) = (identity.0, row.time().end);
+                    let last = latest.finished.entry((queue.device, queue.stream)).or_insert((id, end));
+                    *last = (last.0.max(id), last.1.max(end));
+                    continue;
+                }
+                let name = match row {
+                    Row::Kernel(kernel) => &self.process.symbol(kernel.name).short,
+                    Row::Memcpy(_) => name_of(Work::Memcpy),
+                    Row::Memset(_) => name_of(Work::Memset),
+                    _ => name_of(Work::GraphRun),
+                };
+                latest.untimed.push(Operation { identity, queue, name, seen: None, is_untimed: true });
+            }
+        }
+        latest
+    }
+
+    /// Returns when the last of them ended that was launched no later than the oldest that is left.
+    fn remove_finished(&self, operations: &mut Vec<Operation>) -> Option<i64> {
+        let mut ends: BTreeMap<Identity, Option<i64>> = operations.iter().map(|it| (it.identity, None)).collect();
+        let places: BTreeSet<_> = ends.keys().flat_map(|&(id, _)| self.process.ids().overlapping(&(id..=id))).collect();
+        for entry in places.into_iter().map(|place| &self.process.chunks[place]) {
+            if !is_gpu_work(entry.header.kind) {
+                continue;
+            }
+            let Some(page) = self.timeline.page(entry) else {
+                // Damage is no evidence of a hang.
+                let (first, last) = entry.header.correlations().into_inner();
+                ends.range_mut((first, 0)..=(last, u64::MAX)).for_each(|(_, end)| *end = Some(entry.header.time.end));
+                continue;
+            };
+            for row in page.rows().filter(|row| row.time().is_timed()) {
+                if let Some(end) = identity_of(row).and_then(|identity| ends.get_mut(&identity)) {
+                    *end = Some(row.time().end);
+                }
+            }
+        }
+        operations.retain(|it| ends[&it.identity].is_none());
+        ends.range(..=(operations.first()?.identity.0, u64::MAX)).filter_map(|(_, &end)| end).max()
+    }
+
+    /// Work that was in flight when recording paused, or when the GPU stopped being watched well before the end.
+    fn remove_unwatched(&self, operations: &mut Vec<Operation>) {
+        let losses = self.notes(NoteKind::Incomplete).map(|time| time.start).filter(|&at| self.since(at) > PATIENCE);
+        let Some(blind) = losses.max().max(self.last_pause()) else { return };
+        operations.retain(|it| it.seen.or_else(|| Some(self.launch(it.identity.0)?.time.start)) > Some(blind));
+    }
+
+    /// The outermost call with this id.
+    fn launch(&self, id: Correlation) -> Option<Call> {
+        let chunks = self.process.ids().overlapping(&(id..=id)).into_iter().map(|place| &self.process.chunks[place]);
+        let calls = self.pages(chunks.filter(|entry| entry.header.kind == Call::KIND)).filter_map(|page| {
+            let key = page.keys().get(page.keys().partition_point(|key| key.id < id)).filter(|key| key.id == id)?;
+            if let Row::Call(call) = page.row(key.row as usize) { Some(*call) } else { None }
+        });
+        calls.min_by_key(|call| call.time.start)
+    }
+}
+
+/// One of each, in order of launch. The nodes of a graph share an id, and keep the order that they came in.
+fn merged<'t>(all: impl Iterator<Item = Operation<'t>>) -> Vec<Operation<'t>> {
+    let (mut distinct, mut places) = (Vec::<Operation>::new(), foldhash::HashMap::default());
+    for operation in all {
+        let place = *places.entry(operation.identity).or_insert(distinct.len());
+        match distinct.get_mut(place) {
+            Some(first) => first.is_untimed |= operation.is_untimed,
+            None => distinct.push(operation),
+        }
+    }
+    distinct.sort_by_key(|operation| operation.identity.0);
+    distinct
+}
+
+fn identity_of(row: Row) -> Option<Identity> {
+    let node = match row {
+        Row::Kernel(kernel) => kernel.node,
+        Row::Memcpy(copy) => copy.node,
+        Row::Memset(set) => set.node,
+        _ => 0,
+    };
+    Some((row.correlation()?, node))
+}
+
+fn name_of(work: Work) -> &'static str {
+    match work {
+        Work::Memcpy => "copy",
+        Work::Memset => "memset",
+        Work::GraphRun => "graph replay",
+        Work::Kernel | Work::Unknown => "GPU work",
+    }
+}
