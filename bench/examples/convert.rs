@@ -39,11 +39,13 @@ fn main() -> Result<()> {
 
     let window = [length / 2, length / 2 + 10_000_000_000].map(|time| format!("{time}ns"));
     let window = ["--from", &window[0], "--to", &window[1]];
-    let jobs: [(_, _, _, &[&str]); 6] = [
+    let jobs: [(_, _, _, &[&str]); 8] = [
         ("Perfetto", 1, Some("out.pftrace"), &[]),
         ("Perfetto", cores, Some("out.pftrace"), &[]),
         ("JSON", cores, Some("out.json"), &[]),
         ("gzipped JSON", cores, Some("out.json.gz"), &[]),
+        ("Parquet", 1, Some("out.parquet"), &[]),
+        ("Parquet", cores, Some("out.parquet"), &[]),
         ("check", cores, None, &[]),
         ("Perfetto, 10 s", cores, Some("out.pftrace"), &window),
     ];
@@ -59,12 +61,23 @@ fn main() -> Result<()> {
         let rate = whole(events as f64 / seconds / 1e6);
         print!("{name:17} {threads:7} {seconds:8.2} {cpu_seconds:12.2} {rate:>11} {peak_mib:9}");
         if let Some(output) = output {
-            let size = whole(fs::metadata(&output)?.len() as f64 / events as f64);
-            print!(" {size:>12} {:15.2}", time_plain_write(&output)?);
+            print!(" {:>12}", whole(size(&output)? as f64 / events as f64));
+            if output.is_file() {
+                print!(" {:15.2}", time_plain_write(&output)?);
+            }
         }
         println!();
     }
     Ok(())
+}
+
+/// Of a file, or of all that a folder holds.
+fn size(path: &Path) -> Result<u64> {
+    if path.is_dir() {
+        fs::read_dir(path)?.map(|entry| size(&entry?.path())).sum()
+    } else {
+        Ok(fs::metadata(path)?.len())
+    }
 }
 
 /// The limit of any converter: writing as many bytes from memory, in place of the file.

@@ -172,7 +172,7 @@ pub fn direction(direction: Direction) -> &'static str {
     }
 }
 
-fn memory(memory: Memory) -> Option<&'static str> {
+pub fn memory(memory: Memory) -> Option<&'static str> {
     Some(match memory {
         Memory::Unknown => return None,
         Memory::Pageable => "Pageable",

@@ -1,4 +1,4 @@
-//! Writes a timeline as a Perfetto or Chrome trace.
+//! Writes a timeline as a Perfetto or Chrome trace, or as Parquet tables.
 //!
 //! Slabs are loaded in parallel, laid out on tracks one after another, encoded in parallel and written in order.
 //! The four steps overlap, memory does not grow with the trace, and the bytes do not depend on the thread count.
@@ -18,10 +18,12 @@
 mod chrome;
 mod fields;
 mod layout;
+mod parquet;
 mod perfetto;
 mod pipeline;
 mod spare;
 
+pub use parquet::{Tables, TablesWritten};
 pub use pipeline::{Conversion, Written};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -14,17 +14,18 @@ use indicatif::HumanBytes;
 
 use super::options::{Reading, parse_duration};
 use super::summary::Summary;
-use super::{output, size};
+use super::{output, size, tables};
 use crate::terminal::{self, counted};
 
-/// Convert traces for Perfetto, or to Chrome JSON
+/// Convert traces for Perfetto, to Chrome JSON, or to Parquet tables
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   cuflow convert run -o run.pftrace
   cuflow convert run -o step.pftrace --range step:40
-  cuflow convert rank-*.json.gz -o hta/job.json --split rank")]
+  cuflow convert rank-*.json.gz -o hta/job.json --split rank
+  cuflow convert run -o fleet/run.parquet")]
 pub struct Args {
-    /// The file to write. Its name chooses the format: .pftrace, .json or .json.gz
+    /// The file to write. Its name chooses the format: .pftrace, .json, .json.gz, or .parquet for a folder of tables
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
 
@@ -56,6 +57,10 @@ fn parse_split(text: &str) -> Result<Split, String> {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
+    if args.output.extension().is_some_and(|ending| ending == "parquet") {
+        ensure!(args.split.is_none(), "--split is not for Parquet, whose tables are already split by host and rank");
+        return tables::convert(&args.reading, &args.output).map(|()| ExitCode::SUCCESS);
+    }
     let target = Target::named(&args.output)?;
     let opened = args.reading.open()?;
     let target = Target { inputs: &opened.paths, ..target };
@@ -84,6 +89,13 @@ pub fn warn_of_loss(summary: Summary, events_written: u64) {
     }
 }
 
+pub fn warn_of_untimed(count: u64) {
+    if count > 0 {
+        let events = counted(count, "untimed event", "untimed events");
+        terminal::warn(format_args!("left out {events}, whose start or end was never measured"));
+    }
+}
+
 pub fn survey<'v>(view: &'v View<'v>) -> Conversion<'v> {
     let progress = terminal::progress("Surveying", view.quick_census().into_iter().sum::<Counts>().events());
     Conversion::new(view, &|rows| progress.inc(rows))
@@ -94,10 +106,7 @@ pub fn export(conversion: &Conversion, format: Format, out: &mut (dyn Write + Se
     let progress = terminal::progress("Converting", conversion.events());
     let written = conversion.write(format, out, &|events| progress.inc(events))?;
     drop(progress);
-    if conversion.untimed() > 0 {
-        let events = counted(conversion.untimed(), "untimed event", "untimed events");
-        terminal::warn(format_args!("left out {events}, whose start or end was never measured"));
-    }
+    warn_of_untimed(conversion.untimed());
     if written.undrawn > 0 {
         let count = indicatif::HumanCount(written.undrawn);
         terminal::warn(format_args!("imported arrow ends or counter samples with nothing to draw: {count}"));
@@ -120,7 +129,8 @@ impl<'a> Target<'a> {
             Some(Self { stem: OsStr::from_bytes(stem), format, inputs: &[] })
         };
         let known = Format::ALL.into_iter().find_map(with_format);
-        known.with_context(|| format!("{}: the output's name must end in .pftrace, .json or .json.gz", path.display()))
+        let endings = ".pftrace, .json, .json.gz or .parquet";
+        known.with_context(|| format!("{}: the output's name must end in {endings}", path.display()))
     }
 
     /// Returns how many events it wrote. A labelled part with none is not written.

@@ -12,3 +12,4 @@ mod removal;
 pub mod report;
 mod size;
 pub mod summary;
+mod tables;

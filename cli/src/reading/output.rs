@@ -4,12 +4,12 @@ use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use anyhow::{Context, Result, bail};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-/// The file being written, which an interrupt must not leave behind.
+/// The file or folder being written, which an interrupt must not leave behind.
 static UNFINISHED: Mutex<Option<PathBuf>> = Mutex::new(None);
 
 pub fn write<T>(path: &Path, inputs: &[PathBuf], fill: impl FnOnce(&mut File) -> io::Result<T>) -> Result<T> {
@@ -23,10 +23,8 @@ pub fn write<T>(path: &Path, inputs: &[PathBuf], fill: impl FnOnce(&mut File) ->
         }
     }
     let attempt = || {
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        fs::create_dir_all(folder)?;
-        remove_on_interrupt();
-        let mut unfinished = UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner);
+        let folder = folder_for(path)?;
+        let mut unfinished = unfinished();
         let mut file = tempfile::Builder::new()
             .prefix(".cuflow-")
             .permissions(Permissions::from_mode(0o666))
@@ -40,6 +38,18 @@ pub fn write<T>(path: &Path, inputs: &[PathBuf], fill: impl FnOnce(&mut File) ->
     attempt().with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// The folder that an output goes in, made if need be.
+pub fn folder_for(path: &Path) -> io::Result<&Path> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    fs::create_dir_all(folder).map(|()| folder)
+}
+
+/// What an interrupt removes. While this is held, the interrupt waits.
+pub fn unfinished() -> MutexGuard<'static, Option<PathBuf>> {
+    remove_on_interrupt();
+    UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 fn remove_on_interrupt() {
     static WATCHING: Once = Once::new();
     WATCHING.call_once(|| {
@@ -47,7 +57,7 @@ fn remove_on_interrupt() {
         std::thread::spawn(move || {
             for signal in &mut signals {
                 let unfinished = UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner);
-                _ = unfinished.as_ref().map(fs::remove_file);
+                _ = unfinished.as_ref().map(|path| fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)));
                 _ = signal_hook::low_level::emulate_default_handler(signal);
             }
         });

@@ -1,7 +1,7 @@
 //! Encodes a slab as Chrome trace events, one a line.
 
 mod header;
-mod json;
+pub mod json;
 
 use cuflow_format::{Number, Queue, Span};
 use cuflow_timeline::{Event, Process, Row, Slab};

@@ -1,0 +1,228 @@
+//! A table for each kind of event. docs/fleet.md describes the columns.
+
+use cuflow_format::{
+    Call, Counter, Flow, FlowStep, GraphRun, Kernel, Memcpy, Memset, Number, Range, RangeStyle, Span, SpanStyle,
+    Subject,
+};
+use cuflow_timeline::{Event, Row, Slab};
+use parquet::errors::Result;
+
+use super::columns::{Columns, RowGroup, known};
+use super::owner::{Owner, arguments};
+use crate::fields;
+
+/// An event, with its row as the type that its table holds.
+struct Typed<'s, T> {
+    row: &'s T,
+    event: Event<'s>,
+}
+
+type Table<'t, 's, T> = &'t mut Columns<'s, Typed<'s, T>>;
+
+/// A row group for each table, in the same order whatever the slabs hold.
+pub fn encode(owner: &Owner, slabs: &[Slab]) -> Result<Vec<RowGroup>> {
+    macro_rules! tables {
+        ($($kind:ident => $table:ident),*) => {{
+            $(let mut $table = Vec::new();)*
+            for event in slabs.iter().flat_map(Slab::events) {
+                match event.row {
+                    $(Row::$kind(row) => $table.push(Typed { row, event }),)*
+                }
+            }
+            Ok(vec![$(RowGroup::encode(stringify!($table), &$table, |out| self::$table(owner, out))?),*])
+        }};
+    }
+    tables!(
+        Kernel => kernels, Memcpy => copies, Memset => memsets, GraphRun => graph_runs, Call => calls,
+        Range => ranges, Span => spans, Counter => counters, Flow => flows
+    )
+}
+
+fn kernels<'s>(owner: &'s Owner, out: Table<'_, 's, Kernel>) {
+    named_moment(owner, out);
+    out.text("full_name", |it| Some(&owner.process.symbol(it.row.name).full));
+    work(owner, out);
+    out.int("graph_node", |it| known(it.row.node.cast_signed()));
+    for (axis, name) in ["x", "y", "z"].into_iter().enumerate() {
+        out.int(&format!("grid_{name}"), |it| known(it.row.launch.grid[axis]));
+    }
+    for (axis, name) in ["x", "y", "z"].into_iter().enumerate() {
+        out.int(&format!("block_{name}"), |it| known(it.row.launch.block[axis]));
+    }
+    for (axis, name) in ["x", "y", "z"].into_iter().enumerate() {
+        out.int(&format!("cluster_{name}"), |it| known(it.row.launch.cluster[axis]));
+    }
+    out.int("registers", |it| Some(known(it.row.launch)?.registers));
+    out.int("static_shared_bytes", |it| Some(known(it.row.launch)?.static_shared_bytes));
+    out.int("dynamic_shared_bytes", |it| Some(known(it.row.launch)?.dynamic_shared_bytes));
+    out.int("local_bytes", |it| Some(known(it.row.launch)?.local_bytes));
+    free_arguments(out);
+}
+
+fn copies<'s>(owner: &'s Owner, out: Table<'_, 's, Memcpy>) {
+    named_moment(owner, out);
+    work(owner, out);
+    out.int("graph_node", |it| known(it.row.node.cast_signed()));
+    out.int("bytes", |it| Some(it.row.bytes.cast_signed()));
+    out.text("direction", |it| known(it.row.direction).map(fields::direction));
+    out.text("source_memory", |it| fields::memory(it.row.source));
+    out.text("destination_memory", |it| fields::memory(it.row.destination));
+    out.int("source_device", |it| it.row.source_device);
+    out.int("destination_device", |it| it.row.destination_device);
+    free_arguments(out);
+}
+
+fn memsets<'s>(owner: &'s Owner, out: Table<'_, 's, Memset>) {
+    named_moment(owner, out);
+    work(owner, out);
+    out.int("graph_node", |it| known(it.row.node.cast_signed()));
+    out.int("bytes", |it| Some(it.row.bytes.cast_signed()));
+    out.text("memory", |it| fields::memory(it.row.memory));
+    out.int("value", |it| it.row.value);
+    free_arguments(out);
+}
+
+fn graph_runs<'s>(owner: &'s Owner, out: Table<'_, 's, GraphRun>) {
+    named_moment(owner, out);
+    work(owner, out);
+    free_arguments(out);
+}
+
+fn calls<'s>(owner: &'s Owner, out: Table<'_, 's, Call>) {
+    named_moment(owner, out);
+    host_slice(out);
+    thread(owner, out, |call| Some(call.thread));
+    category(out);
+    correlation("correlation", out);
+    out.int("result", |it| Some(it.row.result));
+    free_arguments(out);
+}
+
+fn ranges<'s>(owner: &'s Owner, out: Table<'_, 's, Range>) {
+    named_moment(owner, out);
+    host_slice(out);
+    thread(owner, out, |range| Some(range.thread));
+    out.int("end_thread", |it| known(it.row.end_thread));
+    out.text("style", |it| {
+        Some(match it.row.style {
+            RangeStyle::Nested => "push_pop",
+            RangeStyle::Free => "start_end",
+            RangeStyle::Mark => "mark",
+            RangeStyle::External => "external_id",
+        })
+    });
+    let label = |subject, id: u32, parent| owner.process.label(subject, id.into(), parent);
+    out.int("domain_id", |it| Some(it.row.domain));
+    out.text("domain", |it| label(Subject::Domain, it.row.domain, None));
+    out.int("category_id", |it| Some(it.row.category));
+    out.text("category", |it| label(Subject::Category, it.row.category, Some(it.row.domain)));
+    number("payload", out, |range| range.payload);
+    out.int("color", |it| it.row.color);
+    free_arguments(out);
+}
+
+fn spans<'s>(owner: &'s Owner, out: Table<'_, 's, Span>) {
+    named_moment(owner, out);
+    host_slice(out);
+    track(owner, out, |span| (span.track, span.device));
+    category(out);
+    out.text("style", |it| {
+        Some(match it.row.style {
+            SpanStyle::Complete => "complete",
+            SpanStyle::Async => "async",
+            SpanStyle::Instant => "instant",
+        })
+    });
+    correlation("correlation", out);
+    free_arguments(out);
+}
+
+fn counters<'s>(owner: &'s Owner, out: Table<'_, 's, Counter>) {
+    named_moment(owner, out);
+    out.int("device", |it| it.row.device);
+    number("value", out, |counter| counter.value);
+    out.text("unit", |it| known(it.event.page.text(it.row.unit)));
+}
+
+fn flows<'s>(owner: &'s Owner, out: Table<'_, 's, Flow>) {
+    named_moment(owner, out);
+    track(owner, out, |flow| (flow.track, flow.device));
+    category(out);
+    correlation("id", out);
+    out.text("step", |it| {
+        Some(match it.row.step {
+            FlowStep::Start => "start",
+            FlowStep::Through => "through",
+            FlowStep::End => "end",
+            FlowStep::EndAtNext => "end_at_next",
+        })
+    });
+}
+
+fn named_moment<'s, T>(owner: &'s Owner, out: Table<'_, 's, T>) {
+    out.text("process", |_| Some(&owner.key));
+    out.day("day", |it| owner.wall_time(it.event.time().start));
+    out.measure("start_ns", |it| Some(owner.time(it.event.time().start)));
+    out.text("name", |it| Some(fields::name(owner.process, it.event.page, it.event.row)));
+}
+
+fn work<'s, T>(owner: &'s Owner, out: Table<'_, 's, T>) {
+    out.measure("duration_ns", |it| Some(it.event.time().duration()));
+    out.int("device", |it| Some(it.event.row.queue()?.device));
+    out.int("context", |it| Some(it.event.row.queue()?.context));
+    out.int("stream", |it| Some(it.event.row.queue()?.stream));
+    out.text("stream_name", |it| {
+        let queue = it.event.row.queue()?;
+        owner.process.label(Subject::Stream, queue.stream.into(), Some(queue.device))
+    });
+    correlation("correlation", out);
+    out.int("launch_thread", |it| Some(it.event.launch()?.thread));
+    out.text("launch_call", |it| Some(&owner.process.symbol(it.event.launch()?.name).full));
+    out.measure("launch_delay_ns", |it| Some(it.event.time().start - it.event.launch()?.start));
+    out.int("graph", |it| known(it.event.row.queue()?.graph));
+}
+
+fn host_slice<T>(out: Table<'_, '_, T>) {
+    out.measure("duration_ns", |it| Some(it.event.time().duration()));
+    out.flag("unfinished", |it| it.event.row.is_open());
+}
+
+fn thread<'s, T>(owner: &'s Owner, out: Table<'_, 's, T>, id: impl Fn(&T) -> Option<i64>) {
+    out.int("thread", |it| id(it.row));
+    out.text("thread_name", |it| owner.process.label(Subject::Thread, id(it.row)?, None));
+}
+
+/// A track is a thread, or a stream if there is a device.
+fn track<'s, T>(owner: &'s Owner, out: Table<'_, 's, T>, place: fn(&T) -> (i64, Option<u32>)) {
+    thread(owner, out, |row| place(row).1.is_none().then_some(place(row).0));
+    out.int("device", |it| place(it.row).1);
+    out.int("stream", |it| place(it.row).1.and(Some(place(it.row).0)));
+}
+
+fn category<T>(out: Table<'_, '_, T>) {
+    out.text("category", |it| known(it.event.page.category(it.event.row)));
+}
+
+fn correlation<T>(name: &str, out: Table<'_, '_, T>) {
+    out.measure(name, |it| Some(it.event.row.correlation()?.0.cast_signed()));
+}
+
+/// A double cannot hold every integer, so those get a column of their own as well.
+fn number<T>(name: &str, out: Table<'_, '_, T>, value: fn(&T) -> Option<Number>) {
+    out.float(name, |it| {
+        Some(match value(it.row)? {
+            Number::Int(int) => int as f64,
+            Number::Uint(uint) => uint as f64,
+            Number::Float(float) => float,
+        })
+    });
+    out.int(&format!("{name}_int"), |it| match value(it.row)? {
+        Number::Int(int) => Some(int),
+        Number::Uint(uint) => Some(uint.cast_signed()),
+        Number::Float(_) => None,
+    });
+}
+
+fn free_arguments<T>(out: Table<'_, '_, T>) {
+    out.text("args", |Typed { event, .. }| arguments(event.page.args(event.row.args()), |text| event.page.text(text)));
+}

@@ -1,0 +1,120 @@
+//! Writes a timeline as a folder of Parquet tables.
+//!
+//! A few slabs of one process make a row group of each table. Those are encoded in parallel, in waves, while the wave
+//! before is written. So memory does not grow with the trace, and the bytes do not depend on the thread count.
+
+mod columns;
+mod events;
+mod files;
+mod owner;
+mod processes;
+
+use std::io;
+
+use cuflow_timeline::{Process, SlabPlan, Timeline, View};
+use parquet::errors::{ParquetError, Result};
+use rayon::prelude::*;
+
+use self::columns::RowGroup;
+use self::files::{Create, Files, Place};
+use self::owner::Owner;
+use self::processes::Note;
+
+/// Engines read larger row groups faster, and a thread holds all their events at once.
+const SLABS_PER_GROUP: usize = 3;
+const GROUPS_PER_THREAD: usize = 4;
+
+/// Some processes, surveyed and ready to write.
+pub struct Tables<'v> {
+    timeline: &'v Timeline,
+    owners: Vec<Owner<'v>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TablesWritten {
+    pub files: u64,
+    pub bytes: u64,
+}
+
+impl<'v> Tables<'v> {
+    /// `views` come from [`View::split_by_process`]. `progress` is told of rows as they are read.
+    pub fn new(timeline: &'v Timeline, views: &'v [View<'v>], progress: &(dyn Fn(u64) + Sync)) -> Self {
+        let survey = |view: &'v View<'v>| Some(Owner::new(view, view.processes().next()?, progress));
+        Self { timeline, owners: views.par_iter().filter_map(survey).collect() }
+    }
+
+    /// How many events are selected.
+    pub fn events(&self) -> u64 {
+        self.owners.iter().map(Owner::events).sum()
+    }
+
+    /// Events that are left out because they have no time.
+    pub fn untimed(&self) -> u64 {
+        self.owners.iter().map(|owner| owner.plan.untimed).sum()
+    }
+
+    /// `export` is the name that the processes are filed under, and `unreadable` tells of files that gave no process.
+    /// `progress` is told of events as they are encoded.
+    pub fn write(
+        &self,
+        export: &str,
+        unreadable: &[String],
+        create: Create,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> io::Result<TablesWritten> {
+        let mut files = Files::new(create);
+        let outcome = self.write_events(&mut files, progress).and_then(|()| {
+            self.write_processes(&mut files, export)?;
+            self.write_the_rest(&mut files, unreadable)?;
+            files.finish()
+        });
+        outcome.map_err(|error| match error {
+            ParquetError::External(cause) => io::Error::other(cause),
+            other => io::Error::other(other),
+        })
+    }
+
+    fn write_events(&self, files: &mut Files, progress: &(dyn Fn(u64) + Sync)) -> Result<()> {
+        let parts =
+            self.owners.iter().flat_map(|it| it.plan.slabs.chunks(SLABS_PER_GROUP).map(move |plans| (it, plans)));
+        in_waves(&Vec::from_iter(parts), files, |&(owner, plans)| {
+            let groups = events::encode(owner, &Vec::from_iter(plans.iter().map(SlabPlan::load)))?;
+            progress(groups.iter().map(|group| group.rows as u64).sum());
+            Ok((&owner.place, groups))
+        })
+    }
+
+    fn write_processes(&self, files: &mut Files, export: &str) -> Result<()> {
+        in_waves(&self.owners, files, |owner| {
+            let notes = processes::notes_of(self.timeline, owner);
+            let process = processes::processes(export, &[(owner, &notes)])?;
+            Ok((&owner.place, vec![process, processes::gpus(Some(owner))?, processes::notes(&notes)?]))
+        })
+    }
+
+    /// The notes that belong to no process, and the columns of the tables that no process has offered.
+    fn write_the_rest(&self, files: &mut Files, unreadable: &[String]) -> Result<()> {
+        let place = Place::new("", None, format!("none-{:08x}", crc32fast::hash(unreadable.concat().as_bytes())));
+        let notes = Vec::from_iter(unreadable.iter().map(|cause| Note::loss("unreadable", cause.clone())));
+        let mut groups = events::encode(&Owner::nobody(&Process::default(), place.clone()), &[])?;
+        groups.extend([processes::processes("", &[])?, processes::gpus(None)?, processes::notes(&notes)?]);
+        groups.into_iter().try_for_each(|group| files.append(&place, group))
+    }
+}
+
+fn in_waves<'a, T: Sync>(
+    parts: &'a [T],
+    files: &mut Files,
+    encode: impl Fn(&'a T) -> Result<(&'a Place, Vec<RowGroup>)> + Sync,
+) -> Result<()> {
+    let mut encoded = Vec::new();
+    for wave in parts.chunks(GROUPS_PER_THREAD * rayon::current_num_threads()).chain([&parts[..0]]) {
+        let write = |(place, groups): (_, Vec<_>)| groups.into_iter().try_for_each(|group| files.append(place, group));
+        let (outcome, next) = rayon::join(
+            || encoded.into_iter().try_for_each(write),
+            || wave.par_iter().with_max_len(1).map(&encode).collect::<Result<_>>(),
+        );
+        encoded = outcome.and(next)?;
+    }
+    Ok(())
+}

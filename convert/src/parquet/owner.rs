@@ -1,0 +1,64 @@
+//! What every row and file of one process shares.
+
+use cuflow_format::{Arg, Interval, Text};
+use cuflow_timeline::{Plan, Process, View};
+
+use super::files::Place;
+use crate::chrome::json::Json;
+use crate::fields::Field;
+
+pub struct Owner<'v> {
+    pub process: &'v Process,
+    /// The same in every conversion.
+    pub key: String,
+    pub place: Place,
+    pub span: Interval,
+    pub plan: Plan<'v>,
+    /// The wall clock at timeline time zero, if this process has one.
+    wall_start: Option<i64>,
+}
+
+impl<'v> Owner<'v> {
+    /// `view` holds this one process.
+    pub fn new(view: &'v View<'v>, process: &'v Process, progress: &(dyn Fn(u64) + Sync)) -> Self {
+        let (key, span, plan) = (format!("{:016x}", process.source.0), view.span(), view.plan(progress));
+        // So other events of this process get other file names, and the same events the same names again.
+        let mut content = crc32fast::Hasher::new();
+        let ends = [span.start, span.end].into_iter().filter(|_| span.is_timed()).map(|time| (time, 0));
+        for (time, events) in ends.chain(plan.slabs.iter().map(|slab| (slab.start(), slab.events() as i64))) {
+            [process.own_time(time), events].iter().for_each(|word| content.update(&word.to_le_bytes()));
+        }
+        let place = Place::new(&process.host, process.rank, format!("{key}-{:08x}", content.finalize()));
+        let wall_start = view.timeline().wall_start().filter(|_| process.has_wall_clock());
+        Self { process, key, place, span, plan, wall_start }
+    }
+
+    /// Stands in where only the columns of a table are wanted.
+    pub fn nobody(process: &'v Process, place: Place) -> Self {
+        let plan = Plan { slabs: Vec::new(), untimed: 0 };
+        Self { process, key: String::new(), place, span: Interval::EMPTY, plan, wall_start: None }
+    }
+
+    pub fn events(&self) -> u64 {
+        self.plan.slabs.iter().map(|slab| slab.events() as u64).sum()
+    }
+
+    pub fn wall_time(&self, time: i64) -> Option<i64> {
+        self.wall_start.map(|start| start.saturating_add(time))
+    }
+
+    /// A timeline shows a process with no wall clock as starting with the others. A table must not claim that.
+    pub fn time(&self, time: i64) -> i64 {
+        self.wall_time(time).unwrap_or_else(|| self.process.own_time(time))
+    }
+}
+
+/// As a JSON object, if there are any.
+pub fn arguments<'a>(args: &[Arg], text: impl Fn(Text) -> &'a str) -> Option<String> {
+    args.first()?;
+    let mut json = Json::default();
+    json.raw("{");
+    args.iter().for_each(|arg| _ = json.field(text(arg.key), Field::of(arg.value, &text)));
+    json.raw("}");
+    String::from_utf8(json.0).ok()
+}
