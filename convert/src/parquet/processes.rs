@@ -37,6 +37,7 @@ pub fn notes_of<'a>(timeline: &Timeline, owner: &'a Owner) -> Vec<Note<'a>> {
             NoteKind::Gap => "gap",
             NoteKind::Recovered => "recovered",
             NoteKind::Attached => "attached",
+            NoteKind::LastSeen => "last_seen",
         },
         is_loss: matches!(note.kind, NoteKind::Dropped | NoteKind::Incomplete),
         count: known(note.count),
