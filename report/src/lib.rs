@@ -25,12 +25,18 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod collectives;
 mod distribution;
+mod gpus;
+mod idle;
 mod occupancy;
 mod pass;
 mod render;
 mod sections;
 mod table;
+mod usage;
+mod vocabulary;
+mod waste;
 pub mod words;
 
 use cuflow_timeline::{Plan, View};
@@ -54,6 +60,10 @@ impl Report {
         let mut pass = Pass::new(view);
         sections.iter().for_each(|section| (section.needs)(&mut pass));
         let facts = pass.run(plan, progress);
-        Self { tables: sections.iter().map(|section| section.make(&facts)).collect(), ..Self::default() }
+        let mut tables: Vec<_> = sections.iter().map(|section| section.make(&facts)).collect();
+        if let [Table { sequel: Some(sequel), .. }] = tables[..] {
+            tables.push(sequel.make(&facts));
+        }
+        Self { tables, ..Self::default() }
     }
 }

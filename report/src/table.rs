@@ -1,11 +1,20 @@
 //! What a section makes: rows of cells, in columns that know their unit.
 
+use cuflow_timeline::Process;
+
+use crate::Section;
+use crate::distribution::Distribution;
+
 /// What a column's cells mean, which decides how people see them. Programs get the bare values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unit {
     Text,
     /// A text that may be long. In the terminal it goes last, and is cut to fit.
     Name,
+    /// Sentences, which people see under their row.
+    Prose,
+    /// A plot made of characters, for the terminal alone.
+    Spark,
     /// A number that is not a quantity, such as a pid.
     Id,
     Count,
@@ -41,8 +50,27 @@ pub(crate) struct Column {
 
 /// A picture of a table, for the HTML page.
 pub(crate) enum Plot {
-    /// A bar for each of the first rows, in which the columns with these keys are stacked.
+    /// The keys of the columns that are stacked in each bar.
     Bars(&'static [&'static str]),
+    Chart(Chart),
+}
+
+/// Shares over time, which is cut into equal steps.
+pub struct Chart {
+    /// In timeline time.
+    pub start: i64,
+    pub step: i64,
+    /// For each level.
+    pub legend: &'static [&'static str],
+    pub strips: Vec<Strip>,
+}
+
+pub struct Strip {
+    pub label: String,
+    /// Each has a share for each step, and includes the levels before it.
+    pub levels: Vec<Vec<f64>>,
+    /// The share of each step that was not recorded.
+    pub unknown: Vec<f64>,
 }
 
 #[derive(Default)]
@@ -56,6 +84,9 @@ pub struct Table {
     pub(crate) notes: Vec<String>,
     /// Said in place of no rows.
     pub(crate) if_empty: &'static str,
+    /// It is on the first screen even with no rows.
+    pub(crate) is_always_shown: bool,
+    pub(crate) sequel: Option<&'static Section>,
     pub(crate) plots: Vec<Plot>,
 }
 
@@ -104,14 +135,51 @@ impl<'r, R> Builder<'r, R> {
         self
     }
 
+    /// The keys that say whose a row is.
+    pub fn process<'p>(self, process: impl Fn(&'r R) -> &'p Process) -> Self {
+        self.column("host", "", Unit::Text, |row| &*process(row).host)
+            .column("pid", "", Unit::Id, |row| process(row).pid)
+            .column("rank", "", Unit::Id, |row| process(row).rank)
+    }
+
+    /// The usual statistics, and each row's share of all rows' total.
+    pub(crate) fn durations(self, times: impl Fn(&'r R) -> &'r Distribution) -> Self {
+        let total: f64 = self.rows.iter().map(|row| times(row).total as f64).sum();
+        self.column("count", "count", Unit::Count, |row| times(row).count)
+            .column("total_ns", "total", Unit::Time, |row| times(row).total)
+            .column("share", "share", Unit::Share, |row| times(row).total as f64 / total)
+            .column("mean_ns", "mean", Unit::Time, |row| times(row).mean())
+            .column("median_ns", "median", Unit::Time, |row| times(row).median())
+            .column("p99_ns", "p99", Unit::Time, |row| times(row).percentile(99))
+            .column("min_ns", "", Unit::Time, |row| times(row).min)
+            .column("max_ns", "", Unit::Time, |row| times(row).max)
+    }
+
     pub fn notes(mut self, notes: impl IntoIterator<Item = String>) -> Self {
         self.table.notes.extend(notes);
         self
     }
 
-    /// Plots the first rows, each as a bar in which the columns with these keys are stacked.
+    /// Plots the largest rows, each as a bar in which the columns with these keys are stacked.
     pub fn bars(mut self, keys: &'static [&'static str]) -> Self {
         self.table.plots.push(Plot::Bars(keys));
+        self
+    }
+
+    pub fn chart(mut self, chart: Chart) -> Self {
+        self.table.plots.push(Plot::Chart(chart));
+        self
+    }
+
+    /// People who ask for this section alone get that one too. It must need no other gatherer.
+    pub fn followed_by(mut self, section: &'static Section) -> Self {
+        self.table.sequel = Some(section);
+        self
+    }
+
+    /// For a table whose having no rows is news. Other empty ones are left off the first screen.
+    pub fn always_shown(mut self) -> Self {
+        self.table.is_always_shown = true;
         self
     }
 

@@ -52,6 +52,7 @@ enum Link {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Launch {
     pub start: i64,
+    pub end: i64,
     pub thread: i64,
     pub name: Symbol,
     pub is_selected: bool,
@@ -178,8 +179,13 @@ impl<'v> SlabPlan<'v> {
         for (work, call) in work.iter().filter_map(|work| Some((work, work.launch()?))) {
             let time = process.to_timeline(call.time);
             let is_selected = scope.holds_call(call_category(call.api), time);
-            slab.links[work.tag] =
-                Link::Launch(Launch { start: time.start, thread: call.thread, name: call.name, is_selected });
+            slab.links[work.tag] = Link::Launch(Launch {
+                start: time.start,
+                end: time.end,
+                thread: call.thread,
+                name: call.name,
+                is_selected,
+            });
         }
 
         let found = linker.find_work(callers);

@@ -114,6 +114,42 @@ choice! {
     }
 }
 
+impl Direction {
+    /// As torch.profiler writes it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unknown => "Unknown",
+            Self::HostToDevice => "HtoD",
+            Self::DeviceToHost => "DtoH",
+            Self::HostToArray => "HtoA",
+            Self::ArrayToHost => "AtoH",
+            Self::ArrayToArray => "AtoA",
+            Self::ArrayToDevice => "AtoD",
+            Self::DeviceToArray => "DtoA",
+            Self::DeviceToDevice => "DtoD",
+            Self::HostToHost => "HtoH",
+            Self::PeerToPeer => "PtoP",
+        }
+    }
+}
+
+impl Memory {
+    /// As torch.profiler writes it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unknown => "Unknown",
+            Self::Pageable => "Pageable",
+            Self::Pinned => "Pinned",
+            Self::Device => "Device",
+            Self::Array => "Array",
+            Self::Managed => "Managed",
+            Self::DeviceStatic => "Device Static",
+            Self::ManagedStatic => "Managed Static",
+            Self::Host => "Host",
+        }
+    }
+}
+
 event! {
     Memcpy = 65, indexed by time and correlation {
         1 => time: Interval,

@@ -11,7 +11,6 @@ use crate::{Report, Table, Unit, words};
 /// A browser grows slow beyond this.
 const MAX_ROWS: usize = 2000;
 const MAX_TEXT: usize = 1000;
-const MAX_BARS: usize = 12;
 
 /// Text that stays text, in an element or a quoted attribute.
 pub(super) struct Text<'a>(pub &'a str);
@@ -61,7 +60,10 @@ impl Table {
         if self.rows == 0 {
             writeln!(out, r#"<p class="note">{}</p>"#, Text(self.if_empty))?;
         } else {
-            self.plots.iter().try_for_each(|Plot::Bars(keys)| self.bars(keys, out))?;
+            self.plots.iter().try_for_each(|plot| match plot {
+                Plot::Bars(keys) => self.bars(keys, out),
+                Plot::Chart(chart) => chart.draw(out),
+            })?;
             self.table(out)?;
         }
         self.notes.iter().try_for_each(|note| writeln!(out, r#"<p class="note">{}</p>"#, Text(note)))?;
@@ -69,9 +71,10 @@ impl Table {
     }
 
     fn table(&self, out: &mut Formatter) -> fmt::Result {
-        let columns: Vec<_> = self.for_people().collect();
+        let drawn = self.for_people().filter(|column| column.unit != Unit::Spark);
+        let (prose, columns): (Vec<_>, Vec<_>) = drawn.partition(|column| column.unit == Unit::Prose);
         let class = |unit: Unit| if unit.is_text() { r#" class="text""# } else { "" };
-        write!(out, r#"<div class="scroll"><table><thead><tr>"#)?;
+        write!(out, r#"<div class="{}"><table><thead><tr>"#, if prose.is_empty() { "scroll" } else { "prose" })?;
         for column in &columns {
             write!(out, "<th{}><button>{}</button>", class(column.unit), Text(column.title))?;
         }
@@ -90,6 +93,14 @@ impl Table {
                 }
                 write!(out, ">{}", Text(&text))?;
             }
+            for column in &prose {
+                write!(
+                    out,
+                    "<p><b>{}</b><span>{}</span></p>",
+                    column.title,
+                    Text(&shown(&column.cells[row], column.unit))
+                )?;
+            }
             writeln!(out)?;
         }
         writeln!(out, "</table></div>")?;
@@ -98,24 +109,5 @@ impl Table {
             writeln!(out, r#"<p class="note">The first {first} of {all} rows. JSON and CSV have them all.</p>"#)?;
         }
         Ok(())
-    }
-
-    fn bars(&self, keys: &[&str], out: &mut Formatter) -> fmt::Result {
-        let parts: Vec<_> = keys.iter().filter_map(|key| self.column(key)).collect();
-        let Some(label) = self.for_people().find(|column| column.unit == Unit::Name) else { return Ok(()) };
-        let length = |row: usize| parts.iter().filter_map(|part| part.cells[row].number()).sum::<f64>();
-        let rows = 0..self.rows.min(MAX_BARS);
-        let longest = rows.clone().map(length).fold(f64::MIN_POSITIVE, f64::max);
-        write!(out, r#"<figure class="bars">"#)?;
-        for row in rows {
-            write!(out, "<span>{}</span><div>", Text(&shown(&label.cells[row], label.unit)))?;
-            for (place, part) in parts.iter().enumerate() {
-                let width = part.cells[row].number().unwrap_or(0.0) / longest * 88.0;
-                let value = shown(&part.cells[row], part.unit);
-                write!(out, r#"<i class="c{place}" style="width:{width:.2}%" title="{} {value}"></i>"#, part.title)?;
-            }
-            writeln!(out, "{}</div>", shown(&length(row).into(), parts[0].unit))?;
-        }
-        writeln!(out, "</figure>")
     }
 }

@@ -2,6 +2,7 @@
 
 mod data;
 mod html;
+mod plots;
 mod terminal;
 
 use crate::{Cell, Unit, words};
@@ -28,6 +29,6 @@ fn shown(cell: &Cell, unit: Unit) -> String {
 
 impl Unit {
     fn is_text(self) -> bool {
-        matches!(self, Self::Text | Self::Name)
+        matches!(self, Self::Text | Self::Name | Self::Prose | Self::Spark)
     }
 }

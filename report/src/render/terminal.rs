@@ -1,13 +1,13 @@
 //! Aligned columns.
 
 use super::{CAVEAT, shown};
-use crate::table::Column;
 use crate::{Report, Table, Unit, words};
 
 /// A name keeps this much, however narrow the terminal.
 const NAME_WIDTH: usize = 32;
 /// Of text in any column but the last.
 const TEXT_WIDTH: usize = 40;
+const TITLE_WIDTH: usize = 14;
 
 impl Report {
     /// Names are cut to fit `width`. The first screen has only the first rows of each table.
@@ -17,7 +17,10 @@ impl Report {
             let caveats = self.caveats.iter().map(|caveat| format!("  {}", words::plain(caveat)));
             blocks.push([format!("{CAVEAT}:")].into_iter().chain(caveats).collect());
         }
-        let shown = self.tables.iter().filter(|table| !is_first_screen || table.preview > 0);
+        let shown = self
+            .tables
+            .iter()
+            .filter(|table| !is_first_screen || (table.preview > 0 && (table.rows > 0 || table.is_always_shown)));
         blocks.extend(shown.map(|table| table.lines(width, if is_first_screen { table.preview } else { usize::MAX })));
         blocks.iter().map(|lines| lines.join("\n")).collect::<Vec<_>>().join("\n\n")
     }
@@ -38,7 +41,7 @@ impl Table {
 
     /// Names go last, where their length and script cannot upset the other columns.
     fn grid(&self, width: usize, rows: usize) -> Vec<String> {
-        let mut columns: Vec<&Column> = self.for_people().collect();
+        let (prose, mut columns): (Vec<_>, Vec<_>) = self.for_people().partition(|column| column.unit == Unit::Prose);
         columns.sort_by_key(|column| column.unit == Unit::Name);
         let (mut lines, mut used) = (vec![String::new(); rows + 1], 0);
         for (place, column) in columns.iter().enumerate() {
@@ -51,6 +54,25 @@ impl Table {
             }
             used += wide + 2;
         }
-        lines.iter().map(|line| line.trim_end().into()).collect()
+        let mut grid = Vec::new();
+        for (line, row) in lines.iter().zip([None].into_iter().chain((0..rows).map(Some))) {
+            grid.push(line.trim_end().into());
+            for (column, row) in prose.iter().filter_map(|column| Some((column, row?))) {
+                grid.extend(paragraph(column.title, &shown(&column.cells[row], column.unit), width));
+            }
+        }
+        grid
     }
+}
+
+/// Wrapped between words, and hanging from its title.
+fn paragraph(title: &str, text: &str, width: usize) -> Vec<String> {
+    let mut lines = vec![format!("{title:>TITLE_WIDTH$}:")];
+    for word in text.split(' ') {
+        match lines.last_mut().filter(|line| line.chars().count() + word.chars().count() < width.max(2 * NAME_WIDTH)) {
+            Some(line) => *line += &format!(" {word}"),
+            None => lines.push(format!("{:TITLE_WIDTH$}  {word}", "")),
+        }
+    }
+    lines
 }

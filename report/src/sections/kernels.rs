@@ -10,7 +10,7 @@ use crate::occupancy::{self, Occupancy};
 use crate::{Facts, Gatherer, Section, Table, Unit};
 
 pub const SECTION: Section =
-    Section { name: "kernels", about: "GPU time by kernel", preview: 8, needs: |pass| pass.need::<Kernels>(), table };
+    Section { name: "kernels", about: "GPU time by kernel", preview: 6, needs: |pass| pass.need::<Kernels>(), table };
 
 #[derive(Default)]
 pub struct Kernels {
@@ -112,25 +112,25 @@ impl Kernel {
     }
 }
 
-fn table(facts: &Facts) -> Table {
+fn table<'a>(facts: &'a Facts) -> Table {
     let kernels = facts.get::<Kernels>();
     let mut rows: Vec<_> = kernels.iter().collect();
     rows.sort_by_key(|(kernel, times)| (Reverse(times.total), &kernel.name.full));
-    let total: f64 = rows.iter().map(|(_, times)| times.total as f64).sum();
+    // Instances of one template can share a short name.
+    let mut uses = foldhash::HashMap::<&str, u32>::default();
+    let number = |(kernel, times): (&'a Kernel, _)| {
+        let used = uses.entry(&kernel.name.short).and_modify(|count| *count += 1).or_insert(1);
+        (kernel, times, if *used > 1 { format!("{} ({used})", kernel.name.short) } else { kernel.name.short.clone() })
+    };
+    let rows: Vec<_> = rows.into_iter().map(number).collect();
     let graphs = "A graph that was recorded whole is one row, with its kernels and copies unseen.";
     Table::of(&rows)
-        .column("name", "", Unit::Name, |(kernel, _)| &*kernel.name.full)
-        .column("short_name", "kernel", Unit::Name, |(kernel, _)| &*kernel.name.short)
-        .column("count", "count", Unit::Count, |(_, times)| times.count)
-        .column("total_ns", "total", Unit::Time, |(_, times)| times.total)
-        .column("share", "share", Unit::Share, |(_, times)| times.total as f64 / total)
-        .column("mean_ns", "mean", Unit::Time, |(_, times)| times.mean())
-        .column("median_ns", "median", Unit::Time, |(_, times)| times.median())
-        .column("p99_ns", "p99", Unit::Time, |(_, times)| times.percentile(99))
-        .column("min_ns", "", Unit::Time, |(_, times)| times.min)
-        .column("max_ns", "", Unit::Time, |(_, times)| times.max)
-        .column("occupancy", "occupancy", Unit::Share, |(kernel, _)| kernel.occupancy().map(|it| it.share))
-        .column("occupancy_limit", "", Unit::Text, |(kernel, _)| kernel.occupancy().and_then(|it| it.limit))
+        .column("name", "", Unit::Name, |(kernel, ..)| &*kernel.name.full)
+        .column("short_name", "", Unit::Name, |(kernel, ..)| &*kernel.name.short)
+        .column("", "kernel", Unit::Name, |(.., label)| label.as_str())
+        .durations(|(_, times, _)| times)
+        .column("occupancy", "occupancy", Unit::Share, |(kernel, ..)| kernel.occupancy().map(|it| it.share))
+        .column("occupancy_limit", "", Unit::Text, |(kernel, ..)| kernel.occupancy().and_then(|it| it.limit))
         .notes(kernels.durations.note())
         .notes(kernels.has_graph_runs.then(|| graphs.into()))
         .bars(&["total_ns"])

@@ -1,11 +1,27 @@
 //! One module a section. To add one, write its module and list it here.
 
+mod api;
+mod copies;
+mod findings;
+mod gpu;
+mod idle;
 pub(crate) mod kernels;
+mod launches;
+mod ranks;
 
 use crate::{Facts, Pass, Table};
 
 /// In the order that they are shown.
-pub static SECTIONS: &[Section] = &[kernels::SECTION];
+pub static SECTIONS: &[Section] = &[
+    gpu::SECTION,
+    findings::SECTION,
+    idle::SECTION,
+    kernels::SECTION,
+    copies::SECTION,
+    api::SECTION,
+    launches::SECTION,
+    ranks::SECTION,
+];
 
 pub struct Section {
     pub name: &'static str,

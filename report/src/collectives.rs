@@ -1,0 +1,108 @@
+//! Who waits for whom in collectives.
+//!
+//! The ranks of a collective leave it together. So the one whose kernel is shortest came last, and each of the
+//! others waited for as long as its own is longer. That needs clocks only good enough to tell which kernels match.
+
+use cuflow_format::Interval;
+
+use crate::gpus::GpuId;
+use crate::usage::Usage;
+use crate::waste::{Moment, Waste};
+use crate::words;
+
+pub struct Collective {
+    /// Equal for kernels that may be parts of one collective.
+    pub kind: u64,
+    pub time: Interval,
+    /// How much of it no computing overlapped.
+    pub exposed: i64,
+}
+
+/// One process's part in the collectives that it shares with another.
+#[derive(Clone, Default)]
+pub struct Part {
+    pub matched: u64,
+    /// How often it came last.
+    pub last: u64,
+    pub waited: i64,
+    /// How long the others waited for it, summed over them.
+    pub delayed: i64,
+    /// Of that, what they did not spend computing.
+    pub wasted: Waste,
+}
+
+pub struct Waits {
+    /// For each process.
+    pub parts: Vec<Part>,
+    /// What the figures leave out.
+    pub notes: Vec<String>,
+}
+
+impl Waits {
+    pub fn of(usage: &Usage, processes: usize) -> Self {
+        let (mut all, mut counts) = (Vec::new(), vec![0; processes]);
+        for (id, gpu) in &usage.gpus {
+            all.extend(gpu.collectives.iter().map(|collective| (id, collective)));
+            counts[id.process] += gpu.collectives.len();
+        }
+        all.sort_unstable_by_key(|(id, collective)| {
+            (collective.kind, collective.time.end, **id, collective.time.start)
+        });
+
+        let mut waits = Self { parts: vec![Part::default(); processes], notes: Vec::new() };
+        let (mut rest, mut members) = (&all[..], foldhash::HashSet::default());
+        while let Some((_, first)) = rest.first() {
+            members.clear();
+            let is_member = |(id, other): &&(&GpuId, &Collective)| {
+                other.kind == first.kind
+                    && other.time.start <= first.time.end
+                    && members.insert((id.process, id.device))
+            };
+            let (group, later) = rest.split_at(rest.iter().take_while(is_member).count());
+            waits.add(group);
+            rest = later;
+        }
+
+        if counts.iter().filter(|&&count| count > 0).count() > 1 {
+            let matched: u64 = waits.parts.iter().map(|part| part.matched).sum();
+            if 2 * matched < all.len() as u64 {
+                waits.notes.push(format!(
+                    "Only {} of {} collective kernels overlap another process's. If the hosts' clocks differ, add \
+                     --align collectives.",
+                    words::count(matched),
+                    words::count(all.len() as u64)
+                ));
+            }
+            if counts.contains(&usage.max_collectives) {
+                let kept = words::count(usage.max_collectives as u64);
+                waits.notes.push(format!("Waits are from each process's first {kept} collectives; --from shows more."));
+            }
+        }
+        waits
+    }
+
+    fn add(&mut self, group: &[(&GpuId, &Collective)]) {
+        let Some(&(&gpu, last)) = group.iter().min_by_key(|(_, collective)| collective.time.duration()) else { return };
+        if group.iter().all(|(id, _)| id.process == gpu.process) {
+            return;
+        }
+        let (mut delayed, mut wasted, mut time) = (0i64, 0i64, last.time);
+        for (id, collective) in group {
+            let part = &mut self.parts[id.process];
+            part.matched += 1;
+            if id.process != gpu.process {
+                let wait = collective.time.duration() - last.time.duration();
+                part.waited = part.waited.saturating_add(wait);
+                delayed = delayed.saturating_add(wait);
+                wasted = wasted.saturating_add(wait.min(collective.exposed));
+                time = time.cover(collective.time);
+            }
+        }
+        if delayed > 0 {
+            let part = &mut self.parts[gpu.process];
+            part.last += 1;
+            part.delayed = part.delayed.saturating_add(delayed);
+            part.wasted.add(wasted, Moment { gpu, time });
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! What the gatherers agree on about a GPU: which it is, when it is busy, and when nobody was looking.
+
+use std::collections::BTreeMap;
+
+use cuflow_format::{Interval, Memory, NoteKind};
+use cuflow_timeline::{Process, Row, View};
+
+/// CUDA stages a smaller copy in the command queue, so pinning its memory gains nothing.
+const SMALL_COPY_BYTES: u64 = 64 << 10;
+
+/// A device, as one process sees it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct GpuId {
+    /// Its place in [`View::processes`].
+    pub process: usize,
+    pub device: u32,
+}
+
+pub type ByGpu<T> = BTreeMap<GpuId, T>;
+
+/// Names the processes of a view in tables.
+pub struct Owners<'v>(Vec<&'v Process>);
+
+impl<'v> Owners<'v> {
+    pub fn of(view: &View<'v>) -> Self {
+        Self(view.processes().collect())
+    }
+
+    pub fn get(&self, place: usize) -> &'v Process {
+        self.0[place]
+    }
+
+    /// Such as `rank 3` or `pid 4037 on node7`.
+    pub fn process(&self, place: usize) -> String {
+        let process = self.get(place);
+        let has_twin = || self.0.iter().filter(|other| other.rank == process.rank).count() > 1;
+        let is_afar = !process.host.is_empty() && self.0.iter().any(|other| other.host != process.host);
+        let host = if is_afar { format!(" on {}", process.host) } else { String::new() };
+        match process.rank {
+            Some(rank) if has_twin() => format!("rank {rank}, pid {}{host}", process.pid),
+            Some(rank) => format!("rank {rank}{host}"),
+            None => format!("pid {}{host}", process.pid),
+        }
+    }
+
+    /// Such as `GPU 0`, or `rank 3, GPU 0` if there are several processes.
+    pub fn gpu(&self, GpuId { process, device }: GpuId) -> String {
+        if self.0.len() > 1 { format!("{}, GPU {device}", self.process(process)) } else { format!("GPU {device}") }
+    }
+}
+
+/// The union of intervals that come in order of start.
+#[derive(Clone, Copy, Default)]
+pub struct Union {
+    pub total: i64,
+    /// The latest end.
+    pub end: i64,
+}
+
+impl Union {
+    /// Returns the part that is new, which may have no length.
+    #[inline]
+    pub fn add(&mut self, time: Interval) -> Interval {
+        let new = Interval::new(time.start.max(self.end), time.end.max(self.end));
+        (self.total, self.end) = (self.total + new.duration(), new.end);
+        new
+    }
+
+    /// How much lies before a moment that is not before the start of any interval.
+    pub fn before(&self, moment: i64) -> i64 {
+        self.total - (self.end - moment).max(0)
+    }
+}
+
+/// The stretches in which a process was not recorded on purpose: in order, and apart.
+#[derive(Default)]
+pub struct Pauses(pub Vec<Interval>);
+
+impl Pauses {
+    pub fn of(process: &Process) -> Self {
+        let gaps = process.notes.iter().filter(|note| note.kind == NoteKind::Gap);
+        let mut times: Vec<_> = gaps.filter_map(|note| process.time_of(note)).collect();
+        times.sort_unstable_by_key(|time| time.start);
+        let mut union = Union::default();
+        Self(times.into_iter().map(|time| union.add(time)).filter(|new| new.duration() > 0).collect())
+    }
+
+    /// How much of `time` they cover.
+    #[inline]
+    pub fn within(&self, time: Interval) -> i64 {
+        let later = &self.0[self.0.partition_point(|pause| pause.end <= time.start)..];
+        later.iter().take_while(|pause| pause.start < time.end).map(|&pause| shared(pause, time)).sum()
+    }
+}
+
+/// How long two intervals overlap.
+#[inline]
+pub fn shared(a: Interval, b: Interval) -> i64 {
+    (a.end.min(b.end) - a.start.max(b.start)).max(0)
+}
+
+/// Whether it is a copy that pinned memory would help.
+#[inline]
+pub fn is_pageable_copy(row: Row) -> bool {
+    let Row::Memcpy(copy) = row else { return false };
+    copy.bytes > SMALL_COPY_BYTES && [copy.source, copy.destination].contains(&Memory::Pageable)
+}

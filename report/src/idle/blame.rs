@@ -1,0 +1,247 @@
+//! Charges each idle moment to at most one thing that could be cured.
+//!
+//! A thread that waits on a busy GPU wastes nothing by that. But without the wait it would have been that far ahead,
+//! so the idle time that follows is charged to the wait, up to the wait's own length. What is left of a short gap is
+//! the pace of launching, and of a long one a stall.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use cuflow_format::Interval;
+use cuflow_timeline::Launch;
+
+use super::{Activity, Cause};
+use crate::gpus::{ByGpu, GpuId};
+use crate::vocabulary::Word;
+use crate::waste::{Moment, Waste};
+
+/// About as many launches as CUDA queues, so no thread gets further ahead.
+const QUEUE_LENGTH: u64 = 1024;
+/// A thread that takes longer than this to launch again is doing something else.
+pub const STALL: i64 = 1_000_000;
+/// A launch-bound stretch has this many gaps, no further apart than this, which are at least this part of it.
+const STRETCH_GAPS: u64 = 16;
+const STRETCH_BREAK: i64 = 2 * STALL;
+const STRETCH_IDLE_ONE_IN: i64 = 5;
+/// A GPU's operations are counted off into at least half this many equal periods.
+const PERIODS: usize = 64;
+/// Limits on what a trace of endless waits or phases can make us keep.
+const MAX_WAITS: usize = 4096;
+const MAX_SITES: usize = 10_000;
+
+/// A call that held its thread up.
+#[derive(Clone, Copy)]
+pub struct Wait {
+    pub time: Interval,
+    pub activity: Activity,
+    pub is_pageable: bool,
+}
+
+/// What came before an operation. It has no pieces if the GPU was busy.
+pub struct Gap<'a> {
+    pub time: Interval,
+    pub pieces: &'a [(Activity, i64)],
+    /// The operation is a pageable copy.
+    pub is_pageable: bool,
+}
+
+#[derive(Default)]
+pub struct Blame {
+    /// By the call that waits.
+    pub syncs: BTreeMap<Activity, Waste>,
+    pub pageable: Waste,
+    /// Only on GPUs that allocate to the end, and not in the first quarter of their operations.
+    pub allocation: Waste,
+    /// Its count is of stretches.
+    pub launch_bound: Waste,
+    pub launch_bound_gaps: u64,
+    pub launch_bound_length: i64,
+    /// By phase.
+    pub stalls: BTreeMap<Option<Word>, Waste>,
+    /// The rest is of the current process. Waits are kept by thread, until work launched after them runs.
+    waits: foldhash::HashMap<i64, VecDeque<Wait>>,
+    repeated: foldhash::HashSet<Activity>,
+    gpus: ByGpu<Gpu>,
+}
+
+#[derive(Default)]
+struct Gpu {
+    operations: u64,
+    debt: Option<Debt>,
+    stretch: Stretch,
+    allocation: Periods,
+    follows_pageable: bool,
+}
+
+/// A wait, and the idle time that it answers for.
+struct Debt {
+    wait: Wait,
+    /// How much more it can be charged, and until which operation.
+    left: i64,
+    expiry: u64,
+    charged: i64,
+    /// The end of the last gap that it was charged for.
+    until: i64,
+    /// The operation that first followed it.
+    operation: u64,
+}
+
+#[derive(Default)]
+struct Stretch {
+    time: Interval,
+    gaps: u64,
+    idle: i64,
+}
+
+/// Waste by how far through its operations a GPU was, without knowing how many there will be.
+#[derive(Default)]
+struct Periods {
+    /// Each holds two to the power of this many operations.
+    shift: u32,
+    all: Vec<Waste>,
+}
+
+impl Blame {
+    #[inline]
+    pub(super) fn add_wait(&mut self, thread: i64, wait: Wait) {
+        if self.waits.len() >= MAX_WAITS {
+            self.waits.clear();
+        }
+        let waits = self.waits.entry(thread).or_default();
+        if waits.len() < MAX_WAITS {
+            waits.push_back(wait);
+        }
+    }
+
+    #[inline]
+    pub(super) fn add_work(&mut self, id: GpuId, launch: Option<Launch>, gap: &Gap) {
+        let wait = launch.and_then(|launch| self.longest_wait(launch, gap.time.start));
+        let gpu = self.gpus.entry(id).or_default();
+        gpu.operations += 1;
+        let is_pageable = std::mem::replace(&mut gpu.follows_pageable, gap.is_pageable) || gap.is_pageable;
+
+        let is_stale = gpu.debt.as_ref().is_some_and(|debt| debt.expiry < gpu.operations)
+            || gap.pieces.first().is_some_and(|(activity, _)| activity.cause == Cause::Unknown);
+        // A real wait ends any lead that the thread might have had. An allocation need not.
+        let replaces = |&(wait, busy): &(Wait, i64)| {
+            wait.activity.cause != Cause::Allocation || gpu.debt.as_ref().is_none_or(|debt| debt.left < busy)
+        };
+        let new = wait.filter(replaces).map(|(wait, left)| {
+            let (operation, until) = (gpu.operations, wait.time.end);
+            Debt { wait, left, expiry: operation + QUEUE_LENGTH, charged: 0, until, operation }
+        });
+        if is_stale || new.is_some() {
+            // Only a wait that has been seen before is in a loop.
+            let mut is_repeat = |wait: Wait| {
+                let is_new = self.repeated.len() < MAX_SITES && self.repeated.insert(wait.activity);
+                wait.is_pageable || !is_new
+            };
+            let is_seen = gap.pieces.first().is_none_or(|(activity, _)| activity.cause != Cause::Unknown);
+            let old = std::mem::replace(&mut gpu.debt, new.filter(|debt| is_seen && is_repeat(debt.wait)));
+            old.into_iter().for_each(|debt| self.settle(id, debt));
+        }
+        if gap.pieces.iter().any(|(activity, _)| activity.cause < Cause::Queued) {
+            self.charge(id, gap, is_pageable);
+        }
+    }
+
+    /// Of the waits that a launch came after, the one that was longest while the GPU was busy, and that time.
+    #[inline]
+    fn longest_wait(&mut self, launch: Launch, busy_until: i64) -> Option<(Wait, i64)> {
+        let waits = self.waits.get_mut(&launch.thread)?;
+        let before = std::iter::from_fn(|| waits.pop_front_if(|wait| wait.time.end <= launch.start));
+        let busy = |wait: Wait| (wait, busy_until.clamp(wait.time.start, wait.time.end) - wait.time.start);
+        before.map(busy).max_by_key(|(_, busy)| *busy)
+    }
+
+    fn charge(&mut self, id: GpuId, gap: &Gap, is_pageable: bool) {
+        let Some(gpu) = self.gpus.get_mut(&id) else { return };
+        let at = Moment { gpu: id, time: gap.time };
+        let (mut allocating, mut copying, mut late, mut longest) = (0, 0, 0, (0, None));
+        for &(activity, length) in gap.pieces {
+            match (activity.cause, &mut gpu.debt) {
+                (Cause::Queued | Cause::Unknown, _) => {}
+                (Cause::Allocation, _) => allocating += length,
+                (Cause::Copy, _) if is_pageable => copying += length,
+                (Cause::Sync, Some(debt)) if debt.wait.activity.cause != Cause::Allocation => {
+                    (debt.charged, debt.until) = (debt.charged + length, gap.time.end);
+                }
+                (Cause::Sync, _) => {}
+                _ => (late, longest) = (late + length, longest.max((length, activity.phase))),
+            }
+        }
+        if allocating > 0 {
+            gpu.allocation.at(gpu.operations).add(allocating, at);
+        }
+        if copying > 0 {
+            self.pageable.add(copying, at);
+        }
+        let is_stall = late > STALL;
+        if let Some(debt) = gpu.debt.as_mut().filter(|debt| debt.left > 0) {
+            let paid = late.min(debt.left);
+            (debt.left, debt.charged, debt.until) = (debt.left - paid, debt.charged + paid, gap.time.end);
+            late -= paid;
+        }
+        if late > 0 && is_stall {
+            self.stalls.entry(longest.1).or_default().add(late, at);
+        } else if late > 0 {
+            let is_apart = gpu.stretch.gaps == 0 || gap.time.start - gpu.stretch.time.end > STRETCH_BREAK;
+            let ended =
+                is_apart.then(|| std::mem::replace(&mut gpu.stretch, Stretch { time: gap.time, gaps: 0, idle: 0 }));
+            gpu.stretch.time.end = gap.time.end;
+            gpu.stretch.gaps += 1;
+            gpu.stretch.idle += late;
+            ended.into_iter().for_each(|stretch| self.end_stretch(id, stretch));
+        }
+    }
+
+    fn settle(&mut self, gpu: GpuId, Debt { wait, charged, until, operation, .. }: Debt) {
+        let waste = match wait.activity.cause {
+            _ if charged == 0 => return,
+            _ if wait.is_pageable => &mut self.pageable,
+            Cause::Allocation => self.gpus.entry(gpu).or_default().allocation.at(operation),
+            _ if self.syncs.len() >= MAX_SITES && !self.syncs.contains_key(&wait.activity) => return,
+            _ => self.syncs.entry(wait.activity).or_default(),
+        };
+        waste.add(charged, Moment { gpu, time: Interval::new(wait.time.start, until) });
+    }
+
+    fn end_stretch(&mut self, gpu: GpuId, Stretch { time, gaps, idle }: Stretch) {
+        if gaps >= STRETCH_GAPS && idle >= time.duration() / STRETCH_IDLE_ONE_IN {
+            self.launch_bound.add(idle, Moment { gpu, time });
+            self.launch_bound_gaps += gaps;
+            self.launch_bound_length = self.launch_bound_length.saturating_add(time.duration());
+        }
+    }
+
+    pub(super) fn end_process(&mut self) {
+        let debts: Vec<_> = self.gpus.iter_mut().filter_map(|(&id, gpu)| Some((id, gpu.debt.take()?))).collect();
+        debts.into_iter().for_each(|(id, debt)| self.settle(id, debt));
+        for (id, mut gpu) in std::mem::take(&mut self.gpus) {
+            self.end_stretch(id, gpu.stretch);
+            self.allocation.merge(gpu.allocation.steady(gpu.operations));
+        }
+        self.waits.clear();
+        self.repeated.clear();
+    }
+}
+
+impl Periods {
+    fn at(&mut self, operation: u64) -> &mut Waste {
+        while operation >> self.shift >= PERIODS as u64 {
+            self.all = self.all.chunks(2).map(|pair| pair.iter().copied().sum()).collect();
+            self.shift += 1;
+        }
+        self.all.resize(PERIODS, Waste::default());
+        &mut self.all[(operation >> self.shift) as usize]
+    }
+
+    /// That of the last three quarters, if each has some.
+    fn steady(&mut self, operations: u64) -> Waste {
+        self.at(operations);
+        let used = (operations >> self.shift) as usize + 1;
+        let quarter =
+            |number: usize| self.all[used * number / 4..used * (number + 1) / 4].iter().copied().sum::<Waste>();
+        let later = [1, 2, 3].map(quarter);
+        later.into_iter().filter(|_| later.iter().all(|quarter| quarter.count > 0)).sum()
+    }
+}

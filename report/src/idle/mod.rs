@@ -1,0 +1,260 @@
+//! Why each GPU was idle.
+//!
+//! A gap between operations ends because some thread launched the next one. So the gap is charged, moment by moment,
+//! to what that thread was doing until then.
+
+pub mod blame;
+mod threads;
+
+use cuflow_format::{Interval, Symbol};
+use cuflow_timeline::{Event, Launch, Process, Row, Slab, View};
+
+use self::blame::{Blame, Gap, Wait};
+pub use self::threads::Doing;
+use self::threads::Thread;
+use crate::Gatherer;
+use crate::gpus::{self, ByGpu, GpuId, Pauses};
+use crate::vocabulary::{Meaning, Vocabulary, Word};
+
+/// Work starts within this long of its launch's return, unless something holds it back.
+const LAUNCH_LATENCY: i64 = 20_000;
+/// Past this many pairs of phase and activity, new ones are summed by cause alone.
+const MAX_ACTIVITIES: usize = 100_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Cause {
+    /// Outside any CUDA call.
+    Host,
+    Launch,
+    Sync,
+    Copy,
+    Allocation,
+    OtherCall,
+    /// The next operation had been launched.
+    Queued,
+    /// Its launch was not recorded, or recording had been off.
+    Unknown,
+}
+
+impl Cause {
+    pub const ALL: [Self; 8] = [
+        Self::Host,
+        Self::Launch,
+        Self::Sync,
+        Self::Copy,
+        Self::Allocation,
+        Self::OtherCall,
+        Self::Queued,
+        Self::Unknown,
+    ];
+
+    /// By parts of its name, so that a newer CUDA needs no new list.
+    fn of_call(name: &str) -> Self {
+        let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
+        let memory = ["Alloc", "Malloc", "Free", "HostRegister", "HostUnregister", "MemCreate", "MemRelease", "MemMap"];
+        match () {
+            () if has(&["Synchronize"]) => Self::Sync,
+            () if has(&["Node"]) => Self::OtherCall,
+            () if has(&["Memcpy"]) => Self::Copy,
+            () if has(&["Launch", "Memset"]) => Self::Launch,
+            () if has(&memory) || has(&["MemUnmap", "MemSetAccess"]) => Self::Allocation,
+            () => Self::OtherCall,
+        }
+    }
+}
+
+/// What idle time is summed by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Activity {
+    pub cause: Cause,
+    pub phase: Option<Word>,
+    /// The call, or else the operator.
+    pub name: Option<Word>,
+}
+
+impl Activity {
+    fn bare(cause: Cause) -> Self {
+        Self { cause, phase: None, name: None }
+    }
+}
+
+impl From<Doing> for Activity {
+    #[inline]
+    fn from(Doing { phase, operator, call }: Doing) -> Self {
+        let (name, cause) = call.map_or((operator, Cause::Host), |(name, cause)| (Some(name), cause));
+        Self { cause, phase, name }
+    }
+}
+
+#[derive(Default)]
+pub struct Idle {
+    pub vocabulary: Vocabulary,
+    pub gpus: ByGpu<Gpu>,
+    /// Over all GPUs.
+    pub activities: foldhash::HashMap<Activity, i64>,
+    pub blame: Blame,
+    host: Host,
+    /// Of the current gap.
+    pieces: Vec<(Activity, i64)>,
+}
+
+#[derive(Default)]
+pub struct Gpu {
+    /// In the order of [`Cause::ALL`].
+    pub by_cause: [i64; Cause::ALL.len()],
+    busy_until: i64,
+}
+
+/// The current process.
+#[derive(Default)]
+struct Host {
+    place: usize,
+    pauses: Pauses,
+    calls: foldhash::HashMap<Symbol, (Word, Cause)>,
+    threads: foldhash::HashMap<i64, Thread>,
+    /// The last two threads to launch work from inside a phase, the later first.
+    leaders: [Option<i64>; 2],
+}
+
+impl Gatherer for Idle {
+    fn new(_: &View) -> Self {
+        Self::default()
+    }
+
+    fn begin(&mut self, place: usize, process: &Process) {
+        self.host = Host { place, pauses: Pauses::of(process), ..Host::default() };
+    }
+
+    fn add(&mut self, slab: &Slab) {
+        self.vocabulary.forget_pages();
+        let mut now = None;
+        for event in slab.events() {
+            now = Some(event.time().start);
+            match event.row {
+                Row::Call(call) => self.add_call(slab.process(), &event, call),
+                Row::Range(range) => self.add_range(slab.process(), &event, range.thread),
+                Row::Span(span) => self.add_range(slab.process(), &event, span.track),
+                row => row.queue().into_iter().for_each(|queue| self.add_work(slab.process(), &event, queue.device)),
+            }
+        }
+        let Some(now) = now else { return };
+        let own = self.gpus.range(GpuId { process: self.host.place, device: 0 }..);
+        let mut idle_since: Vec<_> = own.map(|(_, gpu)| gpu.busy_until).collect();
+        idle_since.sort_unstable();
+        self.host.threads.retain(|_, thread| thread.forget(now, &idle_since));
+    }
+
+    fn end(&mut self, _: &Process) {
+        self.blame.end_process();
+    }
+}
+
+impl Idle {
+    #[inline]
+    fn call(&mut self, process: &Process, symbol: Symbol) -> (Word, Cause) {
+        *self.host.calls.entry(symbol).or_insert_with(|| {
+            let name = &process.symbol(symbol).full;
+            (self.vocabulary.word(name), Cause::of_call(name))
+        })
+    }
+
+    #[inline]
+    fn add_call(&mut self, process: &Process, event: &Event, call: &cuflow_format::Call) {
+        let (time, (name, cause)) = (event.time(), self.call(process, call.name));
+        let thread = self.host.threads.entry(call.thread).or_default();
+        let around = thread.doing(time.start);
+        if around.call.is_some() {
+            return;
+        }
+        let doing = Doing { call: Some((name, cause)), ..around };
+        thread.enter(time, doing);
+        if matches!(cause, Cause::Sync | Cause::Allocation) {
+            self.blame.add_wait(call.thread, Wait { time, activity: doing.into(), is_pageable: false });
+        }
+        let leaders = &mut self.host.leaders;
+        if around.phase.is_some() && leaders[0] != Some(call.thread) && !event.launched().is_empty() {
+            *leaders = [Some(call.thread), leaders[0]];
+        }
+    }
+
+    #[inline]
+    fn add_range(&mut self, process: &Process, event: &Event, thread: i64) {
+        let Some(meaning) = self.vocabulary.meaning(process, event) else { return };
+        let (time, thread) = (event.time(), self.host.threads.entry(thread).or_default());
+        let around = thread.doing(time.start);
+        match meaning {
+            Meaning::Phase(phase) => thread.enter(time, Doing { phase: Some(phase), ..around }),
+            Meaning::Operator(name) if around.operator.is_none() => {
+                thread.enter(time, Doing { operator: Some(name), ..around });
+            }
+            Meaning::Operator(_) => {}
+        }
+    }
+
+    #[inline]
+    fn add_work(&mut self, process: &Process, event: &Event, device: u32) {
+        let (id, time, launch) = (GpuId { process: self.host.place, device }, event.time(), event.launch());
+        let gpu = self.gpus.entry(id).or_insert_with(|| Gpu { busy_until: time.start, ..Gpu::default() });
+        let gap = Interval::new(gpu.busy_until, time.start);
+        gpu.busy_until = gpu.busy_until.max(time.end);
+
+        self.pieces.clear();
+        if gap.duration() > 0 {
+            // Work that was launched while recording was off is unseen, so nothing is known of the rest of that gap.
+            match (launch, self.host.pauses.within(gap)) {
+                (Some(launch), 0) => self.host.explain(gap, launch, &mut self.pieces),
+                (_, paused) => self.pieces.push((Activity::bare(Cause::Unknown), gap.duration() - paused)),
+            }
+        }
+        for &(activity, length) in &self.pieces {
+            gpu.by_cause[activity.cause as usize] += length;
+            let has_room = self.activities.len() < MAX_ACTIVITIES || self.activities.contains_key(&activity);
+            let sum =
+                self.activities.entry(if has_room { activity } else { Activity::bare(activity.cause) }).or_default();
+            *sum = sum.saturating_add(length);
+        }
+
+        let is_pageable = gpus::is_pageable_copy(event.row);
+        self.blame.add_work(id, launch, &Gap { time: gap, pieces: &self.pieces, is_pageable });
+        // A call that returns only once its copy is done has made its thread wait, whatever its name.
+        if let (Row::Memcpy(_), Some(launch)) = (event.row, launch)
+            && (is_pageable || launch.end >= time.end)
+            && let (name, Cause::Copy) = self.call(process, launch.name)
+        {
+            let phase = self.host.threads.get_mut(&launch.thread).and_then(|thread| thread.doing(time.start).phase);
+            let activity = Activity { cause: Cause::Copy, phase, name: Some(name) };
+            let wait = Wait { time: Interval::new(launch.start, launch.end), activity, is_pageable };
+            self.blame.add_wait(launch.thread, wait);
+        }
+    }
+}
+
+impl Host {
+    /// Cuts a gap into pieces whose lengths add up to its own.
+    #[inline]
+    fn explain(&mut self, gap: Interval, launch: Launch, pieces: &mut Vec<(Activity, i64)>) {
+        let launched = launch.end.clamp(gap.start, gap.end);
+        let mut rest = gap.end - launched;
+        if launched > gap.start {
+            let leader = self.leaders.into_iter().flatten().find(|&leader| leader != launch.thread);
+            leader.and_then(|leader| self.threads.get_mut(&leader)).map(|leader| leader.doing(gap.end));
+            self.threads.entry(launch.thread).or_default().doing(gap.end);
+            let leader = leader.and_then(|leader| self.threads.get(&leader));
+            self.threads[&launch.thread].during(Interval::new(gap.start, launched), |time, own| match leader {
+                // A thread with no phase, such as PyTorch's for backward, works for the one that has.
+                Some(leader) if own.phase.is_none() => leader.during(time, |time, led| {
+                    let doing = if own == Doing::default() { led } else { Doing { phase: led.phase, ..own } };
+                    pieces.push((doing.into(), time.duration()));
+                }),
+                _ => pieces.push((own.into(), time.duration())),
+            });
+            let latency = rest.min(LAUNCH_LATENCY);
+            match pieces.last_mut() {
+                Some((activity, length)) if activity.cause != Cause::Host => *length += latency,
+                _ => pieces.push((Activity::bare(Cause::Launch), latency)),
+            }
+            rest -= latency;
+        }
+        pieces.extend((rest > 0).then_some((Activity::bare(Cause::Queued), rest)));
+    }
+}

@@ -1,0 +1,231 @@
+//! What wastes the most GPU time, and the usual cure. No moment of a GPU is in two findings.
+
+use std::cmp::Reverse;
+
+use super::idle::describe;
+use crate::collectives::Waits;
+use crate::gpus::Owners;
+use crate::idle::Idle;
+use crate::usage::{Gpu, Usage};
+use crate::waste::Waste;
+use crate::words::{self, count, counted, share, time};
+use crate::{Facts, Section, Table, Unit};
+
+pub const SECTION: Section = Section {
+    name: "findings",
+    about: "what wastes the most GPU time",
+    preview: 3,
+    needs: |pass| {
+        pass.need::<Usage>();
+        pass.need::<Idle>();
+    },
+    table,
+};
+
+const RULES: [fn(&Evidence) -> Vec<Finding>; 6] =
+    [launch_bound, sync_in_loop, host_stall, pageable_copies, steady_allocation, communication];
+
+/// A finding wastes at least this share of the GPUs' recorded time, or this share of their busy time. The second
+/// keeps a long start-up from hiding what follows it.
+const OF_RECORDED: f64 = 0.01;
+const OF_BUSY: f64 = 0.1;
+/// What happens less often than this is not a habit.
+const REPEATS: u64 = 3;
+const MAX_FINDINGS: usize = 10;
+
+struct Evidence<'a> {
+    usage: &'a Usage,
+    idle: &'a Idle,
+    waits: Waits,
+    owners: Owners<'a>,
+    /// The least waste that is a finding.
+    threshold: i64,
+}
+
+struct Finding {
+    rule: &'static str,
+    title: String,
+    waste: Waste,
+    evidence: String,
+    cure: &'static str,
+}
+
+fn table(facts: &Facts) -> Table {
+    let usage = facts.get::<Usage>();
+    let (recorded, busy) = (usage.recorded() as f64, usage.gpus.values().map(|gpu| gpu.busy.total as f64).sum::<f64>());
+    let evidence = Evidence {
+        usage,
+        idle: facts.get(),
+        waits: Waits::of(usage, facts.view().processes().len()),
+        owners: Owners::of(facts.view()),
+        threshold: ((recorded * OF_RECORDED).min(busy * OF_BUSY) as i64).max(1),
+    };
+    let mut rows: Vec<_> = RULES.iter().flat_map(|rule| rule(&evidence)).collect();
+    rows.retain(|finding| finding.waste.time >= evidence.threshold);
+    rows.sort_by_key(|finding| Reverse(finding.waste.time));
+    rows.truncate(MAX_FINDINGS);
+
+    let owners = &evidence.owners;
+    let place = |finding: &Finding| match usage.gpus.len() {
+        1 => String::new(),
+        _ => format!(" ({})", owners.gpu(finding.waste.worst.gpu)),
+    };
+    Table::of(&rows)
+        .column("rule", "", Unit::Text, |finding| finding.rule)
+        .column("wasted_ns", "wasted", Unit::Time, |finding| finding.waste.time)
+        .column("share", "share", Unit::Share, |finding| finding.waste.time as f64 / recorded)
+        .column("title", "finding", Unit::Name, |finding| &*finding.title)
+        .column("count", "", Unit::Count, |finding| finding.waste.count)
+        .column("evidence", "Why", Unit::Prose, |finding| &*finding.evidence)
+        .column("cure", "Cure", Unit::Prose, |finding| finding.cure)
+        .column("", "Worst", Unit::Prose, |finding| window(finding.waste) + &place(finding))
+        .column("start_ns", "", Unit::Time, |finding| finding.waste.worst.time.start)
+        .column("end_ns", "", Unit::Time, |finding| finding.waste.worst.time.end)
+        .column("window", "", Unit::Text, |finding| window(finding.waste))
+        .process(|finding| owners.get(finding.waste.worst.gpu.process))
+        .column("device", "", Unit::Id, |finding| finding.waste.worst.gpu.device)
+        .always_shown()
+        .or_say("None: no rule finds 1% of the GPU's time wasted.")
+}
+
+/// Options for any command that reads traces, rounded outwards to microseconds.
+fn window(waste: Waste) -> String {
+    let seconds = |micros: i64| format!("{}.{:06}s", micros / 1_000_000, micros % 1_000_000);
+    format!("--from {} --to {}", seconds(waste.worst.time.start / 1000), seconds(waste.worst.time.end / 1000 + 1))
+}
+
+fn mean(waste: Waste) -> String {
+    time(waste.time / waste.count.max(1) as i64)
+}
+
+fn launch_bound(Evidence { idle: Idle { blame, .. }, .. }: &Evidence) -> Vec<Finding> {
+    let (waste, gaps) = (blame.launch_bound, blame.launch_bound_gaps);
+    vec![Finding {
+        rule: "launch_bound",
+        title: "Launch-bound: the GPU finishes work faster than the host issues it".into(),
+        waste,
+        evidence: format!(
+            "In {} lasting {}, the GPU waited for {} operations, {} for each.",
+            counted(waste.count, "stretch", "stretches"),
+            time(blame.launch_bound_length),
+            count(gaps),
+            mean(Waste { count: gaps, ..waste })
+        ),
+        cure: "Launch fewer, larger kernels: CUDA graphs, torch.compile, fused operators or a bigger batch.",
+    }]
+}
+
+fn sync_in_loop(Evidence { idle: Idle { blame, vocabulary, .. }, .. }: &Evidence) -> Vec<Finding> {
+    // The first of each was not charged.
+    let habits = blame.syncs.iter().filter(|(_, waste)| waste.count + 1 >= REPEATS);
+    let finding = |(&activity, &waste): (_, &Waste)| Finding {
+        rule: "sync_in_loop",
+        title: format!("Synchronisation in a loop: {}", describe(activity, vocabulary)),
+        waste,
+        evidence: format!(
+            "{} repeats of it emptied the queue, and the GPU then waited {} each time for the host to refill it.",
+            count(waste.count),
+            mean(waste)
+        ),
+        cure: "Keep results on the GPU (no .item(), .cpu() or print each step), or read them a step later.",
+    };
+    habits.map(finding).collect()
+}
+
+fn host_stall(Evidence { idle: Idle { blame, vocabulary, .. }, .. }: &Evidence) -> Vec<Finding> {
+    let habits = blame.stalls.iter().filter(|(_, waste)| waste.count >= REPEATS);
+    let finding = |(phase, &waste): (&Option<_>, &Waste)| Finding {
+        rule: "host_stall",
+        title: format!(
+            "The host keeps the GPU waiting{}",
+            phase.map(|phase| format!(" in \"{}\"", vocabulary.text(phase))).unwrap_or_default()
+        ),
+        waste,
+        evidence: format!(
+            "{} times it gave the GPU nothing for over a millisecond: {} on average, {} at most.",
+            count(waste.count),
+            mean(waste),
+            time(waste.most)
+        ),
+        cure: "Do that work ahead or elsewhere: prefetch data, add loader workers, log and save in the background.",
+    };
+    habits.map(finding).collect()
+}
+
+fn pageable_copies(Evidence { usage, idle, .. }: &Evidence) -> Vec<Finding> {
+    let copies: Waste = usage.gpus.values().map(Gpu::exposed_pageable).sum();
+    let bytes = usage.gpus.values().map(|gpu| gpu.pageable_bytes).fold(0, u64::saturating_add);
+    let copying: f64 = usage.gpus.values().map(|gpu| gpu.pageable_time as f64).sum();
+    vec![Finding {
+        rule: "pageable_copies",
+        title: "Copies to or from pageable memory".into(),
+        waste: Waste { count: copies.count, ..[copies, idle.blame.pageable].into_iter().sum() },
+        evidence: format!(
+            "{} moved {} at {} GB/s: {} with no kernel running, and {} idle while the host was held up.",
+            counted(copies.count, "copy", "copies"),
+            words::bytes(bytes),
+            words::number(bytes as f64 / copying.max(1.0)),
+            time(copies.time),
+            time(idle.blame.pageable.time)
+        ),
+        cure: "Pin the memory (pin_memory=True, cudaMallocHost) and copy on another stream (non_blocking=True).",
+    }]
+}
+
+fn steady_allocation(Evidence { idle, .. }: &Evidence) -> Vec<Finding> {
+    let waste = idle.blame.allocation;
+    vec![Finding {
+        rule: "steady_allocation",
+        title: "Allocation in steady state".into(),
+        waste,
+        evidence: format!(
+            "Allocating and freeing went on to the end, and after warm-up left the GPU idle {} times, {} each.",
+            count(waste.count),
+            mean(waste)
+        ),
+        cure: "Reuse buffers or use a pool (cudaMallocAsync). In PyTorch, drop empty_cache() and keep shapes fixed.",
+    }]
+}
+
+/// Stragglers, and the exposed communication that they do not explain.
+fn communication(Evidence { usage, waits, owners, threshold, .. }: &Evidence) -> Vec<Finding> {
+    let mut exposed: Waste = usage.gpus.values().map(Gpu::exposed_comm).sum();
+    let (all_exposed, mut findings) = (exposed.time, Vec::new());
+    let ranks = waits.parts.iter().filter(|part| part.matched > 0).count() as f64;
+    let delayed: f64 = waits.parts.iter().map(|part| part.delayed as f64).sum();
+    for (place, part) in waits.parts.iter().enumerate() {
+        let own = part.delayed as f64 / delayed;
+        let waste = Waste { time: part.wasted.time.min(exposed.time), ..part.wasted };
+        // Someone must come last. A straggler is waited for at least twice as much as the mean of the others.
+        if part.last >= REPEATS && own >= 2.0 * (1.0 - own) / (ranks - 1.0) && waste.time >= *threshold {
+            exposed.time -= waste.time;
+            findings.push(Finding {
+                rule: "straggler",
+                title: format!("A straggler: the others wait for {}", owners.process(place)),
+                waste,
+                evidence: format!(
+                    "It came last to {} of its {} collectives, and {} of all waiting in them is for it.",
+                    count(part.last),
+                    count(part.matched),
+                    share(own)
+                ),
+                cure: "Compare it with another rank: uneven batches, slow data loading, a throttled GPU or busy CPU.",
+            });
+        }
+    }
+    let comm: f64 = usage.gpus.values().map(|gpu| gpu.comm.total as f64).sum();
+    let rest = if findings.is_empty() { "" } else { " This is the part that no straggler explains." };
+    findings.push(Finding {
+        rule: "exposed_communication",
+        title: "Exposed communication: collectives run with no computing beside them".into(),
+        waste: exposed,
+        evidence: format!(
+            "{} took {}, and {} of that overlapped no other kernel.{rest}",
+            counted(exposed.count, "NCCL kernel", "NCCL kernels"),
+            time(comm as i64),
+            share(all_exposed as f64 / comm)
+        ),
+        cure: "Overlap them (async_op=True, smaller DDP buckets, FSDP prefetch), or send less, or less often.",
+    });
+    findings
+}
