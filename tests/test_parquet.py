@@ -99,6 +99,24 @@ def test_every_kind_of_event_keeps_every_field(tmp_path):
     assert tables.filled("flows") == [dict(start_ns=90, name="fwd", thread=100, category="fwdbwd", id=12, step="end")]
 
 
+def test_work_has_the_phase_of_its_launch_however_late_it_ran(tmp_path):
+    app = Process()
+    for step in 0, 1:
+        start = 1000 * step
+        app.range(start, start + 900, f"step {step}")
+        app.range(start + 10, start + 100, "forward")
+        app.launch(start + 20, 2 * step + 1, start + 1500, start + 1510)
+        app.launch(start + 200, 2 * step + 2, start + 1600, start + 1610)
+    app.launch(5000, 9, 5010, 5020)
+    app.call(30, 35, 10)
+    app.copy(6000, 6010, 10)
+    trace = write(tmp_path / "in.cuflow", app)
+    tables = convert(tmp_path / "out.parquet", trace, "--from", "1500ns")
+    expected = 2 * [("forward", "step / forward"), ("step", "step")] + [(None, None)]
+    assert tables("select phase, phase_path from kernels order by start_ns") == expected
+    assert tables("select phase, phase_path from copies") == expected[:1]
+
+
 def test_the_manual_names_every_column_and_spark_has_their_types(tmp_path):
     tables = convert(tmp_path / "out.parquet", write(tmp_path / "empty.cuflow"))
     assert {path.name for path in (tmp_path / "out.parquet").iterdir() if path.is_dir()} == set(RUNNER["TABLES"])

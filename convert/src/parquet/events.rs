@@ -1,10 +1,12 @@
 //! A table for each kind of event. docs/fleet.md describes the columns.
 
+use std::cell::OnceCell;
+
 use cuflow_format::{
     Call, Counter, Flow, FlowStep, GraphRun, Kernel, Memcpy, Memset, Number, Range, RangeStyle, Span, SpanStyle,
     Subject,
 };
-use cuflow_timeline::{Event, Row, Slab};
+use cuflow_timeline::{Attribution, Event, PhaseId, Row, Slab};
 use parquet::errors::Result;
 
 use super::columns::{Columns, RowGroup, known};
@@ -15,18 +17,49 @@ use crate::fields;
 struct Typed<'s, T> {
     row: &'s T,
     event: Event<'s>,
+    phases: &'s Phases,
+    /// In its slab.
+    place: usize,
+}
+
+/// The phases of one slab's GPU work.
+struct Phases {
+    found: Attribution,
+    paths: Vec<OnceCell<String>>,
+}
+
+impl Phases {
+    fn of(slab: &Slab) -> Self {
+        let found = slab.phases_of_work();
+        Self { paths: vec![OnceCell::new(); found.tree().len()], found }
+    }
+
+    fn at_launch(&self, place: usize) -> Option<PhaseId> {
+        self.found.innermost(self.found.visits(place))
+    }
+
+    fn at_capture(&self, place: usize) -> Option<PhaseId> {
+        self.found.innermost(self.found.captured_in(place))
+    }
+
+    fn path(&self, phase: PhaseId) -> &str {
+        self.paths[phase.index()].get_or_init(|| self.found.tree().path(phase))
+    }
 }
 
 type Table<'t, 's, T> = &'t mut Columns<'s, Typed<'s, T>>;
 
 /// A row group for each table, in the same order whatever the slabs hold.
 pub fn encode(owner: &Owner, slabs: &[Slab]) -> Result<Vec<RowGroup>> {
+    let phases = Vec::from_iter(slabs.iter().map(Phases::of));
     macro_rules! tables {
         ($($kind:ident => $table:ident),*) => {{
             $(let mut $table = Vec::new();)*
-            for event in slabs.iter().flat_map(Slab::events) {
-                match event.row {
-                    $(Row::$kind(row) => $table.push(Typed { row, event }),)*
+            for (slab, phases) in slabs.iter().zip(&phases) {
+                for (place, event) in slab.events().enumerate() {
+                    match event.row {
+                        $(Row::$kind(row) => $table.push(Typed { row, event, phases, place }),)*
+                    }
                 }
             }
             Ok(vec![$(RowGroup::encode(stringify!($table), &$table, |out| self::$table(owner, out))?),*])
@@ -42,7 +75,7 @@ fn kernels<'s>(owner: &'s Owner, out: Table<'_, 's, Kernel>) {
     named_moment(owner, out);
     out.text("full_name", |it| Some(&owner.process.symbol(it.row.name).full));
     work(owner, out);
-    out.int("graph_node", |it| known(it.row.node.cast_signed()));
+    graph_node(out);
     for (axis, name) in ["x", "y", "z"].into_iter().enumerate() {
         out.int(&format!("grid_{name}"), |it| known(it.row.launch.grid[axis]));
     }
@@ -62,7 +95,7 @@ fn kernels<'s>(owner: &'s Owner, out: Table<'_, 's, Kernel>) {
 fn copies<'s>(owner: &'s Owner, out: Table<'_, 's, Memcpy>) {
     named_moment(owner, out);
     work(owner, out);
-    out.int("graph_node", |it| known(it.row.node.cast_signed()));
+    graph_node(out);
     out.int("bytes", |it| Some(it.row.bytes.cast_signed()));
     out.text("direction", |it| known(it.row.direction).map(fields::direction));
     out.text("source_memory", |it| fields::memory(it.row.source));
@@ -75,7 +108,7 @@ fn copies<'s>(owner: &'s Owner, out: Table<'_, 's, Memcpy>) {
 fn memsets<'s>(owner: &'s Owner, out: Table<'_, 's, Memset>) {
     named_moment(owner, out);
     work(owner, out);
-    out.int("graph_node", |it| known(it.row.node.cast_signed()));
+    graph_node(out);
     out.int("bytes", |it| Some(it.row.bytes.cast_signed()));
     out.text("memory", |it| fields::memory(it.row.memory));
     out.int("value", |it| it.row.value);
@@ -179,7 +212,14 @@ fn work<'s, T>(owner: &'s Owner, out: Table<'_, 's, T>) {
     out.int("launch_thread", |it| Some(it.event.launch()?.thread));
     out.text("launch_call", |it| Some(&owner.process.symbol(it.event.launch()?.name).full));
     out.measure("launch_delay_ns", |it| Some(it.event.time().start - it.event.launch()?.start));
+    out.text("phase", |it| Some(&*it.phases.found.tree()[it.phases.at_launch(it.place)?].name));
+    out.text("phase_path", |it| Some(it.phases.path(it.phases.at_launch(it.place)?)));
     out.int("graph", |it| known(it.event.row.queue()?.graph));
+}
+
+fn graph_node<T>(out: Table<'_, '_, T>) {
+    out.int("graph_node", |it| Some(it.event.row.node()?.cast_signed()));
+    out.text("captured_in", |it| Some(it.phases.path(it.phases.at_capture(it.place)?)));
 }
 
 fn host_slice<T>(out: Table<'_, '_, T>) {
