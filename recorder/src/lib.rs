@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod api;
 mod clock;
 mod cupti;
 mod guest;

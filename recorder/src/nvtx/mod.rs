@@ -6,9 +6,11 @@ mod names;
 
 use std::ffi::{c_int, c_uint, c_void};
 
+pub use abi::Ascii;
 #[cfg(test)]
 pub use abi::LAYOUTS;
-use abi::{Ascii, Attributed, Wide};
+use abi::{Attributed, Wide};
+pub use events::{pop, push};
 pub use names::Names;
 
 pub type GetExportTable = unsafe extern "C" fn(table: u32) -> *const Callbacks;

@@ -1,0 +1,1 @@
+../../../recorder/include/cuflow.h

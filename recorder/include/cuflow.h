@@ -1,0 +1,125 @@
+/* cuflow.h: name the phases of a program for cuflow.
+ *
+ * Copy this file into your project. It is C99 and C++, needs nothing linked, and does nothing unless the program
+ * runs under `cuflow record` or `cuflow env`. Any thread may call any function.
+ *
+ * SPDX-License-Identifier: MIT OR Apache-2.0
+ */
+#ifndef CUFLOW_H
+#define CUFLOW_H
+
+/* Begins a phase on this thread. Phases nest, with each other and with nvtxRangePush. The name is copied. */
+static inline void cuflow_phase_begin(const char *name);
+
+/* Ends this thread's innermost phase. */
+static inline void cuflow_phase_end(void);
+
+#ifdef __cplusplus
+namespace cuflow {
+
+/* A phase that lasts as long as this object: cuflow::Phase forward("forward"); */
+class Phase {
+public:
+    explicit Phase(const char *name) { cuflow_phase_begin(name); }
+    ~Phase() { cuflow_phase_end(); }
+
+private:
+    Phase(const Phase &);
+    Phase &operator=(const Phase &);
+};
+
+}
+#endif
+
+/* All that follows is private. */
+
+#if defined(__linux__) && defined(__GNUC__)
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/auxv.h>
+
+/* Later recorders add to its end, and earlier ones lack what lies beyond `size`. */
+struct cuflow_table {
+    size_t size;
+    int (*phase_begin)(const char *name);
+    int (*phase_end)(void);
+};
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Weak, so that every source file of a program or library shares one. */
+extern const struct cuflow_table *cuflow_found_table;
+__attribute__((weak, visibility("hidden"))) const struct cuflow_table *cuflow_found_table;
+
+/* Weak, because before glibc 2.34 they are in libdl. The CUDA runtime brings that. */
+static void *cuflow_dlopen(const char *path, int flags) __attribute__((weakref("dlopen")));
+static void *cuflow_dlsym(void *library, const char *name) __attribute__((weakref("dlsym")));
+
+#ifdef __cplusplus
+}
+#endif
+
+/* The variable may name another tool. Only the file's name can tell, since to load a tool is to start it. */
+static inline const char *cuflow_recorder_in(const char *variable)
+{
+    const char *path = getauxval(AT_SECURE) ? NULL : getenv(variable);
+    const char *slash = path ? strrchr(path, '/') : NULL;
+    return path && strncmp(slash ? slash + 1 : path, "libcuflow", 9) == 0 ? path : NULL;
+}
+
+/* Threads that race here find the same table. */
+__attribute__((cold)) static inline const struct cuflow_table *cuflow_find_table(void)
+{
+    static struct cuflow_table empty;
+    const struct cuflow_table *table = &empty;
+    const int errno_before = errno;
+    const char *path = cuflow_recorder_in("NVTX_INJECTION64_PATH");
+    if (path || (path = cuflow_recorder_in("CUDA_INJECTION64_PATH"))) {
+        void *library = cuflow_dlopen && cuflow_dlsym ? cuflow_dlopen(path, RTLD_LAZY) : NULL;
+        void *symbol = library ? cuflow_dlsym(library, "cuflow_get_table") : NULL;
+        const struct cuflow_table *(*get_table)(void);
+        memcpy(&get_table, &symbol, sizeof symbol);
+        if (symbol)
+            table = get_table();
+    }
+    if (!__atomic_exchange_n(&cuflow_found_table, table, __ATOMIC_ACQ_REL) && path && table == &empty)
+        fprintf(stderr, "cuflow: cuflow.h does nothing: cannot load %s%s\n", path,
+                cuflow_dlopen ? "" : "; link with -ldl");
+    errno = errno_before;
+    return table;
+}
+
+#define CUFLOW_CALL(function, arguments)                                                           \
+    do {                                                                                           \
+        const struct cuflow_table *table = __atomic_load_n(&cuflow_found_table, __ATOMIC_ACQUIRE); \
+        if (!table)                                                                                \
+            table = cuflow_find_table();                                                           \
+        if (table->size > offsetof(struct cuflow_table, function))                                 \
+            table->function arguments;                                                             \
+    } while (0)
+
+#else
+#define CUFLOW_CALL(function, arguments) (void)0
+#endif
+
+static inline void cuflow_phase_begin(const char *name)
+{
+    (void)name;
+    CUFLOW_CALL(phase_begin, (name));
+}
+
+static inline void cuflow_phase_end(void)
+{
+    CUFLOW_CALL(phase_end, ());
+}
+
+#undef CUFLOW_CALL
+
+#endif
