@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use cuflow_format::{Api, Direction, Launch, Memory, Number, Queue, Subject, Symbol, Value};
+use cuflow_format::{Api, Direction, Launch, Memory, Number, Queue, RangeStyle, Subject, Symbol, Value};
 use cuflow_timeline::{Event, Page, Process, Row};
 
 #[derive(Clone, Copy)]
@@ -25,6 +25,11 @@ impl<'a> Field<'a> {
             Value::Text(string) => Self::Text(text(string)),
             Value::Json(json) => Self::Json(text(json)),
         }
+    }
+
+    /// The value of a counter that was taken out of a name.
+    pub fn counter(value: &'a str) -> Self {
+        value.parse().map_or(Self::Text(value), |number| Self::Number(Number::Int(number)))
     }
 
     pub fn count(count: impl Into<u64>) -> Self {
@@ -63,7 +68,7 @@ pub fn name<'a>(process: &'a Process, page: &'a Page, row: Row) -> Cow<'a, str> 
         },
         Row::Memset(set) => memory(set.memory).map_or("Memset".into(), |kind| ["Memset (", kind, ")"].concat().into()),
         Row::GraphRun(run) => format!("Graph {}", run.queue.graph).into(),
-        Row::Range(range) => page.text(range.name).into(),
+        Row::Range(range) => process.annotation(page, row).unwrap_or(page.text(range.name)).into(),
         Row::Span(span) => page.text(span.name).into(),
         Row::Counter(counter) => page.text(counter.name).into(),
         Row::Flow(flow) => page.text(flow.name).into(),
@@ -120,8 +125,15 @@ pub fn own_fields(process: &Process, event: &Event, mut field: impl FnMut(&str, 
         }
         Row::Memset(set) => _ = optional("value", set.value),
         Row::Call(call) if call.result != 0 => field("result", Field::count(call.result)),
+        Row::Range(range) if range.style == RangeStyle::External => {
+            field("kind", Field::count(range.category));
+            range.payload.into_iter().for_each(|id| field("id", Field::Number(id)));
+        }
         Row::Range(range) => range_fields(process, range, &mut field),
         _ => {}
+    }
+    if let Some(path) = event.captured_in() {
+        field("captured in", Field::Text(path));
     }
     if event.row.is_open() {
         field("unfinished", Field::Bool(true));

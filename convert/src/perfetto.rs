@@ -8,12 +8,12 @@ use cuflow_format::Number;
 use cuflow_proto::schema::track_descriptor::ChildOrdering;
 use cuflow_proto::schema::{CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TrackDescriptor};
 use cuflow_proto::{ArgValue, EventBytes, EventType, Sequence, Table};
-use cuflow_timeline::{Event, Process, Slab, View};
+use cuflow_timeline::{Event, Folded, Process, Slab, View};
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
 
 use crate::fields::{self, ArrowEnd, Field, Likeness};
-use crate::layout::{Extra, Mark, Placed, Role, Slot, Step, Track, is_instant};
+use crate::layout::{Extra, Mark, PHASE_CATEGORY, Placed, Role, Slot, Step, Track, is_instant};
 use crate::spare::Spare;
 
 /// The layout numbers its tracks from 2.
@@ -180,6 +180,11 @@ impl Encoder<'_> {
         };
         match mark {
             Mark::Begin { name, category } => named(EventType::SliceBegin, name.as_str(), category),
+            Mark::Phase(visit) => {
+                let Folded { name, counters } = visit.name(self.process);
+                named(EventType::SliceBegin, &name, PHASE_CATEGORY);
+                counters.into_iter().for_each(|(key, value)| put_arg(sequence, event, key, Field::counter(value)));
+            }
             Mark::End => _ = event.start(EventType::SliceEnd, track),
             Mark::Arrow { slice: Some(_), .. } => return,
             // No slice can carry this point, so it gets a moment of its own.

@@ -86,7 +86,13 @@ impl<'v> Conversion<'v> {
         let (mut loaded, mut placed, mut encoded) = (Vec::new(), Vec::new(), Vec::new());
         for _ in 0..waves.len() + 3 {
             let wave = waves.next().unwrap_or_default();
-            let load = || wave.par_iter().with_max_len(1).map(|&at| (at, self.plans[at].load())).collect::<Vec<_>>();
+            let load_one = |&at: &usize| {
+                let slab = self.plans[at].load();
+                // Here, so that the layout does not wait for them.
+                slab.phases_of_work();
+                (at, slab)
+            };
+            let load = || wave.par_iter().with_max_len(1).map(load_one).collect::<Vec<_>>();
             let mut place = |(at, slab): (usize, Slab<'v>)| (at, layout.place(&self.plans, at, &slab), slab);
             let encode = |(at, placed, slab): (usize, Placed, Slab)| {
                 Ok((slab.events().len() as u64, encoder.slab(at, &slab, &placed)?))

@@ -105,6 +105,8 @@ impl View<'_> {
     /// Reads every selected chunk, and so also finds all damage in them. `progress` is told of rows as they are read.
     pub fn census(&self, progress: &(dyn Fn(u64) + Sync)) -> Census {
         let of_scope = |scope: &Scope| {
+            let nodes = self.process(scope).graph_nodes.iter().filter(|_| scope.is_all_time());
+            nodes.flat_map(Entry::addresses).for_each(|address| self.timeline.verify(address));
             // Bridged, so that the threads work on neighbouring chunks and share the calls that they look up.
             let chunks = self.chunks(scope).par_bridge();
             chunks.inspect(|entry| progress(entry.header.rows.into())).map(|entry| self.count(scope, entry)).sum()

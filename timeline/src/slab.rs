@@ -16,6 +16,7 @@ pub struct Slab<'v> {
     pub(crate) timeline: &'v Timeline,
     pub(crate) scope: &'v Scope,
     pub(crate) attribution: OnceLock<Attribution>,
+    pub(crate) work_attribution: OnceLock<Attribution>,
     process: &'v Process,
     /// Each with the number of its first row.
     pages: Vec<(u64, Arc<Page>)>,
@@ -97,6 +98,12 @@ impl<'s> Event<'s> {
         }
     }
 
+    /// For work replayed from a graph, the path of the phase in which it was captured.
+    #[inline]
+    pub fn captured_in(&self) -> Option<&'s str> {
+        self.row.node().and_then(|_| self.slab.phases_of_work().capture_path(self.row))
+    }
+
     /// In order of start.
     #[inline]
     pub fn launched(&self) -> &'s [Launched] {
@@ -137,6 +144,7 @@ impl<'v> SlabPlan<'v> {
             timeline: self.timeline,
             scope: self.scope,
             attribution: OnceLock::new(),
+            work_attribution: OnceLock::new(),
             process,
             pages: pages.collect(),
             items: Vec::new(),

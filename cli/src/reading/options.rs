@@ -25,6 +25,10 @@ pub struct Reading {
     #[arg(long, value_enum, value_name = "BY")]
     align: Option<Align>,
 
+    /// Name CUPTI's external ids, such as 0=setup,1=compute [default: the names they were recorded with]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = parse_phase_name)]
+    phase_names: Vec<(u64, String)>,
+
     /// Start here: a time since the trace began (2.5s, 1m30s) or on the wall clock (2026-03-01T12:00:05Z)
     #[arg(long, value_name = "TIME", value_parser = parse_moment, help_heading = "Selection")]
     from: Option<Moment>,
@@ -62,6 +66,7 @@ impl Reading {
             rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
         }
         let mut opened = inputs::open(&self.inputs)?;
+        opened.timeline.name_external_ids(&self.phase_names);
         if let Some(Align::Collectives) = self.align {
             opened.timeline.align_collectives().iter().for_each(report);
         }
@@ -115,6 +120,11 @@ fn split_zone(text: &str) -> Option<(&str, i64)> {
     let (hours, minutes) = text[sign + 1..].split_once(':')?;
     let seconds = i64::from(hours.parse::<u8>().ok()?) * 3600 + i64::from(minutes.parse::<u8>().ok()?) * 60;
     Some((&text[..sign], if text[sign..].starts_with('+') { seconds } else { -seconds }))
+}
+
+fn parse_phase_name(text: &str) -> Result<(u64, String), String> {
+    let pair = text.split_once('=').and_then(|(id, name)| Some((id.trim().parse().ok()?, name.trim().to_owned())));
+    pair.filter(|(_, name)| !name.is_empty()).ok_or_else(|| "expected ids and names such as 0=setup,1=compute".into())
 }
 
 fn parse_ranks(text: &str) -> Result<RangeInclusive<u32>, String> {

@@ -4,12 +4,12 @@ mod header;
 pub mod json;
 
 use cuflow_format::{Number, Queue, Span};
-use cuflow_timeline::{Event, Process, Row, Slab};
+use cuflow_timeline::{Event, Folded, Process, Row, Slab};
 
 pub use self::header::opening;
 use self::json::Json;
 use crate::fields::{self, Field, Likeness};
-use crate::layout::{Extra, Mark, Placed, Role, Slot, Step, Track, is_instant};
+use crate::layout::{Extra, Mark, PHASE_CATEGORY, Placed, Role, Slot, Step, Track, is_instant};
 
 pub const CLOSING: &str = "\n]}\n";
 
@@ -101,7 +101,7 @@ impl Encoder<'_> {
     fn extra(&mut self, Extra { slot, time, mark }: &Extra) {
         self.move_to(*slot, *time);
         let phase = match mark {
-            Mark::Begin { .. } => b'B',
+            Mark::Begin { .. } | Mark::Phase(_) => b'B',
             Mark::End => b'E',
             Mark::Sample { .. } => b'C',
             Mark::Arrow { phase, .. } => *phase,
@@ -110,6 +110,12 @@ impl Encoder<'_> {
         match mark {
             Mark::Begin { name, category } => {
                 json.raw(",\"cat\":").string(category).raw(",\"name\":").string(name.as_str())
+            }
+            Mark::Phase(visit) => {
+                let Folded { name, counters } = visit.name(self.process);
+                json.raw(",\"cat\":").string(PHASE_CATEGORY).raw(",\"name\":").string(&name).raw(",\"args\":{");
+                counters.into_iter().for_each(|(key, value)| _ = json.field(key, Field::counter(value)));
+                json.raw("}")
             }
             Mark::End => json,
             Mark::Sample { series, value } => {

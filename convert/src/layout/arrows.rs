@@ -5,7 +5,7 @@
 use cuflow_format::{Correlation, Flow, FlowStep};
 use cuflow_timeline::Event;
 
-use super::{Canvas, Label, Mark, Open, Place, Slot};
+use super::{Canvas, Mark, Open, Place, Slot};
 
 /// Starts whose end never comes would otherwise pile up. The older half is forgotten at this many.
 const MAX_STARTED: usize = 1 << 20;
@@ -23,7 +23,7 @@ pub struct Arrows {
 /// Every point repeats the start's name, because viewers match points by name as well as id.
 struct Started {
     id: u64,
-    name: Label,
+    name: String,
     /// A slice whose serial is below this began before the arrow's last point.
     reached: usize,
 }
@@ -73,7 +73,7 @@ impl Arrows {
         if self.started.len() >= MAX_STARTED {
             self.started.retain(|_, arrow| arrow.id >= self.next_id - MAX_STARTED as u64 / 2);
         }
-        let arrow = Started { id: self.next_id, name: Label::Own(name.into()), reached: 0 };
+        let arrow = Started { id: self.next_id, name: name.into(), reached: 0 };
         self.next_id += 1;
         self.started.entry(key).insert_entry(arrow).into_mut()
     }

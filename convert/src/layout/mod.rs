@@ -10,12 +10,13 @@ mod tracks;
 
 use std::sync::Arc;
 
-use cuflow_format::{Interval, NoteKind, Number, RangeStyle, SpanStyle, Text};
-use cuflow_timeline::{Event, Page, Process, Row, Slab, SlabPlan, View};
+use cuflow_format::{Interval, NoteKind, Number, RangeStyle, SpanStyle};
+use cuflow_timeline::{Attribution, Event, Process, Row, Slab, SlabPlan, View, Visit};
 
 use self::arrows::Arrows;
 use self::gauges::Gauges;
 use self::lanes::Open;
+pub use self::shadows::CATEGORY as PHASE_CATEGORY;
 use self::shadows::Shadows;
 use self::tracks::{Place, Tracks};
 pub use self::tracks::{Role, Slot, Track};
@@ -69,9 +70,11 @@ pub struct Extra {
 pub enum Mark {
     /// A derived slice, whose end is not known yet. It lasts at least a nanosecond.
     Begin {
-        name: Label,
+        name: String,
         category: &'static str,
     },
+    /// Begins a phase over its work, in the same way.
+    Phase(Visit),
     End,
     Sample {
         series: Arc<Series>,
@@ -84,7 +87,7 @@ pub enum Mark {
     Arrow {
         phase: u8,
         id: u64,
-        name: Label,
+        name: String,
         slice: Option<usize>,
     },
 }
@@ -93,21 +96,6 @@ pub enum Mark {
 pub struct Series {
     pub name: String,
     pub unit: String,
-}
-
-#[derive(Clone)]
-pub enum Label {
-    InPage(Arc<Page>, Text),
-    Own(Box<str>),
-}
-
-impl Label {
-    pub fn as_str(&self) -> &str {
-        match self {
-            Self::InPage(page, text) => page.text(*text),
-            Self::Own(text) => text,
-        }
-    }
 }
 
 /// What the parts of the layout draw on.
@@ -141,7 +129,7 @@ pub struct Layout<'v> {
 
 struct ProcessLayout<'v> {
     canvas: Canvas<'v>,
-    shadows: Option<Shadows<'v>>,
+    shadows: Option<Shadows>,
     gauges: Gauges,
     arrows: Arrows,
     /// In JSON an arrow binds to the innermost slice at its time, so a launch must be that at its start.
@@ -161,7 +149,8 @@ impl<'v> Layout<'v> {
             self.begin(&plans[at], plans[at..].iter().take_while(is_sibling).map(SlabPlan::events).sum())
         });
         layout.canvas.placed.slots.reserve_exact(slab.events().len());
-        slab.events().for_each(|event| layout.add(&event));
+        let phases = slab.phases_of_work();
+        slab.events().for_each(|event| layout.add(&event, phases));
         let is_last = plans.get(at + 1).filter(is_sibling).is_none();
         if is_last {
             layout.finish();
@@ -189,7 +178,7 @@ impl<'v> Layout<'v> {
         let has_shadows = self.view.shows_category(shadows::CATEGORY);
         ProcessLayout {
             canvas,
-            shadows: has_shadows.then(|| Shadows::new(process)),
+            shadows: has_shadows.then(Shadows::default),
             gauges: Gauges::new(self.view.shows_category("counter"), events),
             arrows: Arrows::new(plan.process_place()),
             seals_launches: self.format != Format::Perfetto,
@@ -199,11 +188,13 @@ impl<'v> Layout<'v> {
 
 impl ProcessLayout<'_> {
     #[inline]
-    fn add(&mut self, event: &Event) {
-        let (canvas, time) = (&mut self.canvas, event.time());
+    fn add(&mut self, event: &Event, phases: &Attribution) {
+        let (at, time) = (self.canvas.placed.slots.len(), event.time());
+        let canvas = &mut self.canvas;
         let place = match event.row {
             Row::Call(call) => Place::Thread(call.thread),
             Row::Range(range) if range.style == RangeStyle::Free => Place::FreeRanges(range.thread),
+            Row::Range(range) if range.style == RangeStyle::External => Place::ExternalIds(range.thread),
             Row::Range(range) => Place::Thread(range.thread),
             Row::Span(span) => {
                 let mut category = || canvas.tracks.word(event.page.text(span.category));
@@ -232,16 +223,13 @@ impl ProcessLayout<'_> {
         }
 
         let is_sealed = self.seals_launches && !event.launched().is_empty();
-        let (slice, mut lane) = (Open { time, serial: canvas.serial(), is_sealed }, 0);
-        let slot = canvas.tracks.slot(place, |lanes| {
-            lane = lanes.place(slice);
-            lane
-        });
+        let slice = Open { time, serial: canvas.serial(), is_sealed };
+        let slot = canvas.tracks.slot(place, |lanes| lanes.place(slice));
         canvas.placed.slots.push(Some(slot));
         self.arrows.slice(place, slot, slice, canvas);
         self.gauges.slice(event, canvas);
         if let Some(shadows) = &mut self.shadows {
-            shadows.slice(event, place, lane, canvas);
+            shadows.slice(event, at, phases, canvas);
         }
     }
 
@@ -273,7 +261,7 @@ fn draw_notes(process: &Process, span: Interval, canvas: &mut Canvas) {
         let start = time.start.max(span.start);
         let time = Interval::new(start, time.end.min(span.end).max(start + 1));
         let slot = canvas.tracks.slot(Place::Recording, |lanes| lanes.place(Open::plain(time)));
-        canvas.draw(slot, time.start, Mark::Begin { name: Label::Own(text.as_str().into()), category: NOTE_CATEGORY });
+        canvas.draw(slot, time.start, Mark::Begin { name: text.clone(), category: NOTE_CATEGORY });
         canvas.draw(slot, time.end, Mark::End);
     }
 }

@@ -6,6 +6,7 @@ use cuflow_format::Subject;
 use cuflow_timeline::Process;
 
 use super::lanes::Lanes;
+use super::shadows::Family;
 
 /// What a track is for. Strings are numbered by [`Tracks::word`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -13,6 +14,8 @@ pub enum Place {
     Thread(i64),
     /// NVTX start and end ranges, by the thread that began them.
     FreeRanges(i64),
+    /// CUPTI's external ids, by the thread whose calls they tagged.
+    ExternalIds(i64),
     Async {
         category: u32,
     },
@@ -22,10 +25,11 @@ pub enum Place {
         device: u32,
         stream: u32,
     },
-    /// Ranges drawn over the work that they launched.
+    /// Phases drawn over the work that they launched.
     Shadows {
         device: u32,
         stream: u32,
+        family: Family,
     },
     DeviceSpans {
         device: u32,
@@ -153,7 +157,10 @@ impl<'v> Tracks<'v> {
     /// Its place in `known`, where it is added if it is new.
     fn find(&mut self, place: Place) -> usize {
         *self.places.entry(place).or_insert_with(|| {
-            let nests = matches!(place, Place::Thread(_) | Place::FreeRanges(_) | Place::DeviceSpans { .. });
+            let nests = matches!(
+                place,
+                Place::Thread(_) | Place::FreeRanges(_) | Place::ExternalIds(_) | Place::DeviceSpans { .. }
+            );
             self.known.push(Known { lanes: Lanes::new(nests), slots: Vec::new() });
             self.known.len() - 1
         })
@@ -175,7 +182,7 @@ impl<'v> Tracks<'v> {
                 // Viewers add the id themselves, if it is one that they can hold.
                 (Role::Thread { id }, if tid.is_some() { name.clone() } else { format!("{name} {id}") }, tid)
             }
-            (Place::Thread(id) | Place::FreeRanges(id), _) => {
+            (Place::Thread(id) | Place::FreeRanges(id) | Place::ExternalIds(id), _) => {
                 let thread = self.slot(Place::Thread(id), |_| 0).uuid;
                 (Role::BesideThread { id, thread }, format!("{name} of thread {id}"), None)
             }
@@ -231,6 +238,7 @@ impl<'v> Tracks<'v> {
                 self.process.label(Subject::Thread, id, None).unwrap_or(role).into()
             }
             Place::FreeRanges(_) => "start/end ranges".into(),
+            Place::ExternalIds(_) => "external ids".into(),
             Place::Async { category } if word(category).is_empty() => "async".into(),
             Place::Async { category } => word(category).into(),
             Place::Recording => "recording".into(),
@@ -241,7 +249,7 @@ impl<'v> Tracks<'v> {
                     None => format!("stream {stream}"),
                 }
             }
-            Place::Shadows { stream, .. } => format!("stream {stream} ranges"),
+            Place::Shadows { stream, family, .. } => format!("stream {stream} {}", family.title()),
             Place::DeviceSpans { device, stream, category } => {
                 let kind = match word(category) {
                     "gpu_user_annotation" => "annotations",
@@ -262,15 +270,17 @@ impl<'v> Tracks<'v> {
 fn position(place: Place) -> (Option<u32>, i32) {
     const LAST: i64 = 1 << 28;
     // Tracks of a whole device have negative numbers, and go after its streams.
-    let of_stream = |stream: i64, row| ((if stream < 0 { LAST } else { stream.min(LAST) }) * 4 + row) as i32;
+    let of_stream = |stream: i64, row| ((if stream < 0 { LAST } else { stream.min(LAST) }) * 5 + row) as i32;
     match place {
         Place::Recording => (None, i32::MIN),
-        Place::Thread(id) | Place::FreeRanges(id) => (None, id.clamp(0, LAST) as i32 - LAST as i32),
+        Place::Thread(id) | Place::FreeRanges(id) | Place::ExternalIds(id) => {
+            (None, id.clamp(0, LAST) as i32 - LAST as i32)
+        }
         Place::Async { .. } => (None, 1),
         Place::Counter { device: None, .. } => (None, 2),
-        Place::Shadows { device, stream } => (Some(device), of_stream(stream.into(), 0)),
-        Place::DeviceSpans { device, stream, .. } => (Some(device), of_stream(stream, 1)),
-        Place::Stream { device, stream } => (Some(device), of_stream(stream.into(), 2)),
-        Place::Counter { device, name, .. } => (device, of_stream(LAST, 3 + i64::from(name.min(1 << 20)))),
+        Place::Shadows { device, stream, family } => (Some(device), of_stream(stream.into(), family as i64)),
+        Place::DeviceSpans { device, stream, .. } => (Some(device), of_stream(stream, 3)),
+        Place::Stream { device, stream } => (Some(device), of_stream(stream.into(), 4)),
+        Place::Counter { device, name, .. } => (device, of_stream(LAST, 5 + i64::from(name.min(1 << 20)))),
     }
 }

@@ -66,6 +66,7 @@ impl Lanes {
         match numbered.and_then(|(name, id)| Some((name, id.parse::<i64>().ok()?))) {
             Some(("overlapping slices of thread", id)) => (thread(id), ""),
             Some(("start/end ranges of thread", id)) => (Lane { is_free: true, ..thread(id) }, ""),
+            Some(("external ids of thread", id)) => (thread(id), ""),
             // A thread whose id JSON viewers cannot hold.
             Some((name, id)) if !matches!(u32::try_from(id), Ok(1..)) => (thread(id), given_name(name)),
             _ => (thread(tid), given_name(name)),
@@ -77,7 +78,8 @@ impl Lanes {
         let stream = name.strip_prefix("stream ").map(|rest| rest.split_once(' ').unwrap_or((rest, "")));
         if let Some((Ok(stream), rest)) = stream.map(|(stream, rest)| (stream.parse(), rest)) {
             let label = rest.strip_prefix('(').and_then(|label| label.strip_suffix(')'));
-            return (Lane { is_derived: rest == "ranges", ..lane(stream) }, label.unwrap_or_default());
+            let is_derived = matches!(rest, "phases" | "captured phases" | "external ids");
+            return (Lane { is_derived, ..lane(stream) }, label.unwrap_or_default());
         }
         let next = WHOLE_DEVICE - 1 - self.whole_device.len() as i64;
         let is_syncs = name.as_bytes() == WHOLE_DEVICE_NAME;

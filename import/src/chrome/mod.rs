@@ -63,7 +63,7 @@ impl Category {
             b"cuda_runtime" => Self::Call(Api::Runtime),
             b"cuda_driver" => Self::Call(Api::Driver),
             b"gpu_graph" if is_kineto() => Self::GraphRun,
-            b"nvtx" => Self::Range,
+            b"nvtx" | b"external_id" => Self::Range,
             b"Kernel" if is_kineto() => Self::Kernel,
             b"Memcpy" if is_kineto() => Self::Memcpy,
             b"Memset" if is_kineto() => Self::Memset,

@@ -1,6 +1,6 @@
-//! NVTX ranges.
+//! NVTX ranges, and CUPTI's external ids as cuflow exports them.
 
-use cuflow_format::{Range, RangeStyle, SpanStyle, Subject};
+use cuflow_format::{Number, Range, RangeStyle, SpanStyle, Subject};
 use foldhash::HashMap;
 
 use super::layout::{Place, Side};
@@ -22,14 +22,20 @@ impl Importer {
     pub(super) fn range(&mut self, slice: Slice, args: &mut Arguments) -> Result<Place, Cause> {
         let Slice { event, time, open, .. } = slice;
         let place = self.layout.place(event, Side::Host, &mut self.spool)?;
+        let is_external = *event.category == *b"external_id";
         let style = match slice.style {
+            _ if is_external => RangeStyle::External,
             SpanStyle::Instant => RangeStyle::Mark,
             SpanStyle::Complete if !self.layout.lane(event)?.is_free => RangeStyle::Nested,
             SpanStyle::Complete | SpanStyle::Async => RangeStyle::Free,
         };
         let domain = self.numbered(place.slot, None, args)?;
-        let category = self.numbered(place.slot, Some(domain), args)?;
-        let payload = args.take_with("payload", |value| value.number().filter(|_| value.text().is_none()));
+        let (category, payload) = if is_external {
+            (args.take("kind").unwrap_or(0), args.take("id").map(Number::Uint))
+        } else {
+            let category = self.numbered(place.slot, Some(domain), args)?;
+            (category, args.take_with("payload", |value| value.number().filter(|_| value.text().is_none())))
+        };
         let (color, end_thread) = (args.take_with("color", color), args.take("ended on thread").unwrap_or(0));
         self.spool.process(place.slot)?.push_with(|ranges| {
             let (args, name) = (args.store(ranges, &mut self.scratch), ranges.text(&event.name));

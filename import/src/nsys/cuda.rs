@@ -1,8 +1,8 @@
 //! Calls into CUDA, and the work that they put on a GPU.
 
 use cuflow_format::{
-    Api, Builder, Call, Correlation, Direction, Event, GraphRun, Interval, Kernel, Launch, Memcpy, Memory, Memset,
-    NoteKind, Number, Queue, Span, SpanStyle, Symbol, Value,
+    Api, Builder, Call, Correlation, Direction, Event, GraphNode, GraphRun, Interval, Kernel, Launch, Memcpy, Memory,
+    Memset, NoteKind, Number, Queue, Span, SpanStyle, Symbol, Value,
 };
 use foldhash::HashMap;
 
@@ -60,6 +60,7 @@ impl Importer<'_> {
         self.copies()?;
         self.memsets()?;
         self.graph_runs()?;
+        self.graph_nodes()?;
         self.synchronisations()?;
         self.cuda_events()
     }
@@ -237,6 +238,17 @@ impl Importer<'_> {
             self.spool.note(NoteKind::Remark, 0, text);
         }
         Ok(())
+    }
+
+    fn graph_nodes(&mut self) -> Result<(), Cause> {
+        let columns = ["start", "end", "globalTid", "graphNodeId", "originalGraphNodeId"];
+        self.database.each("CUDA_GRAPH_NODE_EVENTS", &columns, |row| {
+            let Some((time, slot)) = self.timed(row)? else { return Ok(()) };
+            let [node, original] = [3, 4].map(|column| row.unsigned(column).unwrap_or(0));
+            let (time, thread) = (Interval::at(time.start), row.global_id(2).tid());
+            self.encoder(slot)?.push(GraphNode { time, thread, node, original });
+            Ok(())
+        })
     }
 
     /// Named as torch.profiler names them.

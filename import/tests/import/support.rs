@@ -81,6 +81,7 @@ pub fn lines(trace: &TraceFile) -> Vec<String> {
     printer.kind::<Memcpy>(|row| row.args);
     printer.kind::<Memset>(|row| row.args);
     printer.kind::<GraphRun>(|row| row.args);
+    printer.kind::<GraphNode>(|_| Args::default());
     printer.kind::<Range>(|row| row.args);
     printer.kind::<Span>(|row| row.args);
     printer.kind::<Counter>(|_| Args::default());

@@ -13,18 +13,21 @@ const MAX_COPIES: usize = 32;
 /// The process's chunks of nodes, by the nodes in them.
 pub(super) struct Index(Overlaps<u64>);
 
-/// Asks about the capture of each node that has a recorded one. Each node comes with the place of its event.
-pub(super) fn questions(timeline: &Timeline, process: &Process, mut nodes: Vec<(u64, u32)>) -> Vec<Question> {
+/// Asks about the capture of each node that has a recorded one.
+pub(super) fn questions(timeline: &Timeline, process: &Process, wanted: foldhash::HashSet<u64>) -> Vec<Question> {
     let mut questions = Vec::new();
+    // The earliest ancestor found so far, and the node that was asked about.
+    let mut nodes = Vec::from_iter(wanted.into_iter().map(|node| (node, node)));
+    nodes.sort_unstable();
     for _ in 0..MAX_COPIES {
         if nodes.is_empty() || process.graph_nodes.is_empty() {
             break;
         }
         let origins = origins(timeline, process, &nodes);
-        nodes.retain_mut(|(node, place)| {
+        nodes.retain_mut(|(node, asked)| {
             let Some(&Some(GraphNode { time, thread, original, .. })) = origins.get(node) else { return false };
             if original == 0 && time.is_timed() {
-                questions.push(Question { time: time.start, thread, place: *place, about: About::Capture });
+                questions.push(Question { time: time.start, thread, about: About::Capture { node: *asked } });
             }
             *node = original;
             original != 0
@@ -33,7 +36,7 @@ pub(super) fn questions(timeline: &Timeline, process: &Process, mut nodes: Vec<(
     questions
 }
 
-fn origins(timeline: &Timeline, process: &Process, nodes: &[(u64, u32)]) -> foldhash::HashMap<u64, Option<GraphNode>> {
+fn origins(timeline: &Timeline, process: &Process, nodes: &[(u64, u64)]) -> foldhash::HashMap<u64, Option<GraphNode>> {
     let Index(index) = process.phases.nodes.get_or_init(|| {
         let ids = |(place, entry)| {
             let rows = read(timeline, entry);

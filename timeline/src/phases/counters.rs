@@ -16,7 +16,7 @@ const COUNTED: [&str; 16] = [
 ];
 
 /// A phase's name, and what was taken out of it.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub struct Folded<'a> {
     pub name: Cow<'a, str>,
     /// Keys and values.

@@ -19,7 +19,7 @@ pub use self::counters::Folded;
 use self::streams::Stream;
 use self::sweep::Sweep;
 pub use self::tree::{Phase, PhaseId, PhaseTree};
-use crate::{Page, Slab};
+use crate::{Page, Process, Row, Slab};
 
 /// What lookups have learnt of one process, a few words for each chunk.
 #[derive(Default)]
@@ -38,11 +38,17 @@ pub struct Visit {
     pub time: Interval,
     /// The [`crate::Event::number`] of its range.
     pub number: u64,
-    /// Holds its name as the program gave it.
-    pub page: Arc<Page>,
-    pub row: u16,
+    page: Arc<Page>,
+    row: u16,
     /// The visit around it.
     parent: Option<u32>,
+}
+
+impl Visit {
+    /// Its name, and the counters that the program put in it this time.
+    pub fn name<'a>(&'a self, process: &'a Process) -> Folded<'a> {
+        Folded::of(process, &self.page, self.page.row(self.row.into())).unwrap_or_default()
+    }
 }
 
 /// The phases of one slab's events, which are given by their place in it.
@@ -54,7 +60,8 @@ pub struct Attribution {
     stacked: Vec<u32>,
     /// For each event. Empty if no phase is near.
     stacks: Vec<Stack>,
-    captures: foldhash::HashMap<u32, Stack>,
+    /// By node, each with the path of its innermost phase.
+    captures: foldhash::HashMap<u64, (Stack, Arc<str>)>,
 }
 
 /// A stretch of [`Attribution::stacked`].
@@ -69,17 +76,24 @@ struct Stack {
 struct Question {
     time: i64,
     thread: i64,
-    /// Of the event that asks.
-    place: u32,
     about: About,
 }
 
 #[derive(Clone, Copy)]
 enum About {
-    Launch(Stream),
-    Capture,
-    /// The range with this number.
-    Entry(u64),
+    /// Of the work at this place in the slab.
+    Launch {
+        place: u32,
+        stream: Stream,
+    },
+    Capture {
+        node: u64,
+    },
+    /// Into the range at this place in the slab.
+    Entry {
+        place: u32,
+        number: u64,
+    },
 }
 
 impl Attribution {
@@ -98,8 +112,14 @@ impl Attribution {
 
     /// For work replayed from a graph, the phases open when its node was captured.
     #[inline]
-    pub fn captured_in(&self, place: usize) -> impl ExactSizeIterator<Item = &Visit> + DoubleEndedIterator + Clone {
-        self.of(self.captures.get(&(place as u32)))
+    pub fn captured_in(&self, work: Row) -> impl ExactSizeIterator<Item = &Visit> + DoubleEndedIterator + Clone {
+        self.of(work.node().and_then(|node| self.captures.get(&node)).map(|(stack, _)| stack))
+    }
+
+    /// The [`PhaseTree::path`] of the innermost of those.
+    #[inline]
+    pub fn capture_path(&self, work: Row) -> Option<&str> {
+        Some(&self.captures.get(&work.node()?)?.1)
     }
 
     /// The phase of the last of some visits, which is an innermost one. A range goes before an external id.
@@ -121,8 +141,8 @@ impl Slab<'_> {
     }
 
     /// The phases of its GPU work alone, which costs less.
-    pub fn phases_of_work(&self) -> Attribution {
-        self.attribute(false)
+    pub fn phases_of_work(&self) -> &Attribution {
+        self.attribution.get().unwrap_or_else(|| self.work_attribution.get_or_init(|| self.attribute(false)))
     }
 
     fn attribute(&self, with_entries: bool) -> Attribution {
@@ -131,22 +151,17 @@ impl Slab<'_> {
         if index.is_empty() {
             return Attribution::default();
         }
-        let (mut questions, mut nodes) = (Vec::new(), Vec::new());
+        let (mut questions, mut nodes) = (Vec::new(), foldhash::HashSet::default());
         for (event, place) in self.events().zip(0..) {
             if let Some(queue) = event.row.queue() {
                 if let Some(launch) = event.launch() {
-                    let about = About::Launch((queue.device, queue.stream));
-                    questions.push(Question {
-                        time: process.own_time(launch.start),
-                        thread: launch.thread,
-                        place,
-                        about,
-                    });
+                    let about = About::Launch { place, stream: (queue.device, queue.stream) };
+                    questions.push(Question { time: process.own_time(launch.start), thread: launch.thread, about });
                 }
-                nodes.extend(event.row.node().map(|node| (node, place)));
+                nodes.extend(event.row.node());
             } else if with_entries && event.page.annotation(event.row).is_some() {
-                let about = About::Entry(event.number());
-                questions.push(Question { time: event.row.time().start, thread: 0, place, about });
+                let about = About::Entry { place, number: event.number() };
+                questions.push(Question { time: event.row.time().start, thread: 0, about });
             }
         }
         questions.extend(capture::questions(self.timeline, process, nodes));

@@ -3,6 +3,8 @@
 //! A range's parent is the innermost range that holds all of it. So its place in the tree follows from the ranges
 //! around it alone, and not from where the walk began.
 
+use std::sync::Arc;
+
 use cuflow_format::{Interval, Subject};
 
 use super::ranges::{Found, Range, Style};
@@ -98,22 +100,25 @@ impl<'a> Sweep<'a> {
         let mut ranges = self.found.ranges.iter().peekable();
         // The visits that began last, by the number of their range.
         let mut entered = foldhash::HashMap::default();
+        let mut paths = foldhash::HashMap::<PhaseId, Arc<str>>::default();
         for questions in questions.chunk_by(|a, b| a.time == b.time) {
             let now = questions[0].time;
             entered.clear();
             while let Some(range) = ranges.next_if(|range| range.time.start <= now) {
                 entered.extend(self.enter(range).filter(|_| range.time.start == now).map(|it| (range.number, it)));
             }
-            for &Question { thread, place, about, .. } in questions {
+            for &Question { thread, about, .. } in questions {
                 match about {
-                    About::Launch(stream) => {
-                        self.answers.stacks[place as usize] = self.stack(thread, now, Some(stream))
+                    About::Launch { place, stream } => {
+                        self.answers.stacks[place as usize] = self.stack(thread, now, Some(stream));
                     }
-                    About::Capture => {
+                    About::Capture { node } => {
                         let stack = self.stack(thread, now, None);
-                        self.answers.captures.insert(place, stack);
+                        let Some(phase) = self.answers.innermost(self.answers.of(Some(&stack))) else { continue };
+                        let path = paths.entry(phase).or_insert_with(|| Arc::from(self.answers.tree.path(phase)));
+                        self.answers.captures.insert(node, (stack, path.clone()));
                     }
-                    About::Entry(number) => {
+                    About::Entry { place, number } => {
                         let Some(&visit) = entered.get(&number) else { continue };
                         let first = self.answers.stacked.len() as u32;
                         self.answers.stacks[place as usize] = Stack { first, count: 1 };
