@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::reading::{archive, check, convert, open, report};
+use crate::reading::{archive, check, convert, diff, open, report};
 use crate::recording::{Internal, doctor, env, record};
 
 /// Traces CUDA programs cheaply, and shows the result in Perfetto.
@@ -22,6 +22,7 @@ enum Command {
     Archive(archive::Args),
     Check(check::Args),
     Report(report::Args),
+    Diff(diff::Args),
     Doctor(doctor::Args),
     #[command(name = "__internal", hide = true, subcommand)]
     Internal(Internal),
@@ -39,6 +40,7 @@ fn main() -> ExitCode {
         Command::Archive(args) => archive::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Report(args) => report::run(&args),
+        Command::Diff(args) => diff::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Internal(internal) => internal.run(),
     };

@@ -26,6 +26,7 @@
 //! ```
 
 mod collectives;
+mod diff;
 mod distribution;
 mod gpus;
 mod idle;
@@ -41,7 +42,9 @@ pub mod words;
 
 use cuflow_timeline::{Plan, View};
 
+pub use diff::{Diff, Run};
 pub use pass::{Facts, Gatherer, Pass};
+pub use sections::phases::PHASES_WITH_IDS;
 pub use sections::{SECTIONS, Section};
 pub use table::{Cell, Table, Unit};
 

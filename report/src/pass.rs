@@ -17,6 +17,11 @@ pub trait Gatherer: Any + Send {
     where
         Self: Sized;
 
+    /// Whether it calls [`Slab::phases`], which is then done for it as slabs are loaded.
+    fn reads_phases(&self) -> bool {
+        false
+    }
+
     /// `place` is the process's place in [`View::processes`]. One with no selected event is never begun.
     fn begin(&mut self, _place: usize, _process: &Process) {}
 
@@ -45,6 +50,11 @@ impl<'v> Pass<'v> {
         }
     }
 
+    /// For a gatherer with settings.
+    pub(crate) fn need_this(&mut self, gatherer: impl Gatherer) {
+        self.gatherers.push(Box::new(gatherer));
+    }
+
     fn find<G: Gatherer>(&self) -> Option<&G> {
         self.gatherers.iter().find_map(|gatherer| (&**gatherer as &dyn Any).downcast_ref())
     }
@@ -64,9 +74,14 @@ impl<'v> Pass<'v> {
                 }
             }
         };
+        let reads_phases = self.gatherers.iter().any(|gatherer| gatherer.reads_phases());
         let load = |&at: &usize| {
             progress(plans[at].events() as u64);
-            (at, plans[at].load())
+            let slab = plans[at].load();
+            if reads_phases {
+                slab.phases();
+            }
+            (at, slab)
         };
         let places: Vec<_> = (0..plans.len()).collect();
         let mut loaded = Vec::new();

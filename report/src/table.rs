@@ -81,6 +81,8 @@ pub struct Table {
     pub preview: usize,
     pub(crate) rows: usize,
     pub(crate) columns: Vec<Column>,
+    /// The rows in the order that they earn a place on the first screen, unless that is their own order.
+    pub(crate) ranking: Vec<usize>,
     pub(crate) notes: Vec<String>,
     /// Said in place of no rows.
     pub(crate) if_empty: &'static str,
@@ -104,6 +106,15 @@ impl Table {
     /// Lines for under the table.
     pub fn notes(&self) -> &[String] {
         &self.notes
+    }
+
+    /// The columns, with only the best `count` rows of the ranking, in their own order.
+    pub(crate) fn best(&self, count: usize) -> Option<Self> {
+        let mut rows = self.ranking.get(..count).filter(|_| count < self.rows)?.to_vec();
+        rows.sort_unstable();
+        let narrow =
+            |column: &Column| Column { cells: rows.iter().map(|&row| column.cells[row].clone()).collect(), ..*column };
+        Some(Self { rows: count, columns: self.columns.iter().map(narrow).collect(), ..Self::default() })
     }
 
     pub(crate) fn column(&self, key: &str) -> Option<&Column> {
@@ -153,6 +164,13 @@ impl<'r, R> Builder<'r, R> {
             .column("p99_ns", "p99", Unit::Time, |row| times(row).percentile(99))
             .column("min_ns", "", Unit::Time, |row| times(row).min)
             .column("max_ns", "", Unit::Time, |row| times(row).max)
+    }
+
+    /// The first screen shows the rows with the least keys, rather than the first rows.
+    pub fn preview_by<K: Ord>(mut self, key: impl Fn(&R) -> K) -> Self {
+        self.table.ranking = (0..self.rows.len()).collect();
+        self.table.ranking.sort_by_key(|&row| key(&self.rows[row]));
+        self
     }
 
     pub fn notes(mut self, notes: impl IntoIterator<Item = String>) -> Self {

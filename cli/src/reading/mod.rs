@@ -3,6 +3,7 @@
 pub mod archive;
 pub mod check;
 pub mod convert;
+pub mod diff;
 mod hang;
 mod inputs;
 pub mod open;

@@ -62,10 +62,25 @@ impl Reading {
     }
 
     pub fn open(&self) -> Result<Opened> {
+        self.start_threads()?;
+        self.open_these(&self.inputs)
+    }
+
+    /// A timeline for each input.
+    pub fn open_each(&self) -> Result<Vec<Opened>> {
+        self.start_threads()?;
+        self.inputs.chunks(1).map(|input| self.open_these(input)).collect()
+    }
+
+    fn start_threads(&self) -> Result<()> {
         if let Some(threads) = self.threads {
             rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
         }
-        let mut opened = inputs::open(&self.inputs)?;
+        Ok(())
+    }
+
+    fn open_these(&self, paths: &[PathBuf]) -> Result<Opened> {
+        let mut opened = inputs::open(paths)?;
         opened.timeline.name_external_ids(&self.phase_names);
         if let Some(Align::Collectives) = self.align {
             opened.timeline.align_collectives().iter().for_each(report);

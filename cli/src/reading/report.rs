@@ -4,9 +4,9 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use cuflow_report::{Report, SECTIONS, Section};
+use cuflow_report::{PHASES_WITH_IDS, Report, SECTIONS, Section};
 use cuflow_timeline::{Counts, Plan, View};
 
 use super::inputs::Opened;
@@ -29,6 +29,10 @@ pub struct Args {
     /// For people or for programs [default: table]
     #[arg(long, value_enum)]
     format: Option<Format>,
+
+    /// List the correlation ids of each phase's GPU work, in JSON or CSV
+    #[arg(long)]
+    correlation_ids: bool,
 
     /// Write one page with plots and sortable tables, which needs no network
     #[arg(short, long, value_name = "OUT.html")]
@@ -58,10 +62,15 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         ensure!(is_page, "{}: the page's name must end in .html; other formats go to stdout", path.display());
     }
     let is_brief = format == Some(Format::Table) && args.output.is_none();
-    let sections: Vec<_> = match args.section {
+    let mut sections: Vec<_> = match args.section {
         Some(section) => vec![section],
         None => SECTIONS.iter().filter(|section| !is_brief || section.preview > 0).collect(),
     };
+    if args.correlation_ids {
+        let is_data = matches!(format, Some(Format::Json | Format::Csv));
+        let phases = sections.iter_mut().find(|section| is_data && section.name == PHASES_WITH_IDS.name);
+        *phases.context("--correlation-ids goes with --section phases --format json")? = &PHASES_WITH_IDS;
+    }
 
     let opened = args.reading.open()?;
     let view = opened.timeline.select(&args.reading.selection())?;

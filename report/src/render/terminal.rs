@@ -30,7 +30,9 @@ impl Table {
     fn lines(&self, width: usize, limit: usize) -> Vec<String> {
         let mut lines = vec![format!("{}: {}", self.name, self.about)];
         let rows = self.rows.min(limit);
-        let mut body = if rows == 0 { vec![self.if_empty.into()] } else { self.grid(width.saturating_sub(2), rows) };
+        let best = self.best(rows);
+        let source = best.as_ref().unwrap_or(self);
+        let mut body = if rows == 0 { vec![self.if_empty.into()] } else { source.grid(width.saturating_sub(2), rows) };
         if rows < self.rows {
             body.push(format!("and {} more: --section {}", words::count((self.rows - rows) as u64), self.name));
         }

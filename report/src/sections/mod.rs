@@ -7,6 +7,7 @@ mod gpu;
 mod idle;
 pub(crate) mod kernels;
 mod launches;
+pub(crate) mod phases;
 mod ranks;
 
 use crate::{Facts, Pass, Table};
@@ -16,6 +17,7 @@ pub static SECTIONS: &[Section] = &[
     gpu::SECTION,
     findings::SECTION,
     idle::SECTION,
+    phases::SECTION,
     kernels::SECTION,
     copies::SECTION,
     api::SECTION,

@@ -1,0 +1,83 @@
+//! `cuflow diff`.
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use cuflow_report::{Diff, Run};
+
+use super::options::Reading;
+use super::report;
+use crate::terminal;
+
+/// Compare two runs by kernel and by phase, call for call
+#[derive(clap::Args)]
+#[command(
+    mut_arg("inputs", |inputs| {
+        inputs.help("Before and after: each a recording, an archive, another tool's trace, or a folder of them")
+    }),
+    override_usage = "cuflow diff [OPTIONS] <BEFORE> <AFTER>",
+    after_help = "A selection applies to both runs.
+
+Examples:
+  cuflow diff main.cuflow branch.cuflow
+  cuflow diff baseline/ run/ --fail-above 5% --from 10s"
+)]
+pub struct Args {
+    /// Exit with status 1 if a kernel or phase with at least 0.5% of the GPU time is surely this much slower
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
+    fail_above: Option<f64>,
+
+    /// For people or for programs
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+
+    #[command(flatten)]
+    reading: Reading,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Table,
+    Json,
+}
+
+/// The sign is required, because 0.05 could mean either.
+fn parse_percent(text: &str) -> Result<f64, String> {
+    let percent = text.strip_suffix('%').and_then(|number| number.trim_end().parse::<f64>().ok());
+    let percent = percent.filter(|percent| percent.is_finite() && *percent >= 0.0);
+    percent.map(|percent| percent / 100.0).ok_or_else(|| "expected a percentage such as 5% or 2.5%".into())
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let paths = &args.reading.inputs;
+    ensure!(paths.len() == 2, "diff takes two runs, <BEFORE> <AFTER>; give a run of several files as its folder");
+    let opened = args.reading.open_each()?;
+    let select = |run: usize| {
+        opened[run].timeline.select(&args.reading.selection()).with_context(|| paths[run].display().to_string())
+    };
+    let views = [select(0)?, select(1)?];
+    let mut caveats = Vec::new();
+    let runs = [(0, "before"), (1, "after")].map(|(run, name)| {
+        let (view, other) = (&views[run], &views[1 - run]);
+        let (measured, found) =
+            report::read(&opened[run], view, |plan, progress| Run::new(view, other, plan, progress));
+        caveats.extend(found.iter().map(|caveat| format!("{name}: {caveat}")));
+        measured
+    });
+    for (run, path) in runs.iter().zip(paths) {
+        // A run that died before its first kernel must not pass.
+        ensure!(args.fail_above.is_none() || run.has_gpu_work(), "{}: there is no GPU work to compare", path.display());
+    }
+
+    let diff = Diff::new(&runs[0], &runs[1], args.fail_above);
+    let is_table = args.format == Format::Table;
+    let mut shown = diff.report(is_table);
+    shown.caveats = caveats;
+    // As an overview JSON has every table, and the terminal only their first rows.
+    report::print(&shown, Some(if is_table { report::Format::Table } else { report::Format::Json }), !is_table)?;
+    match diff.verdict() {
+        Some(verdict) if is_table => terminal::print(format_args!("\n{verdict}"))?,
+        verdict => verdict.into_iter().for_each(terminal::say),
+    }
+    Ok(ExitCode::from(u8::from(diff.has_regressions())))
+}

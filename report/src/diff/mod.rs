@@ -1,0 +1,165 @@
+//! Two runs side by side, kernel by kernel and phase by phase.
+
+mod change;
+mod samples;
+mod tables;
+
+use cuflow_timeline::{PhaseId, Plan, View};
+
+use self::change::Change;
+use self::samples::{KernelSamples, PhaseSamples, Series};
+use crate::{Facts, Pass};
+
+/// Of a run's GPU time. What has less in both runs is never a regression.
+const LEAST_SHARE: f64 = 0.005;
+/// A phase that is entered once, and has this many times the operations in one run, holds a loop of another length.
+const OTHER_WORK: f64 = 1.1;
+
+/// One run, measured.
+pub struct Run<'v>(Facts<'v>);
+
+impl<'v> Run<'v> {
+    /// `other` is the run that it will be compared with. `progress` is told of events as they are read.
+    pub fn new(view: &'v View<'v>, other: &View, plan: &Plan, progress: &(dyn Fn(u64) + Sync)) -> Self {
+        let mut pass = Pass::new(view);
+        pass.need_this(if is_one_tool(view, other) {
+            KernelSamples::default()
+        } else {
+            KernelSamples::by_short_name()
+        });
+        pass.need::<PhaseSamples>();
+        Self(pass.run(plan, progress))
+    }
+
+    pub fn has_gpu_work(&self) -> bool {
+        self.0.get::<KernelSamples>().gpu_ns > 0
+    }
+
+    fn side<'r>(&self, series: &'r Series) -> Side<'r> {
+        Side { series, share: series.total as f64 / self.0.get::<KernelSamples>().gpu_ns.max(1) as f64, operations: 0 }
+    }
+
+    fn kernels(&self) -> impl Iterator<Item = (&str, Label, Side<'_>)> {
+        let KernelSamples { names, store, .. } = self.0.get();
+        names.iter().zip(&store.series).map(|(name, series)| {
+            (&*name.full, Label { name: name.full.clone(), shown: name.short.clone() }, self.side(series))
+        })
+    }
+
+    fn phases(&self) -> impl Iterator<Item = ((bool, Vec<&str>), Label, Side<'_>)> {
+        let PhaseSamples { tree, store, operations, .. } = self.0.get();
+        let describe = |id: PhaseId| {
+            let side = Side { operations: operations[id.index()], ..self.side(store.series.get(id.index())?) };
+            let label = Label { name: tree[id].name.to_string(), shown: tree.path(id) };
+            Some(((tree[id].is_external, tree.names(id)), label, side))
+        };
+        tree.ids().filter_map(describe)
+    }
+}
+
+/// Each tool spells C++ signatures its own way.
+fn is_one_tool<'t>(one: &View<'t>, other: &View<'t>) -> bool {
+    let tool = |view: &View<'t>| view.processes().next().and_then(|process| process.producer.split(' ').next());
+    tool(one) == tool(other)
+}
+
+pub struct Diff<'r> {
+    kernels: Vec<Comparison<'r>>,
+    phases: Vec<Comparison<'r>>,
+    /// 0.05 is 5%.
+    limit: Option<f64>,
+    by_short_name: bool,
+}
+
+struct Label {
+    name: String,
+    /// A kernel's short name, or a phase's path.
+    shown: String,
+}
+
+/// A kernel or phase in one run.
+#[derive(Clone, Copy)]
+struct Side<'r> {
+    series: &'r Series,
+    share: f64,
+    /// Of a phase.
+    operations: u64,
+}
+
+struct Comparison<'r> {
+    label: Label,
+    /// Before and after.
+    sides: [Option<Side<'r>>; 2],
+    change: Option<Change>,
+}
+
+impl<'r> Diff<'r> {
+    /// What is surely slower by more than `limit` is a regression.
+    pub fn new(before: &'r Run, after: &'r Run, limit: Option<f64>) -> Self {
+        Self {
+            kernels: compare(before.kernels(), after.kernels()),
+            phases: compare(before.phases(), after.phases()),
+            limit,
+            by_short_name: !is_one_tool(before.0.view(), after.0.view()),
+        }
+    }
+
+    pub fn has_regressions(&self) -> bool {
+        self.kernels.iter().chain(&self.phases).any(|it| it.is_regression(self.limit))
+    }
+}
+
+/// The greatest gain of GPU time comes first.
+fn compare<'r, K: Ord>(
+    before: impl Iterator<Item = (K, Label, Side<'r>)>,
+    after: impl Iterator<Item = (K, Label, Side<'r>)>,
+) -> Vec<Comparison<'r>> {
+    let mut all = std::collections::BTreeMap::new();
+    for (run, (key, label, side)) in before.map(|it| (0, it)).chain(after.map(|it| (1, it))) {
+        all.entry(key).or_insert(Comparison { label, sides: [None; 2], change: None }).sides[run] = Some(side);
+    }
+    let mut all = Vec::from_iter(all.into_values());
+    for comparison in &mut all {
+        if let [Some(before), Some(after)] = comparison.sides
+            && !holds_another_loop(before, after)
+        {
+            comparison.change = Change::between(&before.series.samples, &after.series.samples);
+        }
+    }
+    let gain = |it: &Comparison| it.change.map_or(0.0, |change| change.at_least * it.share());
+    all.sort_by(|a, b| gain(b).total_cmp(&gain(a)).then(b.share().total_cmp(&a.share())));
+    all
+}
+
+fn holds_another_loop(before: Side, after: Side) -> bool {
+    let is_entered_once = |side: Side| side.series.samples.windows(2).all(|pair| pair[0].shape != pair[1].shape);
+    let [old, new] = [before, after].map(|side| side.operations as f64 / side.series.count as f64);
+    old.max(new) > old.min(new) * OTHER_WORK && is_entered_once(before) && is_entered_once(after)
+}
+
+impl Comparison<'_> {
+    /// The greater of the two.
+    fn share(&self) -> f64 {
+        self.sides.iter().flatten().map(|side| side.share).fold(0.0, f64::max)
+    }
+
+    fn matters(&self) -> bool {
+        self.share() >= LEAST_SHARE
+    }
+
+    fn is_regression(&self, limit: Option<f64>) -> bool {
+        // Rounding must not put exactly the limit above it.
+        self.matters() && self.change.zip(limit).is_some_and(|(change, limit)| change.at_least > limit + 1e-6)
+    }
+
+    fn verdict(&self) -> &'static str {
+        match (self.sides, self.change) {
+            ([None, _], _) => "appeared",
+            ([_, None], _) => "vanished",
+            (_, None) => "other work",
+            (_, Some(change)) if change.at_least >= tables::LEAST_CHANGE => "slower",
+            (_, Some(change)) if change.at_least <= -tables::LEAST_CHANGE => "faster",
+            _ => "same",
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! The durations of each kernel's calls and of each phase's visits, in order.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, Hash};
+
+use cuflow_format::{Launch, Symbol};
+use cuflow_timeline::{Name, PhaseId, PhaseTree, Process, Row, Slab, View};
+
+use crate::Gatherer;
+
+/// Over all series of a kind. Beyond it, the long ones keep a random half.
+const MAX_SAMPLES: usize = 1 << 22;
+const FEWEST_THINNED: usize = 32;
+/// Visits that may still get work. Beyond it, the one that ended first is taken to be complete.
+const MAX_PENDING: usize = 1 << 16;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sample {
+    /// Equal for calls that are alike: of one launch shape, in the same process of each run.
+    pub shape: u32,
+    pub nanoseconds: f32,
+}
+
+/// Counts and totals are of all calls, however few samples are kept.
+#[derive(Default)]
+pub struct Series {
+    pub count: u64,
+    pub total: i64,
+    pub samples: Vec<Sample>,
+    halvings: u32,
+}
+
+#[derive(Default)]
+pub struct Store {
+    pub series: Vec<Series>,
+    kept: usize,
+    next_thinning: usize,
+}
+
+/// The same in every run, and with no period that a program's loop could fall in step with.
+fn scramble(value: impl Hash) -> u64 {
+    foldhash::quality::FixedState::default().hash_one(value)
+}
+
+impl Store {
+    #[inline]
+    fn add(&mut self, place: usize, shape: u32, nanoseconds: i64) {
+        if self.series.len() <= place {
+            self.series.resize_with(place + 1, Series::default);
+        }
+        let series = &mut self.series[place];
+        series.count += 1;
+        series.total = series.total.saturating_add(nanoseconds);
+        if series.halvings == 0 || scramble(series.count).trailing_zeros() >= series.halvings {
+            series.samples.push(Sample { shape, nanoseconds: nanoseconds as f32 });
+            self.kept += 1;
+            if self.kept > MAX_SAMPLES.max(self.next_thinning) {
+                self.thin();
+            }
+        }
+    }
+
+    #[cold]
+    fn thin(&mut self) {
+        let long = (self.kept / self.series.len()).max(FEWEST_THINNED);
+        for series in self.series.iter_mut().filter(|series| series.samples.len() >= long) {
+            series.halvings += 1;
+            let mut places = (0u64..).map(|place| scramble((place, series.halvings)));
+            series.samples.retain(|_| places.next().is_some_and(|bits| bits & 1 == 0));
+            series.samples.shrink_to_fit();
+        }
+        self.kept = self.series.iter().map(|series| series.samples.len()).sum();
+        self.next_thinning = self.kept + MAX_SAMPLES / 8;
+    }
+}
+
+#[derive(Default)]
+pub struct KernelSamples {
+    /// Each has the series with its own number.
+    pub names: Vec<Name>,
+    pub store: Store,
+    /// Of all kernels, copies and memsets.
+    pub gpu_ns: i64,
+    by_short_name: bool,
+    by_name: foldhash::HashMap<String, usize>,
+    /// Of the current process.
+    by_symbol: foldhash::HashMap<Symbol, usize>,
+    /// How many processes with kernels have ended. Launchers and data loaders come and go without any.
+    process: u32,
+}
+
+impl KernelSamples {
+    /// Kernels with one short name are one kernel.
+    pub fn by_short_name() -> Self {
+        Self { by_short_name: true, ..Self::default() }
+    }
+
+    fn named(&mut self, name: &Name) -> usize {
+        let full = if self.by_short_name { &name.short } else { &name.full };
+        self.by_name.get(full).copied().unwrap_or_else(|| {
+            self.by_name.insert(full.clone(), self.names.len());
+            self.names.push(Name { short: name.short.clone(), full: full.clone() });
+            self.names.len() - 1
+        })
+    }
+}
+
+impl Gatherer for KernelSamples {
+    fn new(_: &View) -> Self {
+        Self::default()
+    }
+
+    fn add(&mut self, slab: &Slab) {
+        for event in slab.events().filter(|event| event.row.queue().is_some()) {
+            let duration = event.time().duration();
+            self.gpu_ns = self.gpu_ns.saturating_add(duration);
+            let (kernel, Launch { grid, block, .. }) = match event.row {
+                Row::Kernel(row) => {
+                    let kernel = self.by_symbol.get(&row.name).copied().unwrap_or_else(|| {
+                        let kernel = self.named(slab.process().symbol(row.name));
+                        self.by_symbol.insert(row.name, kernel);
+                        kernel
+                    });
+                    (kernel, row.launch)
+                }
+                Row::GraphRun(run) => {
+                    (self.named(&Name::new(&format!("Graph {}", run.queue.graph))), Launch::default())
+                }
+                _ => continue,
+            };
+            self.store.add(kernel, scramble((self.process, grid, block)) as u32, duration);
+        }
+    }
+
+    fn end(&mut self, _: &Process) {
+        self.process += u32::from(!self.by_symbol.is_empty());
+        self.by_symbol.clear();
+    }
+}
+
+#[derive(Default)]
+pub struct PhaseSamples {
+    pub tree: PhaseTree,
+    /// A visit's sample is the GPU time of all that it launched. One that launched nothing has none.
+    pub store: Store,
+    /// For each phase.
+    pub operations: Vec<u64>,
+    /// By the end and number of the visit: its phase, and its GPU time so far.
+    pending: BTreeMap<(i64, u64), (PhaseId, i64)>,
+    process: u32,
+}
+
+impl Gatherer for PhaseSamples {
+    fn new(_: &View) -> Self {
+        Self::default()
+    }
+
+    fn reads_phases(&self) -> bool {
+        true
+    }
+
+    fn add(&mut self, slab: &Slab) {
+        let (phases, mut known) = (slab.phases(), Vec::new());
+        for (place, event) in slab.events().enumerate().filter(|(_, event)| event.row.queue().is_some()) {
+            for visit in phases.visits(place) {
+                let phase = self.tree.adopt(phases.tree(), visit.phase, &mut known);
+                self.operations.resize(self.tree.len(), 0);
+                self.operations[phase.index()] += 1;
+                let (_, time) = self.pending.entry((visit.time.end, visit.number)).or_insert((phase, 0));
+                *time = time.saturating_add(event.time().duration());
+            }
+            self.settle(MAX_PENDING);
+        }
+    }
+
+    fn end(&mut self, _: &Process) {
+        let had_work = !self.pending.is_empty();
+        self.settle(0);
+        self.process += u32::from(had_work);
+    }
+}
+
+impl PhaseSamples {
+    fn settle(&mut self, keep: usize) {
+        while self.pending.len() > keep
+            && let Some((_, (phase, time))) = self.pending.pop_first()
+        {
+            self.store.add(phase.index(), self.process, time);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_series_is_thinned_evenly_and_a_short_one_is_kept() {
+        let (mut store, count) = (Store::default(), MAX_SAMPLES as i64 + 400_000);
+        (0..20).for_each(|call| store.add(1, 0, call));
+        (0..count).for_each(|call| store.add(0, (call % 2) as u32, call));
+        let [long, short] = &store.series[..] else { panic!("two series") };
+        assert_eq!((long.count, long.total, short.samples.len()), (count as u64, count * (count - 1) / 2, 20));
+        let share = |is_counted: &dyn Fn(&&Sample) -> bool| {
+            (long.samples.iter().filter(is_counted).count() as f64 / count as f64 * 100.0).round()
+        };
+        let is_late = |sample: &&Sample| sample.nanoseconds > count as f32 / 2.0;
+        assert_eq!([share(&|_| true), share(&|sample| sample.shape == 0), share(&is_late)], [50.0, 25.0, 25.0]);
+    }
+}

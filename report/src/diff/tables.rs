@@ -1,0 +1,104 @@
+//! A diff as tables: all of it for programs, and what matters for people.
+
+use super::{Comparison, Diff, LEAST_SHARE, Side};
+use crate::words::{self, counted};
+use crate::{Report, Table, Unit};
+
+/// Less is called the same, however sure it is.
+pub(super) const LEAST_CHANGE: f64 = 0.01;
+/// Of the kernels, and of the phases, that are in one run only and do not matter, people are shown this many.
+const SMALL_ONE_SIDED: usize = 10;
+
+/// What the rows of a table are.
+struct Subject {
+    /// Of the name that people see.
+    key: &'static str,
+    one: &'static str,
+    many: &'static str,
+    calls: &'static str,
+    has_shapes: bool,
+}
+
+const KERNELS: Subject =
+    Subject { key: "short_name", one: "kernel", many: "kernels", calls: "calls", has_shapes: true };
+const PHASES: Subject = Subject { key: "path", one: "phase", many: "phases", calls: "entered", has_shapes: false };
+
+impl Diff<'_> {
+    /// With every kernel and phase, or with those that people will care about.
+    pub fn report(&self, is_brief: bool) -> Report {
+        let kernels = self.table(&self.kernels, KERNELS, is_brief);
+        let phases = self.table(&self.phases, PHASES, is_brief);
+        let mut tables = vec![
+            Table { name: "kernels", about: "GPU time of a call", ..kernels },
+            Table { name: "phases", about: "GPU time each time that it is entered", ..phases },
+        ];
+        let by_short_name = "The runs are from different tools, so kernels are matched by their short names.";
+        tables[0].notes.extend(self.by_short_name.then(|| by_short_name.into()));
+        tables.truncate(if is_brief && self.phases.is_empty() { 1 } else { 2 });
+        Report { tables, ..Report::default() }
+    }
+
+    /// One line, if there is a limit.
+    pub fn verdict(&self) -> Option<String> {
+        let limit = format!("more than {}% slower", (self.limit? * 1e8).round() / 1e6);
+        let count = |all: &[Comparison]| all.iter().filter(|it| it.is_regression(self.limit)).count() as u64;
+        let (kernels, phases) = (count(&self.kernels), count(&self.phases));
+        let found = [(kernels, "kernel", "kernels"), (phases, "phase", "phases")].into_iter().filter(|it| it.0 > 0);
+        let found = Vec::from_iter(found.map(|(count, one, many)| counted(count, one, many))).join(" and ");
+        let compared = self.kernels.iter().chain(&self.phases).any(|it| it.matters() && it.change.is_some());
+        Some(match kernels + phases {
+            0 if compared => format!("Passed: no kernel or phase is surely {limit}."),
+            0 => "Passed, but the runs have no kernel or phase in common to compare.".into(),
+            1 => format!("Failed: {found} is {limit}."),
+            _ => format!("Failed: {found} are {limit}."),
+        })
+    }
+
+    fn table(&self, all: &[Comparison], subject: Subject, is_brief: bool) -> Table {
+        let Subject { key, one, many, calls, has_shapes } = subject;
+        let is_one_sided = |it: &Comparison| it.sides.iter().any(Option::is_none);
+        let mut room = 0..SMALL_ONE_SIDED;
+        let is_shown = |it: &&Comparison| !is_brief || it.matters() || is_one_sided(it) && room.next().is_some();
+        let rows = Vec::from_iter(all.iter().filter(is_shown));
+        let count = |it: &Comparison, run: usize| it.sides[run].map_or(0, |side| side.series.count);
+        let total = |it: &Comparison, run: usize| it.sides[run].map_or(0, |side| side.series.total);
+        let mean = |side: Side| side.series.total.checked_div(side.series.count as i64);
+        let percent = |change: f64| format!("{:+.1}%", change * 100.0);
+
+        let hidden = (all.len() - rows.len()) as u64;
+        let small = format!("{} with under {} of GPU time", counted(hidden, one, many), words::share(LEAST_SHARE));
+        let is_reshaped = |it: &Comparison| has_shapes && it.change.is_some_and(|change| change.is_reshaped);
+        let notes = [
+            (hidden > 0, format!("Not shown: {small}. --format json has all.")),
+            (is_brief && rows.iter().any(|it| is_reshaped(it)), "*: its launch shapes differ between the runs.".into()),
+            (
+                rows.iter().any(|it| it.verdict() == "other work"),
+                "other work: entered once, with more operations in one run. What is inside it is compared.".into(),
+            ),
+        ];
+        let mut table = Table::of(&rows)
+            .column("name", "", Unit::Name, |it| &*it.label.name)
+            .column(key, one, Unit::Name, |it| &*it.label.shown)
+            .column("verdict", "", Unit::Text, |it| it.verdict())
+            .column("", "verdict", Unit::Text, |it| {
+                let verdict = if it.is_regression(self.limit) { "REGRESSION" } else { it.verdict() };
+                verdict.to_owned() + if is_reshaped(it) { "*" } else { "" }
+            })
+            .column("regression", "", Unit::Text, |it| it.is_regression(self.limit))
+            .column("change", "", Unit::Number, |it| it.change.map(|change| change.estimate))
+            .column("", "change", Unit::Number, |it| it.change.map(|change| percent(change.estimate)))
+            .column("at_least", "", Unit::Number, |it| it.change.map(|change| change.at_least))
+            .column("", "at least", Unit::Number, |it| Some(it.change?.at_least).filter(|&it| it != 0.0).map(percent))
+            .column("before_mean_ns", "mean before", Unit::Time, |it| it.sides[0].and_then(mean))
+            .column("after_mean_ns", "after", Unit::Time, |it| it.sides[1].and_then(mean))
+            .column("before_count", calls, Unit::Count, |it| count(it, 0))
+            .column("after_count", "after", Unit::Count, |it| count(it, 1))
+            .column("before_total_ns", "", Unit::Time, |it| total(it, 0))
+            .column("after_total_ns", "", Unit::Time, |it| total(it, 1))
+            .column("share", "share", Unit::Share, |it| it.share());
+        if has_shapes {
+            table = table.column("reshaped", "", Unit::Text, |it| is_reshaped(it));
+        }
+        table.notes(notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note)).or_say("There are none.")
+    }
+}
