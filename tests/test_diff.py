@@ -50,7 +50,9 @@ def test_the_same_program_passes_at_any_length(record):
         result = diff(*runs, *GATE)
         verdicts = {row["path"]: row["verdict"] for row in result["phases"]}
         assert verdicts == {"train": "other work", "train / forward": "same", "train / optimizer": "same"}
-    assert cuflow("diff", short, long, *GATE).stdout.endswith("Passed: no kernel or phase is surely more than 5% slower.\n")
+    assert cuflow("diff", short, long, *GATE).stdout.endswith(
+        "Passed: no kernel or phase is surely more than 5% slower.\n"
+    )
 
 
 def test_one_kernel_a_tenth_slower_fails(record):

@@ -19,6 +19,8 @@ def contents(export):
     for event in events:
         event["tid"] = names.get((event.get("pid"), event.get("tid")))
         event.pop("id", None)
+    # An export does not say when each node of a graph was captured, only in which phase.
+    events = [event for event in events if "captured phases" not in (event["tid"] or "")]
     return top, Counter(json.dumps(event, sort_keys=True) for event in events)
 
 

@@ -172,6 +172,7 @@ def test_a_phase_is_drawn_with_its_counters_even_if_its_range_is_not_selected(ap
     export = convert(tmp_path, suffix, run(), "--from", "900ns")
     assert (export.of("nvtx"), export.of("gpu_range")) == ([], [("aten::mm", 1000, 1020)])
     assert export.args("aten::mm") == {"seq": 9, "op_id": 7}
+    assert check(run(), "--range", "aten::mm")["kernels"] == 1
 
 
 @both_formats
@@ -221,7 +222,9 @@ def test_a_recorded_training_loop_has_each_part_under_one_step():
     trace = ROOT / "tests/fixtures/train.cuflow"
     rows = {row["path"]: row for row in phases(trace)}
     parts = [f"step / {part}" for part in ("load", "forward", "backward", "optimizer")]
-    assert {path: row["entered"] for path, row in rows.items() if row["kind"]} == dict.fromkeys(["step", *parts], 20)
+    assert [rows[path]["entered"] for path in ["step", *parts]] == [20] * 5
+    # CUB marks ranges of its own, here on the autograd thread.
+    assert {row["parent"] for row in rows.values() if row["name"].startswith("cub::")} == {"step / backward"}
     assert rows["step / backward"]["kernels"] > rows["step / forward"]["kernels"] > 0
     assert rows["step / load"]["bytes"] == 20 * 32 * 512 * 8
     assert rows["step"]["kernels"] + rows["(no phase)"]["kernels"] == check(trace)["kernels"]
@@ -245,7 +248,9 @@ def test_real_phases_match_a_plain_search_of_the_raw_file():
     assert (len(inline), len(set(map(folded, inline)))) == (18_494, 88)
     expected, stacks = Counter(), {}
     steps = [(start, 0, -end, thread, folded(name)) for start, end, thread, name, _ in ranges]
-    for time, is_launch, number, thread, name in sorted(steps + [(at, 1, ns, thread, "") for at, thread, ns in launches]):
+    for time, is_launch, number, thread, name in sorted(
+        steps + [(at, 1, ns, thread, "") for at, thread, ns in launches]
+    ):
         stack = stacks[thread] = [entry for entry in stacks.get(thread, []) if entry[0] > time]
         if is_launch:
             expected.update({path: number for _, path in stack})

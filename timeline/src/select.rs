@@ -9,7 +9,7 @@ use crate::catalog::Entry;
 use crate::links::{Caller, Linker};
 use crate::page::holds_annotations;
 use crate::scope::{ALWAYS, Scope, Stretch};
-use crate::{Page, Process, Row, Timeline};
+use crate::{Folded, Page, Process, Row, Timeline};
 
 /// The default is everything.
 #[derive(Clone, Debug, Default)]
@@ -195,14 +195,16 @@ impl<'t> View<'t> {
         Ok(Self { timeline: self.timeline, scopes })
     }
 
-    /// In order of start, in the whole process. If none has the very name, those with a number after it.
+    /// In order of start, in the whole process. If none has the very name, those with a number after it
+    /// or a counter in it.
     fn ranges_named(&self, scope: &Scope, name: &str) -> Vec<Interval> {
         let process = self.process(scope);
         let matching = |page: &Page, row: Row| {
-            let rest = process.annotation(page, row)?.strip_prefix(name)?;
-            let is_numbered = rest.strip_prefix(['#', ' ', '_']).is_some_and(|number| number.parse::<u64>().is_ok());
+            let rest = process.annotation(page, row)?.strip_prefix(name);
+            let number = rest.and_then(|rest| rest.strip_prefix(['#', ' ', '_'])?.parse::<u64>().ok());
+            let is_numbered = rest != Some("") && (number.is_some() || Folded::of(process, page, row)?.name == name);
             let time = process.to_timeline(row.time());
-            (time.is_timed() && (rest.is_empty() || is_numbered)).then_some((is_numbered, time))
+            (time.is_timed() && (rest == Some("") || is_numbered)).then_some((is_numbered, time))
         };
         let chunks = process.chunks.par_iter().filter(|entry| holds_annotations(entry.header.kind));
         let mut ranges: Vec<_> = (chunks.filter_map(|entry| self.timeline.page(entry)))

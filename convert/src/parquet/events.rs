@@ -17,29 +17,25 @@ use crate::fields;
 struct Typed<'s, T> {
     row: &'s T,
     event: Event<'s>,
-    phases: &'s Phases,
+    phases: &'s Phases<'s>,
     /// In its slab.
     place: usize,
 }
 
 /// The phases of one slab's GPU work.
-struct Phases {
-    found: Attribution,
+struct Phases<'s> {
+    found: &'s Attribution,
     paths: Vec<OnceCell<String>>,
 }
 
-impl Phases {
-    fn of(slab: &Slab) -> Self {
+impl<'s> Phases<'s> {
+    fn of(slab: &'s Slab) -> Self {
         let found = slab.phases_of_work();
         Self { paths: vec![OnceCell::new(); found.tree().len()], found }
     }
 
     fn at_launch(&self, place: usize) -> Option<PhaseId> {
         self.found.innermost(self.found.visits(place))
-    }
-
-    fn at_capture(&self, place: usize) -> Option<PhaseId> {
-        self.found.innermost(self.found.captured_in(place))
     }
 
     fn path(&self, phase: PhaseId) -> &str {
@@ -219,7 +215,7 @@ fn work<'s, T>(owner: &'s Owner, out: Table<'_, 's, T>) {
 
 fn graph_node<T>(out: Table<'_, '_, T>) {
     out.int("graph_node", |it| Some(it.event.row.node()?.cast_signed()));
-    out.text("captured_in", |it| Some(it.phases.path(it.phases.at_capture(it.place)?)));
+    out.text("captured_in", |it| it.event.captured_in());
 }
 
 fn host_slice<T>(out: Table<'_, '_, T>) {

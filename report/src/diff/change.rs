@@ -107,7 +107,9 @@ fn estimate(before: &[f64], after: &[f64]) -> Option<Estimate> {
     let changes = sorted(&changes);
     let (change, margins) = if calls < FEWEST_CALLS {
         let (assumed, spread) = (LONE_CALL_NOISE / calls.pow(2) as f64, changes[changes.len() - 1] - changes[0]);
-        (mean(&changes), [assumed + spread / 2.0, assumed + 5.0 * spread])
+        // Student's t again, in units of the range: 99.5% for three changes, and only 97% for two.
+        let sure = spread * if changes.len() == 3 { 3.0 } else { 5.0 };
+        (mean(&changes), [assumed.max(spread / 2.0), assumed.max(sure)])
     } else {
         yuen(&changes)
     };
@@ -124,7 +126,7 @@ fn ratio_by_rank(before: &[f64], after: &[f64]) -> f64 {
     trimmed_mean(pairs.map(|(old, new)| (new / old, old.min(new))).collect())
 }
 
-/// Of values with weights, less the [`OUTLIERS`].
+/// Of ratios with weights, less the [`OUTLIERS`]. It is geometric, or noise would look like a slowdown.
 fn trimmed_mean(mut values: Vec<(f64, f64)>) -> f64 {
     values.sort_by(|a, b| a.0.total_cmp(&b.0));
     let total: f64 = values.iter().map(|(_, weight)| weight).sum();
@@ -132,9 +134,9 @@ fn trimmed_mean(mut values: Vec<(f64, f64)>) -> f64 {
     let (mut below, mut sum, mut kept) = (0.0, 0.0, 0.0);
     for (value, weight) in values {
         let inside = (below + weight).clamp(low, high) - f64::clamp(below, low, high);
-        (below, sum, kept) = (below + weight, sum + value * inside, kept + inside);
+        (below, sum, kept) = (below + weight, sum + value.ln() * inside, kept + inside);
     }
-    sum / kept
+    (sum / kept).exp()
 }
 
 /// The mean of sorted values less a fifth at each end, and its margins by Yuen's method.
@@ -180,15 +182,15 @@ mod tests {
     /// The shape and time of a program's nth call.
     type Program = fn(usize, &mut Dice) -> (u32, f64);
 
-    /// How many of 100 pairs of runs fail at 5%.
-    fn failures(program: Program, calls: [usize; 2], slowdown: f64) -> usize {
+    /// How many of so many pairs of runs fail at 5%.
+    fn failures(pairs: u32, program: Program, calls: [usize; 2], slowdown: f64) -> usize {
         let dice = &mut Dice(1);
         let mut run = |calls: usize, factor: f64| {
             let calls = (0..calls).map(|call| program(call, dice));
             Vec::from_iter(calls.map(|(shape, time)| Sample { shape, nanoseconds: (time * factor) as f32 }))
         };
         let fails = |_: &u32| Change::between(&run(calls[0], 1.0), &run(calls[1], slowdown)).unwrap().at_least > 0.05;
-        (0..100).filter(fails).count()
+        (0..pairs).filter(fails).count()
     }
 
     #[test]
@@ -206,7 +208,7 @@ mod tests {
         ];
         for (name, program, [short, long]) in programs {
             for calls in [[short, long], [long, short]] {
-                let found = [1.0, 1.1].map(|slowdown| failures(program, calls, slowdown));
+                let found = [1.0, 1.1].map(|slowdown| failures(100, program, calls, slowdown));
                 assert!(found[0] == 0 && found[1] >= 97, "{name}, {calls:?}: {found:?}");
             }
         }
@@ -215,14 +217,15 @@ mod tests {
     #[test]
     fn wild_noise_is_seldom_taken_for_a_slowdown() {
         for calls in [2, 3, 4, 5, 8, 20, 100] {
-            let found = failures(|_, dice| (0, 1e5 * dice.noise(0.5)), [calls; 2], 1.0);
-            assert!(found <= if calls < 4 { 5 } else { 2 }, "{calls} calls: {found}");
+            let found = failures(1000, |_, dice| (0, 1e5 * dice.noise(0.5)), [calls; 2], 1.0);
+            assert!(found <= if calls < 4 { 50 } else { 15 }, "{calls} calls: {found}");
         }
     }
 
     #[test]
     fn a_lone_call_must_be_much_slower() {
-        let found = [1.0, 1.1, 1.5].map(|slowdown| failures(|_, dice| (0, 1e5 * dice.noise(0.03)), [1, 1], slowdown));
+        let found =
+            [1.0, 1.1, 1.5].map(|slowdown| failures(100, |_, dice| (0, 1e5 * dice.noise(0.03)), [1, 1], slowdown));
         assert_eq!(found, [0, 0, 100]);
     }
 

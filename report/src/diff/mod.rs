@@ -12,6 +12,10 @@ use crate::{Facts, Pass};
 
 /// Of a run's GPU time. What has less in both runs is never a regression.
 const LEAST_SHARE: f64 = 0.005;
+/// Less is called the same, however sure it is.
+const LEAST_CHANGE: f64 = 0.01;
+/// More is not called the same, however well the spread explains it.
+const NOTABLE_CHANGE: f64 = 0.05;
 /// A phase that is entered once, and has this many times the operations in one run, holds a loop of another length.
 const OTHER_WORK: f64 = 1.1;
 
@@ -157,8 +161,9 @@ impl Comparison<'_> {
             ([None, _], _) => "appeared",
             ([_, None], _) => "vanished",
             (_, None) => "other work",
-            (_, Some(change)) if change.at_least >= tables::LEAST_CHANGE => "slower",
-            (_, Some(change)) if change.at_least <= -tables::LEAST_CHANGE => "faster",
+            (_, Some(change)) if change.at_least >= LEAST_CHANGE => "slower",
+            (_, Some(change)) if change.at_least <= -LEAST_CHANGE => "faster",
+            (_, Some(change)) if change.estimate.abs() >= NOTABLE_CHANGE => "unsure",
             _ => "same",
         }
     }

@@ -4,8 +4,6 @@ use super::{Comparison, Diff, LEAST_SHARE, Side};
 use crate::words::{self, counted};
 use crate::{Report, Table, Unit};
 
-/// Less is called the same, however sure it is.
-pub(super) const LEAST_CHANGE: f64 = 0.01;
 /// Of the kernels, and of the phases, that are in one run only and do not matter, people are shown this many.
 const SMALL_ONE_SIDED: usize = 10;
 
