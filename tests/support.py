@@ -23,6 +23,11 @@ def check(*inputs, status=0):
     return json.loads(cuflow("check", *inputs, "--format", "json", status=status).stdout)
 
 
+def report(section, *arguments):
+    """The rows of one section."""
+    return json.loads(cuflow("report", *arguments, "--section", section, "--format", "json").stdout)
+
+
 def query(trace, *statements):
     """The rows of each SQL statement. Fails on any import problem."""
     done = subprocess.run([ROOT / "tests/tools/tpq", "--check", trace, *statements], capture_output=True, text=True)

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use cuflow_format::{Api, Direction, Launch, Memory, Number, Queue, RangeStyle, Subject, Symbol, Value};
+use cuflow_format::{Api, Launch, Memory, Number, Queue, RangeStyle, Subject, Symbol, Value};
 use cuflow_timeline::{Event, Page, Process, Row};
 
 #[derive(Clone, Copy)]
@@ -60,10 +60,10 @@ pub fn name<'a>(process: &'a Process, page: &'a Page, row: Row) -> Cow<'a, str> 
         Row::Kernel(kernel) => process.symbol(kernel.name).short.as_str().into(),
         Row::Call(call) => process.symbol(call.name).full.as_str().into(),
         Row::Memcpy(copy) => match (memory(copy.source), memory(copy.destination)) {
-            (None, None) => ["Memcpy ", direction(copy.direction)].concat().into(),
+            (None, None) => ["Memcpy ", copy.direction.name()].concat().into(),
             (from, to) => {
                 let (from, to) = (from.unwrap_or("Unknown"), to.unwrap_or("Unknown"));
-                ["Memcpy ", direction(copy.direction), " (", from, " -> ", to, ")"].concat().into()
+                ["Memcpy ", copy.direction.name(), " (", from, " -> ", to, ")"].concat().into()
             }
         },
         Row::Memset(set) => memory(set.memory).map_or("Memset".into(), |kind| ["Memset (", kind, ")"].concat().into()),
@@ -168,34 +168,8 @@ pub fn bandwidth(bytes: u64, nanoseconds: i64) -> Option<f64> {
     (nanoseconds > 0).then(|| bytes as f64 / nanoseconds as f64)
 }
 
-pub fn direction(direction: Direction) -> &'static str {
-    match direction {
-        Direction::Unknown => "Unknown",
-        Direction::HostToDevice => "HtoD",
-        Direction::DeviceToHost => "DtoH",
-        Direction::HostToArray => "HtoA",
-        Direction::ArrayToHost => "AtoH",
-        Direction::ArrayToArray => "AtoA",
-        Direction::ArrayToDevice => "AtoD",
-        Direction::DeviceToArray => "DtoA",
-        Direction::DeviceToDevice => "DtoD",
-        Direction::HostToHost => "HtoH",
-        Direction::PeerToPeer => "PtoP",
-    }
-}
-
 pub fn memory(memory: Memory) -> Option<&'static str> {
-    Some(match memory {
-        Memory::Unknown => return None,
-        Memory::Pageable => "Pageable",
-        Memory::Pinned => "Pinned",
-        Memory::Device => "Device",
-        Memory::Array => "Array",
-        Memory::Managed => "Managed",
-        Memory::DeviceStatic => "Device Static",
-        Memory::ManagedStatic => "Managed Static",
-        Memory::Host => "Host",
-    })
+    (memory != Memory::Unknown).then(|| memory.name())
 }
 
 /// One end of an arrow between a call and its work.

@@ -11,7 +11,7 @@ use crate::collectives::Collective;
 use crate::gpus::{self, ByGpu, GpuId, Pauses, Union};
 use crate::waste::{Moment, Waste};
 
-/// The view's time is cut into this many, for plots.
+/// The time of the view's GPU work is cut into this many, for plots.
 pub const BINS: usize = 240;
 /// Shared equally by the processes.
 const MAX_COLLECTIVES: usize = 1 << 21;
@@ -59,10 +59,10 @@ pub struct Gpu {
 
 impl Gatherer for Usage {
     fn new(view: &View) -> Self {
-        let span = view.focus().unwrap_or_else(|| view.span());
+        let span = Some(view.gpu_span()).filter(|span| span.is_timed()).unwrap_or_default();
         Self {
             gpus: ByGpu::new(),
-            bins: Bins { start: span.start, length: span.duration().max(0) / BINS as i64 + 1 },
+            bins: Bins { start: span.start, length: span.duration() / BINS as i64 + 1 },
             max_collectives: MAX_COLLECTIVES / view.processes().len().max(1),
             process: 0,
             collectives: 0,

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use crate::catalog::Entry;
 use crate::links::{Caller, Linker};
-use crate::page::holds_annotations;
+use crate::page::{holds_annotations, is_gpu_work};
 use crate::scope::{ALWAYS, Scope, Stretch};
 use crate::{Folded, Page, Process, Row, Timeline};
 
@@ -140,6 +140,15 @@ impl<'t> View<'t> {
         let launched = self.scopes.iter().filter_map(|scope| Some(clip(scope.stretches.last()?.gpu, scope.window)));
         let focus = launched.fold(self.span(), Interval::cover);
         (focus.duration() > 0 && !self.scopes.iter().all(Scope::is_all_time)).then_some(focus)
+    }
+
+    /// Covers the selected GPU work, within any [`View::focus`]. Untimed if there is none.
+    pub fn gpu_span(&self) -> Interval {
+        let of_scope = |scope: &Scope| {
+            let work = self.chunks(scope).filter(|entry| is_gpu_work(entry.header.kind));
+            self.process(scope).to_timeline(work.map(|entry| entry.header.time).fold(Interval::EMPTY, Interval::cover))
+        };
+        clip(self.scopes.iter().map(of_scope).fold(Interval::EMPTY, Interval::cover), self.focus().unwrap_or(ALWAYS))
     }
 
     /// Whether a category is selected. This also answers for the categories of derived slices.

@@ -78,7 +78,7 @@ impl Gauges {
             && let Some(rate) = fields::bandwidth(copy.bytes, time.duration())
         {
             let copies = self.copies.entry((queue.device, copy.direction)).or_insert_with(|| {
-                let name = format!("{} bandwidth", fields::direction(copy.direction));
+                let name = format!("{} bandwidth", copy.direction.name());
                 let line = Line::new(Some(queue.device), &name, "GB/s", canvas);
                 Copies { gauge: Gauge::new(line, Some(BYTES_PER_GB), self.changes_per_sample), running: [].into() }
             });

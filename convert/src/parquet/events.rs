@@ -93,7 +93,7 @@ fn copies<'s>(owner: &'s Owner, out: Table<'_, 's, Memcpy>) {
     work(owner, out);
     graph_node(out);
     out.int("bytes", |it| Some(it.row.bytes.cast_signed()));
-    out.text("direction", |it| known(it.row.direction).map(fields::direction));
+    out.text("direction", |it| known(it.row.direction).map(cuflow_format::Direction::name));
     out.text("source_memory", |it| fields::memory(it.row.source));
     out.text("destination_memory", |it| fields::memory(it.row.destination));
     out.int("source_device", |it| it.row.source_device);

@@ -9,24 +9,25 @@ use std::collections::{BTreeMap, VecDeque};
 use cuflow_format::Interval;
 use cuflow_timeline::Launch;
 
+use super::periods::Periods;
 use super::{Activity, Cause};
 use crate::gpus::{ByGpu, GpuId};
 use crate::vocabulary::Word;
 use crate::waste::{Moment, Waste};
 
+/// What happens less often than this is not a habit.
+pub const REPEATS: u64 = 3;
 /// About as many launches as CUDA queues, so no thread gets further ahead.
 const QUEUE_LENGTH: u64 = 1024;
 /// A thread that takes longer than this to launch again is doing something else.
-pub const STALL: i64 = 1_000_000;
+const STALL: i64 = 1_000_000;
 /// A launch-bound stretch has this many gaps, no further apart than this, which are at least this part of it.
 const STRETCH_GAPS: u64 = 16;
 const STRETCH_BREAK: i64 = 2 * STALL;
 const STRETCH_IDLE_ONE_IN: i64 = 5;
-/// A GPU's operations are counted off into at least half this many equal periods.
-const PERIODS: usize = 64;
 /// Limits on what a trace of endless waits or phases can make us keep.
 const MAX_WAITS: usize = 4096;
-const MAX_SITES: usize = 10_000;
+const MAX_SITES: usize = 2000;
 
 /// A call that held its thread up.
 #[derive(Clone, Copy)]
@@ -55,8 +56,12 @@ pub struct Blame {
     pub launch_bound: Waste,
     pub launch_bound_gaps: u64,
     pub launch_bound_length: i64,
-    /// By phase.
+    /// By phase, where they go on after the first quarter.
     pub stalls: BTreeMap<Option<Word>, Waste>,
+    /// Stalls that are in no finding: those of warm-up, and the odd one later.
+    pub rare_stalls: Waste,
+    /// The last moment at which some phase's longest stall of warm-up ended.
+    pub warm_from: Option<i64>,
     /// The rest is of the current process. Waits are kept by thread, until work launched after them runs.
     waits: foldhash::HashMap<i64, VecDeque<Wait>>,
     repeated: foldhash::HashSet<Activity>,
@@ -69,6 +74,7 @@ struct Gpu {
     debt: Option<Debt>,
     stretch: Stretch,
     allocation: Periods,
+    stalls: BTreeMap<Option<Word>, Periods>,
     follows_pageable: bool,
 }
 
@@ -90,14 +96,6 @@ struct Stretch {
     time: Interval,
     gaps: u64,
     idle: i64,
-}
-
-/// Waste by how far through its operations a GPU was, without knowing how many there will be.
-#[derive(Default)]
-struct Periods {
-    /// Each holds two to the power of this many operations.
-    shift: u32,
-    all: Vec<Waste>,
 }
 
 impl Blame {
@@ -182,7 +180,9 @@ impl Blame {
             late -= paid;
         }
         if late > 0 && is_stall {
-            self.stalls.entry(longest.1).or_default().add(late, at);
+            let phase =
+                longest.1.filter(|&phase| gpu.stalls.len() < MAX_SITES || gpu.stalls.contains_key(&Some(phase)));
+            gpu.stalls.entry(phase).or_default().at(gpu.operations).add(late, at);
         } else if late > 0 {
             let is_apart = gpu.stretch.gaps == 0 || gap.time.start - gpu.stretch.time.end > STRETCH_BREAK;
             let ended =
@@ -213,35 +213,35 @@ impl Blame {
         }
     }
 
+    /// A first quarter that stalled for longer than the rest together is warm-up, and no part of a habit.
+    fn add_stalls(&mut self, phase: Option<Word>, [first, later @ ..]: [Waste; 4]) {
+        let mut habit: Waste = later.into_iter().sum();
+        if first.time <= habit.time {
+            habit.merge(first);
+        } else {
+            self.rare_stalls.merge(first);
+            self.warm_from = self.warm_from.max(Some(first.worst.time.end));
+        }
+        match habit.count {
+            ..REPEATS => self.rare_stalls.merge(habit),
+            _ => self.stalls.entry(phase).or_default().merge(habit),
+        }
+    }
+
     pub(super) fn end_process(&mut self) {
         let debts: Vec<_> = self.gpus.iter_mut().filter_map(|(&id, gpu)| Some((id, gpu.debt.take()?))).collect();
         debts.into_iter().for_each(|(id, debt)| self.settle(id, debt));
         for (id, mut gpu) in std::mem::take(&mut self.gpus) {
             self.end_stretch(id, gpu.stretch);
-            self.allocation.merge(gpu.allocation.steady(gpu.operations));
+            let [_, later @ ..] = gpu.allocation.quarters(gpu.operations);
+            if later.iter().all(|quarter| quarter.count > 0) {
+                self.allocation.merge(later.into_iter().sum());
+            }
+            for (phase, mut periods) in gpu.stalls {
+                self.add_stalls(phase, periods.quarters(gpu.operations));
+            }
         }
         self.waits.clear();
         self.repeated.clear();
-    }
-}
-
-impl Periods {
-    fn at(&mut self, operation: u64) -> &mut Waste {
-        while operation >> self.shift >= PERIODS as u64 {
-            self.all = self.all.chunks(2).map(|pair| pair.iter().copied().sum()).collect();
-            self.shift += 1;
-        }
-        self.all.resize(PERIODS, Waste::default());
-        &mut self.all[(operation >> self.shift) as usize]
-    }
-
-    /// That of the last three quarters, if each has some.
-    fn steady(&mut self, operations: u64) -> Waste {
-        self.at(operations);
-        let used = (operations >> self.shift) as usize + 1;
-        let quarter =
-            |number: usize| self.all[used * number / 4..used * (number + 1) / 4].iter().copied().sum::<Waste>();
-        let later = [1, 2, 3].map(quarter);
-        later.into_iter().filter(|_| later.iter().all(|quarter| quarter.count > 0)).sum()
     }
 }

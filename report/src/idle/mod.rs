@@ -4,9 +4,10 @@
 //! to what that thread was doing until then.
 
 pub mod blame;
+mod periods;
 mod threads;
 
-use cuflow_format::{Interval, Symbol};
+use cuflow_format::{Direction, Interval, Memcpy, Memory, Symbol};
 use cuflow_timeline::{Event, Launch, Process, Row, Slab, View};
 
 use self::blame::{Blame, Gap, Wait};
@@ -51,14 +52,20 @@ impl Cause {
     /// By parts of its name, so that a newer CUDA needs no new list.
     fn of_call(name: &str) -> Self {
         let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
-        let memory = ["Alloc", "Malloc", "Free", "HostRegister", "HostUnregister", "MemCreate", "MemRelease", "MemMap"];
-        match () {
-            () if has(&["Synchronize"]) => Self::Sync,
-            () if has(&["Node"]) => Self::OtherCall,
-            () if has(&["Memcpy"]) => Self::Copy,
-            () if has(&["Launch", "Memset"]) => Self::Launch,
-            () if has(&memory) || has(&["MemUnmap", "MemSetAccess"]) => Self::Allocation,
-            () => Self::OtherCall,
+        if has(&["Synchronize"]) {
+            Self::Sync
+        } else if has(&["Node"]) {
+            Self::OtherCall
+        } else if has(&["Memcpy"]) {
+            Self::Copy
+        } else if has(&["Launch", "Memset"]) {
+            Self::Launch
+        } else if has(&["Alloc", "Malloc", "Free", "HostRegister", "HostUnregister"])
+            || has(&["MemCreate", "MemRelease", "MemMap", "MemUnmap", "MemSetAccess"])
+        {
+            Self::Allocation
+        } else {
+            Self::OtherCall
         }
     }
 }
@@ -216,17 +223,22 @@ impl Idle {
 
         let is_pageable = gpus::is_pageable_copy(event.row);
         self.blame.add_work(id, launch, &Gap { time: gap, pieces: &self.pieces, is_pageable });
-        // A call that returns only once its copy is done has made its thread wait, whatever its name.
-        if let (Row::Memcpy(_), Some(launch)) = (event.row, launch)
-            && (is_pageable || launch.end >= time.end)
+        if let (Row::Memcpy(copy), Some(launch)) = (event.row, launch)
+            && (is_pageable || (launch.end >= time.end && may_block(copy, &process.symbol(launch.name).full)))
             && let (name, Cause::Copy) = self.call(process, launch.name)
         {
             let phase = self.host.threads.get_mut(&launch.thread).and_then(|thread| thread.doing(time.start).phase);
             let activity = Activity { cause: Cause::Copy, phase, name: Some(name) };
-            let wait = Wait { time: Interval::new(launch.start, launch.end), activity, is_pageable };
-            self.blame.add_wait(launch.thread, wait);
+            // It waits for the work before its copy. The copy's own time is not a wait.
+            let time = Interval::new(launch.start, gap.start.min(time.start).clamp(launch.start, launch.end));
+            self.blame.add_wait(launch.thread, Wait { time, activity, is_pageable });
         }
     }
+}
+
+/// Any other call that outlasts its copy was merely slow to return.
+fn may_block(copy: &Memcpy, call: &str) -> bool {
+    copy.destination == Memory::Pageable || (copy.direction != Direction::DeviceToDevice && !call.contains("Async"))
 }
 
 impl Host {
@@ -237,8 +249,9 @@ impl Host {
         let mut rest = gap.end - launched;
         if launched > gap.start {
             let leader = self.leaders.into_iter().flatten().find(|&leader| leader != launch.thread);
-            leader.and_then(|leader| self.threads.get_mut(&leader)).map(|leader| leader.doing(gap.end));
-            self.threads.entry(launch.thread).or_default().doing(gap.end);
+            for thread in [launch.thread].into_iter().chain(leader) {
+                self.threads.entry(thread).or_default().doing(gap.end);
+            }
             let leader = leader.and_then(|leader| self.threads.get(&leader));
             self.threads[&launch.thread].during(Interval::new(gap.start, launched), |time, own| match leader {
                 // A thread with no phase, such as PyTorch's for backward, works for the one that has.

@@ -101,7 +101,7 @@ impl Table {
                     Text(&shown(&column.cells[row], column.unit))
                 )?;
             }
-            writeln!(out)?;
+            writeln!(out, "</tr>")?;
         }
         writeln!(out, "</table></div>")?;
         if self.rows > MAX_ROWS {

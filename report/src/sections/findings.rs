@@ -6,6 +6,7 @@ use super::idle::describe;
 use crate::collectives::Waits;
 use crate::gpus::Owners;
 use crate::idle::Idle;
+use crate::idle::blame::REPEATS;
 use crate::usage::{Gpu, Usage};
 use crate::waste::Waste;
 use crate::words::{self, count, counted, share, time};
@@ -25,12 +26,10 @@ pub const SECTION: Section = Section {
 const RULES: [fn(&Evidence) -> Vec<Finding>; 6] =
     [launch_bound, sync_in_loop, host_stall, pageable_copies, steady_allocation, communication];
 
-/// A finding wastes at least this share of the GPUs' recorded time, or this share of their busy time. The second
-/// keeps a long start-up from hiding what follows it.
+/// A finding wastes at least this share of the GPUs' recorded time less rare stalls, or this share of their busy
+/// time. So a long start-up does not hide what follows it.
 const OF_RECORDED: f64 = 0.01;
 const OF_BUSY: f64 = 0.1;
-/// What happens less often than this is not a habit.
-const REPEATS: u64 = 3;
 const MAX_FINDINGS: usize = 10;
 
 struct Evidence<'a> {
@@ -53,12 +52,14 @@ struct Finding {
 fn table(facts: &Facts) -> Table {
     let usage = facts.get::<Usage>();
     let (recorded, busy) = (usage.recorded() as f64, usage.gpus.values().map(|gpu| gpu.busy.total as f64).sum::<f64>());
+    let idle = facts.get::<Idle>();
+    let settled = recorded - idle.blame.rare_stalls.time as f64;
     let evidence = Evidence {
         usage,
-        idle: facts.get(),
+        idle,
         waits: Waits::of(usage, facts.view().processes().len()),
         owners: Owners::of(facts.view()),
-        threshold: ((recorded * OF_RECORDED).min(busy * OF_BUSY) as i64).max(1),
+        threshold: ((settled * OF_RECORDED).min(busy * OF_BUSY) as i64).max(1),
     };
     let mut rows: Vec<_> = RULES.iter().flat_map(|rule| rule(&evidence)).collect();
     rows.retain(|finding| finding.waste.time >= evidence.threshold);
@@ -84,14 +85,25 @@ fn table(facts: &Facts) -> Table {
         .column("window", "", Unit::Text, |finding| window(finding.waste))
         .process(|finding| owners.get(finding.waste.worst.gpu.process))
         .column("device", "", Unit::Id, |finding| finding.waste.worst.gpu.device)
+        .notes(rare_stalls(&evidence))
         .always_shown()
-        .or_say("None: no rule finds 1% of the GPU's time wasted.")
+        .or_say("None: no known habit wastes 1% of the GPU's time.")
+}
+
+fn rare_stalls(Evidence { idle: Idle { blame, .. }, usage, .. }: &Evidence) -> Option<String> {
+    let lost = blame.rare_stalls.time;
+    let hint = blame.warm_from.map(|end| format!(" Add --from {} to skip the warm-up.", seconds(end / 1000 + 1)));
+    let note = format!("Host stalls that did not recur left another {} idle.{}", time(lost), hint.unwrap_or_default());
+    (lost > usage.recorded() / 10).then_some(note)
 }
 
 /// Options for any command that reads traces, rounded outwards to microseconds.
 fn window(waste: Waste) -> String {
-    let seconds = |micros: i64| format!("{}.{:06}s", micros / 1_000_000, micros % 1_000_000);
     format!("--from {} --to {}", seconds(waste.worst.time.start / 1000), seconds(waste.worst.time.end / 1000 + 1))
+}
+
+fn seconds(microseconds: i64) -> String {
+    format!("{}.{:06}s", microseconds / 1_000_000, microseconds % 1_000_000)
 }
 
 fn mean(waste: Waste) -> String {
@@ -123,7 +135,7 @@ fn sync_in_loop(Evidence { idle: Idle { blame, vocabulary, .. }, .. }: &Evidence
         title: format!("Synchronisation in a loop: {}", describe(activity, vocabulary)),
         waste,
         evidence: format!(
-            "{} repeats of it emptied the queue, and the GPU then waited {} each time for the host to refill it.",
+            "It emptied the GPU's queue {} more times after the first, and refilling that took {} each time.",
             count(waste.count),
             mean(waste)
         ),
@@ -133,7 +145,6 @@ fn sync_in_loop(Evidence { idle: Idle { blame, vocabulary, .. }, .. }: &Evidence
 }
 
 fn host_stall(Evidence { idle: Idle { blame, vocabulary, .. }, .. }: &Evidence) -> Vec<Finding> {
-    let habits = blame.stalls.iter().filter(|(_, waste)| waste.count >= REPEATS);
     let finding = |(phase, &waste): (&Option<_>, &Waste)| Finding {
         rule: "host_stall",
         title: format!(
@@ -149,7 +160,7 @@ fn host_stall(Evidence { idle: Idle { blame, vocabulary, .. }, .. }: &Evidence) 
         ),
         cure: "Do that work ahead or elsewhere: prefetch data, add loader workers, log and save in the background.",
     };
-    habits.map(finding).collect()
+    blame.stalls.iter().map(finding).collect()
 }
 
 fn pageable_copies(Evidence { usage, idle, .. }: &Evidence) -> Vec<Finding> {

@@ -128,7 +128,7 @@ fn table(facts: &Facts) -> Table {
         .column("collectives", "collectives", Unit::Count, |rank| rank.part.map(|part| part.matched))
         .column("came_last", "came last", Unit::Count, |rank| rank.part.map(|part| part.last))
         .column("waited_ns", "waited", Unit::Time, |rank| rank.part.map(|part| part.waited))
-        .column("waited_for_ns", "waited for", Unit::Time, |rank| rank.part.map(|part| part.delayed))
+        .column("waited_for_ns", "others waited", Unit::Time, |rank| rank.part.map(|part| part.delayed))
         .notes(verdict.into_iter().chain(waits.notes.iter().cloned()).chain(steps.durations.note()))
         .bars(&["gpu_ns", "idle_ns"]);
     if rows.len() > 1 {
