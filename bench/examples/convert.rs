@@ -1,4 +1,4 @@
-//! How fast `cuflow` converts and checks a real trace that is made longer by repetition, and in how much memory.
+//! How fast `cuflow` converts, checks and reports on a real trace that is made longer by repetition, and in how much memory.
 //!
 //! ```text
 //! cargo build --release && cargo run --release --example convert -- [TRACE] [--events N]
@@ -39,7 +39,7 @@ fn main() -> Result<()> {
 
     let window = [length / 2, length / 2 + 10_000_000_000].map(|time| format!("{time}ns"));
     let window = ["--from", &window[0], "--to", &window[1]];
-    let jobs: [(_, _, _, &[&str]); 8] = [
+    let jobs: [(_, _, _, &[&str]); 9] = [
         ("Perfetto", 1, Some("out.pftrace"), &[]),
         ("Perfetto", cores, Some("out.pftrace"), &[]),
         ("JSON", cores, Some("out.json"), &[]),
@@ -47,12 +47,13 @@ fn main() -> Result<()> {
         ("Parquet", 1, Some("out.parquet"), &[]),
         ("Parquet", cores, Some("out.parquet"), &[]),
         ("check", cores, None, &[]),
+        ("report", cores, None, &[]),
         ("Perfetto, 10 s", cores, Some("out.pftrace"), &window),
     ];
     for (name, threads, output, selection) in jobs {
         let output = output.map(|name| folder.path().join(name));
         let mut command = cuflow_bench::command()?;
-        command.arg(if output.is_some() { "convert" } else { "check" }).arg(&input).args(selection);
+        command.arg(if output.is_some() { "convert" } else { name }).arg(&input).args(selection);
         command.args(["--threads", &threads.to_string()]);
         command.args(output.iter().flat_map(|output| [OsStr::new("-o"), output.as_os_str()]));
 
