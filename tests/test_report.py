@@ -161,6 +161,7 @@ def test_step_times_and_who_is_waited_for(save):
             at = 1000 * step + 100 + skew
             app.range(at, at + 900 + step, f"ProfilerStep#{step}")
             app.range(at, at + 999, "Optimizer.step#SGD.step")
+            app.range(at, at + 999, "log writer")
             app.kernel(at + 100 + [0, 20, 5][rank], at + 800, name="ncclDevKernel_AllReduce")
         app.range(5000, 9000, "ProfilerStep#4", unfinished=True)
     keys = "steps", "median_step_ns", "max_step_ns", "collectives", "came_last", "waited_ns", "waited_for_ns"
@@ -234,14 +235,15 @@ def test_hostile_names_stay_text(save):
         assert section != "kernels" or {"'=cmd()", '"q\\', "a\\nb", "x" * 65536} < set(cells)
 
 
-def test_csv_has_the_rows_and_keys_of_json():
+def test_csv_has_the_rows_and_keys_of_json_and_the_manual_has_every_key():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     for section, rows in json.loads(cuflow("report", TRAIN, "--format", "json").stdout).items():
         if section != "incomplete":
             sheet = csv.DictReader(io.StringIO(cuflow("report", TRAIN, "--section", section, "--format", "csv").stdout))
             whole = [{key: str(value) for key, value in row.items() if type(value) is int} for row in rows]
             assert all(row.items() <= line.items() for row, line in zip(whole, sheet, strict=True))
             assert all(list(row) == sheet.fieldnames for row in rows)
-            assert all(f"`{key}`" in (ROOT / "docs/report.md").read_text() for key in sheet.fieldnames)
+            assert all(f"`{key}`" in manual for key in sheet.fieldnames)
 
 
 def test_a_selection_narrows_every_figure():

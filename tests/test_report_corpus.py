@@ -24,11 +24,8 @@ def test_the_figures_equal_the_expected_ones():
         assert sum(row["idle_ns"] for row in found["idle"]) == sum(gpu["idle_ns"] for gpu in found["gpu"]), name
         wasted = sum(row["wasted_ns"] for row in found["findings"])
         assert wasted <= sum(gpu["span_ns"] - gpu["compute_ns"] for gpu in found["gpu"]), name
-
-
-def test_a_launch_bound_job_is_called_that():
-    first = report("findings", corpus() / "kineto/h200-train.json.gz")[0]
-    assert first["rule"] == "launch_bound" and first["share"] > 0.8
+        if name == "kineto/h200-train.json.gz":
+            assert found["findings"][0]["rule"] == "launch_bound" and found["findings"][0]["share"] > 0.8
 
 
 @pytest.mark.parametrize("name", ["a100-nccl", "b200-overlap", "v100-2021-schema"])

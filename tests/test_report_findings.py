@@ -1,5 +1,7 @@
 """Each rule of `findings`: where it fires, what it blames, and where it must not."""
 
+import re
+
 import pytest
 from support import ROOT, check, cuflow, report
 from synthetic import MEMCPY, Process, write
@@ -197,6 +199,8 @@ def test_ranks_that_take_turns_to_be_late_are_no_stragglers(findings, ranks):
     assert list(findings(*job(lambda rank, step: 10 + 5 * (rank == step % ranks), ranks))) == ["exposed_communication"]
 
 
-def test_the_example_is_told_of_its_item_call():
-    rows = report("findings", ROOT / "tests/fixtures/train.cuflow")
-    assert rows[0]["title"] == 'Synchronisation in a loop: cudaStreamSynchronize in "step"'
+def test_past_its_warm_up_the_example_is_told_only_of_its_item_call():
+    run = ROOT / "tests/fixtures/train.cuflow"
+    advice = re.search(r"Add (--from \S+) to skip", cuflow("report", run).stdout)[1]
+    titles = [row["title"] for row in report("findings", run, *advice.split())]
+    assert titles == ['Synchronisation in a loop: cudaStreamSynchronize in "step"']

@@ -19,7 +19,7 @@ def test_a_recording_has_its_plots_and_tables(tmp_path):
     shown = in_browser(tmp_path, ROOT / "tests/fixtures/train.cuflow")
     assert shown["title"] == "train.cuflow" and "caveat" not in shown
     assert all(section["rows"] for section in shown["sections"].values())
-    assert all(shown["sections"][name]["drawn"] for name in ("gpu", "idle", "kernels", "ranks"))
+    assert all(shown["sections"][name]["drawn"] for name in ("gpu", "idle", "kernels", "phases", "ranks"))
 
 
 def test_tables_sort_by_value_and_hostile_names_stay_text(tmp_path):
@@ -32,11 +32,13 @@ def test_tables_sort_by_value_and_hostile_names_stay_text(tmp_path):
             number * 10**7 + 10**6, number, number * 10**7 + 2 * 10**6, number * 10**7 + 2 * 10**6 + length, name
         )
     trace = write(tmp_path / "<b>&amp;.cuflow", app, Process(host=quote, rank=1))
-    shown = in_browser(tmp_path, trace, "kernels:total", "kernels:total", "kernels:kernel")
+    shown = in_browser(tmp_path, trace, "kernels:total", "kernels:total", *["kernels:kernel"] * 3)
     assert shown["title"] == trace.name and quote in shown["caveat"]
     assert shown["sorted"] == [
         ["3.00 ms", "20.0 us", "900 ns", "5 ns"],
         ["5 ns", "900 ns", "20.0 us", "3.00 ms"],
         [quote, script, "a\\u{1b}", "z" * 999 + "…"],
+        ["z" * 999 + "…", "a\\u{1b}", script, quote],
+        ["a\\u{1b}", quote, script, "z" * 999 + "…"],
     ]
     assert shown["sections"]["ranks"]["rows"][0][0] == f"rank 0 on {script}"

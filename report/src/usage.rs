@@ -15,6 +15,8 @@ use crate::waste::{Moment, Waste};
 pub const BINS: usize = 240;
 /// Shared equally by the processes.
 const MAX_COLLECTIVES: usize = 1 << 21;
+/// No GPU runs this many kernels at once. A trace that says so must not take quadratic time.
+const MAX_RUNNING: usize = 256;
 
 pub struct Usage {
     pub gpus: ByGpu<Gpu>,
@@ -124,7 +126,9 @@ impl Usage {
         let place = (self.collectives < self.max_collectives).then_some(gpu.collectives.len());
         self.collectives += 1;
         gpu.collectives.extend(place.map(|_| Collective { kind: name ^ group_of(event), time, exposed: 0 }));
-        gpu.running.push((time, place, gpu.compute.before(time.start)));
+        if gpu.running.len() < MAX_RUNNING {
+            gpu.running.push((time, place, gpu.compute.before(time.start)));
+        }
     }
 
     /// The recorded time of all GPUs together.

@@ -72,7 +72,9 @@ fn is_step(phase: &str) -> bool {
     let phase = phase.to_lowercase();
     let phase = phase.trim_matches(|character: char| !character.is_alphabetic());
     let is_part = ["optim", "schedul", "scaler", "adam", "sgd", "data"].iter().any(|part| phase.contains(part));
-    !is_part && (phase == "batch" || ["step", "iter", "iteration"].iter().any(|ending| phase.ends_with(ending)))
+    let last_word = phase.rsplit(|character: char| !character.is_alphabetic()).next();
+    !is_part
+        && (phase == "batch" || phase.ends_with("step") || phase.ends_with("iteration") || last_word == Some("iter"))
 }
 
 struct Rank<'a> {
