@@ -12,14 +12,14 @@ GPUS = [(6, 0, 64, 64), (7, 0, 64, 96), (7, 5, 32, 64), (8, 0, 64, 164), (8, 6, 
 GPUS += [(9, 0, 64, 228), (10, 0, 64, 228), (12, 0, 48, 100)]
 
 CALCULATOR = r"""
-#include <cstdio>
 #include <cuda_occupancy.h>
+#include <iostream>
 
 int main() {
   cudaOccDeviceProp gpu;
   cudaOccFuncAttributes kernel;
   int warps, kib, threads, shared;
-  while (scanf("%d%d%d%d%d%d%d", &gpu.computeMajor, &gpu.computeMinor, &warps, &kib, &threads, &kernel.numRegs, &shared) == 7) {
+  while (std::cin >> gpu.computeMajor >> gpu.computeMinor >> warps >> kib >> threads >> kernel.numRegs >> shared) {
     gpu.warpSize = 32, gpu.numSms = 1, gpu.maxThreadsPerMultiprocessor = warps * 32;
     gpu.maxThreadsPerBlock = kernel.maxThreadsPerBlock = 1024;
     gpu.regsPerBlock = gpu.regsPerMultiprocessor = 65536;
@@ -30,7 +30,7 @@ int main() {
     cudaOccDeviceState state;
     cudaOccResult result;
     if (cudaOccMaxActiveBlocksPerMultiprocessor(&result, &gpu, &kernel, &state, threads, shared)) return 1;
-    printf("%d\n", result.activeBlocksPerMultiprocessor);
+    std::cout << result.activeBlocksPerMultiprocessor << " ";
   }
 }
 """
