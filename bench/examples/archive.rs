@@ -1,10 +1,11 @@
 //! How small `cuflow archive` makes a real trace, and how fast a long one is archived and one second of it opened.
 //!
 //! ```text
-//! cargo build --release && cargo run --release --example archive -- [TRACE] [--events N]
+//! cargo build --release && cargo run --release --example archive -- [TRACE] [--events N] [--chunk N]
 //! ```
 
 use std::fs;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -20,6 +21,10 @@ struct Options {
 
     #[arg(long, default_value_t = 100_000_000)]
     events: u64,
+
+    /// Cut chunks down to this many events, as a slow recording's are
+    #[arg(long, default_value = "65536")]
+    chunk: NonZeroUsize,
 }
 
 fn main() -> Result<()> {
@@ -32,7 +37,8 @@ fn main() -> Result<()> {
     ensure!(once.status.success(), "{said}");
     println!("{said}{} bytes, from {}\n", size("once.cuflow.zst")?, fs::metadata(&trace)?.len());
 
-    let (events, length) = cuflow_bench::repeat(&trace, options.events, &folder.path().join("long.cuflow"))?;
+    let (events, length) =
+        cuflow_bench::repeat(&trace, options.events, options.chunk.get(), &folder.path().join("long.cuflow"))?;
     let cores = std::thread::available_parallelism()?.get();
     let plain = size("long.cuflow")?;
     println!("{events} events over {:.0} s, {cores} cores", length as f64 / 1e9);

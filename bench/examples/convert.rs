@@ -32,7 +32,7 @@ fn main() -> Result<()> {
     let options = Options::parse();
     let folder = tempfile::tempdir()?;
     let input = options.keep.unwrap_or_else(|| folder.path().join("long.cuflow"));
-    let (events, length) = repeat(&options.trace, options.events, &input)?;
+    let (events, length) = repeat(&options.trace, options.events, usize::MAX, &input)?;
     let cores = std::thread::available_parallelism()?.get();
     println!("{events} events, {:.1} bytes each, {cores} cores", fs::metadata(&input)?.len() as f64 / events as f64);
     println!("job               threads  seconds  CPU seconds  M events/s  peak MiB  bytes/event  plain write, s");

@@ -13,8 +13,8 @@ use cuflow_format::{
 };
 use wait4::Wait4;
 
-/// Writes at least `wanted` events. Chunks keep their size. Returns how many, and how long they last.
-pub fn repeat(trace: &Path, wanted: u64, output: &Path) -> Result<(u64, i64)> {
+/// Writes at least `wanted` events. Chunks keep their size, up to `chunk` rows. Returns how many, and how long they last.
+pub fn repeat(trace: &Path, wanted: u64, chunk: usize, output: &Path) -> Result<(u64, i64)> {
     let is_recording = cuflow_format::is_trace(&File::open(trace).with_context(|| trace.display().to_string())?)?;
     let original = if is_recording { TraceFile::open(trace)? } else { cuflow_import::import(trace, |_, _| {})? };
     let source = original.headers().iter().find(|header| header.kind == Kernel::KIND).context("no kernels")?.source;
@@ -35,19 +35,19 @@ pub fn repeat(trace: &Path, wanted: u64, output: &Path) -> Result<(u64, i64)> {
         let args = Args::default();
         macro_rules! push {
             ($($batches:ident: $kind:ident),*) => {$(
-                for batch in &$batches {
-                    for &row in &batch.rows {
+                for rows in $batches.iter().flat_map(|batch| batch.rows.chunks(chunk)) {
+                    for &row in rows {
                         let correlation = row.correlation.map(|id| Correlation(id.0 + round as u64 * id_period));
                         encoder.push($kind { time: later(row.time), correlation, args, ..row });
                     }
-                    events += batch.rows.len() as u64;
+                    events += rows.len() as u64;
                     encoder.write_all(&mut writer)?;
                 }
             )*};
         }
         push!(kernels: Kernel, copies: Memcpy, memsets: Memset, calls: Call);
-        for batch in &ranges {
-            for &row in &batch.rows {
+        for (batch, rows) in ranges.iter().flat_map(|batch| batch.rows.chunks(chunk).map(move |rows| (batch, rows))) {
+            for &row in rows {
                 encoder.push_with(|to| Range {
                     time: later(row.time),
                     name: to.text(batch.text(row.name)),
@@ -55,7 +55,7 @@ pub fn repeat(trace: &Path, wanted: u64, output: &Path) -> Result<(u64, i64)> {
                     ..row
                 });
             }
-            events += batch.rows.len() as u64;
+            events += rows.len() as u64;
             encoder.write_all(&mut writer)?;
         }
         round += 1;

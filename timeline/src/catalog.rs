@@ -1,10 +1,12 @@
 //! Which chunks there are, whose they are, and what turned out to be damaged.
 
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cuflow_format::{ChunkHeader, Damage, Interval, SourceId, Store};
+use hashbrown::HashTable;
 use rayon::prelude::*;
 
 use crate::cache::Cache;
@@ -145,8 +147,10 @@ fn is_index(header: &ChunkHeader) -> bool {
 fn entries_by_source(inputs: &[Input]) -> Vec<Vec<Entry>> {
     let mut sources: Vec<Vec<Entry>> = Vec::new();
     let mut source_places = foldhash::HashMap::<SourceId, usize>::default();
-    let mut entry_places = foldhash::HashMap::<ChunkHeader, usize>::default();
     let stores: Vec<_> = inputs.iter().map(|input| &*input.store).collect();
+    // Places only, since opening a long recording is mostly the touching of fresh memory.
+    let mut entry_places = HashTable::<usize>::with_capacity(stores.iter().map(|store| store.headers().len()).sum());
+    let hasher = foldhash::fast::RandomState::default();
     for ((input, store), stale) in stores.iter().enumerate().zip(cuflow_format::superseded(&stores)) {
         let is_current = |header: &ChunkHeader| stale.is_empty() || !stale.contains(&header.fingerprint());
         for (place, header) in store.headers().iter().enumerate().filter(|(_, it)| !is_index(it) && is_current(it)) {
@@ -155,7 +159,10 @@ fn entries_by_source(inputs: &[Input]) -> Vec<Vec<Entry>> {
                 sources.len() - 1
             });
             let (entries, address) = (&mut sources[source], Address { input, place });
-            let first = *entry_places.entry(header.identity()).or_insert(entries.len());
+            let identity = header.identity();
+            let is_same = |&place: &usize| entries.get(place).is_some_and(|it| it.header.identity() == identity);
+            let found = entry_places.entry(hasher.hash_one(identity), is_same, |_| unreachable!("there is room"));
+            let first = *found.or_insert(entries.len()).get();
             match entries.get_mut(first) {
                 Some(entry) => entry.copies.push(address),
                 None => entries.push(Entry { header: *header, address, copies: Vec::new(), first_row: 0 }),

@@ -1,8 +1,7 @@
 //! Counts what a view holds. Chunks are counted one by one, in any order.
 
 use cuflow_format::{
-    Call, Counter, Event, Flow, GraphNode, GraphRun, Interval, Kernel, Kind, Memcpy, Memset, Pending, Range,
-    RangeStyle, Span,
+    Call, Counter, Event, Flow, GraphRun, Interval, Kernel, Kind, Memcpy, Memset, Pending, Range, RangeStyle, Span,
 };
 use rayon::prelude::*;
 
@@ -83,9 +82,9 @@ impl std::iter::Sum for Counts {
     }
 }
 
-/// Some rows only say something about other events.
+/// A pending row only says something about another event.
 fn is_counted(kind: Kind) -> bool {
-    !matches!(kind, Pending::KIND | GraphNode::KIND)
+    kind != Pending::KIND
 }
 
 impl View<'_> {

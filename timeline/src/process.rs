@@ -63,13 +63,16 @@ pub struct ProcessNote {
 }
 
 impl Process {
-    pub(crate) fn read(entries: Vec<Entry>, inputs: &[Input], files: &Files) -> Self {
-        let mut process = Self { extent: Interval::EMPTY, ..Self::default() };
-        process.source = entries.first().map(|entry| entry.header.source).unwrap_or_default();
+    pub(crate) fn read(mut entries: Vec<Entry>, inputs: &[Input], files: &Files) -> Self {
+        let source = entries.first().map(|entry| entry.header.source).unwrap_or_default();
+        let mut process = Self { source, ..Self::default() };
         process.inputs = entries.iter().flat_map(Entry::addresses).map(|address| address.input).collect();
         process.inputs.sort_unstable();
         process.inputs.dedup();
-        for entry in entries {
+        let others: Vec<_> = entries.extract_if(.., |entry| Page::row_bytes(entry.header.kind).is_none()).collect();
+        process.extent = entries.iter().map(|entry| entry.header.time).fold(Interval::EMPTY, Interval::cover);
+        process.chunks = entries;
+        for entry in others {
             let table = Table { entry: &entry, inputs, files };
             match entry.header.kind {
                 format::Process::KIND => table.each(|batch, row| process.describe(batch, row)),
@@ -97,14 +100,10 @@ impl Process {
                     process.notes.push(ProcessNote { kind, count, text: batch.text(text).into(), time });
                 }),
                 format::GraphNode::KIND => process.graph_nodes.push(entry),
-                kind if Page::row_bytes(kind).is_some() => {
-                    process.extent = process.extent.cover(entry.header.time);
-                    process.chunks.push(entry);
-                }
                 _ => process.unknown.push(entry),
             }
         }
-        process.chunks.sort_by_key(|Entry { header, .. }| (header.time.start, header.kind, header.checksum));
+        process.chunks.sort_by_cached_key(|Entry { header, .. }| (header.time.start, header.kind, header.checksum));
         process
     }
 
