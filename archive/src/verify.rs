@@ -18,6 +18,10 @@ impl Archive {
         let mut places = foldhash::HashMap::<_, Vec<usize>>::default();
         for (place, header) in self.headers().iter().enumerate() {
             places.entry(header.identity()).or_default().push(place);
+            // No source has the chunks that say what was wrong with the sources.
+            if !header.kind.is_event() && !header.kind.is_table() {
+                self.read(place).map_err(|damage| damage.to_string())?;
+            }
         }
         let compare = |Entry { header, copies }: &Entry| {
             let ours = places.get(&header.identity()).into_iter().flatten().map(|&place| self.read(place));

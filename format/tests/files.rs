@@ -87,6 +87,18 @@ fn every_changed_byte_is_noticed_and_costs_at_most_one_chunk() {
 }
 
 #[test]
+fn a_whole_chunk_taken_out_or_repeated_is_noticed() {
+    let bytes = whole(4);
+    let complete = open(&bytes).unwrap();
+    for (place, header) in complete.headers().iter().enumerate() {
+        let (before, rest) = bytes.split_at(complete.offset(place) as usize);
+        let (chunk, after) = rest.split_at(header.total_bytes() as usize);
+        assert!(!is_whole(&open(&[before, after].concat()).unwrap()), "{place}");
+        assert!(!is_whole(&open(&[before, chunk, rest].concat()).unwrap()), "{place}");
+    }
+}
+
+#[test]
 fn what_cannot_be_read_at_all_is_named_with_its_cause() {
     let message = |bytes: &[u8]| open(bytes).err().unwrap().to_string();
     let mut newer = whole(1);

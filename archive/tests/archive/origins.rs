@@ -75,3 +75,17 @@ fn the_end_of_a_running_recording_gives_way_to_a_later_sight_of_it() {
     assert!(superseded(&[&archive, &other_segment]).iter().all(Vec::is_empty));
     assert_same(&open(&pack(&[&archive, &archive])).unwrap(), &early);
 }
+
+#[test]
+fn the_end_of_a_running_recording_outlives_inputs_that_know_less() {
+    let (chunks, tail) = (recording(1, 1, 100), recording(1, 1, 9000).split_off(2));
+    let whole = file_bytes(&chunks);
+    let without_hidden_file = trace(&whole[..whole.len() - 16]);
+    let archive = open(&pack(&[&Running::new(&chunks, &tail)])).unwrap();
+    assert!(superseded(&[&archive, &without_hidden_file]).iter().all(Vec::is_empty));
+
+    let (earlier_segment, new_segment) = (trace(&whole), Running::new(&chunks[..1], &tail));
+    assert!(superseded(&[&earlier_segment, &new_segment]).iter().all(Vec::is_empty));
+    let closed = trace(&file_bytes(&[&chunks[..1], &tail].concat()));
+    assert!(!superseded(&[&closed, &new_segment])[1].is_empty());
+}

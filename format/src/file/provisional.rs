@@ -33,12 +33,12 @@ pub fn superseded(stores: &[&dyn Store]) -> Vec<Vec<u64>> {
         let follows: foldhash::HashMap<u64, u64> =
             tails(input).flat_map(|tail| tail.chunks.iter().map(|&chunk| (chunk, tail.after))).collect();
         let mut reach: foldhash::HashMap<u64, _> = tails(input).map(|tail| (tail.after, (i64::MIN, 0))).collect();
-        for header in store.headers() {
+        for (place, header) in store.headers().iter().enumerate() {
             let chunk = header.fingerprint();
             if let Some((end, rows)) = follows.get(&chunk).and_then(|after| reach.get_mut(after)) {
                 (*end, *rows) = (header.time.end.max(*end), *rows + u64::from(header.rows));
             } else if sights.contains_key(&chunk) {
-                reach.entry(chunk).or_insert((i64::MAX, u64::MAX));
+                reach.entry(chunk).or_insert_with(|| reach_beyond(*store, place));
             }
         }
         reach.into_iter().for_each(|(after, reach)| sights.entry(after).or_default().push((reach, input)));
@@ -47,4 +47,23 @@ pub fn superseded(stores: &[&dyn Store]) -> Vec<Vec<u64>> {
     let stale =
         |input| tails(input).filter(|tail| !is_latest(tail, input)).flat_map(|tail| tail.chunks.clone()).collect();
     inputs().map(stale).collect()
+}
+
+/// Two readings of one slot give times that differ by less than this.
+const RETIMING: i64 = 10_000_000;
+
+/// How far a store goes on from a chunk that no provisional chunks of its own follow.
+fn reach_beyond(store: &dyn Store, place: usize) -> (i64, u64) {
+    let (headers, after) = (store.headers(), store.headers()[place]);
+    let is_own_event = |header: &&ChunkHeader| header.source == after.source && header.kind.is_event();
+    if !after.kind.is_event() {
+        // Earlier segments of a recording begin with the same table.
+        let end = headers.iter().filter(is_own_event).map(|header| header.time.end).max();
+        end.map_or((i64::MIN, 0), |end| (end.saturating_add(RETIMING), u64::MAX))
+    } else if store.health().tail_missing && !headers[place + 1..].iter().any(|header| is_own_event(&header)) {
+        // A copy without the hidden file knows less than the provisional chunks do.
+        (i64::MIN, 0)
+    } else {
+        (i64::MAX, u64::MAX)
+    }
 }

@@ -68,7 +68,19 @@ impl TraceFile {
     fn ends_recovered(&self) -> bool {
         let last = self.headers.len().checked_sub(1).filter(|&last| self.headers[last].kind == Note::KIND);
         let notes = last.and_then(|last| self.decode::<Note>(last).ok());
-        notes.is_some_and(|notes| notes.rows.iter().any(|note| note.kind == NoteKind::Recovered))
+        notes.is_some_and(|notes| {
+            notes.rows.iter().any(|note| note.kind == NoteKind::Recovered && self.adds_up_to(note.count))
+        })
+    }
+
+    /// With no index, only this shows that a whole chunk was taken out of a recovered file, or repeated.
+    fn adds_up_to(&self, count: u64) -> bool {
+        let mut events = 0;
+        let mut sums = self.offsets.iter().zip(&self.headers).rev().map(|(offset, header)| {
+            events += if header.kind.is_event() { header.total_bytes() } else { 0 };
+            offset + events
+        });
+        count == 0 || !self.tail.is_empty() || sums.any(|sum| sum == count)
     }
 }
 

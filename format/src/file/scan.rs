@@ -5,8 +5,9 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use super::frame::{HEADER_BYTES, TRAILER_BYTES, parse_trailer};
+use super::index::Entry;
 use crate::chunk::MARK;
-use crate::{Chunk, ChunkHeader, Damage, Fault};
+use crate::{Chunk, ChunkHeader, Damage, Event, Fault};
 
 /// A chunk and its offset.
 pub type Located = (u64, ChunkHeader);
@@ -32,14 +33,15 @@ pub struct Scan {
     pub has_trailer: bool,
 }
 
-/// Zeros at the end are damage, unless the file `may_end_unwritten`.
+/// For a file whose index is absent or no use. Zeros at the end are damage, unless the file `may_end_unwritten`.
 pub fn scan(file: &File, length: u64, may_end_unwritten: bool) -> io::Result<Scan> {
     let mut scan = Scan::default();
     let mut end = length;
+    let mut has_index = false;
     if length >= HEADER_BYTES + TRAILER_BYTES
-        && parse_trailer(&read_bytes(file, length - TRAILER_BYTES, TRAILER_BYTES)?).is_some()
+        && let Some(index) = parse_trailer(&read_bytes(file, length - TRAILER_BYTES, TRAILER_BYTES)?)
     {
-        scan.has_trailer = true;
+        (scan.has_trailer, has_index) = (true, index != 0);
         end -= TRAILER_BYTES;
     }
     let mut offset = HEADER_BYTES;
@@ -61,6 +63,13 @@ pub fn scan(file: &File, length: u64, may_end_unwritten: bool) -> io::Result<Sca
             scan.damage.push(Damage { offset, length: next - offset, fault });
         }
         offset = next;
+    }
+    // A damaged index chunk is reported when it is read. Otherwise whole chunks were lost, repeated or moved.
+    let is_damaged =
+        |(offset, header): &Located| header.kind == Entry::KIND && read_chunk(file, *offset, header).is_err();
+    if has_index && scan.damage.is_empty() && !scan.chunks.iter().any(is_damaged) {
+        let fault = Fault::Malformed("the chunks are not those that the index lists");
+        scan.damage.push(Damage { offset: end, length: TRAILER_BYTES, fault });
     }
     Ok(scan)
 }

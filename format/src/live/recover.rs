@@ -14,6 +14,8 @@ use crate::{Chunk, Encoder, Event, Interval, Note, NoteKind, SourceId};
 
 /// Above any symbol that the process itself has defined.
 const FIRST_SYMBOL: u32 = 1 << 31;
+/// More than the functions that a program calls between two checkpoints.
+const SYMBOLS_PER_TAIL: u32 = 1 << 10;
 /// A live writer may pass a checkpoint while its file is being copied.
 const COPY_ATTEMPTS: usize = 20;
 
@@ -60,7 +62,9 @@ fn tail_of(file: &File, live: bool) -> Option<Tail> {
     };
 
     let was_writing = live || header(Header::Writing) != 0;
-    let mut packer = Packer::resume(Encoder::with_symbols_after(owner.source, FIRST_SYMBOL), &checkpoint);
+    // Tails from different moments of one process can be read together, so each has symbols of its own.
+    let first_symbol = FIRST_SYMBOL + header(Header::Generation) as u32 % (1 << 20) * SYMBOLS_PER_TAIL;
+    let mut packer = Packer::resume(Encoder::with_symbols_after(owner.source, first_symbol), &checkpoint);
     loop {
         let pass = packer.pass(&pool, checkpoint.rate);
         if !pass.is_behind {
@@ -73,7 +77,9 @@ fn tail_of(file: &File, live: bool) -> Option<Tail> {
     let mut chunks = packer.events.take_chunks(true);
     if !live && checkpoint.is_all_open && !packer.met_garbage && checkpoint.packed_buffers == header(Header::Unsafe) {
         let text = "the process ended without closing its file; all its events were saved";
-        packer.events.push_with(|notes| Note { kind: NoteKind::Recovered, time, count: 0, text: notes.text(text) });
+        let events = chunks.iter().map(Chunk::header).filter(|header| header.kind.is_event());
+        let count = events.fold(checkpoint.length, |bytes, header| bytes.wrapping_add(header.total_bytes()));
+        packer.events.push_with(|notes| Note { kind: NoteKind::Recovered, time, count, text: notes.text(text) });
     } else {
         packer.events.push(Note { kind: NoteKind::LastSeen, time, ..Note::default() });
     }
