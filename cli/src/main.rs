@@ -2,6 +2,7 @@
 
 mod reading;
 mod recording;
+mod steering;
 mod terminal;
 
 use std::process::ExitCode;
@@ -10,6 +11,7 @@ use clap::Parser;
 
 use crate::reading::{archive, check, convert, diff, open, report};
 use crate::recording::{Internal, doctor, env, record};
+use crate::steering::ctl;
 
 /// Traces CUDA programs cheaply, and shows the result in Perfetto.
 #[derive(Parser)]
@@ -17,6 +19,7 @@ use crate::recording::{Internal, doctor, env, record};
 enum Command {
     Record(record::Args),
     Env(env::Args),
+    Ctl(ctl::Args),
     Convert(convert::Args),
     Open(open::Args),
     Archive(archive::Args),
@@ -35,6 +38,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Record(args) => record::run(&args),
         Command::Env(args) => env::run(&args),
+        Command::Ctl(args) => ctl::run(&args),
         Command::Convert(args) => convert::run(&args),
         Command::Open(args) => open::run(&args),
         Command::Archive(args) => archive::run(&args),

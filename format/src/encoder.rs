@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::io;
 
-use crate::{Builder, Chunk, Event, Sink, SourceId, Symbol, SymbolName, Writer};
+use crate::{Builder, Chunk, Event, Interval, Note, NoteKind, Sink, SourceId, Symbol, SymbolName, Writer};
 
 /// Past this, known names are forgotten and get new symbols, which keeps memory bounded.
 const REMEMBERED_SYMBOL_BYTES: usize = 8 << 20;
@@ -61,6 +61,10 @@ impl Encoder {
         let builder = self.builder();
         let row = make(builder);
         builder.push(row);
+    }
+
+    pub fn note(&mut self, kind: NoteKind, time: Interval, count: u64, text: &str) {
+        self.push_with(|notes| Note { kind, time, count, text: notes.text(text) });
     }
 
     /// The symbol for a kernel or function name, defined on first use.

@@ -30,6 +30,7 @@ mod encoder;
 mod error;
 mod events;
 mod file;
+pub mod folder;
 pub mod live;
 mod values;
 

@@ -6,8 +6,8 @@ use std::io::{self, BufWriter, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use cuflow_format::{
-    Builder, Call, Counter, Encoder, Event, Flow, Interval, Kernel, Label, Memcpy, Memset, Note, NoteKind, Range,
-    SourceId, Span, Subject, TraceFile, Writer,
+    Builder, Call, Counter, Encoder, Event, Flow, Interval, Kernel, Label, Memcpy, Memset, NoteKind, Range, SourceId,
+    Span, Subject, TraceFile, Writer,
 };
 
 use crate::Cause;
@@ -115,7 +115,7 @@ impl Spool {
     }
 
     pub fn note(&mut self, kind: NoteKind, count: u64, text: &str) {
-        self.processes[0].0.push_with(|notes| Note { kind, time: Interval::EMPTY, count, text: notes.text(text) });
+        self.processes[0].0.note(kind, Interval::EMPTY, count, text);
     }
 
     /// Passes on a warning of the tool that made the input, once. That is where it says that it lost events.

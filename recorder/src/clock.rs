@@ -42,6 +42,18 @@ pub fn anchor() -> Anchor {
     Anchor { time, wall: wall as i64 }
 }
 
+/// In nanoseconds, or zero if the system does not tell.
+pub fn age_of_process() -> i64 {
+    /// After the name, which may hold spaces.
+    const START_FIELD: usize = 19;
+    let status = std::fs::read("/proc/self/stat").unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let start = status.rsplit_once(") ").and_then(|(_, rest)| rest.split(' ').nth(START_FIELD)?.parse::<i64>().ok());
+    // SAFETY: the call takes a plain value.
+    let ticks_per_second = unsafe { libc::sysconf(libc::_SC_CLK_TCK) }.max(1);
+    start.map_or(0, |start| (read(libc::CLOCK_BOOTTIME) - start * (1_000_000_000 / ticks_per_second)).max(0))
+}
+
 fn read(clock: libc::clockid_t) -> i64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is valid to write.

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use cuflow_format::live::{Owner, boot_clock};
+use cuflow_format::live::{Owner, boot_clock, slots_path};
 use cuflow_format::{Encoder, MappedFile, Process, SourceId};
 
 use crate::settings::{HOST, variable};
@@ -24,7 +24,7 @@ pub struct Identity {
     pub owner: Owner,
     host: String,
     rank: Option<u32>,
-    world_size: Option<u32>,
+    pub world_size: Option<u32>,
 }
 
 impl Identity {
@@ -52,7 +52,9 @@ impl Identity {
         let mut suffix = String::new();
         for attempt in 2.. {
             let path = std::path::absolute(folder.join(format!("{host}{rank}-{}{suffix}.cuflow", self.owner.pid)))?;
-            match MappedFile::create(&path) {
+            // A process that is rotating has no recording for a moment, but keeps its hidden file.
+            let is_rotating = slots_path(&path).exists();
+            match if is_rotating { Err(io::ErrorKind::AlreadyExists.into()) } else { MappedFile::create(&path) } {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => suffix = format!("-{attempt}"),
                 created => return Ok((path, created?)),
             }

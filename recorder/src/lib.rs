@@ -7,7 +7,9 @@
 
 mod api;
 mod clock;
+mod control;
 mod cupti;
+mod gate;
 mod guest;
 mod identity;
 pub mod launch;
@@ -15,12 +17,17 @@ mod layout;
 mod nvtx;
 pub mod probe;
 mod process;
+mod schedule;
+mod segments;
 mod session;
 pub mod settings;
+mod snapshot;
+mod stalls;
 mod thread;
 mod writer;
 
 pub use identity::shell_quoted;
+pub use snapshot::snapshot_stamp;
 
 use std::ffi::c_int;
 
@@ -32,7 +39,7 @@ extern "C" fn InitializeInjection() -> c_int {
     unnoticed(|| {
         process::set_up();
         if let Some(session) = process::start() {
-            cupti::attach(session);
+            control::cuda_starts(session);
         }
     });
     1

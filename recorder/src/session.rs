@@ -7,13 +7,15 @@ use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use cuflow_format::live::{Packer, Pool, slots_path};
-use cuflow_format::{Encoder, Interval, Note, NoteKind};
+use cuflow_format::{Encoder, Interval, NoteKind};
 
 use crate::clock::{self, Calibration};
+use crate::control::Control;
 use crate::cupti::Gpu;
 use crate::guest::{self, say, unnoticed};
 use crate::identity::Identity;
 use crate::nvtx::Names;
+use crate::segments::Segments;
 use crate::settings::{self, Settings};
 use crate::writer::Recording;
 use crate::{process, thread};
@@ -35,6 +37,9 @@ pub struct Session {
     pub pool_bytes: usize,
     pub pool: Pool<'static>,
     pub gpu: OnceLock<Gpu>,
+    /// Locked before anything else.
+    pub control: Mutex<Control>,
+    complaints: Mutex<Vec<String>>,
     pid: u32,
     packer: Mutex<Packer>,
     writer_id: AtomicU32,
@@ -57,7 +62,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Session {
     pub fn begin(names: &Names) -> Result<&'static Self, String> {
         let calibration = Calibration::begin();
-        let (settings, pool_bytes) = (Settings::from_environment()?, settings::memory_bytes()? / 2);
+        let (settings, pool_bytes) = (Settings::read(&settings::variable)?, settings::memory_bytes()? / 2);
         let identity = Identity::of_this_process();
         let folder = settings.folder.clone();
         let failed = |error: io::Error| format!("cannot write in {}: {error}", folder.display());
@@ -67,18 +72,22 @@ impl Session {
             let mut events = Encoder::new(identity.owner.source);
             identity.describe(&mut events);
             names.describe(&mut events);
+            let segments = Segments::begin(&settings, identity.world_size, &mut events);
+            let control = Mutex::new(Control::begin(&settings, &mut events));
             let session: &Self = Box::leak(Box::new(Self {
                 settings,
                 pool_bytes,
                 pool,
                 gpu: OnceLock::new(),
+                control,
+                complaints: Mutex::default(),
                 pid: identity.owner.pid,
                 packer: Mutex::new(Packer::new(events, clock::now())),
                 writer_id: AtomicU32::new(0),
                 errand: Mutex::new(Errand { has_work: false, wanted: Stage::Running, reached: Stage::Running }),
                 errand_changed: Condvar::new(),
             }));
-            let recording = Recording::begin(session, path.clone(), file, calibration)?;
+            let recording = Recording::begin(session, path.clone(), file, calibration, segments)?;
             guest::spawn(c"cuflow", move || {
                 session.writer_id.store(thread::system_id(), Relaxed);
                 recording.run();
@@ -94,14 +103,18 @@ impl Session {
     }
 
     pub fn note(&self, kind: NoteKind, count: u64, text: &str) {
-        let time = Interval::at(clock::now());
-        self.packer().events.push_with(|notes| Note { kind, time, count, text: notes.text(text) });
+        self.packer().events.note(kind, Interval::at(clock::now()), count, text);
     }
 
     /// Tells the user, now and in the file, that events will be missing.
     pub fn complain(&self, text: &str) {
         say(text);
         self.note(NoteKind::Incomplete, 0, text);
+        lock(&self.complaints).push(text.into());
+    }
+
+    pub fn complaints(&self) -> Vec<String> {
+        lock(&self.complaints).clone()
     }
 
     pub fn writer_id(&self) -> u32 {

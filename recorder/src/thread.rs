@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 
 use cuflow_format::live::{Cursor, MAX_DEPTH, Slot, Tag};
 
+use crate::gate::{self, Stretch};
 use crate::session::Session;
 use crate::{clock, guard, process};
 
@@ -51,6 +52,40 @@ impl Nesting {
     }
 }
 
+/// A thread's ranges in one domain. They are written even in a gap, since they may last until recording starts.
+#[derive(Clone, Copy)]
+pub struct Ranges {
+    nesting: Nesting,
+    /// The latest gap in which one began, and the depth from which all that are open began in it.
+    gap: (Stretch, u32),
+    /// Of the outermost that `--capture` names.
+    pub captured_depth: Option<u32>,
+}
+
+impl Ranges {
+    pub const NONE: Self = Self { nesting: Nesting::OUTSIDE, gap: (Stretch(0), 0), captured_depth: None };
+
+    /// As [`Nesting::begin`].
+    #[inline(always)]
+    pub fn push(&mut self, slots: &mut Slots, slot: Slot) -> u32 {
+        let (depth, stretch) = (self.nesting.begin(slots, slot), gate::stretch());
+        if stretch.is_gap() {
+            self.gap = (stretch, if self.gap.0 == stretch { self.gap.1.min(depth) } else { depth });
+        }
+        depth
+    }
+
+    /// As [`Nesting::end`].
+    #[inline(always)]
+    pub fn pop(&mut self, slots: &mut Slots, slot: Slot) -> Option<u32> {
+        let stretch = gate::stretch();
+        if stretch.is_gap() && self.gap.0 == stretch && self.nesting.depth > self.gap.1 {
+            return self.nesting.end(slots, Slot { extras: &[1u64.to_le_bytes()], ..slot });
+        }
+        self.nesting.end(slots, slot)
+    }
+}
+
 pub struct Slots {
     cursor: Cursor<'static>,
     /// The session that the cursor and id belong to. In a forked child that is at first the parent's.
@@ -62,7 +97,7 @@ pub struct Slots {
 pub struct Thread {
     pub slots: Slots,
     /// By domain.
-    pub ranges: Vec<Nesting>,
+    pub ranges: Vec<Ranges>,
     pub calls: crate::cupti::OpenCalls,
 }
 
@@ -103,7 +138,8 @@ pub fn system_id() -> u32 {
 
 unsafe extern "C" fn thread_ends(_: *mut c_void) {
     with(|thread| {
-        let mut slots = std::mem::replace(thread, Thread::NEW).slots;
+        let Thread { mut slots, ranges, .. } = std::mem::replace(thread, Thread::NEW);
+        ranges.iter().filter_map(|ranges| ranges.captured_depth).for_each(|_| crate::control::capture_range(false));
         if slots.is_current() {
             slots.tell_name();
             slots.write(Slot::new(Tag::ThreadEnds, clock::ticks()));

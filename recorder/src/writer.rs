@@ -4,14 +4,18 @@ use std::io;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use cuflow_format::live::{Packer, slots_path};
-use cuflow_format::{Encoder, Interval, MappedFile, Note, NoteKind, Writer};
+use cuflow_format::folder::Orders;
+use cuflow_format::live::{Answer, Packer, slots_path};
+use cuflow_format::{Chunk, Encoder, Interval, MappedFile, NoteKind, Writer};
 
 use crate::clock::{self, Calibration};
 use crate::cupti::Gpu;
 use crate::guest::say;
-use crate::process;
-use crate::session::{Session, Stage};
+use crate::segments::Segments;
+use crate::session::{Session, Stage, lock};
+use crate::snapshot::Snapshotter;
+use crate::stalls::Watch;
+use crate::{control, gate, process};
 
 /// Bounds what a crash can lose of the GPU's records. Each round also costs a few chunk headers.
 const PERIOD: Duration = Duration::from_millis(250);
@@ -25,6 +29,11 @@ pub struct Recording {
     file: Writer<MappedFile>,
     calibration: Calibration,
     last_anchor: Instant,
+    segments: Option<Segments>,
+    stalls: Option<Watch>,
+    snapshotter: Snapshotter,
+    /// The serial of the last order that was answered.
+    answered: u64,
 }
 
 impl Recording {
@@ -34,8 +43,19 @@ impl Recording {
         path: PathBuf,
         file: MappedFile,
         calibration: Calibration,
+        segments: Option<Segments>,
     ) -> io::Result<Self> {
-        let mut recording = Self { session, path, file: Writer::new(file)?, calibration, last_anchor: Instant::now() };
+        let mut recording = Self {
+            session,
+            path,
+            file: Writer::new(file)?,
+            calibration,
+            last_anchor: Instant::now(),
+            segments,
+            stalls: Watch::new(&session.settings.snapshot_when),
+            snapshotter: Snapshotter::default(),
+            answered: 0,
+        };
         session.packer().events.push(clock::anchor());
         recording.write_waiting()?;
         Ok(recording)
@@ -64,14 +84,22 @@ impl Recording {
     }
 
     fn close(mut self) -> io::Result<()> {
-        let mut packer = self.session.packer();
-        packer.close(clock::now());
+        let session = self.session;
+        if let Some(sighting) = self.stalls.as_mut().and_then(Watch::look_last) {
+            self.snapshotter.want(session, sighting);
+        }
+        let (mut control, mut packer, now) = (lock(&session.control), session.packer(), clock::now());
+        packer.close(now);
+        control.note_gap(&mut packer.events, now);
         packer.events.push(clock::anchor());
+        self.segments.as_ref().inspect(|segments| packer.events.push(segments.closing_row(now)));
         let chunks = packer.events.take_chunks(true);
-        drop(packer);
-        self.session.pool.begin_writing();
-        chunks.iter().try_for_each(|chunk| self.file.append(chunk))?;
-        self.file.finish().map(drop)
+        drop((control, packer));
+        self.append(&chunks)?;
+        let file = self.file.finish()?;
+        self.segments.map(|segments| segments.close(session, &self.path, file)).transpose()?;
+        self.snapshotter.finish(session);
+        Ok(())
     }
 
     /// Leaves the file unfinished, with the cause if there is room for it.
@@ -79,19 +107,33 @@ impl Recording {
         process::stop();
         let mut last_words = Encoder::new(self.session.packer().events.source());
         let text = format!("recording stopped early, since the file could not be written: {error}");
-        let time = Interval::at(clock::now());
-        last_words.push_with(|notes| Note { kind: NoteKind::Incomplete, time, count: 0, text: notes.text(text) });
+        last_words.note(NoteKind::Incomplete, Interval::at(clock::now()), 0, &text);
         let _ = last_words.write_all(&mut self.file);
     }
 
     fn write_until_closed(&mut self) -> io::Result<()> {
         let session = self.session;
-        let mut next_round = Instant::now() + FIRST_PERIOD;
+        let (mut next_round, mut steady_for) = (Instant::now() + FIRST_PERIOD, Duration::ZERO);
+        let mut serial = 0;
         loop {
-            let mut wanted = session.wait_for_work(next_round.saturating_duration_since(Instant::now()));
-            if Instant::now() >= next_round && wanted == Stage::Running {
+            let mut wanted =
+                session.wait_for_work(next_round.saturating_duration_since(Instant::now()).min(steady_for));
+            let is_round = Instant::now() >= next_round && wanted == Stage::Running;
+            if wanted == Stage::Running {
+                let orders = is_round.then(|| Orders::read(&session.settings.folder)).flatten();
+                (serial, steady_for) = control::keep_time(session, orders);
+            } else {
+                steady_for = PERIOD;
+            }
+            let steady_from = Instant::now();
+            if is_round {
                 next_round = Instant::now() + PERIOD;
-                session.gpu.get().inspect(|gpu| gpu.collect(session));
+                if let Some(gpu) = session.gpu.get() {
+                    if serial != self.answered {
+                        gpu.repeat_pending();
+                    }
+                    gpu.collect(session);
+                }
                 if is_last_thread() {
                     wanted = Stage::Closed;
                 }
@@ -105,6 +147,7 @@ impl Recording {
                 self.last_anchor = Instant::now();
                 session.packer().events.push(clock::anchor());
             }
+            let packed_until = clock::now();
             let has_caught_up = self.write_waiting()?;
             if wanted == Stage::Closed {
                 if !has_caught_up {
@@ -112,7 +155,43 @@ impl Recording {
                 }
                 return Ok(());
             }
+            if is_round {
+                self.answer(serial);
+            }
+            if has_caught_up {
+                self.look_for_stalls(packed_until);
+            }
+            steady_for = steady_for.saturating_sub(steady_from.elapsed());
         }
+    }
+
+    fn answer(&mut self, serial: u64) {
+        // NFS shows other hosts what was written through a mapping once the file has been opened to write and closed.
+        let publish = |path: &PathBuf| drop(std::fs::File::options().write(true).open(path));
+        let is_new = std::mem::replace(&mut self.answered, serial) != serial;
+        is_new.then(|| publish(&self.path));
+        self.session.pool.answer(Answer { serial, is_paused: !gate::is_open() });
+        is_new.then(|| publish(&slots_path(&self.path)));
+    }
+
+    fn look_for_stalls(&mut self, packed_until: i64) {
+        let (session, Some(stalls)) = (self.session, &mut self.stalls) else { return };
+        let is_gpu_known = session.gpu.get().is_some_and(Gpu::has_reported_all);
+        let sighting = stalls.look(&session.packer(), packed_until, is_gpu_known);
+        if let Some(sighting) = sighting {
+            self.snapshotter.want(session, sighting);
+        }
+        self.snapshotter.take_if_due(session);
+    }
+
+    fn append(&mut self, chunks: &[Chunk]) -> io::Result<()> {
+        self.session.pool.begin_writing();
+        for chunk in chunks {
+            self.file.append(chunk)?;
+            self.segments.iter_mut().for_each(|segments| segments.see(chunk));
+            self.stalls.iter_mut().for_each(|stalls| stalls.see(chunk));
+        }
+        Ok(())
     }
 
     /// True if it caught up.
@@ -126,10 +205,13 @@ impl Recording {
             session.gpu.get().inspect(|gpu| gpu.forget_backlog());
             drop(packer);
 
-            session.pool.begin_writing();
-            chunks.iter().try_for_each(|chunk| self.file.append(chunk))?;
+            self.append(&chunks)?;
             let is_behind = pass.is_behind;
             Packer::commit(pass, &session.pool, self.file.length());
+            if let Some(segments) = self.segments.as_mut().filter(|segments| segments.is_due(self.file.length())) {
+                segments.rotate(session, &self.path, &mut self.file)?;
+                session.gpu.get().inspect(|gpu| gpu.repeat_pending());
+            }
             if !is_behind {
                 return Ok(true);
             }
@@ -141,7 +223,7 @@ impl Recording {
 
 /// After the file has failed. A CUPTI that cannot be switched off must still be emptied.
 fn discard_until_exit(session: &Session, gpu: &Gpu) {
-    let is_off = gpu.step_aside();
+    let is_off = gpu.give_up();
     while session.wait_for_work(PERIOD) == Stage::Running && !is_last_thread() {
         gpu.collect(session);
         session.packer().events.take_chunks(true);

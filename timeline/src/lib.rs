@@ -32,6 +32,7 @@ mod catalog;
 mod census;
 mod clocks;
 mod ending;
+mod gaps;
 mod ids;
 mod links;
 mod names;

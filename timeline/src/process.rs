@@ -69,6 +69,7 @@ impl Process {
         process.inputs = entries.iter().flat_map(Entry::addresses).map(|address| address.input).collect();
         process.inputs.sort_unstable();
         process.inputs.dedup();
+        let mut segments = BTreeMap::<u64, Interval>::new();
         let others: Vec<_> = entries.extract_if(.., |entry| Page::row_bytes(entry.header.kind).is_none()).collect();
         process.extent = entries.iter().map(|entry| entry.header.time).fold(Interval::EMPTY, Interval::cover);
         process.chunks = entries;
@@ -99,10 +100,15 @@ impl Process {
                 Note::KIND => table.each(|batch, Note { kind, time, count, text }| {
                     process.notes.push(ProcessNote { kind, count, text: batch.text(text).into(), time });
                 }),
+                format::Segment::KIND => table.each(|_, format::Segment { number, time }| {
+                    segments.entry(number).and_modify(|known| *known = known.cover(time)).or_insert(time);
+                }),
                 format::GraphNode::KIND => process.graph_nodes.push(entry),
                 _ => process.unknown.push(entry),
             }
         }
+        crate::gaps::join(&mut process.notes, process.extent.end.max(process.last_anchor.unwrap_or(i64::MIN)));
+        process.notes.extend(crate::gaps::missing_segments(&segments));
         process.chunks.sort_by_cached_key(|Entry { header, .. }| (header.time.start, header.kind, header.checksum));
         process
     }

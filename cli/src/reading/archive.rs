@@ -15,6 +15,7 @@ use rustix::fs::{Advice, fadvise};
 use super::removal::Candidate;
 use super::summary::Summary;
 use super::{inputs, output};
+use crate::steering::watch;
 use crate::terminal::{self, counted};
 
 /// Pack traces into one small file that every command reads
@@ -22,15 +23,20 @@ use crate::terminal::{self, counted};
 #[command(after_help = "Examples:
   cuflow archive run -o run.cuflow.zst
   cuflow archive run -o run.cuflow.zst --remove
-  cuflow archive report.sqlite rank-*.json.gz -o job.cuflow.zst")]
+  cuflow archive report.sqlite rank-*.json.gz -o job.cuflow.zst
+  cuflow archive --watch run")]
 pub struct Args {
     /// Recordings, archives, torch.profiler JSON, Nsight Systems SQLite, or folders of them
-    #[arg(value_name = "INPUT", required = true)]
+    #[arg(value_name = "INPUT", required_unless_present = "watch")]
     inputs: Vec<PathBuf>,
 
     /// The file to write
-    #[arg(short, long, value_name = "OUT.cuflow.zst")]
-    output: PathBuf,
+    #[arg(short, long, value_name = "OUT.cuflow.zst", required_unless_present = "watch")]
+    output: Option<PathBuf>,
+
+    /// Instead, stay beside a running job, and replace each file that it closes with an archive
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["inputs", "output"])]
+    watch: Option<PathBuf>,
 
     /// Delete the inputs that the archive holds in full, once it is on disk and has been read back
     #[arg(long)]
@@ -42,12 +48,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let path = &args.output;
-    let is_named_well = path.extension().is_some_and(|extension| extension == "zst");
-    ensure!(is_named_well, "{}: the output's name must end in .cuflow.zst", path.display());
     if let Some(threads) = args.threads {
         rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
     }
+    let Some(path) = &args.output else { return watch::run(args.watch.as_deref().context("name an output")?) };
+    check_name(path)?;
     let opened = inputs::open(&args.inputs)?;
     let inputs = opened.timeline.inputs();
     let candidates: Vec<_> = inputs.iter().map(Candidate::new).collect();
@@ -61,7 +66,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     let rows = events.into_iter().map(|header| u64::from(header.rows)).sum();
 
-    let unreadable: Vec<_> = opened.unreadable.iter().map(|line| as_damage(line)).collect();
+    let unreadable = unreadable(&opened);
     let written = output::write(path, &opened.paths, |file| {
         let progress = terminal::progress("Archiving", rows);
         let written = cuflow_archive::write(&sources, &unreadable, file, &|rows| progress.inc(rows))?;
@@ -85,7 +90,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
     }
     if args.remove {
-        read_back(path, &sources, rows).with_context(|| format!("{}: nothing was removed", path.display()))?;
+        let progress = terminal::progress("Reading back", rows);
+        let checked = sync_folders(path).and_then(|()| read_back(path, &sources, &|rows| progress.inc(rows)));
+        drop(progress);
+        checked.with_context(|| format!("{}: nothing was removed", path.display()))?;
         super::removal::remove(&candidates, &written.damage)?;
     }
     Ok(ExitCode::SUCCESS)
@@ -95,21 +103,33 @@ fn events_of(store: &dyn Store) -> impl Iterator<Item = ChunkHeader> {
     store.headers().iter().filter(|header| header.kind.is_event()).map(ChunkHeader::identity)
 }
 
-/// From a file's name and the cause.
-fn as_damage(line: &str) -> (String, Damage) {
-    let (name, cause) = line.split_once(": ").unwrap_or((line, "unreadable"));
-    (name.into(), Damage { offset: 0, length: 0, fault: Fault::Inherited(cause.into()) })
+pub fn check_name(path: &Path) -> Result<()> {
+    let is_named_well = path.extension().is_some_and(|extension| extension == "zst");
+    ensure!(is_named_well, "{}: the output's name must end in .cuflow.zst", path.display());
+    Ok(())
 }
 
-fn read_back(path: &Path, sources: &[Source], rows: u64) -> Result<()> {
-    // The name must outlive a crash too, as must any folder that was made for it.
+/// As an archive remembers them.
+pub fn unreadable(opened: &inputs::Opened) -> Vec<(String, Damage)> {
+    let as_damage = |line: &String| {
+        let (name, cause) = line.split_once(": ").unwrap_or((line, "unreadable"));
+        (name.into(), Damage { offset: 0, length: 0, fault: Fault::Inherited(cause.into()) })
+    };
+    opened.unreadable.iter().map(as_damage).collect()
+}
+
+/// The name must outlive a crash too, as must any folder that was made for it.
+fn sync_folders(path: &Path) -> Result<()> {
     for folder in path.canonicalize()?.ancestors().skip(1).take(path.components().count()) {
         File::open(folder).and_then(|folder| folder.sync_all()).with_context(|| folder.display().to_string())?;
     }
+    Ok(())
+}
+
+pub fn read_back(path: &Path, sources: &[Source], progress: &(dyn Fn(u64) + Sync)) -> Result<()> {
     let file = File::open(path)?;
     // So that it is read from the disk rather than from memory.
     fadvise(&file, 0, None, Advice::DontNeed)?;
-    let progress = terminal::progress("Reading back", rows);
-    let outcome = Archive::from_file(file, path)?.holds(sources, &|rows| progress.inc(rows));
+    let outcome = Archive::from_file(file, path)?.holds(sources, progress);
     outcome.map_err(|why| anyhow!("the archive did not read back equal: {why}"))
 }

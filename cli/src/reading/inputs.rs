@@ -1,5 +1,6 @@
 //! From paths to a timeline. Content decides what a file is.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
@@ -8,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 use cuflow_archive::Archive;
 use cuflow_convert::JSON_SIGNATURE;
+use cuflow_format::folder::is_snapshot_folder;
 use cuflow_format::{Store, TraceFile};
 use cuflow_timeline::{Input, Timeline};
 use flate2::read::GzDecoder;
@@ -16,6 +18,8 @@ use rayon::prelude::*;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::terminal;
+
+const LOOKS: usize = 4;
 
 pub struct Opened {
     pub timeline: Timeline,
@@ -28,8 +32,21 @@ pub struct Opened {
 struct Candidate {
     path: PathBuf,
     bytes: u64,
-    /// The argument that it was found under, unless it was named itself.
-    folder: Option<usize>,
+    /// The place of the argument that it is, or was found under.
+    argument: usize,
+    is_in_folder: bool,
+}
+
+impl Candidate {
+    fn key(&self) -> (usize, PathBuf) {
+        (self.argument, self.path.clone())
+    }
+
+    fn is_named_as_ours(&self) -> bool {
+        [".cuflow", ".cuflow.zst"]
+            .iter()
+            .any(|ending| self.path.as_os_str().as_encoded_bytes().ends_with(ending.as_bytes()))
+    }
 }
 
 /// Why a file gives no events.
@@ -41,21 +58,32 @@ struct Refusal {
 
 /// A file that is named must be a trace. A folder must hold one, and may hold anything else.
 pub fn open(paths: &[PathBuf]) -> Result<Opened> {
-    let candidates = find(paths)?;
     // Every input stays open. If the limit cannot be raised, the file that exceeds it is reported.
     let limit = getrlimit(Resource::Nofile);
     _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-    let progress = terminal::progress("Reading", candidates.iter().map(|file| file.bytes).sum());
-    let outcomes: Vec<_> = candidates.par_iter().with_max_len(1).map(|file| read(file, &progress)).collect();
-    drop(progress);
+    let mut outcomes = BTreeMap::new();
+    // A running job closes, compresses and drops files meanwhile. Each look finds what the one before missed.
+    for look in 0..LOOKS {
+        let mut candidates = find(paths)?;
+        candidates.retain(|file| !outcomes.contains_key(&file.key()) && (look == 0 || file.is_named_as_ours()));
+        if candidates.is_empty() {
+            break;
+        }
+        let progress = terminal::progress("Reading", candidates.iter().map(|file| file.bytes).sum());
+        let read: Vec<_> = candidates.par_iter().with_max_len(1).map(|file| read(file, &progress)).collect();
+        for (file, outcome) in candidates.into_iter().zip(read) {
+            let has_gone = outcome.is_err() && file.is_in_folder && file.path.symlink_metadata().is_err();
+            outcomes.extend((!has_gone).then(|| (file.key(), (file, outcome))));
+        }
+    }
 
     let (mut inputs, mut unreadable, mut has_exports) = (Vec::new(), Vec::new(), false);
     let mut missed = Vec::new();
-    for (Candidate { path, folder, .. }, outcome) in candidates.into_iter().zip(outcomes) {
+    for (Candidate { path, is_in_folder, .. }, outcome) in outcomes.into_values() {
         match outcome {
             Ok(None) => has_exports = true,
             Ok(Some(store)) => inputs.push(Input { path, store }),
-            Err(refusal) if folder.is_none() => return Err(refusal.error),
+            Err(refusal) if !is_in_folder => return Err(refusal.error),
             Err(refusal) if is_missed(&path, &refusal) => {
                 unreadable.push(format!("{:#}", refusal.error));
                 missed.push(path);
@@ -88,7 +116,7 @@ fn find(paths: &[PathBuf]) -> Result<Vec<Candidate>> {
         if metadata.is_dir() {
             search(path, place, &mut found)?;
         } else if metadata.is_file() {
-            found.push(Candidate { path: path.clone(), bytes: metadata.len(), folder: None });
+            found.push(Candidate { path: path.clone(), bytes: metadata.len(), argument: place, is_in_folder: false });
         } else {
             bail!("{}: not a file or a folder; save it to a file first", path.display());
         }
@@ -105,10 +133,12 @@ fn search(folder: &Path, place: usize, found: &mut Vec<Candidate>) -> Result<()>
     for entry in entries {
         let path = entry.path();
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            search(&path, place, found)?;
+            if !is_snapshot_folder(&path) {
+                search(&path, place, found)?;
+            }
         } else if fs::metadata(&path).ok().is_none_or(|metadata| metadata.is_file()) {
             let bytes = fs::metadata(&path).map_or(0, |metadata| metadata.size());
-            found.push(Candidate { path, bytes, folder: Some(place) });
+            found.push(Candidate { path, bytes, argument: place, is_in_folder: true });
         }
     }
     Ok(())
@@ -120,7 +150,7 @@ fn read(candidate: &Candidate, progress: &ProgressBar) -> Result<Option<Box<dyn 
     let bad = |error| Refusal { error, is_other: false };
     let unreadable = |error: io::Error| bad(anyhow!("{}: {error}", path.display()));
     let file = File::open(path).map_err(unreadable)?;
-    if candidate.folder.is_some() && is_our_export(path).map_err(unreadable)? {
+    if candidate.is_in_folder && is_our_export(path).map_err(unreadable)? {
         return Ok(None);
     }
     if cuflow_format::is_trace(&file).map_err(unreadable)? {

@@ -50,6 +50,8 @@ pub struct ProcessSummary {
     /// CUPTI was attached, so a lack of GPU work means that there was none.
     #[serde(skip)]
     pub attached: bool,
+    #[serde(skip)]
+    pub has_gaps: bool,
 }
 
 /// A file can be damaged in thousands of places.
@@ -153,6 +155,7 @@ impl Summary {
                     self.findings.push(format!("{name}: dropped {records}: {text}"));
                 }
                 NoteKind::Incomplete => self.findings.push(format!("{name}: incomplete: {text}")),
+                NoteKind::Attached if count > 1 => self.notes.push(format!("{name}: {text}, attached {count} times")),
                 NoteKind::Skipped => self.omissions.push(format!("{name}: skipped {records}: {text}")),
                 NoteKind::LastSeen => {}
                 _ => self.notes.push(format!("{name}: {text}")),
@@ -170,6 +173,7 @@ impl Summary {
             files,
             counts,
             title: plain(&process.title()),
+            has_gaps: process.notes.iter().any(|note| note.kind == NoteKind::Gap),
             attached: process.notes.iter().any(|note| note.kind == NoteKind::Attached),
         });
     }

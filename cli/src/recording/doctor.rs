@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::process::{ExitCode, Stdio};
 
+use super::options::essential_variables;
 use anyhow::{Context, Result, bail, ensure};
 use cuflow_format::{Note, NoteKind, Store, TraceFile};
-use cuflow_recorder::settings::{Calls, Graphs, Settings};
+use cuflow_recorder::settings;
 
 use super::library::Location;
 use super::{Internal, options, record};
@@ -41,8 +42,10 @@ fn examine(args: &Args, fine: &mut dyn FnMut(&str, &str)) -> Result<()> {
     fine("NVTX", "needs no GPU");
 
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
-    let settings = Settings { folder: folder.path().into(), calls: Calls::Work, graphs: Graphs::Nodes };
-    let probe = Internal::command("probe")?.envs(settings.variables(&library)).stdin(Stdio::null()).output()?;
+    let mut probe = Internal::command("probe")?;
+    // A shell that has run `cuflow env` may say to record nothing.
+    settings::OPTIONS.iter().for_each(|name| _ = probe.env_remove(name));
+    let probe = probe.envs(essential_variables(&library, folder.path())).stdin(Stdio::null()).output()?;
     let stderr = String::from_utf8_lossy(&probe.stderr);
     let last_words = stderr.lines().last().unwrap_or_default().trim_start_matches("cuflow: ");
     if probe.status.code().is_none() {

@@ -14,12 +14,12 @@ use crate::terminal;
   eval \"$(cuflow env -o run)\" && srun python train.py
   cuflow env -o /shared/run --library-dir /shared/lib --format plain > cuflow.env")]
 pub struct Args {
-    #[command(flatten)]
-    recording: Recording,
-
     /// Lines for a shell to run, or NAME=value with no quoting, for an env file
     #[arg(long, value_enum, default_value_t = Format::Shell)]
     format: Format,
+
+    #[command(flatten)]
+    recording: Recording,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -1,5 +1,6 @@
 //! The commands that record, and what they share.
 
+mod bounds;
 mod child;
 pub mod doctor;
 pub mod env;

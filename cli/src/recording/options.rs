@@ -6,8 +6,10 @@ use std::{fs, io};
 
 use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use cuflow_recorder::settings::{Calls, Choice, Graphs, INJECTIONS, Settings};
+use cuflow_format::folder::Orders;
+use cuflow_recorder::settings::{self, Calls, Choice, Graphs, INJECTIONS, PhaseNames};
 
+use super::bounds::{Bounds, checked};
 use super::library::Location;
 use crate::terminal;
 
@@ -25,8 +27,19 @@ pub struct Recording {
     #[arg(long, default_value = Graphs::NAMED[0].0, value_parser = choice::<Graphs>())]
     graphs: Graphs,
 
+    /// Record the ids that the program pushes with cuptiActivityPushExternalCorrelationId, as phases
+    #[arg(long)]
+    external_ids: bool,
+
+    /// What to call those phases, such as 0=setup,1=compute
+    #[arg(long, value_name = "ID=NAME,...", value_parser = checked::<PhaseNames>, requires = "external_ids")]
+    phase_names: Option<String>,
+
     #[command(flatten)]
     library: Location,
+
+    #[command(flatten)]
+    pub bounds: Bounds,
 }
 
 fn choice<C: Choice + Send + Sync>() -> impl TypedValueParser<Value = C> {
@@ -43,6 +56,9 @@ pub struct SetUp {
 impl Recording {
     /// Fails now for anything that would otherwise fail once the job is running.
     pub fn set_up(&self) -> Result<SetUp> {
+        self.bounds.check()?;
+        let has_calls = self.api != Calls::None;
+        anyhow::ensure!(has_calls || !self.external_ids, "--external-ids tags calls, so it cannot go with --api none");
         let library = self.library.unpack()?;
         let is_new_folder = !self.output.as_ref().is_some_and(|folder| folder.exists());
         let folder = match &self.output {
@@ -52,9 +68,24 @@ impl Recording {
         let writable = fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder));
         writable.with_context(|| format!("cannot write in {}", folder.display()))?;
         warn_of_other_tool();
-        let settings = Settings { folder: std::path::absolute(&folder)?, calls: self.api, graphs: self.graphs };
-        Ok(SetUp { folder, is_new_folder, variables: settings.variables(&library) })
+        let chosen = [
+            (settings::API, Some(self.api.name().into())),
+            (settings::GRAPHS, Some(self.graphs.name().into())),
+            (settings::EXTERNAL_IDS, self.external_ids.then(|| "1".into())),
+            (settings::PHASE_NAMES, self.phase_names.clone()),
+            (settings::OLD_ORDER, Orders::read(&folder).map(|orders| orders.switched.to_string())),
+        ];
+        let mut variables = essential_variables(&library, &std::path::absolute(&folder)?);
+        for (name, value) in chosen.into_iter().chain(self.bounds.variables()) {
+            // What an earlier `cuflow env` set must not linger.
+            variables.extend(value.or(std::env::var_os(name).map(|_| String::new())).map(|value| (name, value.into())));
+        }
+        Ok(SetUp { folder, is_new_folder, variables })
     }
+}
+
+pub fn essential_variables(library: &Path, folder: &Path) -> Vec<(&'static str, OsString)> {
+    INJECTIONS.map(|name| (name, library.into())).into_iter().chain([(settings::FOLDER, folder.into())]).collect()
 }
 
 fn first_free_folder() -> io::Result<PathBuf> {

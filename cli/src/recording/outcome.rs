@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use cuflow_format::folder::Snapshots;
 use cuflow_recorder::{probe, shell_quoted};
 use cuflow_timeline::Counts;
 use indicatif::HumanBytes;
@@ -20,15 +21,27 @@ pub fn tell(folder: &Path, files: &[PathBuf], earlier_count: usize) -> Result<()
         say(never_started_cuda());
         return Ok(());
     }
-    let summary = Summary::of_paths(files)?;
+    // Other ranks may still be compressing and dropping segments, which only reading the folder allows for.
+    let is_rotated = files.iter().any(|file| file.extension().is_some_and(|extension| extension == "zst"));
+    let summary =
+        if is_rotated && earlier_count == 0 { Summary::of_paths(&[folder.into()]) } else { Summary::of_paths(files) }?;
     let bytes = files.iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum();
-    let processes = counted(files.len() as u64, "process", "processes");
+    let processes = counted(summary.processes.len() as u64, "process", "processes");
     say(&format!(
         "recorded {} from {processes} in {} ({})",
         contents(&summary.counts),
         folder.display(),
         HumanBytes(bytes)
     ));
+
+    let snapshots = Snapshots::of(folder).automatic();
+    if let Some(latest) = snapshots.last() {
+        say(&format!(
+            "{}; the latest is {}",
+            counted(snapshots.len() as u64, "snapshot", "snapshots"),
+            latest.display()
+        ));
+    }
 
     let folder = shell_quoted(&folder.to_string_lossy());
     summary.findings.iter().take(PROBLEMS_SHOWN).for_each(|finding| say(&format!("problem: {finding}")));
@@ -71,6 +84,9 @@ fn contents(counts: &Counts) -> String {
 fn why_no_gpu_work(summary: &Summary) -> &'static str {
     let is_attached = summary.processes.iter().any(|process| process.attached);
     match (is_attached, summary.findings.is_empty()) {
+        (true, true) if summary.processes.iter().any(|process| process.has_gaps) => {
+            "The program ran none while recording was switched on."
+        }
         (true, true) => "The program started CUDA, but ran no kernel, copy or memset.",
         (false, true) => never_started_cuda(),
         (false, false) if !probe::has_driver() => never_started_cuda(),

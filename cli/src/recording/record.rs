@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use super::options::Recording;
 use super::{child, outcome};
 use crate::reading::open;
+use crate::steering::watch::Background;
 use crate::terminal;
 
 /// Run a program and record its CUDA work and NVTX ranges
@@ -19,11 +20,10 @@ use crate::terminal;
 Examples:
   cuflow record -o run -- python train.py
   cuflow record -o run -- torchrun --nproc-per-node 8 train.py
-  mpirun -n 8 cuflow record -o run --graphs whole -- ./solver")]
+  mpirun -n 8 cuflow record -o run --graphs whole -- ./solver
+  cuflow record -o run --keep 2GiB --snapshot-when gap=1s -- python serve.py
+  cuflow record -o run --capture range:step --delay 2m -- python train.py")]
 pub struct Args {
-    #[command(flatten)]
-    recording: Recording,
-
     /// Show the recording in Perfetto afterwards
     #[arg(long)]
     open: bool,
@@ -31,6 +31,9 @@ pub struct Args {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     program: Vec<OsString>,
+
+    #[command(flatten)]
+    recording: Recording,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
@@ -40,6 +43,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     // Other ranks of the same job may have got there first.
     let earlier_count = before.iter().filter(|path| !cuflow_format::live::is_live(path)).count();
 
+    let packing = args.recording.bounds.needs_packing().then(|| Background::start(folder)).transpose()?;
     let mut command = Command::new(&args.program[0]);
     let ended = child::run(command.args(&args.program[1..]).envs(set_up.variables.iter().cloned()));
     child::let_signals_end_us();
@@ -49,7 +53,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
     })?;
 
-    let files: Vec<_> = recordings_in(folder).difference(&before).cloned().collect();
+    packing.into_iter().for_each(Background::finish);
+    let is_new = |path: &PathBuf| !before.contains(path) && !before.contains(&path.with_extension(""));
+    let files: Vec<_> = recordings_in(folder).into_iter().filter(is_new).collect();
     for file in &files {
         if let Err(error) = cuflow_format::live::salvage(file) {
             terminal::warn(format_args!(
@@ -70,6 +76,5 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 pub fn recordings_in(folder: &Path) -> BTreeSet<PathBuf> {
-    let paths = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-    paths.filter(|path| path.extension().is_some_and(|extension| extension == "cuflow")).collect()
+    cuflow_format::folder::recordings(folder).into_iter().flatten().map(|file| file.path).collect()
 }

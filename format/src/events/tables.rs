@@ -126,3 +126,12 @@ event! {
         4 => text: Text,
     }
 }
+
+event! {
+    /// One file of a rotated recording. A row is written as it opens, and another with its whole time as it closes.
+    Segment = 9 {
+        /// From 1.
+        1 => number: u64,
+        2 => time: Interval,
+    }
+}

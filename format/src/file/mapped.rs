@@ -39,6 +39,11 @@ impl MappedFile {
         Ok(Self { path, inode, length: 0, window: None, window_used: 0, headroom: HEADROOM })
     }
 
+    /// Replaces any file of that name.
+    pub fn rename(&mut self, path: &Path) -> io::Result<()> {
+        std::fs::rename(&self.path, path).map(|()| self.path = path.into())
+    }
+
     fn reopen(&self) -> io::Result<File> {
         let file = OpenOptions::new().read(true).write(true).open(&self.path)?;
         if file.metadata()?.ino() == self.inode { Ok(file) } else { Err(io::Error::other("the file was replaced")) }

@@ -14,10 +14,10 @@ mod slot;
 use std::path::{Path, PathBuf};
 
 pub use packer::{Packer, Pass, TickRate};
-pub use pool::{Cursor, Owner, Pool};
+pub use pool::{Answer, Cursor, Owner, Pool};
 pub(crate) use recover::{Tail, read_tail};
-pub use recover::{is_live, salvage};
-pub use slot::{Attributes, MAX_DEPTH, MAX_DOMAIN, Slot, Tag};
+pub use recover::{answer, is_live, salvage};
+pub use slot::{Attributes, EXTERNAL_KINDS, MAX_DEPTH, MAX_DOMAIN, Slot, Tag};
 
 /// The hidden file of a recording.
 pub fn slots_path(recording: &Path) -> PathBuf {

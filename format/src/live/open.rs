@@ -76,12 +76,13 @@ pub fn emit(events: &mut Encoder, thread: i64, begun: &Slot, ending: Ending) {
         }
         Tag::Start => RangeStyle::Free,
         Tag::Mark => RangeStyle::Mark,
+        _ if begun.is_external() => RangeStyle::External,
         _ => RangeStyle::Nested,
     };
     let Attributes { category, color, payload } = Attributes::of(begun);
     let end_thread = ending.thread.filter(|&other| other != thread).unwrap_or(0);
     events.push_with(|ranges| {
-        let (name, domain) = (ranges.text(begun.text), begun.domain);
+        let (name, domain) = (ranges.text(begun.text), if begun.is_external() { 0 } else { begun.domain });
         Range { time, thread, open, name, style, domain, category, payload, color, end_thread, ..Range::default() }
     });
 }

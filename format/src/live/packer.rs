@@ -7,7 +7,7 @@ use super::open::{Ending, Stack, emit};
 use super::pool::{Header, Pool};
 use super::slot::{Attributes, Slot, Tag, Word};
 use crate::values::Widener;
-use crate::{Correlation, Encoder, Interval, Label, Note, NoteKind, Subject};
+use crate::{Correlation, Encoder, GraphNode, Interval, Label, NoteKind, Subject};
 
 /// Blocks are freed only once their events are written, so a backlog is worked off in parts.
 pub(super) const BLOCKS_PER_PASS: usize = 64;
@@ -38,9 +38,18 @@ struct Thread {
     /// Times never go back within a thread, though the line that converts them is redrawn.
     latest: i64,
     calls: Stack,
+    /// Where an external id ends, since its pop is seen only at the next call.
+    last_call_end: Option<i64>,
     /// By domain.
     ranges: BTreeMap<u32, Stack>,
     pieces: Vec<u8>,
+}
+
+impl Thread {
+    /// For an external id that is popped now, or never is.
+    fn external_ending(&self) -> Ending {
+        Ending { time: self.last_call_end.unwrap_or(self.latest), ..Ending::default() }
+    }
 }
 
 /// Blocks whose events have been packed, to be freed by [`Packer::commit`].
@@ -153,6 +162,21 @@ impl Packer {
         pass.spent.into_iter().for_each(|index| pool.free(index));
     }
 
+    /// Call once the recording has been closed as a segment, and the next holds `length` bytes.
+    pub fn carry_over(pool: &Pool, length: u64) {
+        if let Some(checkpoint) = Checkpoint::load(pool) {
+            Checkpoint { length, ..checkpoint }.store(pool);
+        }
+    }
+
+    /// The name and start of each NVTX range that has not ended.
+    pub fn open_ranges(&self) -> impl Iterator<Item = (&[u8], i64)> {
+        let pushes = self.threads.values().flat_map(|thread| thread.ranges.values()).flat_map(Stack::slots);
+        let starts = self.halves.values().filter_map(|(_, words)| Slot::take(&mut &words[..]));
+        let is_range = |slot: &Slot| slot.tag != Tag::End && !slot.is_external();
+        pushes.chain(starts).filter(is_range).map(|slot| (slot.text, slot.ticks as i64))
+    }
+
     /// The last moment that any slot or pass has told of.
     pub(super) fn latest(&self) -> i64 {
         self.threads.values().map(|thread| thread.latest).fold(self.last_pass_time, i64::max)
@@ -175,7 +199,7 @@ impl Packer {
         let time = Interval::new(std::mem::replace(&mut self.last_pass_time, now), now);
         if count > 0 {
             let text = "events came faster than they could be written, and the recorder's memory was full";
-            self.events.push_with(|notes| Note { kind: NoteKind::Dropped, time, count, text: notes.text(text) });
+            self.events.note(NoteKind::Dropped, time, count, text);
         }
     }
 
@@ -215,6 +239,9 @@ impl Packer {
                 thread.latest = thread.latest.max(rate.time_of(end.ticks));
                 let ending = Ending { time: thread.latest, result: end.extra(0) as u32, ..Ending::default() };
                 self.with_wide_id(&slot, |events, begun| emit(events, id, begun, ending));
+                if end.tag == Tag::Exit {
+                    thread.last_call_end = Some(ending.time);
+                }
             } else {
                 self.pack_slot(id, &mut thread, &slot);
             }
@@ -231,13 +258,19 @@ impl Packer {
         match slot.tag {
             Tag::Push => thread.ranges.entry(slot.domain).or_default().begin(slot),
             Tag::Pop => {
+                let ending = if slot.is_external() { thread.external_ending() } else { ending };
                 if let Some(stack) = thread.ranges.get_mut(&slot.domain) {
-                    stack.end(slot.depth, |begun| emit(&mut self.events, id, begun, ending));
+                    stack.end(slot.depth, |begun| {
+                        if slot.extra(0) == 0 {
+                            emit(&mut self.events, id, begun, ending);
+                        }
+                    });
                 }
             }
             Tag::Enter => self.with_wide_id(slot, |_, begun| thread.calls.begin(begun)),
             Tag::Exit => {
                 let ending = Ending { result: slot.extra(0) as u32, ..ending };
+                thread.last_call_end = Some(ending.time);
                 thread.calls.end(slot.depth, |begun| emit(&mut self.events, id, begun, ending));
             }
             Tag::Mark => emit(&mut self.events, id, slot, ending),
@@ -267,6 +300,10 @@ impl Packer {
                     name: labels.text(slot.text),
                     time: ending.time,
                 });
+            }
+            Tag::GraphNode => {
+                let (node, original) = (slot.extra(0), slot.extra(1));
+                self.events.push(GraphNode { time: Interval::at(ending.time), thread: id, node, original });
             }
             Tag::ThreadEnds => self.close_thread(id, thread, ending.time),
             Tag::Piece if slot.depth == 0 => thread.pieces = slot.text.into(),
@@ -302,7 +339,9 @@ impl Packer {
             }
         };
         let ending = Ending { time: end.ticks as i64, thread: Some(end_thread), ..Ending::default() };
-        emit(&mut self.events, start_thread, &start, ending);
+        if end.extra(1) == 0 {
+            emit(&mut self.events, start_thread, &start, ending);
+        }
     }
 
     fn close_oldest_half(&mut self, time: i64) {
@@ -313,9 +352,11 @@ impl Packer {
     }
 
     fn close_thread(&mut self, id: i64, thread: &mut Thread, time: i64) {
+        let (open, external) = (Ending { time, open: true, ..Ending::default() }, thread.external_ending());
         let Thread { calls, ranges, .. } = std::mem::take(thread);
+        let is_in_call = calls.slots().next().is_some();
         for begun in ranges.values().chain([&calls]).flat_map(Stack::slots) {
-            emit(&mut self.events, id, &begun, Ending { time, open: true, ..Ending::default() });
+            emit(&mut self.events, id, &begun, if begun.is_external() && !is_in_call { external } else { open });
         }
     }
 }

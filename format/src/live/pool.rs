@@ -37,6 +37,10 @@ pub(super) enum Header {
     Words,
     /// Nonzero while the recording may reach past the checkpoint.
     Writing,
+    /// The serial of the latest order that the process has carried out.
+    Obeyed,
+    /// Nonzero while recording is switched off.
+    Paused,
 }
 
 const HEADER_WORDS: usize = 512;
@@ -58,6 +62,13 @@ pub struct Owner {
     pub source: SourceId,
     pub clock: u64,
     pub pid: u32,
+}
+
+/// What a process says to `cuflow ctl`.
+#[derive(Clone, Copy)]
+pub struct Answer {
+    pub serial: u64,
+    pub is_paused: bool,
 }
 
 pub struct Pool<'a> {
@@ -129,6 +140,12 @@ impl<'a> Pool<'a> {
     /// Call before appending to the recording. [`super::Packer::commit`] ends it.
     pub fn begin_writing(&self) {
         self.header(Header::Writing).store(1, Release);
+    }
+
+    /// Read by [`super::answer`].
+    pub fn answer(&self, Answer { serial, is_paused }: Answer) {
+        self.header(Header::Paused).store(is_paused.into(), Relaxed);
+        self.header(Header::Obeyed).store(serial, Release);
     }
 
     pub fn count_dropped(&self, events: u64) {

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::checkpoint::Checkpoint;
 use super::pool::{Header, MAX_FILE_BYTES, Pool};
-use super::{Owner, Packer, boot_clock, slots_path};
+use super::{Answer, Owner, Packer, boot_clock, slots_path};
 use crate::{Chunk, Encoder, Event, Interval, Note, NoteKind, SourceId};
 
 /// Above any symbol that the process itself has defined.
@@ -39,6 +39,14 @@ pub fn read_tail(recording: &Path) -> Option<Tail> {
 /// Whether the process of this recording is still running.
 pub fn is_live(recording: &Path) -> bool {
     open_hidden(recording, false).is_some_and(|file| is_locked(&file))
+}
+
+/// None unless the process of this recording is still running.
+pub fn answer(recording: &Path) -> Option<Answer> {
+    let (file, mut words) = (open_hidden(recording, false).filter(is_locked)?, [[0; 8]; 2]);
+    file.read_exact_at(words.as_flattened_mut(), Header::Obeyed as u64 * 8).ok()?;
+    let [serial, paused] = words.map(u64::from_le_bytes);
+    Some(Answer { serial, is_paused: paused != 0 })
 }
 
 fn open_hidden(recording: &Path, to_lock: bool) -> Option<File> {
@@ -79,7 +87,7 @@ fn tail_of(file: &File, live: bool) -> Option<Tail> {
         let text = "the process ended without closing its file; all its events were saved";
         let events = chunks.iter().map(Chunk::header).filter(|header| header.kind.is_event());
         let count = events.fold(checkpoint.length, |bytes, header| bytes.wrapping_add(header.total_bytes()));
-        packer.events.push_with(|notes| Note { kind: NoteKind::Recovered, time, count, text: notes.text(text) });
+        packer.events.note(NoteKind::Recovered, time, count, text);
     } else {
         packer.events.push(Note { kind: NoteKind::LastSeen, time, ..Note::default() });
     }

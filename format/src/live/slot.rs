@@ -12,17 +12,21 @@ use crate::{Number, Value};
 pub type Word = [u8; 8];
 
 pub const MAX_DEPTH: u32 = (1 << 14) - 1;
-pub const MAX_DOMAIN: u32 = (1 << 16) - 1;
+const DOMAIN_MASK: u32 = (1 << 16) - 1;
+/// CUPTI's external ids are pushed and popped like ranges, in the domain that is their kind above [`MAX_DOMAIN`].
+pub const EXTERNAL_KINDS: u32 = 5;
+pub const MAX_DOMAIN: u32 = DOMAIN_MASK - EXTERNAL_KINDS;
 pub const MAX_TEXT: usize = (1 << 26) - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tag {
     /// Extras: [`Attributes`], if any.
     Push = 1,
+    /// Extras: 1 if the range is not wanted, having passed while recording was off.
     Pop = 2,
     /// Extras: [`Attributes`], the range's id.
     Start = 3,
-    /// Extras: the range's id.
+    /// Extras: the range's id, and as for a pop.
     End = 4,
     /// Extras: [`Attributes`], if any.
     Mark = 5,
@@ -37,6 +41,8 @@ pub enum Tag {
     ThreadEnds = 10,
     /// A leading piece of a text too long for a block. The depth counts the pieces.
     Piece = 11,
+    /// Extras: the node, its original.
+    GraphNode = 12,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -88,7 +94,7 @@ impl<'a> Slot<'a> {
         use Tag::*;
         let (&[head, ticks], rest) = words.split_first_chunk()?;
         let head = u64::from_le_bytes(head);
-        let tags = [Push, Pop, Start, End, Mark, Enter, Exit, Label, ThreadBegins, ThreadEnds, Piece];
+        let tags = [Push, Pop, Start, End, Mark, Enter, Exit, Label, ThreadBegins, ThreadEnds, Piece, GraphNode];
         let tag = *tags.get((head as usize & 15).checked_sub(1)?)?;
         let text_bytes = (head >> 38) as usize;
         let (extras, rest) = rest.split_at_checked(head as usize >> 4 & 7)?;
@@ -97,7 +103,7 @@ impl<'a> Slot<'a> {
         Some(Self {
             tag,
             depth: (head >> 8) as u32 & MAX_DEPTH,
-            domain: (head >> 22) as u32 & MAX_DOMAIN,
+            domain: (head >> 22) as u32 & DOMAIN_MASK,
             ticks: u64::from_le_bytes(ticks),
             extras,
             text: &text.as_flattened()[..text_bytes],
@@ -105,12 +111,21 @@ impl<'a> Slot<'a> {
         })
     }
 
-    /// Takes the next slot if it is the pop or exit of this one.
+    /// Of a push or pop of one of CUPTI's external ids.
+    #[inline]
+    pub(super) fn is_external(&self) -> bool {
+        self.domain > MAX_DOMAIN
+    }
+
+    /// Takes the next slot if it is the exit of this one, or its pop and the range is wanted.
     #[inline(always)]
     pub(super) fn take_end(&self, words: &mut &'a [Word]) -> Option<Self> {
         let mut rest = *words;
         let next = Self::take(&mut rest)?;
-        let is_end = matches!((self.tag, next.tag), (Tag::Push, Tag::Pop) | (Tag::Enter, Tag::Exit));
+        let is_end = match (self.tag, next.tag) {
+            (Tag::Push, Tag::Pop) => next.extras.is_empty(),
+            tags => tags == (Tag::Enter, Tag::Exit),
+        };
         (is_end && (self.depth, self.domain) == (next.depth, next.domain)).then(|| {
             *words = rest;
             next

@@ -32,6 +32,9 @@ constants! {
     ACTIVITY_THREAD_ID_TYPE_SYSTEM = 1,
     CB_DOMAIN_DRIVER_API = 1,
     CB_DOMAIN_RUNTIME_API = 2,
+    CB_DOMAIN_RESOURCE = 3,
+    CBID_RESOURCE_GRAPHNODE_CREATED = 13,
+    CBID_RESOURCE_GRAPHNODE_CLONED = 20,
     API_ENTER = 0,
 }
 
@@ -179,6 +182,15 @@ crate::layout::c_structs! {
         functionReturnValue: *const u32,
         _context: [u64; 4],
         correlationId: u32,
+    }
+    ResourceData = "CUpti_ResourceData" {
+        _handles: [u64; 2],
+        resourceDescriptor: *const c_void,
+    }
+    GraphData = "CUpti_GraphData" {
+        _graphs: [u64; 2],
+        node: *mut c_void,
+        originalNode: *mut c_void,
     }
 }
 

@@ -1,15 +1,17 @@
 //! Finds a CUPTI that works and switches it on, or says in one message why not.
 
 use std::path::Path;
+use std::sync::atomic::Ordering::Release;
 
 use cuflow_format::NoteKind;
 
 use super::abi::*;
 use super::library::{CUDA_12_0, Cupti, Handle, checked, release_of};
-use super::{Gpu, callbacks, calls, find, loaded, rivals};
-use crate::process;
-use crate::session::Session;
-use crate::settings::{self, Graphs};
+use super::switch::Link;
+use super::{Gpu, callbacks, find, loaded, rivals, roles};
+use crate::session::{Session, lock};
+use crate::settings::{self, Capture, Graphs, Settings};
+use crate::{gate, process};
 
 enum Refusal {
     Unusable(String),
@@ -35,12 +37,11 @@ fn try_attach(session: &'static Session) -> Result<(), String> {
     for path in find::candidates(&loaded, major) {
         match subscribe(&path) {
             Ok((cupti, version, subscriber)) => {
-                let gpu = session.gpu.get_or_init(|| Gpu::new(cupti, version, subscriber, session.pool_bytes));
-                switch_on(gpu, session)
+                let gpu = session.gpu.get_or_init(|| Gpu::new(cupti, version, (major, minor), subscriber, session.pool_bytes));
+                switch_on(gpu, &session.settings)
                     .inspect_err(|_| _ = gpu.step_aside())
                     .map_err(|cause| format!("{}: {cause}", path.display()))?;
-                let versions = format!("CUPTI {}, on a driver for CUDA {major}.{minor}", release_of(version));
-                session.note(NoteKind::Attached, 0, &versions);
+                note_versions(gpu, session);
                 // SAFETY: the handler's library is never unloaded. Being later than the driver's own, it runs before them.
                 unsafe { libc::atexit(process::close_gpu_at_exit) };
                 return Ok(());
@@ -84,13 +85,59 @@ fn subscribe(path: &Path) -> Result<(Cupti, u32, Handle), Refusal> {
     }
 }
 
-pub fn activity_kinds(graphs: Graphs) -> impl Iterator<Item = u32> {
+const SETTING_KINDS: [u32; 2] = [ACTIVITY_KIND_DEVICE, ACTIVITY_KIND_CONTEXT];
+const NODE_CALLBACKS: [u32; 2] = [CBID_RESOURCE_GRAPHNODE_CREATED, CBID_RESOURCE_GRAPHNODE_CLONED];
+
+fn work_kinds(graphs: Graphs) -> impl Iterator<Item = u32> {
     let work = [ACTIVITY_KIND_CONCURRENT_KERNEL, ACTIVITY_KIND_MEMCPY, ACTIVITY_KIND_MEMCPY2, ACTIVITY_KIND_MEMSET];
-    let setting = [ACTIVITY_KIND_DEVICE, ACTIVITY_KIND_CONTEXT, ACTIVITY_KIND_OVERHEAD];
-    setting.into_iter().chain(work).chain((graphs == Graphs::Whole).then_some(ACTIVITY_KIND_GRAPH_TRACE))
+    [ACTIVITY_KIND_OVERHEAD]
+        .into_iter()
+        .chain(work)
+        .chain((graphs == Graphs::Whole).then_some(ACTIVITY_KIND_GRAPH_TRACE))
 }
 
-fn switch_on(gpu: &Gpu, session: &Session) -> Result<(), String> {
+/// All that we may have switched on.
+pub fn activity_kinds() -> impl Iterator<Item = u32> {
+    SETTING_KINDS.into_iter().chain(work_kinds(Graphs::Whole))
+}
+
+fn switch_on(gpu: &Gpu, settings: &Settings) -> Result<(), String> {
+    let cupti = &gpu.cupti;
+    roles::learn(cupti, settings);
+    register(gpu)?;
+    // SAFETY: plain values, and the subscription is live.
+    unsafe {
+        SETTING_KINDS.into_iter().try_for_each(|kind| checked!(cupti.enable(kind)))?;
+        roles::enable(cupti, gpu.subscriber(), roles::TRIGGERS, settings.calls)?;
+    }
+    if settings.capture == Some(Capture::Profiler) && !gate::is_open() {
+        lock(&gpu.state).link = Link::Dormant;
+    } else {
+        record_work(gpu, settings)?;
+    }
+    gpu.begin_watching();
+    rivals::watch(cupti);
+    Ok(())
+}
+
+/// After `cuptiFinalize`, while the program runs.
+pub fn again(gpu: &Gpu, session: &Session) -> Result<(), String> {
+    let (cupti, mut subscriber) = (&gpu.cupti, std::ptr::null_mut());
+    // SAFETY: `subscriber` is valid to write, and the callback's library is never unloaded.
+    unsafe { checked!(cupti.subscribe(&mut subscriber, callbacks::called, std::ptr::null_mut()))? };
+    gpu.subscriber.store(subscriber, Release);
+    register(gpu)?;
+    // SAFETY: a plain value. It lists the contexts that were made meanwhile.
+    unsafe { checked!(cupti.enable_and_dump(ACTIVITY_KIND_CONTEXT))? };
+    record_work(gpu, &session.settings).map(|()| note_versions(gpu, session))
+}
+
+fn note_versions(gpu: &Gpu, session: &Session) {
+    let (release, (major, minor)) = (release_of(gpu.version), gpu.driver);
+    session.note(NoteKind::Attached, 1, &format!("CUPTI {release}, on a driver for CUDA {major}.{minor}"));
+}
+
+fn register(gpu: &Gpu) -> Result<(), String> {
     let cupti = &gpu.cupti;
     gpu.promise_zeroed_buffers(true)?;
     // SAFETY: the callbacks' library is never unloaded, and the subscription is live.
@@ -99,11 +146,29 @@ fn switch_on(gpu: &Gpu, session: &Session) -> Result<(), String> {
         checked!(cupti.register_clock(callbacks::timestamp))?;
         checked!(cupti.set_thread_id_type(ACTIVITY_THREAD_ID_TYPE_SYSTEM))?;
         checked!(cupti.register_buffers(callbacks::buffer_requested, callbacks::buffer_completed))?;
-        activity_kinds(session.settings.graphs).try_for_each(|kind| checked!(cupti.enable(kind)))?;
         (cupti.enable_callback)(1, gpu.subscriber(), CB_DOMAIN_STATE, CBID_STATE_FATAL_ERROR);
-        calls::enable(cupti, gpu.subscriber(), session.settings.calls)?;
     }
-    gpu.begin_watching();
-    rivals::watch(cupti);
     Ok(())
+}
+
+/// Calls come first, so that no work is reported whose launch we did not hear of.
+pub fn record_work(gpu: &Gpu, settings: &Settings) -> Result<(), String> {
+    let cupti = &gpu.cupti;
+    // SAFETY: plain values, and the subscription is live.
+    unsafe {
+        roles::enable(cupti, gpu.subscriber(), roles::RECORDED | roles::LAUNCHES_GRAPH, settings.calls)?;
+        for id in NODE_CALLBACKS.into_iter().filter(|_| settings.graphs == Graphs::Nodes) {
+            (cupti.enable_callback)(1, gpu.subscriber(), CB_DOMAIN_RESOURCE, id);
+        }
+        work_kinds(settings.graphs).try_for_each(|kind| checked!(cupti.enable(kind)))
+    }
+}
+
+/// No other thread may be in a CUDA call.
+pub fn stop_recording_work(gpu: &Gpu, settings: &Settings) {
+    // SAFETY: plain values, and the subscription is live.
+    unsafe {
+        work_kinds(settings.graphs).for_each(|kind| _ = (gpu.cupti.disable)(kind));
+        roles::disable_all_but_triggers(&gpu.cupti, gpu.subscriber());
+    }
 }

@@ -4,13 +4,14 @@ use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cuflow_format::NoteKind;
+use cuflow_format::live::{Slot, Tag};
 
-use super::abi::{CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API, CB_DOMAIN_STATE, CallbackData, StateData, bytes_of};
+use super::abi::*;
 use super::buffers::BUFFER_BYTES;
 use super::library::Handle;
-use super::{Gpu, calls};
+use super::{Gpu, calls, roles};
 use crate::session::Session;
-use crate::{clock, guard, process};
+use crate::{clock, control, gate, guard, process, thread};
 
 #[inline(always)]
 pub fn attached() -> Option<(&'static Session, &'static Gpu)> {
@@ -28,14 +29,12 @@ pub unsafe extern "C" fn called(_: Handle, domain: u32, id: u32, data: *const c_
     let Some((session, gpu)) = attached() else { return };
     match domain {
         // SAFETY: in these domains CUPTI passes a `CUpti_CallbackData`.
-        CB_DOMAIN_RUNTIME_API | CB_DOMAIN_DRIVER_API => unsafe {
-            let data = &*data.cast::<CallbackData>();
-            calls::record(domain, id, data, session.settings.calls);
-            if gpu.is_closed.load(Relaxed) && calls::has_launched_work(data) && gpu.is_closed.swap(false, Relaxed) {
-                let text = "the program launched GPU work during its exit, after CUPTI had been drained";
-                guard(|| session.note(NoteKind::Incomplete, 0, text));
-            }
-        },
+        CB_DOMAIN_RUNTIME_API | CB_DOMAIN_DRIVER_API => unsafe { api_called(session, gpu, domain, id, &*data.cast()) },
+        CB_DOMAIN_RESOURCE if gate::is_open() => {
+            // SAFETY: we ask only for the callbacks about graph nodes, whose resource is a `CUpti_GraphData`.
+            let graph = unsafe { (*data.cast::<ResourceData>()).resourceDescriptor.cast::<GraphData>().as_ref() };
+            graph.inspect(|graph| node_made(gpu, graph, id == CBID_RESOURCE_GRAPHNODE_CLONED));
+        }
         CB_DOMAIN_STATE => guard(|| {
             // SAFETY: in this domain CUPTI passes a `CUpti_StateData`, whose message is null or a C string.
             let (result, message) =
@@ -47,6 +46,42 @@ pub unsafe extern "C" fn called(_: Handle, domain: u32, id: u32, data: *const c_
         }),
         _ => {}
     }
+}
+
+#[inline(always)]
+unsafe fn api_called(session: &Session, gpu: &Gpu, domain: u32, id: u32, data: &CallbackData) {
+    if data.callbackSite == API_ENTER {
+        if roles::of(domain, id) & roles::STOPS_CAPTURE != 0 {
+            control::request(false);
+        }
+        // SAFETY: it is what CUPTI passed.
+        return thread::with(|thread| unsafe { calls::enter(thread, domain, id, data, gpu, &session.settings) });
+    }
+    // SAFETY: it is what CUPTI passed.
+    let has_left_cuda = thread::with(|thread| unsafe { calls::exit(thread, domain, id, data, gpu) });
+    if roles::of(domain, id) & roles::STARTS_CAPTURE != 0 {
+        control::request(true);
+    } else if !gate::is_open() {
+        has_left_cuda.then(|| gpu.exit_in_gap(session));
+    // SAFETY: as above.
+    } else if gpu.is_closed.load(Relaxed)
+        && unsafe { calls::has_launched_work(data) }
+        && gpu.is_closed.swap(false, Relaxed)
+    {
+        let text = "the program launched GPU work during its exit, after CUPTI had been drained";
+        guard(|| session.note(NoteKind::Incomplete, 0, text));
+    }
+}
+
+fn node_made(gpu: &Gpu, graph: &GraphData, is_copy: bool) {
+    let id_of = |node: Handle| {
+        let mut id = 0;
+        // SAFETY: CUPTI has just named this node, and `id` is valid to write.
+        unsafe { (gpu.cupti.get_node_id)(node, &mut id) };
+        id
+    };
+    let extras = &[id_of(graph.node), if is_copy { id_of(graph.originalNode) } else { 0 }].map(u64::to_le_bytes);
+    thread::with(|thread| thread.slots.write(Slot { extras, ..Slot::new(Tag::GraphNode, clock::ticks()) }));
 }
 
 pub unsafe extern "C" fn buffer_requested(buffer: *mut *mut u8, size: *mut usize, max_records: *mut usize) {

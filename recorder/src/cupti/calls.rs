@@ -6,121 +6,113 @@
 use cuflow_format::Api;
 use cuflow_format::live::{Slot, Tag};
 
-use super::abi::{API_ENTER, CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API, CallbackData, bytes_of};
-use super::library::{Cupti, Handle, checked};
+use super::abi::{CB_DOMAIN_RUNTIME_API, CallbackData, bytes_of};
+use super::external::ExternalIds;
+use super::presence::{Place, Presence};
+use super::{Gpu, roles};
 use crate::clock::ticks;
-use crate::settings::Calls;
-use crate::thread::{self, Nesting};
+use crate::gate;
+use crate::settings::{Calls, Settings};
+use crate::thread::{Nesting, Thread};
 
-/// Well above the ids in use. They have gaps, so the end cannot be found by asking.
-const CALLBACK_IDS: u32 = 2048;
 const MAX_NESTED_CALLS: usize = 8;
 
-/// By parts of names, so that the functions of a newer CUDA are chosen too.
-fn does_work_or_waits(function: &str) -> bool {
-    const WORK: &str = "Launch Memcpy Memset Prefetch Decompress WriteValue BatchMemOp Synchronize Wait \
-        Alloc Malloc Free MemCreate MemRelease MemMap MemUnmap HostRegister HostUnregister ArrayCreate ArrayDestroy \
-        Load GraphInstantiate GraphUpload GraphExecUpdate BeginCapture EndCapture CtxCreate CtxDestroy DeviceReset";
-    const BOOKKEEPING: &str = "Get Node IsLoaded SetAllocator AllocationHandle";
-    let has_any = |parts: &str| parts.split(' ').any(|part| function.contains(part));
-    has_any(WORK) && !has_any(BOOKKEEPING)
-}
-
-/// # Safety
-/// `subscriber` must be a live subscription of `cupti`.
-pub unsafe fn enable(cupti: &Cupti, subscriber: Handle, calls: Calls) -> Result<(), String> {
-    for domain in [CB_DOMAIN_RUNTIME_API, CB_DOMAIN_DRIVER_API] {
-        match calls {
-            Calls::None => {}
-            // SAFETY: the caller's promise.
-            Calls::All => unsafe { checked!(cupti.enable_domain(1, subscriber, domain))? },
-            Calls::Work => {
-                let is_wanted = |&id: &u32| {
-                    let mut name = std::ptr::null();
-                    // SAFETY: an unknown id leaves `name` null, and a known one makes it a static string.
-                    let name = unsafe {
-                        (cupti.get_callback_name)(domain, id, &mut name);
-                        bytes_of(name)
-                    };
-                    does_work_or_waits(&String::from_utf8_lossy(name))
-                };
-                // SAFETY: the caller's promise.
-                let enable = |id| unsafe { checked!(cupti.enable_callback(1, subscriber, domain, id)) };
-                // A CUPTI newer than the driver lists functions that the driver lacks, and refuses those.
-                (1..CALLBACK_IDS).filter(is_wanted).map(enable).reduce(Result::or).transpose()?;
-            }
-        }
-    }
-    Ok(())
-}
-
-/// The recorded calls that a thread is in.
+/// The calls that a thread is in, of those that we hear of.
 pub struct OpenCalls {
     nesting: Nesting,
     count: usize,
-    /// Callback domain, callback id and correlation id.
-    calls: [[u32; 3]; MAX_NESTED_CALLS],
+    /// Callback domain, callback id and correlation id; and whether it is recorded.
+    calls: [([u32; 3], bool); MAX_NESTED_CALLS],
+    /// The outermost began while recording was on.
+    is_wanted: bool,
+    /// Of [`Gpu::epoch`]. A call from an earlier one gets no exit.
+    epoch: u32,
+    pub presence: Presence,
+    pub external: ExternalIds,
 }
 
 impl OpenCalls {
-    pub const NONE: Self = Self { nesting: Nesting::OUTSIDE, count: 0, calls: [[0; 3]; MAX_NESTED_CALLS] };
+    pub const NONE: Self = Self {
+        nesting: Nesting::OUTSIDE,
+        count: 0,
+        calls: [([0; 3], false); MAX_NESTED_CALLS],
+        is_wanted: false,
+        epoch: 0,
+        presence: Presence::NONE,
+        external: ExternalIds::NONE,
+    };
 }
 
 /// # Safety
 /// `data` must be what CUPTI passed for this callback.
 #[inline(always)]
-pub unsafe fn record(domain: u32, id: u32, data: &CallbackData, calls: Calls) {
-    thread::with(|thread| {
-        let (open, call) = (&mut thread.calls, [domain, id, data.correlationId]);
-        let innermost = open.calls[..open.count].last().copied();
-        if data.callbackSite != API_ENTER {
-            // The call that was running when we attached has an exit and no entry.
-            if innermost == Some(call) {
-                // SAFETY: on exit it is null or points at the result, and nearly all functions return an int.
-                let result = unsafe { data.functionReturnValue.as_ref() }.copied().unwrap_or(0);
-                let extras = &[u64::from(result).to_le_bytes()];
-                open.count -= 1;
-                open.nesting.end(&mut thread.slots, Slot { extras, ..Slot::new(Tag::Exit, ticks()) });
-            }
-            return;
+pub unsafe fn enter(thread: &mut Thread, domain: u32, id: u32, data: &CallbackData, gpu: &Gpu, settings: &Settings) {
+    let (open, role, epoch) = (&mut thread.calls, roles::of(domain, id), gpu.epoch());
+    let correlation = gpu.ids.unique(data.correlationId);
+    if std::mem::replace(&mut open.epoch, epoch) != epoch {
+        open.count = 0;
+    }
+    let innermost = open.calls[..open.count].last().copied();
+    if role & roles::LAUNCHES_GRAPH != 0 {
+        open.presence.launches_graph();
+    }
+    if innermost.is_none() {
+        open.presence.tell(Place::InCuda, epoch, correlation);
+        open.is_wanted = gate::is_open();
+        if !open.is_wanted {
+            gpu.enter_in_gap(correlation);
         }
-        // The driver call inside a runtime call shares its id, and would say the same thing twice.
-        let is_repeat = calls == Calls::Work && innermost.is_some_and(|outer| outer[2] == call[2]);
-        if !is_repeat && let Some(place) = open.calls.get_mut(open.count) {
-            *place = call;
-            open.count += 1;
-            let api = if domain == CB_DOMAIN_RUNTIME_API { Api::Runtime } else { Api::Driver };
-            let extras = &[data.correlationId.into(), api as u64].map(u64::to_le_bytes);
-            // SAFETY: the name is a static string of CUPTI's.
-            let text = unsafe { bytes_of(data.functionName) };
-            open.nesting.begin(&mut thread.slots, Slot { extras, text, ..Slot::new(Tag::Enter, ticks()) });
-        }
-    });
+    }
+    // The driver call inside a runtime call shares its id, and would say the same thing twice.
+    let is_repeat =
+        settings.calls == Calls::Work && innermost.is_some_and(|outer| outer.1 && outer.0[2] == correlation);
+    let Some(place) = open.calls.get_mut(open.count).filter(|_| !is_repeat) else { return };
+    let is_recorded = open.is_wanted && role & roles::RECORDED != 0;
+    *place = ([domain, id, correlation], is_recorded);
+    open.count += 1;
+    if is_recorded {
+        let now = match settings.has_external_ids && innermost.is_none() {
+            true => open.external.catch_up(&gpu.cupti, &mut thread.slots, &settings.phase_names),
+            false => ticks(),
+        };
+        let api = if domain == CB_DOMAIN_RUNTIME_API { Api::Runtime } else { Api::Driver };
+        let extras = &[correlation.into(), api as u64].map(u64::to_le_bytes);
+        // SAFETY: the name is a static string of CUPTI's.
+        let text = unsafe { bytes_of(data.functionName) };
+        open.nesting.begin(&mut thread.slots, Slot { extras, text, ..Slot::new(Tag::Enter, now) });
+    }
+}
+
+/// True if the thread is now in no call.
+///
+/// # Safety
+/// `data` must be what CUPTI passed for this callback.
+#[inline(always)]
+pub unsafe fn exit(thread: &mut Thread, domain: u32, id: u32, data: &CallbackData, gpu: &Gpu) -> bool {
+    let (open, correlation) = (&mut thread.calls, gpu.ids.unique(data.correlationId));
+    // The call that was running when we attached has an exit and no entry.
+    let innermost = open.calls[..open.count].last().filter(|call| call.0 == [domain, id, correlation]);
+    let Some(&(_, is_recorded)) = innermost else { return false };
+    open.count -= 1;
+    if is_recorded {
+        // SAFETY: on exit it is null or points at the result, and nearly all functions return an int.
+        let result = unsafe { data.functionReturnValue.as_ref() }.copied().unwrap_or(0);
+        let extras = &[u64::from(result).to_le_bytes()];
+        open.nesting.end(&mut thread.slots, Slot { extras, ..Slot::new(Tag::Exit, ticks()) });
+    }
+    if open.count == 0 {
+        open.presence.tell(Place::Away, open.epoch, correlation);
+    }
+    open.count == 0
 }
 
 /// # Safety
-/// `data` must be what CUPTI passed for this callback.
+/// `data` must be what CUPTI passed for the exit of a call.
 pub unsafe fn has_launched_work(data: &CallbackData) -> bool {
     // SAFETY: the name is a static string, and on exit the result is null or valid.
     unsafe {
         let function = String::from_utf8_lossy(bytes_of(data.functionName));
         let is_launch = ["Launch", "Memcpy", "Memset"].iter().any(|part| function.contains(part));
-        is_launch && data.callbackSite != API_ENTER && data.functionReturnValue.as_ref() == Some(&0)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn work_and_waits_are_chosen_and_trivial_calls_are_not() {
-        let chosen = "cudaLaunchKernelExC_ptsz_v11060 cuLaunchCooperativeKernel cuGraphLaunch cudaMemcpyBatchAsync \
-            cuMemsetD32Async cudaMallocAsync cuMemFree_v2 cudaStreamWaitEvent cuCtxSynchronize cuLibraryLoadData \
-            cuGraphInstantiateWithParams cudaLaunchSomethingNew";
-        let passed_over = "cudaGetDevice cuDevicePrimaryCtxGetState cudaStreamIsCapturing cudaEventQuery \
-            cuGraphAddMemcpyNode cuMemGetAllocationGranularity cuModuleGetLoadingMode cuFuncIsLoaded";
-        chosen.split(' ').for_each(|name| assert!(does_work_or_waits(name), "{name}"));
-        passed_over.split(' ').for_each(|name| assert!(!does_work_or_waits(name), "{name}"));
+        is_launch && data.functionReturnValue.as_ref() == Some(&0)
     }
 }

@@ -1,14 +1,14 @@
 //! Takes the records out of CUPTI's buffers: those that it returns, and those that it is still filling.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cuflow_format::Interval;
-use cuflow_format::live::Packer;
 
 use super::abi::{ERROR_MAX_LIMIT_REACHED, SUCCESS};
 use super::buffers::BUFFER_BYTES;
 use super::library::Cupti;
-use super::records;
+use super::pending::Stall;
+use super::records::{self, Destination};
 
 /// Packed records that may wait for a slow disk, at about 10 bytes each.
 const MAX_BACKLOG: u64 = 1 << 20;
@@ -30,12 +30,8 @@ pub struct Harvest {
     pub dropped: u64,
     /// Records of kinds that someone else in the process asked for.
     pub foreign: u64,
-}
-
-/// Where records go.
-pub struct Destination<'a> {
-    pub packer: &'a mut Packer,
-    pub writer_thread: u32,
+    pub stall: Stall,
+    known_contexts: BTreeSet<u32>,
 }
 
 impl Harvest {
@@ -91,7 +87,7 @@ impl Harvest {
         }
         self.backlog += 1;
         // SAFETY: the callers pass whole records.
-        self.foreign += u64::from(!unsafe { records::pack(record, to.packer, to.writer_thread) });
+        self.foreign += u64::from(!unsafe { records::pack(record, to, &mut self.known_contexts) });
     }
 
     pub fn is_worth_writing(&self) -> bool {

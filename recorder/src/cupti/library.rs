@@ -55,10 +55,15 @@ functions! {
     register_clock = "cuptiActivityRegisterTimestampCallback": fn(extern "C" fn() -> u64);
     register_buffers = "cuptiActivityRegisterCallbacks": fn(BufferRequested, BufferCompleted);
     enable = "cuptiActivityEnable": fn(u32);
+    enable_and_dump = "cuptiActivityEnableAndDump": fn(u32);
     disable = "cuptiActivityDisable": fn(u32);
     flush = "cuptiActivityFlushAll": fn(u32);
     next_record = "cuptiActivityGetNextRecord": fn(*mut u8, usize, *mut *mut u8);
     take_dropped = "cuptiActivityGetNumDroppedRecords": fn(Handle, u32, *mut usize);
+    push_external_id = "cuptiActivityPushExternalCorrelationId": fn(u32, u64);
+    pop_external_id = "cuptiActivityPopExternalCorrelationId": fn(u32, *mut u64);
+    get_node_id = "cuptiGetGraphNodeId": fn(Handle, *mut u64);
+    finalize = "cuptiFinalize": fn();
 }
 
 /// Calls a function of the table, and names it if it fails.

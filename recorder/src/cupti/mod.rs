@@ -5,18 +5,25 @@ mod attach;
 mod buffers;
 mod callbacks;
 mod calls;
+mod external;
 mod find;
 mod harvest;
+mod ids;
 mod library;
 mod loaded;
+mod pending;
+mod presence;
 #[cfg(target_arch = "x86_64")]
 mod proton;
 mod records;
 mod rivals;
+mod roles;
+mod switch;
 
+use std::cell::Cell;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::time::{Duration, Instant};
 
 #[cfg(test)]
@@ -26,9 +33,12 @@ use buffers::Buffers;
 pub use calls::OpenCalls;
 use cuflow_format::{Interval, NoteKind};
 pub use find::DRIVER;
-use harvest::{Destination, Harvest};
+use harvest::Harvest;
+use ids::Ids;
 pub use library::cause_of;
 use library::{CUDA_12_9, CUDA_13_0, Cupti, Handle, checked};
+use records::Destination;
+use switch::{Departure, Link, State};
 
 use crate::clock;
 use crate::session::{Session, lock};
@@ -40,9 +50,16 @@ const HANDOVER_GRACE: Duration = Duration::from_millis(500);
 /// How far ahead of our clock CUPTI may place the end of finished work.
 const CLOCK_SLACK: i64 = 100_000_000;
 
+thread_local! {
+    /// CUPTI calls some of its own functions through the tables that [`rivals`] has changed.
+    static HOLDS_STATE: Cell<bool> = const { Cell::new(false) };
+}
+
 pub struct Gpu {
     cupti: Cupti,
     version: u32,
+    /// The CUDA release that the driver is for.
+    driver: (i32, i32),
     /// Null once given up.
     subscriber: AtomicPtr<std::ffi::c_void>,
     buffers: Buffers,
@@ -51,24 +68,32 @@ pub struct Gpu {
     is_handed_over: AtomicBool,
     /// Drained for the exit, and no later work has yet been noted as missed.
     is_closed: AtomicBool,
-    /// Held while flushing, so that a handover waits for the writer.
-    draining: Mutex<()>,
+    /// Held while flushing too, so that a handover waits for the writer.
+    state: Mutex<State>,
+    departure: Departure,
+    /// Counts the times that CUPTI has stopped telling us of calls.
+    epoch: AtomicU32,
+    ids: Ids,
     /// Locked after the packer. Held while a buffer is read, so that it is not reused meanwhile.
     harvest: Mutex<Harvest>,
     attached_at: i64,
 }
 
 impl Gpu {
-    fn new(cupti: Cupti, version: u32, subscriber: Handle, pool_bytes: usize) -> Self {
+    fn new(cupti: Cupti, version: u32, driver: (i32, i32), subscriber: Handle, pool_bytes: usize) -> Self {
         Self {
             cupti,
             version,
+            driver,
             subscriber: AtomicPtr::new(subscriber),
             buffers: Buffers::new(pool_bytes),
             is_watching: AtomicBool::new(false),
             is_handed_over: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
-            draining: Mutex::new(()),
+            state: Mutex::default(),
+            departure: Departure::new(),
+            epoch: AtomicU32::new(0),
+            ids: Ids::default(),
             harvest: Mutex::default(),
             attached_at: clock::now(),
         }
@@ -76,6 +101,28 @@ impl Gpu {
 
     fn subscriber(&self) -> Handle {
         self.subscriber.load(Acquire)
+    }
+
+    #[inline(always)]
+    fn epoch(&self) -> u32 {
+        self.epoch.load(Acquire)
+    }
+
+    /// Does nothing once CUPTI is no longer ours, or when CUPTI has called us back from within `body`.
+    fn with_state<T: Default>(&self, body: impl FnOnce(&mut State) -> T) -> T {
+        if !self.is_watching.load(Acquire) || HOLDS_STATE.replace(true) {
+            return T::default();
+        }
+        let mut state = lock(&self.state);
+        let result = crate::guard(|| if self.is_watching.load(Acquire) { body(&mut state) } else { T::default() });
+        HOLDS_STATE.set(false);
+        result
+    }
+
+    fn harvest<T>(&self, session: &Session, body: impl FnOnce(&mut Harvest, &mut Destination) -> T) -> T {
+        let (mut packer, mut harvest, gaps) = (session.packer(), lock(&self.harvest), self.ids.gaps());
+        let writer_thread = session.writer_id();
+        body(&mut harvest, &mut Destination { packer: &mut packer, writer_thread, ids: &self.ids, gaps: &gaps })
     }
 
     fn begin_watching(&self) {
@@ -105,16 +152,16 @@ impl Gpu {
     /// # Safety
     /// `buffer` must hold `valid_bytes` of CUPTI's records.
     unsafe fn pack_buffer(&self, session: &Session, buffer: *mut u8, valid_bytes: usize) {
-        let (mut packer, mut harvest) = (session.packer(), lock(&self.harvest));
-        let to = &mut Destination { packer: &mut packer, writer_thread: session.writer_id() };
-        // SAFETY: the caller's promise.
-        let is_complete = unsafe { harvest.take_returned(&self.cupti, buffer, valid_bytes, to) };
-        packer.count_packed_buffer();
-        self.buffers.take_back(buffer, valid_bytes);
-        if harvest.is_worth_writing() {
-            session.wake_writer();
-        }
-        drop((packer, harvest));
+        let is_complete = self.harvest(session, |harvest, to| {
+            // SAFETY: the caller's promise.
+            let is_complete = unsafe { harvest.take_returned(&self.cupti, buffer, valid_bytes, to) };
+            to.packer.count_packed_buffer();
+            self.buffers.take_back(buffer, valid_bytes);
+            if harvest.is_worth_writing() {
+                session.wake_writer();
+            }
+            is_complete
+        });
         if !is_complete {
             session.note(NoteKind::Incomplete, 0, "CUPTI handed over a buffer whose last records were not complete");
         }
@@ -125,45 +172,75 @@ impl Gpu {
         lock(&self.harvest).backlog = 0;
     }
 
-    /// Gathers the records of work that has finished.
-    pub fn collect(&self, session: &Session) {
-        let _draining = lock(&self.draining);
-        if self.is_still_ours(session) {
-            self.flush(session, 0);
-            let (mut packer, mut harvest) = (session.packer(), lock(&self.harvest));
-            let to = &mut Destination { packer: &mut packer, writer_thread: session.writer_id() };
-            let plausible = Interval::new(self.attached_at, clock::now() + CLOCK_SLACK);
+    /// Call once CUPTI has been detached. It keeps any buffer that a launch took while that was going on.
+    fn abandon_buffers(&self, session: &Session) {
+        self.harvest(session, |harvest, to| {
             for buffer in self.buffers.lent() {
-                // SAFETY: a buffer comes back only under the lock that we hold.
-                unsafe { harvest.take_finished(&self.cupti, buffer, plausible, to) };
+                to.packer.count_packed_buffer();
+                self.buffers.take_back(buffer, buffers::BUFFER_BYTES);
             }
-        }
+            harvest.stall = Default::default();
+        });
+    }
+
+    /// Gathers the records of work that has finished, and notes work that is stuck.
+    pub fn collect(&self, session: &Session) {
+        self.ids.gaps().forget_old();
+        self.with_state(|state| {
+            if state.link == Link::Detached || !self.is_still_ours(session) {
+                return;
+            }
+            self.flush(session, 0);
+            self.harvest(session, |harvest, to| {
+                let (plausible, held) =
+                    (Interval::new(self.attached_at, clock::now() + CLOCK_SLACK), self.buffers.lent());
+                // SAFETY: a buffer comes back only under the lock that we hold.
+                unsafe {
+                    held.iter().for_each(|&buffer| harvest.take_finished(&self.cupti, buffer, plausible, to));
+                    harvest.stall.look(&self.cupti, &held, to);
+                }
+            });
+        });
+    }
+
+    pub fn repeat_pending(&self) {
+        lock(&self.harvest).stall.repeat();
+    }
+
+    /// As of the last [`Gpu::collect`], no work is running or waiting.
+    pub fn has_reported_all(&self) -> bool {
+        self.is_watching.load(Acquire) && !lock(&self.harvest).stall.has_unfinished()
     }
 
     pub fn close(&self, session: &Session) {
-        let _draining = lock(&self.draining);
-        if self.is_still_ours(session) {
+        self.with_state(|state| {
+            let is_attached = state.link != Link::Detached && self.is_still_ours(session);
             self.is_watching.store(false, Release);
-            self.drain(session, EXIT_GRACE);
-            self.is_closed.store(true, Relaxed);
-        }
+            if is_attached {
+                self.drain(session, EXIT_GRACE);
+                self.is_closed.store(true, Relaxed);
+            }
+        });
     }
 
     /// Leaves CUPTI as another tool expects to find it. Runs on the thread that is starting that tool.
     fn hand_over(&self, session: &Session, tool: impl FnOnce() -> String) {
-        // Checked before the lock too, since CUPTI may call its own functions while we drain it.
         if !self.is_watching.load(Acquire) {
             return;
         }
-        let (tool, _draining) = (tool(), lock(&self.draining));
-        if self.lose(session, &format!("{tool} has started, and only one tool can hold CUPTI")) {
-            self.step_aside();
-            self.drain(session, HANDOVER_GRACE);
-            let _ = self.promise_zeroed_buffers(false);
-            // SAFETY: a plain value.
-            unsafe { (self.cupti.set_thread_id_type)(abi::ACTIVITY_THREAD_ID_TYPE_DEFAULT) };
+        // Before the lock, since it takes the loader's.
+        let tool = tool();
+        self.with_state(|state| {
+            self.lose(session, &format!("{tool} has started, and only one tool can hold CUPTI"));
+            if state.link != Link::Detached {
+                self.step_aside();
+                self.drain(session, HANDOVER_GRACE);
+                let _ = self.promise_zeroed_buffers(false);
+                // SAFETY: a plain value.
+                unsafe { (self.cupti.set_thread_id_type)(abi::ACTIVITY_THREAD_ID_TYPE_DEFAULT) };
+            }
             self.is_handed_over.store(true, Relaxed);
-        }
+        });
     }
 
     /// Takes back every buffer. Work still running after `grace` gets no times.
@@ -224,12 +301,17 @@ impl Gpu {
         was_watching
     }
 
+    /// When the file has failed. False if records will keep coming.
+    pub fn give_up(&self) -> bool {
+        self.with_state(|state| Some(state.link == Link::Detached || self.step_aside())).unwrap_or(true)
+    }
+
     /// Switches off what we safely can. False if records will keep coming.
-    pub fn step_aside(&self) -> bool {
+    fn step_aside(&self) -> bool {
         // In CUDA 12, switching kernels off while other threads launch them can deadlock the program.
         let can_switch_off = self.version >= CUDA_13_0;
         if self.unsubscribe() && can_switch_off {
-            for kind in attach::activity_kinds(crate::settings::Graphs::Whole) {
+            for kind in attach::activity_kinds() {
                 // SAFETY: a plain value.
                 unsafe { (self.cupti.disable)(kind) };
             }
@@ -255,6 +337,6 @@ impl Gpu {
 
     fn ask(&self, question: impl FnOnce(&mut u32) -> u32) -> Option<u32> {
         let mut id = 0;
-        (self.is_watching.load(Acquire) && question(&mut id) == abi::SUCCESS).then_some(id)
+        self.with_state(|state| state.link != Link::Detached && question(&mut id) == abi::SUCCESS).then_some(id)
     }
 }

@@ -1,29 +1,60 @@
 //! CUPTI's activity records, as events.
 
+use std::collections::BTreeSet;
+use std::ffi::c_char;
 use std::mem::offset_of;
 
 use cuflow_format::live::Packer;
 use cuflow_format::{
-    Context, Device, Direction, GraphRun, Interval, Kernel, Launch, Memcpy, Memory, Memset, Queue, Span,
+    Context, Correlation, Device, Direction, GraphRun, Interval, Kernel, Launch, Memcpy, Memory, Memset, Queue, Span,
+    Work,
 };
 
 use super::abi::*;
+use super::ids::{Gaps, Ids};
 
-/// The fields that all GPU work has, under the same names in each record.
+/// Where records go, and what decides whether they do.
+pub struct Destination<'a> {
+    pub packer: &'a mut Packer,
+    pub writer_thread: u32,
+    pub ids: &'a Ids,
+    pub gaps: &'a Gaps,
+}
+
+impl Destination<'_> {
+    /// None for work that was launched while recording was off.
+    #[inline]
+    pub fn correlation(&mut self, id: u32) -> Option<Correlation> {
+        let id = self.ids.unique(id);
+        // Widened either way, since that must keep up with the ids.
+        Some(self.packer.widen(id)).filter(|_| !self.gaps.holds_call(id))
+    }
+}
+
+macro_rules! queue {
+    ($record:ident) => {
+        Queue { device: $record.deviceId, context: $record.contextId, stream: $record.streamId, graph: $record.graphId }
+    };
+}
+
+/// Packs GPU work. The fields that all of it has are under the same names in each record.
 macro_rules! work {
-    ($event:ident { $($field:ident: $value:expr),* $(,)? }, $record:ident, $packer:ident) => {
-        $event {
-            time: Interval::measured($record.start as i64, $record.end as i64),
-            correlation: Some($packer.widen($record.correlationId)),
-            queue: Queue { device: $record.deviceId, context: $record.contextId, stream: $record.streamId, graph: $record.graphId },
-            args: Default::default(),
-            $($field: $value,)*
+    ($event:ident { $($field:ident: $value:expr),* $(,)? }, $record:ident, $to:ident) => {
+        if let Some(correlation) = $to.correlation($record.correlationId) {
+            let event = $event {
+                time: Interval::measured($record.start as i64, $record.end as i64),
+                correlation: Some(correlation),
+                queue: queue!($record),
+                args: Default::default(),
+                $($field: $value,)*
+            };
+            $to.packer.events.push(event);
         }
     };
 }
 
 macro_rules! memcpy {
-    ($record:ident, $packer:ident, $source_device:expr, $destination_device:expr) => {
+    ($record:ident, $to:ident, $source_device:expr, $destination_device:expr) => {
         work!(
             Memcpy {
                 node: $record.graphNodeId,
@@ -35,55 +66,90 @@ macro_rules! memcpy {
                 destination_device: $destination_device,
             },
             $record,
-            $packer
+            $to
         )
     };
+}
+
+pub fn is_ours(kind: u32) -> bool {
+    super::attach::activity_kinds().any(|ours| ours == kind)
 }
 
 /// Packs one record. False if it is of a kind that someone else in the process asked for.
 ///
 /// # Safety
 /// `record` must be a whole record from CUPTI, whose strings are still alive.
-pub unsafe fn pack(record: *const u8, packer: &mut Packer, writer_thread: u32) -> bool {
+pub unsafe fn pack(record: *const u8, to: &mut Destination, known_contexts: &mut BTreeSet<u32>) -> bool {
     // SAFETY: every record starts with its kind, which says what struct it is; each of ours is a prefix of that.
     unsafe {
         match record.cast::<u32>().read_unaligned() {
             ACTIVITY_KIND_CONCURRENT_KERNEL => {
                 let kernel: KernelRecord = record.cast::<KernelRecord>().read_unaligned();
-                pack_kernel(&kernel, bytes_of(kernel.name), packer);
+                pack_kernel(&kernel, bytes_of(kernel.name), to);
             }
             ACTIVITY_KIND_MEMCPY => {
                 let copy = record.cast::<MemcpyRecord>().read_unaligned();
-                let event = memcpy!(copy, packer, None, None);
-                packer.events.push(event);
+                memcpy!(copy, to, None, None);
             }
             ACTIVITY_KIND_MEMCPY2 => {
                 let copy = record.cast::<PeerMemcpyRecord>().read_unaligned();
-                let event = memcpy!(copy, packer, Some(copy.srcDeviceId), Some(copy.dstDeviceId));
-                packer.events.push(event);
+                memcpy!(copy, to, Some(copy.srcDeviceId), Some(copy.dstDeviceId));
             }
-            ACTIVITY_KIND_MEMSET => pack_memset(&record.cast::<MemsetRecord>().read_unaligned(), packer),
+            ACTIVITY_KIND_MEMSET => pack_memset(&record.cast::<MemsetRecord>().read_unaligned(), to),
             ACTIVITY_KIND_GRAPH_TRACE => {
                 let graph = record.cast::<GraphRecord>().read_unaligned();
-                let event = work!(GraphRun {}, graph, packer);
-                packer.events.push(event);
+                work!(GraphRun {}, graph, to);
             }
-            ACTIVITY_KIND_OVERHEAD => {
-                pack_overhead(&record.cast::<OverheadRecord>().read_unaligned(), packer, writer_thread)
-            }
+            ACTIVITY_KIND_OVERHEAD => pack_overhead(&record.cast::<OverheadRecord>().read_unaligned(), to),
             ACTIVITY_KIND_CONTEXT => {
                 let context = record.cast::<ContextRecord>().read_unaligned();
                 let default_stream = Some(context.nullStreamId.into());
-                packer.events.push(Context { id: context.contextId, device: context.deviceId, default_stream });
+                // CUPTI lists them all again each time that it is attached.
+                if known_contexts.insert(context.contextId) {
+                    to.packer.events.push(Context { id: context.contextId, device: context.deviceId, default_stream });
+                }
             }
             ACTIVITY_KIND_DEVICE => {
                 let device = record.cast::<DeviceRecord>().read_unaligned();
-                pack_device(&device, bytes_of(device.name), packer);
+                pack_device(&device, bytes_of(device.name), to.packer);
             }
             _ => return false,
         }
     }
     true
+}
+
+/// What a record says of work that has no times yet.
+pub struct Waiting {
+    pub id: u32,
+    pub queue: Queue,
+    pub node: u64,
+    /// Null unless it is a kernel.
+    pub name: *const c_char,
+    pub work: Work,
+}
+
+/// None unless it is GPU work.
+///
+/// # Safety
+/// `record` must point at a record of this kind in one of CUPTI's buffers. CUPTI may be writing it.
+pub unsafe fn waiting(record: *const u8, kind: u32) -> Option<Waiting> {
+    macro_rules! read {
+        ($type:ty as $it:ident, $work:ident, $node:expr, $name:expr) => {{
+            // SAFETY: records are aligned, and any bits are valid for these fields.
+            let $it = unsafe { record.cast::<$type>().read_volatile() };
+            Waiting { id: $it.correlationId, queue: queue!($it), node: $node, name: $name, work: Work::$work }
+        }};
+    }
+    let none = std::ptr::null();
+    Some(match kind {
+        ACTIVITY_KIND_CONCURRENT_KERNEL => read!(KernelRecord as it, Kernel, it.graphNodeId, it.name),
+        ACTIVITY_KIND_MEMCPY => read!(MemcpyRecord as it, Memcpy, it.graphNodeId, none),
+        ACTIVITY_KIND_MEMCPY2 => read!(PeerMemcpyRecord as it, Memcpy, it.graphNodeId, none),
+        ACTIVITY_KIND_MEMSET => read!(MemsetRecord as it, Memset, it.graphNodeId, none),
+        ACTIVITY_KIND_GRAPH_TRACE => read!(GraphRecord as it, GraphRun, 0, none),
+        _ => return None,
+    })
 }
 
 /// None for a record that has no times. One of a kind that we do not know is untimed.
@@ -108,7 +174,7 @@ pub unsafe fn time_of(record: *const u8) -> Option<Interval> {
     }
 }
 
-fn pack_kernel(kernel: &KernelRecord, name: &[u8], packer: &mut Packer) {
+fn pack_kernel(kernel: &KernelRecord, name: &[u8], to: &mut Destination) {
     let launch = Launch {
         grid: [kernel.gridX, kernel.gridY, kernel.gridZ],
         block: [kernel.blockX, kernel.blockY, kernel.blockZ],
@@ -118,23 +184,19 @@ fn pack_kernel(kernel: &KernelRecord, name: &[u8], packer: &mut Packer) {
         local_bytes: kernel.localMemoryPerThread,
         cluster: [kernel.clusterX, kernel.clusterY, kernel.clusterZ],
     };
-    let event =
-        work!(Kernel { node: kernel.graphNodeId, name: packer.events.symbol(name), launch: launch }, kernel, packer);
-    packer.events.push(event);
+    work!(Kernel { node: kernel.graphNodeId, name: to.packer.events.symbol(name), launch: launch }, kernel, to);
 }
 
-fn pack_memset(set: &MemsetRecord, packer: &mut Packer) {
+fn pack_memset(set: &MemsetRecord, to: &mut Destination) {
     let memory = Memory::from_number(set.memoryKind.into());
-    let event =
-        work!(Memset { node: set.graphNodeId, bytes: set.bytes, memory: memory, value: Some(set.value) }, set, packer);
-    packer.events.push(event);
+    work!(Memset { node: set.graphNodeId, bytes: set.bytes, memory: memory, value: Some(set.value) }, set, to);
 }
 
-fn pack_overhead(overhead: &OverheadRecord, packer: &mut Packer, writer_thread: u32) {
+fn pack_overhead(overhead: &OverheadRecord, to: &mut Destination) {
     let [process, thread, _] = overhead.objectId;
     let thread = if overhead.objectKind == ACTIVITY_OBJECT_THREAD { thread } else { process };
-    if thread == writer_thread {
-        // Our own periodic flush, which holds up no thread of the program.
+    // Our own periodic flush holds up no thread of the program.
+    if thread == to.writer_thread || to.gaps.holds_time(overhead.start as i64) {
         return;
     }
     let name = match overhead.overheadKind {
@@ -151,10 +213,10 @@ fn pack_overhead(overhead: &OverheadRecord, packer: &mut Packer, writer_thread: 
     };
     let track = thread.into();
     if overhead.overheadKind == ACTIVITY_OVERHEAD_CUPTI_BUFFER_FLUSH && thread != process {
-        packer.name_unseen_thread(track, "CUPTI's worker");
+        to.packer.name_unseen_thread(track, "CUPTI's worker");
     }
     let time = Interval::measured(overhead.start as i64, overhead.end as i64);
-    packer.events.push_with(|spans| Span {
+    to.packer.events.push_with(|spans| Span {
         time,
         track,
         name: spans.text(name),

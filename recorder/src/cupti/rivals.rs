@@ -16,23 +16,26 @@ use crate::unnoticed;
 /// They all take at most four integers or pointers, so one signature passes any of them on.
 type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> u32;
 
-const BEGINNINGS: [(&CStr, Function); 6] = [
+/// The last two only keep us informed.
+const REDIRECTED: [(&CStr, Function); 8] = [
     (c"cuptiSubscribe", intercept::<0>),
     (c"cuptiSubscribe_v2", intercept::<1>),
     (c"cuptiActivityRegisterCallbacks", intercept::<2>),
     (c"cuptiActivityRegisterTimestampCallback", intercept::<3>),
     (c"cuptiActivityEnable", intercept::<4>),
     (c"cuptiFinalize", intercept::<5>),
+    (c"cuptiActivityPushExternalCorrelationId", move_external_id::<6, 1>),
+    (c"cuptiActivityPopExternalCorrelationId", move_external_id::<7, -1>),
 ];
 
-static ORIGINALS: [OnceLock<Function>; BEGINNINGS.len()] = [const { OnceLock::new() }; BEGINNINGS.len()];
+static ORIGINALS: [OnceLock<Function>; REDIRECTED.len()] = [const { OnceLock::new() }; REDIRECTED.len()];
 
 const RTLD_DL_SYMENT: i32 = 1;
 
 /// Where the system forbids this, a takeover is still noticed afterwards, by its clock.
 pub fn watch(cupti: &Cupti) {
     let mut redirects = Vec::new();
-    for ((name, ours), original) in BEGINNINGS.into_iter().zip(&ORIGINALS) {
+    for ((name, ours), original) in REDIRECTED.into_iter().zip(&ORIGINALS) {
         // SAFETY: the handle is open, and a symbol is null or a function; for its type, see `Function`.
         let found: Option<Function> = unsafe { std::mem::transmute(libc::dlsym(cupti.handle as _, name.as_ptr())) };
         let Some(function) = found else { continue };
@@ -56,8 +59,27 @@ unsafe extern "C" fn intercept<const PLACE: usize>(first: usize, second: usize, 
     if let Some((session, gpu)) = attached() {
         unnoticed(|| gpu.hand_over(session, || name_of_tool([first, second])));
     }
-    // SAFETY: these are the caller's own arguments, for the function that it meant to call.
-    ORIGINALS[PLACE]
+    // SAFETY: these are the caller's own arguments.
+    unsafe { pass_on(PLACE, [first, second, third, fourth]) }
+}
+
+unsafe extern "C" fn move_external_id<const PLACE: usize, const STEP: i32>(
+    kind: usize,
+    id: usize,
+    _: usize,
+    _: usize,
+) -> u32 {
+    // SAFETY: these are the caller's own arguments.
+    let result = unsafe { pass_on(PLACE, [kind, id, 0, 0]) };
+    if result == super::abi::SUCCESS {
+        super::external::see_move(kind as u32, STEP);
+    }
+    result
+}
+
+unsafe fn pass_on(place: usize, [first, second, third, fourth]: [usize; 4]) -> u32 {
+    // SAFETY: the arguments are for the function that our caller's caller meant to call.
+    ORIGINALS[place]
         .get()
         .map_or(super::abi::ERROR_UNKNOWN, |original| unsafe { original(first, second, third, fourth) })
 }

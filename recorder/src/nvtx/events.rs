@@ -9,13 +9,28 @@ use cuflow_format::live::{Attributes, Slot, Tag};
 use super::abi::Message;
 use super::names::Domain;
 use crate::clock::ticks;
-use crate::thread::{self, Nesting};
+use crate::settings::Capture;
+use crate::thread::{self, Ranges};
+use crate::{control, gate, guard, process};
 
 /// What a pop returns when there was nothing to pop.
 const NOTHING_OPEN: c_int = -1;
 
-/// Zero is never given out, so that it can stand for a start that was dropped.
+/// The number zero is never given out, so that it can stand for a start that was dropped.
 static LAST_RANGE: AtomicU64 = AtomicU64::new(0);
+
+/// Below its number, a range's id says whether `--capture` names it, and holds the end of its stretch's number.
+const CAPTURED: u64 = 1 << 16;
+const STRETCH_BITS: u64 = CAPTURED - 1;
+const FIRST_RANGE: u64 = CAPTURED << 1;
+
+#[inline(always)]
+fn is_captured(message: impl Message) -> bool {
+    guard(|| match process::current().or_else(process::start).map(|session| &session.settings.capture) {
+        Some(Some(Capture::Range(wanted))) => message.read(|name, _| wanted.matches(name)),
+        _ => false,
+    })
+}
 
 /// Shows `body` the slot of a push or mark. Attributes take room only if there are some.
 #[inline(always)]
@@ -29,42 +44,70 @@ fn with_slot<T>(tag: Tag, domain: Domain, message: impl Message, body: impl FnOn
 
 #[inline(always)]
 pub extern "C" fn push_in<M: Message>(domain: Domain, message: M) -> c_int {
+    let is_captured = is_captured(message);
     thread::with(|thread| {
         let place = domain.id() as usize;
         if thread.ranges.len() <= place {
-            thread.ranges.resize(place + 1, Nesting::OUTSIDE);
+            thread.ranges.resize(place + 1, Ranges::NONE);
         }
-        with_slot(Tag::Push, domain, message, |slot| thread.ranges[place].begin(&mut thread.slots, slot)) as c_int
+        let ranges = &mut thread.ranges[place];
+        let starts_capture = is_captured && ranges.captured_depth.is_none();
+        if starts_capture {
+            // First, so that attaching CUPTI is no part of the range.
+            control::capture_range(true);
+        }
+        let depth = with_slot(Tag::Push, domain, message, |slot| ranges.push(&mut thread.slots, slot));
+        if starts_capture {
+            ranges.captured_depth = Some(depth);
+        }
+        depth as c_int
     })
 }
 
 #[inline(always)]
 pub extern "C" fn pop_in(domain: Domain) -> c_int {
     let slot = Slot { domain: domain.id(), ..Slot::new(Tag::Pop, ticks()) };
-    let depth = thread::with(|thread| thread.ranges.get_mut(slot.domain as usize)?.end(&mut thread.slots, slot));
+    let depth = thread::with(|thread| {
+        let ranges = thread.ranges.get_mut(slot.domain as usize)?;
+        let depth = ranges.pop(&mut thread.slots, slot)?;
+        if ranges.captured_depth.take_if(|captured| *captured == depth).is_some() {
+            control::capture_range(false);
+        }
+        Some(depth)
+    });
     depth.map_or(NOTHING_OPEN, |depth| depth as c_int)
 }
 
 pub extern "C" fn mark_in<M: Message>(domain: Domain, message: M) {
-    thread::with(|thread| with_slot(Tag::Mark, domain, message, |slot| thread.slots.write(slot)));
+    // The session sets the gate as it begins.
+    if guard(process::start).is_some() && gate::is_open() {
+        thread::with(|thread| with_slot(Tag::Mark, domain, message, |slot| thread.slots.write(slot)));
+    }
 }
 
 pub extern "C" fn start_in<M: Message>(domain: Domain, message: M) -> u64 {
+    let captured = is_captured(message).then(|| control::capture_range(true)).map_or(0, |()| CAPTURED);
     thread::with(|thread| {
         message.read(|text, attributes| {
-            let range = LAST_RANGE.fetch_add(1, Relaxed) + 1;
+            let number = LAST_RANGE.fetch_add(FIRST_RANGE, Relaxed) + FIRST_RANGE;
+            let range = number | captured | u64::from(gate::stretch().0) & STRETCH_BITS;
             let [first, second, third] = attributes.to_words();
             let extras = &[first, second, third, range.to_le_bytes()];
             let slot = Slot { domain: domain.id(), extras, text, ..Slot::new(Tag::Start, ticks()) };
-            if thread.slots.write(slot) { range } else { 0 }
+            if thread.slots.write(slot) { range } else { captured }
         })
     })
 }
 
 pub extern "C" fn end(range: u64) {
-    if range != 0 {
-        let slot = Slot { extras: &[range.to_le_bytes()], ..Slot::new(Tag::End, ticks()) };
+    if range >= FIRST_RANGE {
+        let stretch = gate::stretch();
+        let is_unwanted = stretch.is_gap() && (range ^ u64::from(stretch.0)) & STRETCH_BITS == 0;
+        let slot = Slot { extras: &[range, is_unwanted.into()].map(u64::to_le_bytes), ..Slot::new(Tag::End, ticks()) };
         thread::with(|thread| thread.slots.write(slot));
+    }
+    if range & CAPTURED != 0 {
+        control::capture_range(false);
     }
 }
 

@@ -20,7 +20,7 @@ impl Domain {
 
     #[inline(always)]
     pub fn id(self) -> u32 {
-        self.0 as u32 & MAX_DOMAIN
+        (self.0 as u32).min(MAX_DOMAIN)
     }
 }
 

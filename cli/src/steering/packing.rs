@@ -1,0 +1,122 @@
+//! Compresses what a job has closed, outside its processes. Several packers may share a folder.
+
+use std::collections::HashSet;
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use cuflow_archive::{Archive, Source};
+use cuflow_format::folder::{Recording, Snapshots, recordings};
+use cuflow_format::live::{is_live, salvage, slots_path};
+use cuflow_format::{Store, TraceFile};
+
+use crate::reading::archive;
+use crate::terminal;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scope {
+    Segments,
+    /// Also the recordings of processes that have ended.
+    AllClosed,
+}
+
+pub struct Packer {
+    folder: PathBuf,
+    scope: Scope,
+    /// Each has had its warning. They are tried again, since a full disk may have room later.
+    failed: HashSet<PathBuf>,
+}
+
+impl Packer {
+    pub fn new(folder: &Path, scope: Scope) -> Self {
+        Self { folder: folder.into(), scope, failed: HashSet::new() }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failed.iter().any(|path| path.exists())
+    }
+
+    /// Packs all that is ready, and tells `packed` of each archive.
+    pub fn pass(&mut self, packed: impl Fn(&Path)) {
+        let is_wanted = |file: &Recording| !file.is_archive && (file.is_segment || self.scope == Scope::AllClosed);
+        let files = recordings(&self.folder).unwrap_or_default().into_iter().filter(is_wanted).map(|file| file.path);
+        let snapshots = Snapshots::of(&self.folder).automatic().into_iter().filter(|path| path.is_dir());
+        for path in snapshots.chain(files).collect::<Vec<_>>() {
+            match if path.is_dir() { pack_snapshot(&path) } else { pack_recording(&path) } {
+                Ok(archive) => _ = archive.inspect(|archive| packed(archive)),
+                // It was dropped, or packed by another.
+                Err(_) if !path.exists() => {}
+                Err(error) if self.failed.insert(path.clone()) => {
+                    terminal::warn(format_args!("{} stays as it is: {error:#}", path.display()));
+                }
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+/// None if another packer has it. Where there are no locks, both write the same bytes.
+fn claim(path: &Path) -> io::Result<Option<File>> {
+    let file = File::open(path)?;
+    Ok((!matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && path.exists()).then_some(file))
+}
+
+/// None if it may still be written.
+fn pack_recording(path: &Path) -> Result<Option<PathBuf>> {
+    if is_live(path) {
+        return Ok(None);
+    }
+    let had_hidden_file = slots_path(path).exists();
+    salvage(path)?;
+    let Some(claimed) = claim(path)?.filter(|file| file.metadata().is_ok_and(|file| file.len() > 0)) else {
+        return Ok(None);
+    };
+    let trace = TraceFile::from_file(claimed.try_clone()?, path)?;
+    // Only a death that is certain lets `salvage` take the hidden file away.
+    let has_ended = trace.health().finished || had_hidden_file || !trace.health().tail_missing;
+    if !has_ended || slots_path(path).exists() {
+        return Ok(None);
+    }
+    let (archive, name) = (path.with_added_extension("zst"), path.display().to_string());
+    replace(&archive, &[Source { name, store: &trace }], &claimed)?;
+    fs::remove_file(path)?;
+    Ok(Some(archive))
+}
+
+fn pack_snapshot(folder: &Path) -> Result<Option<PathBuf>> {
+    let Some(claimed) = claim(folder)? else { return Ok(None) };
+    let open = |file: &Recording| -> Result<Box<dyn Store>> {
+        Ok(if file.is_archive { Box::new(Archive::open(&file.path)?) } else { Box::new(TraceFile::open(&file.path)?) })
+    };
+    let files = recordings(folder)?;
+    let stores: Vec<_> = files.iter().map(open).collect::<Result<_>>()?;
+    let name = |file: &Recording| file.path.display().to_string();
+    let sources: Vec<_> =
+        files.iter().zip(&stores).map(|(file, store)| Source { name: name(file), store: &**store }).collect();
+    let archive = folder.with_added_extension("cuflow.zst");
+    replace(&archive, &sources, &claimed)?;
+    files.iter().try_for_each(|file| fs::remove_file(&file.path))?;
+    fs::remove_dir(folder)?;
+    Ok(Some(archive))
+}
+
+/// On success the archive is on disk and has been read back equal, so the `original` can go.
+fn replace(path: &Path, sources: &[Source], original: &File) -> Result<()> {
+    if path.exists() {
+        // Either a packer was stopped before it removed the original, or this is another run of the same name.
+        return archive::read_back(path, sources, &|_| {}).with_context(|| format!("{} exists", path.display()));
+    }
+    let (Some(folder), original) = (path.parent(), original.metadata()?) else { bail!("it has no folder") };
+    let private = Permissions::from_mode(original.permissions().mode() & 0o666);
+    let mut draft = tempfile::Builder::new().prefix(".cuflow-").permissions(private).tempfile_in(folder)?;
+    let written = cuflow_archive::write(sources, &[], draft.as_file_mut(), &|_| {})?;
+    ensure!(written.damage.iter().all(Vec::is_empty), "it is damaged, so it may hold more than could be read");
+    // Segments are dropped in order of this time.
+    draft.as_file().set_modified(original.modified()?)?;
+    draft.as_file().sync_all()?;
+    archive::read_back(draft.path(), sources, &|_| {})?;
+    draft.persist(path)?;
+    Ok(File::open(folder)?.sync_all()?)
+}

@@ -1,0 +1,62 @@
+//! Keeps packing a job's folder: `cuflow archive --watch`, and a thread of `cuflow record`.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use super::packing::{Packer, Scope};
+use crate::terminal;
+
+const PERIOD: Duration = Duration::from_millis(500);
+
+/// Until `stop` hangs up, and then once more.
+fn keep_packing(packer: &mut Packer, stop: &Receiver<()>, packed: impl Fn(&Path)) {
+    packer.pass(&packed);
+    while stop.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
+        packer.pass(&packed);
+    }
+    packer.pass(&packed);
+}
+
+pub fn run(folder: &Path) -> Result<ExitCode> {
+    // A sidecar may start before its job.
+    let writable = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+    writable.with_context(|| format!("cannot write in {}", folder.display()))?;
+    let (running, stop) = channel();
+    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+    std::thread::spawn(move || {
+        signals.forever().next();
+        drop(running);
+        signals.forever().next().map(signal_hook::low_level::emulate_default_handler)
+    });
+    terminal::say(format_args!("Watching {}; Ctrl-C or SIGTERM ends it", folder.display()));
+    let mut packer = Packer::new(folder, Scope::AllClosed);
+    keep_packing(&mut packer, &stop, |archive| terminal::say(format_args!("Wrote {}", archive.display())));
+    Ok(ExitCode::from(if packer.has_failed() { crate::FAILED } else { 0 }))
+}
+
+/// Packs segments on one core, so that the job keeps the rest.
+pub struct Background {
+    running: Sender<()>,
+    thread: JoinHandle<()>,
+}
+
+impl Background {
+    pub fn start(folder: &Path) -> Result<Self> {
+        let ((running, stop), mut packer) = (channel(), Packer::new(folder, Scope::Segments));
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build()?;
+        let thread = std::thread::spawn(move || pool.install(move || keep_packing(&mut packer, &stop, |_| {})));
+        Ok(Self { running, thread })
+    }
+
+    /// Packs what is left.
+    pub fn finish(self) {
+        drop(self.running);
+        _ = self.thread.join();
+    }
+}

@@ -1,0 +1,11 @@
+//! The folder that a job records into, as its processes and the command both see it.
+
+mod orders;
+mod recent;
+mod segments;
+mod snapshots;
+
+pub use orders::Orders;
+pub use recent::{Recent, latest_wall_time};
+pub use segments::{Recording, prune, recordings, segment_path};
+pub use snapshots::{Snapshots, is_snapshot_folder};

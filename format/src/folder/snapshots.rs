@@ -1,0 +1,128 @@
+//! The folder of snapshots inside a job's folder, and the ones that the job's processes take by themselves.
+//!
+//! A traced process compresses nothing, so its snapshot is a folder: links to the segments that are closed, and the
+//! recent chunks of the other recordings. Whoever compresses segments then packs it into one archive.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use super::Recent;
+use super::segments::{Recording, recordings, unless_gone};
+use crate::TraceFile;
+
+const FOLDER: &str = "snapshots";
+/// Tells the folder from any other of that name. It was last changed by the latest automatic snapshot.
+const MARKER: &str = ".cuflow-snapshots";
+/// Where a snapshot is put together. Making it also keeps other ranks, which saw the same stall, from taking one.
+const DRAFT: &str = ".draft";
+const AUTOMATIC: &str = "auto-";
+/// A draft this old is of a process that died.
+const ABANDONED: Duration = Duration::from_secs(300);
+/// A file's time may be stamped by another host's clock.
+const FILE_TIME_SLACK: Duration = Duration::from_secs(1);
+
+/// A snapshot's events are also in the job's folder, or were dropped from it, so it is read only if it is named.
+pub fn is_snapshot_folder(folder: &Path) -> bool {
+    folder.join(MARKER).exists()
+}
+
+pub struct Snapshots {
+    job: PathBuf,
+    folder: PathBuf,
+}
+
+impl Snapshots {
+    pub fn of(job: &Path) -> Self {
+        Self { job: job.into(), folder: job.join(FOLDER) }
+    }
+
+    /// Makes the folder if need be.
+    pub fn prepare(&self) -> io::Result<&Path> {
+        if !is_snapshot_folder(&self.folder) {
+            fs::create_dir(&self.folder).or_else(|error| if self.folder.is_dir() { Ok(()) } else { Err(error) })?;
+            File::options().append(true).create(true).open(self.folder.join(MARKER))?;
+        }
+        Ok(&self.folder)
+    }
+
+    /// Folders and archives, oldest first.
+    pub fn automatic(&self) -> Vec<PathBuf> {
+        let entries = is_snapshot_folder(&self.folder).then(|| fs::read_dir(&self.folder).ok()).flatten();
+        let is_automatic =
+            |entry: &fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(AUTOMATIC.as_bytes());
+        let mut all: Vec<_> =
+            entries.into_iter().flatten().flatten().filter(is_automatic).map(|it| it.path()).collect();
+        all.sort();
+        all
+    }
+
+    /// Saves what every process has recorded since a time on the wall clock, under a name that ends in `stamp`.
+    /// None if a process of the job has taken one within `cooldown`, or is taking one.
+    pub fn take(&self, stamp: &str, since: i64, cooldown: Duration) -> io::Result<Option<PathBuf>> {
+        let (draft, marker) = (self.prepare()?.join(DRAFT), self.folder.join(MARKER));
+        let age = |path: &Path| Some(fs::metadata(path).ok()?.modified().ok()?.elapsed().unwrap_or_default());
+        if age(&draft).is_some_and(|age| age > ABANDONED) {
+            fs::remove_dir_all(&draft).or_else(unless_gone)?;
+        }
+        match fs::create_dir(&draft) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(None),
+            made => made?,
+        }
+        let fill = || {
+            if fs::metadata(&marker)?.len() > 0 && age(&marker).is_some_and(|age| age < cooldown) {
+                return Ok(None);
+            }
+            fs::write(&marker, stamp)?;
+            self.gather(&draft, since)?;
+            let path = self.folder.join(format!("{AUTOMATIC}{stamp}"));
+            fs::rename(&draft, &path).map(|()| Some(path))
+        };
+        let taken = fill();
+        if !matches!(taken, Ok(Some(_))) {
+            _ = fs::remove_dir_all(&draft);
+        }
+        taken
+    }
+
+    fn gather(&self, draft: &Path, since: i64) -> io::Result<()> {
+        let inside = |path: &Path| draft.join(path.file_name().unwrap_or_default());
+        // First those that are open, so that a segment closed meanwhile is in the later listing.
+        for file in recordings(&self.job)?.iter().filter(|file| !file.is_segment && !file.is_archive) {
+            let Ok(trace) = TraceFile::open(&file.path) else { continue };
+            if let Some(recent) = Recent::new(&trace, since) {
+                let name = file.path.file_name().unwrap_or_default().to_string_lossy();
+                recent.write(&name, BufWriter::new(File::create(inside(&file.path))?))?;
+            }
+        }
+        let oldest: SystemTime = UNIX_EPOCH + Duration::from_nanos(since.max(0) as u64).saturating_sub(FILE_TIME_SLACK);
+        let is_recent = |file: &&Recording| file.is_segment && file.modified >= oldest;
+        let keep = |path: &Path| fs::hard_link(path, inside(path)).or_else(|_| fs::copy(path, inside(path)).map(drop));
+        for file in recordings(&self.job)?.iter().filter(is_recent) {
+            keep(&file.path).or_else(unless_gone)?;
+            if !inside(&file.path).exists() {
+                keep(&file.path.with_added_extension("zst")).or_else(unless_gone)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes the oldest automatic ones beyond `keep` bytes, but never the latest. Returns the bytes that stay.
+    pub(super) fn prune(&self, keep: u64) -> io::Result<u64> {
+        let bytes_of = |path: &Path| match recordings(path) {
+            Ok(files) => files.iter().map(|file| file.bytes).sum(),
+            Err(_) => fs::metadata(path).map_or(0, |file| file.len()),
+        };
+        let (mut seen, mut kept) = (0, 0);
+        for (place, path) in self.automatic().iter().rev().enumerate() {
+            seen += bytes_of(path);
+            match (seen <= keep || place == 0, path.is_dir()) {
+                (true, _) => kept = seen,
+                (false, true) => fs::remove_dir_all(path).or_else(unless_gone)?,
+                (false, false) => fs::remove_file(path).or_else(unless_gone)?,
+            }
+        }
+        Ok(kept)
+    }
+}

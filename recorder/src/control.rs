@@ -1,0 +1,112 @@
+//! Starts and stops the recording: by the clock, on an order from `cuflow ctl`, or when the program asks.
+
+use std::time::Duration;
+
+use cuflow_format::folder::Orders;
+use cuflow_format::{Encoder, Interval, NoteKind};
+
+use crate::schedule::Schedule;
+use crate::session::{Session, lock};
+use crate::settings::{Settings, Time};
+use crate::{clock, cupti, gate, process, unnoticed};
+
+/// A program that stops often starts again at once, and attaching CUPTI takes longer than many a range.
+const LINGER: Time = Time::seconds(1);
+const AT_ONCE: Time = Time::seconds(0);
+
+pub struct Control {
+    schedule: Schedule,
+    /// Of the orders, as last read.
+    orders: Orders,
+    gap_start: Option<i64>,
+    /// How many ranges that `--capture` names are open.
+    open_captures: u32,
+}
+
+impl Control {
+    /// Sets the gate for the process's first event.
+    pub fn begin(settings: &Settings, events: &mut Encoder) -> Self {
+        let now = clock::anchor();
+        let schedule = Schedule::new(settings, now.time, settings.delay.map_or(0, |_| clock::age_of_process()));
+        let orders = Orders { switched: settings.old_order, ..Orders::default() };
+        let mut control = Self { schedule, orders, gap_start: None, open_captures: 0 };
+        control.obey(Orders::read(&settings.folder), now.time);
+        gate::set(control.schedule.is_on(now));
+        control.gap_start = (!gate::is_open()).then_some(now.time);
+        control.note_gap(events, now.time);
+        control
+    }
+
+    fn obey(&mut self, orders: Option<Orders>, now: i64) {
+        let Some(orders) = orders else { return };
+        if orders.switched != std::mem::replace(&mut self.orders, orders).switched && orders.switched != 0 {
+            self.schedule.order(orders.is_start, now);
+        }
+    }
+
+    /// Writes down any gap as far as `now`. Readers join the parts, so its start is known even after a kill.
+    pub fn note_gap(&mut self, events: &mut Encoder, now: i64) {
+        if let Some(start) = &mut self.gap_start {
+            events.note(NoteKind::Gap, Interval::new(*start, now.max(*start)), 0, "recording was switched off");
+            *start = now;
+        }
+    }
+
+    fn follow_schedule(&mut self, session: &Session, linger: Time) {
+        let is_on = self.schedule.is_on(clock::anchor());
+        if is_on == gate::is_open() {
+            return;
+        }
+        let gpu = session.gpu.get();
+        gpu.inspect(|gpu| if is_on { gpu.resume(session) } else { gpu.pause(session, linger) });
+        let now = clock::now();
+        gate::set(is_on);
+        self.gap_start = self.gap_start.or(Some(now));
+        self.note_gap(&mut session.packer().events, now);
+        self.gap_start.take_if(|_| is_on);
+    }
+}
+
+/// CUPTI is attached as CUDA starts even in a gap, to learn at once whether it works, and what the GPUs are.
+pub fn cuda_starts(session: &'static Session) {
+    let _control = lock(&session.control);
+    cupti::attach(session);
+    session.gpu.get().filter(|_| !gate::is_open()).inspect(|gpu| gpu.pause(session, AT_ONCE));
+}
+
+/// For the writer. Returns the serial of the latest order, and how long the schedule needs no attention.
+pub fn keep_time(session: &Session, orders: Option<Orders>) -> (u64, Duration) {
+    let mut control = lock(&session.control);
+    control.obey(orders, clock::now());
+    // Measured first, so that a change that falls while CUPTI attaches is not missed.
+    let before = clock::anchor();
+    let due = before.time.saturating_add(control.schedule.steady_for(before));
+    control.follow_schedule(session, AT_ONCE);
+    (control.orders.serial, Duration::from_nanos(due.saturating_sub(clock::now()).max(0) as u64))
+}
+
+/// The program starts or stops its own recording. It is in effect when this returns.
+pub fn request(on: bool) {
+    steer(|_| Some(on));
+}
+
+/// A range that `--capture` names begins or ends. Several may be open, on any threads.
+pub fn capture_range(begins: bool) {
+    steer(|control| {
+        let before = control.open_captures;
+        control.open_captures = if begins { before + 1 } else { before.saturating_sub(1) };
+        (before.min(control.open_captures) == 0).then_some(begins)
+    });
+}
+
+fn steer(decide: impl FnOnce(&mut Control) -> Option<bool>) {
+    unnoticed(|| {
+        let session = process::start()?;
+        let mut control = lock(&session.control);
+        let on = decide(&mut control)?;
+        control.schedule.request(on, clock::now());
+        control.follow_schedule(session, LINGER);
+        // It must learn when the duration ends.
+        session.settings.duration.inspect(|_| session.wake_writer())
+    });
+}

@@ -1,0 +1,115 @@
+//! Correlation ids across gaps: keeping them unique, and knowing which belong to calls that were not recorded.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard};
+
+use crate::clock;
+use crate::session::lock;
+
+/// Work that runs later than this after its gap is kept, with no launch.
+const REMEMBERED_NANOSECONDS: i64 = 60_000_000_000;
+const REMEMBERED_GAPS: usize = 1 << 16;
+/// For calls that we do not hear of.
+const SPARE_IDS: u32 = 4096;
+
+#[derive(Default)]
+pub struct Ids {
+    /// CUPTI counts from 1 again each time that it is attached.
+    offset: AtomicU32,
+    gaps: Mutex<Gaps>,
+}
+
+/// Oldest first. CUPTI goes on reporting work for a while after recording stops, and starts before it does.
+#[derive(Default)]
+pub struct Gaps(VecDeque<Gap>);
+
+struct Gap {
+    start: i64,
+    end: Option<i64>,
+    /// The first and last of its calls.
+    ids: Option<(u32, u32)>,
+}
+
+fn is_before(id: u32, other: u32) -> bool {
+    (id.wrapping_sub(other) as i32) < 0
+}
+
+impl Ids {
+    #[inline(always)]
+    pub fn unique(&self, id: u32) -> u32 {
+        id.wrapping_add(self.offset.load(Relaxed))
+    }
+
+    pub fn gaps(&self) -> MutexGuard<'_, Gaps> {
+        lock(&self.gaps)
+    }
+
+    /// Call when CUPTI has been detached, having counted this far.
+    pub fn restart(&self, ids_used: u32) {
+        self.offset.fetch_add(ids_used.wrapping_add(SPARE_IDS), Relaxed);
+        // Calls that are under way while it attaches again.
+        self.gaps().add(self.unique(0));
+    }
+}
+
+impl Gaps {
+    pub fn begin(&mut self) {
+        self.forget_old();
+        self.0.push_back(Gap { start: clock::now(), end: None, ids: None });
+    }
+
+    pub fn end(&mut self) {
+        if let Some(gap) = self.0.back_mut() {
+            gap.end.get_or_insert_with(clock::now);
+        }
+    }
+
+    /// Ids come round again, within a day.
+    pub fn forget_old(&mut self) {
+        let oldest = clock::now() - REMEMBERED_NANOSECONDS;
+        while self.0.len() >= REMEMBERED_GAPS || self.0.front().and_then(|gap| gap.end).is_some_and(|end| end < oldest)
+        {
+            self.0.pop_front();
+        }
+    }
+
+    /// A call has begun in the latest gap.
+    pub fn add(&mut self, id: u32) {
+        let Some(gap) = self.0.back_mut() else { return };
+        let (first, last) = gap.ids.get_or_insert((id, id));
+        if is_before(*last, id) {
+            *last = id;
+        } else if is_before(id, *first) {
+            *first = id;
+        }
+    }
+
+    #[inline]
+    pub fn holds_call(&self, id: u32) -> bool {
+        let mut ranges = self.0.iter().rev().filter_map(|gap| gap.ids);
+        ranges.find(|&(first, _)| !is_before(id, first)).is_some_and(|(_, last)| !is_before(last, id))
+    }
+
+    pub fn holds_time(&self, time: i64) -> bool {
+        self.0.iter().rfind(|gap| gap.start <= time).is_some_and(|gap| gap.end.is_none_or(|end| time < end))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gap_holds_the_ids_of_its_calls_across_a_wrap() {
+        let mut gaps = Gaps::default();
+        for ids in [&[u32::MAX, u32::MAX - 1, 1][..], &[], &[5]] {
+            gaps.begin();
+            ids.iter().for_each(|&id| gaps.add(id));
+            gaps.end();
+        }
+        let held: Vec<_> = (-4..8).filter(|&id: &i32| gaps.holds_call(id as u32)).collect();
+        assert_eq!(held, [-2, -1, 0, 1, 5]);
+    }
+}

@@ -1,0 +1,226 @@
+//! Takes CUPTI out of a running program for a gap, and puts it back.
+//!
+//! Switching its kinds off leaves most of its cost. Only `cuptiFinalize` ends that, and it frees what other threads'
+//! calls and the GPU's work in flight may be using. So the first thread to leave a call waits until the GPU has
+//! drained and every other thread is out of CUDA, holding each at the exit of its call. That is the one place where a
+//! thread can return into a CUPTI that has gone. A thread that wakes meanwhile does no harm unless it launches a graph,
+//! so every thread that has launched one must be held.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicI64, AtomicU8, fence};
+use std::time::{Duration, Instant};
+
+use cuflow_format::NoteKind;
+
+use super::presence::{Place, Survey, survey};
+use super::{Gpu, abi, attach, external, roles};
+use crate::session::Session;
+use crate::settings::{Capture, Time};
+use crate::{clock, guard, thread, unnoticed};
+
+/// How long threads are held for the GPU to drain. It is busy meanwhile, so this costs a job little.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
+/// How long they are held for another thread.
+const THREAD_PATIENCE: Duration = Duration::from_millis(50);
+const POLL: Duration = Duration::from_micros(100);
+/// After this many, we settle for switching the kinds off.
+const ATTEMPTS_TO_DETACH: u32 = 3;
+/// It doubles with each attempt.
+const FIRST_RETRY: i64 = 250_000_000;
+const NEVER: i64 = i64::MAX;
+
+const NO_MEETING: u8 = 0;
+const HOLDING_EXITS: u8 = 1;
+/// In CUDA 12, switching kernels off while another thread launches one can deadlock the program.
+const HOLDING_ENTRIES_TOO: u8 = 2;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Link {
+    #[default]
+    Recording,
+    /// Subscribed, with GPU work and calls switched off.
+    Dormant,
+    Detached,
+}
+
+/// Changed under one lock, which is also held while CUPTI is called.
+#[derive(Default)]
+pub struct State {
+    pub link: Link,
+    /// We hear of every call that CUPTI acts on.
+    hears_hooked_calls: bool,
+    failed_attempts: u32,
+    /// In CUDA 13, a graph launched while kernels were off faults once CUPTI has been detached and attached.
+    has_been_dormant: bool,
+}
+
+pub struct Departure {
+    due: AtomicI64,
+    meeting: AtomicU8,
+}
+
+impl Departure {
+    pub fn new() -> Self {
+        Self { due: NEVER.into(), meeting: NO_MEETING.into() }
+    }
+
+    fn is_due(&self) -> bool {
+        clock::now() >= self.due.load(Acquire)
+    }
+
+    fn wait_while(&self, is_held: impl Fn(u8) -> bool) {
+        while is_held(self.meeting.load(Acquire)) {
+            std::thread::sleep(POLL);
+        }
+    }
+}
+
+impl Gpu {
+    /// Call before shutting the gate. CUPTI goes at the exit of a call, `linger` from now or later.
+    pub fn pause(&self, session: &Session, linger: Time) {
+        self.ids.gaps().begin();
+        self.with_state(|state| {
+            if state.link == Link::Recording && !std::mem::replace(&mut state.hears_hooked_calls, true) {
+                // SAFETY: the subscription is live while the link is.
+                let _ = unsafe { roles::enable(&self.cupti, self.subscriber(), roles::HOOKED, session.settings.calls) };
+            }
+            state.failed_attempts = 0;
+            self.departure.due.store(clock::now() + linger.nanoseconds, Release);
+        });
+    }
+
+    /// Call before opening the gate.
+    pub fn resume(&self, session: &Session) {
+        // Before the lock too, which ends a meeting that is under way.
+        self.departure.due.store(NEVER, Release);
+        self.with_state(|state| {
+            self.departure.due.store(NEVER, Release);
+            let outcome = match std::mem::replace(&mut state.link, Link::Recording) {
+                Link::Recording => Ok(()),
+                Link::Dormant => attach::record_work(self, &session.settings),
+                Link::Detached => attach::again(self, session),
+            };
+            if let Err(cause) = outcome {
+                self.lose(session, &format!("CUPTI could not be attached again: {cause}"));
+                self.step_aside();
+            }
+        });
+        self.ids.gaps().end();
+    }
+
+    #[cold]
+    pub(super) fn enter_in_gap(&self, correlation: u32) {
+        unnoticed(|| {
+            self.ids.gaps().add(correlation);
+            // Either we see the meeting, or it sees that we are in a call.
+            fence(SeqCst);
+            self.departure.wait_while(|meeting| meeting == HOLDING_ENTRIES_TOO);
+        });
+    }
+
+    /// Call at the exit of a thread's outermost call.
+    #[cold]
+    pub(super) fn exit_in_gap(&self, session: &Session) {
+        let departure = &self.departure;
+        if !departure.is_due() {
+            return;
+        }
+        unnoticed(|| {
+            let move_to = |place| thread::with(|thread| thread.calls.presence.move_to(place, self.epoch()));
+            move_to(Place::Waiting);
+            if departure.meeting.compare_exchange(NO_MEETING, HOLDING_EXITS, SeqCst, Acquire).is_ok() {
+                guard(|| self.with_state(|state| self.meet(session, state)));
+                departure.meeting.store(NO_MEETING, Release);
+            }
+            departure.wait_while(|meeting| meeting != NO_MEETING);
+            move_to(Place::Away);
+        });
+    }
+
+    fn survey(&self) -> Survey {
+        survey(self.epoch(), self.ids.unique(0))
+    }
+
+    fn meet(&self, session: &Session, state: &mut State) {
+        if state.link != Link::Recording || !self.departure.is_due() {
+            return;
+        }
+        let obstacle = self.obstacle_to_detaching(session, state);
+        // SAFETY: a plain value. Otherwise each flush makes a record, which takes another buffer.
+        unsafe { (self.cupti.disable)(abi::ACTIVITY_KIND_OVERHEAD) };
+        let has_left = match obstacle {
+            None => self.detach_once_drained(session),
+            Some(_) => self.switch_off_once_alone(session),
+        };
+        if !has_left {
+            // SAFETY: a plain value.
+            unsafe { (self.cupti.enable)(abi::ACTIVITY_KIND_OVERHEAD) };
+            self.departure.due.store(clock::now() + (FIRST_RETRY << state.failed_attempts.min(8)), Release);
+            state.failed_attempts += 1;
+            return;
+        }
+        self.departure.due.store(NEVER, Release);
+        self.epoch.fetch_add(1, Release);
+        state.hears_hooked_calls = false;
+        state.link = if obstacle.is_some() { Link::Dormant } else { Link::Detached };
+        if let Some(cause) = obstacle.filter(|_| !std::mem::replace(&mut state.has_been_dormant, true)) {
+            let text = format!("CUPTI stayed attached while recording was off, which slows launches: {cause}");
+            session.note(NoteKind::Remark, 0, &text);
+        }
+    }
+
+    fn obstacle_to_detaching(&self, session: &Session, state: &State) -> Option<&'static str> {
+        if session.settings.capture == Some(Capture::Profiler) {
+            Some("it must watch for cudaProfilerStart")
+        } else if session.settings.has_external_ids || external::are_in_use(&self.cupti) {
+            Some("detaching would lose the program's external ids")
+        } else if state.failed_attempts >= ATTEMPTS_TO_DETACH || state.has_been_dormant && self.survey().has_graphs {
+            Some("the GPU did not drain, or the threads that launch graphs could not all be held at once")
+        } else {
+            None
+        }
+    }
+
+    fn detach_once_drained(&self, session: &Session) -> bool {
+        let start = Instant::now();
+        let mut graph_threads_seen = start;
+        while start.elapsed() < DRAIN_PATIENCE
+            && graph_threads_seen.elapsed() < THREAD_PATIENCE
+            && self.departure.is_due()
+        {
+            if !self.survey().is_any_in_cuda {
+                self.flush(session, 0);
+            }
+            // A call takes its buffer before it ends, so the threads are surveyed on both sides of the buffers.
+            let (before, is_drained, after) = (self.survey(), self.buffers.lent().is_empty(), self.survey());
+            if !after.is_graph_thread_away {
+                graph_threads_seen = Instant::now();
+            }
+            if is_drained && !before.is_any_in_cuda && !after.is_any_in_cuda && !after.is_graph_thread_away {
+                // SAFETY: this is the exit of a call, as CUPTI asks, and see above for the rest.
+                unsafe { (self.cupti.finalize)() };
+                self.subscriber.store(std::ptr::null_mut(), Release);
+                self.abandon_buffers(session);
+                self.ids.restart(after.ids_used);
+                return true;
+            }
+            std::thread::sleep(POLL);
+        }
+        false
+    }
+
+    fn switch_off_once_alone(&self, session: &Session) -> bool {
+        let start = Instant::now();
+        while start.elapsed() < THREAD_PATIENCE && self.departure.is_due() {
+            self.departure.meeting.store(HOLDING_ENTRIES_TOO, Relaxed);
+            fence(SeqCst);
+            if !self.survey().is_any_in_cuda {
+                attach::stop_recording_work(self, &session.settings);
+                return true;
+            }
+            self.departure.meeting.store(HOLDING_EXITS, Release);
+            std::thread::sleep(POLL);
+        }
+        false
+    }
+}

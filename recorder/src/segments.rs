@@ -1,0 +1,143 @@
+//! Rotation: closes the recording as a numbered segment, and carries on in a new file of the old name.
+
+use std::io;
+use std::path::Path;
+
+use cuflow_format::folder::{prune, segment_path};
+use cuflow_format::live::{Packer, slots_path};
+use cuflow_format::{
+    Chunk, Context, Device, Encoder, Event, Interval, Kind, Label, MappedFile, NoteKind, Process, Segment, SymbolName,
+    Writer,
+};
+
+use crate::clock;
+use crate::guest::say;
+use crate::session::{Session, lock};
+use crate::settings::{Rotation, SMALLEST_SEGMENT, Settings, Size};
+
+/// With `--keep` alone, it holds this many segments of each rank.
+const SEGMENTS_KEPT: u64 = 8;
+const LARGEST_DEFAULT_SEGMENT: u64 = 64 << 20;
+
+/// The tables that each segment needs, and the most bytes of each that are repeated. An encoder forgets its symbols
+/// long before their limit. Labels reach theirs in a program that keeps starting threads.
+const REPEATED: [(Kind, usize); 5] = [
+    (Process::KIND, usize::MAX),
+    (SymbolName::KIND, 32 << 20),
+    (Label::KIND, 256 << 10),
+    (Device::KIND, usize::MAX),
+    (Context::KIND, 64 << 10),
+];
+
+pub struct Segments {
+    rotation: Rotation,
+    number: u64,
+    opened_at: i64,
+    /// Of the segment before its first event.
+    opening_bytes: u64,
+    has_events: bool,
+    /// As in [`REPEATED`]. Being the same chunks in every segment, they are read once.
+    tables: [Vec<Chunk>; REPEATED.len()],
+    has_failed_to_prune: bool,
+}
+
+impl Segments {
+    /// None if the recording stays one file.
+    pub fn begin(settings: &Settings, world_size: Option<u32>, events: &mut Encoder) -> Option<Self> {
+        let share = |keep: Size| keep.bytes / SEGMENTS_KEPT / u64::from(world_size.unwrap_or(1).max(1));
+        let by_keep =
+            |keep| Rotation::Size(Size { bytes: share(keep).clamp(SMALLEST_SEGMENT, LARGEST_DEFAULT_SEGMENT) });
+        let (rotation, opened_at) = (settings.rotation.or(settings.keep.map(by_keep))?, clock::now());
+        events.push(Segment { number: 1, time: Interval::at(opened_at) });
+        let tables = Default::default();
+        Some(Self {
+            rotation,
+            number: 1,
+            opened_at,
+            opening_bytes: 0,
+            has_events: false,
+            tables,
+            has_failed_to_prune: false,
+        })
+    }
+
+    /// Call with each chunk that is written.
+    pub fn see(&mut self, chunk: &Chunk) {
+        let kind = chunk.header().kind;
+        self.has_events |= kind.is_event();
+        let Some(place) = REPEATED.iter().position(|repeated| repeated.0 == kind) else { return };
+        let tables = &mut self.tables[place];
+        tables.push(chunk.clone());
+        while tables.iter().map(|table| table.bytes().len()).sum::<usize>() > REPEATED[place].1 && tables.len() > 2 {
+            // The first labels are of domains and long-lived threads.
+            tables.remove(if kind == SymbolName::KIND { 0 } else { tables.len() / 2 });
+        }
+    }
+
+    pub fn is_due(&self, length: u64) -> bool {
+        match self.rotation {
+            Rotation::Size(size) => length >= size.bytes.max(2 * self.opening_bytes),
+            Rotation::Time(time) => self.has_events && clock::now() - self.opened_at >= time.nanoseconds,
+        }
+    }
+
+    /// The last row of a segment.
+    pub fn closing_row(&self, now: i64) -> Segment {
+        Segment { number: self.number, time: Interval::new(self.opened_at, now) }
+    }
+
+    /// Call just after a checkpoint. A kill between any two steps leaves a file unfinished, so no loss is silent.
+    pub fn rotate(&mut self, session: &Session, path: &Path, file: &mut Writer<MappedFile>) -> io::Result<()> {
+        let (source, anchor) = (session.packer().events.source(), clock::anchor());
+        let (mut closing, mut opening) = (Encoder::new(source), Encoder::new(source));
+        for events in [&mut closing, &mut opening] {
+            events.push(anchor);
+            lock(&session.control).note_gap(events, anchor.time);
+        }
+        closing.push(self.closing_row(anchor.time));
+        opening.push(Segment { number: self.number + 1, time: Interval::at(anchor.time) });
+        // They still hold, and the segment that says so may be dropped.
+        for complaint in session.complaints() {
+            opening.note(NoteKind::Incomplete, Interval::at(anchor.time), 0, &complaint);
+        }
+        session.pool.begin_writing();
+        closing.write_all(file)?;
+
+        let draft = slots_path(path).with_extension("next");
+        let mut step = || {
+            let mut next = Writer::new(MappedFile::create(&draft)?)?;
+            // The first chunk must be this segment's own: see `Provisional`.
+            opening.write_all(&mut next)?;
+            self.tables.iter().flatten().try_for_each(|table| next.append(table))?;
+            file.sink().rename(&segment_path(path, source, self.number))?;
+            Packer::carry_over(&session.pool, next.length());
+            next.sink().rename(path).map(|()| next)
+        };
+        let next = step().inspect_err(|_| _ = std::fs::remove_file(&draft))?;
+        (self.number, self.opened_at) = (self.number + 1, anchor.time);
+        (self.opening_bytes, self.has_events) = (next.length(), false);
+        match std::mem::replace(file, next).finish() {
+            // Another rank has dropped it already.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            finished => drop(finished?),
+        }
+        self.prune(&session.settings);
+        Ok(())
+    }
+
+    /// Numbers the last segment too, so that it can be compressed and dropped like the others.
+    pub fn close(mut self, session: &Session, path: &Path, mut file: MappedFile) -> io::Result<()> {
+        file.rename(&segment_path(path, session.packer().events.source(), self.number))?;
+        self.prune(&session.settings);
+        Ok(())
+    }
+
+    fn prune(&mut self, settings: &Settings) {
+        let reserved = if let Rotation::Size(size) = self.rotation { size.bytes } else { 0 };
+        if let Some(Err(error)) = settings.keep.map(|keep| prune(&settings.folder, keep.bytes, reserved))
+            && !std::mem::replace(&mut self.has_failed_to_prune, true)
+        {
+            say(&format!("cannot drop old segments in {}: {error}", settings.folder.display()));
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! The environment variables that steer the recorder, read here and written by the command.
+
+mod values;
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+pub use values::*;
+
+pub const FOLDER: &str = "CUFLOW_DIR";
+pub const API: &str = "CUFLOW_API";
+pub const GRAPHS: &str = "CUFLOW_GRAPHS";
+pub const EXTERNAL_IDS: &str = "CUFLOW_EXTERNAL_IDS";
+pub const PHASE_NAMES: &str = "CUFLOW_PHASE_NAMES";
+pub const ROTATE: &str = "CUFLOW_ROTATE";
+pub const KEEP: &str = "CUFLOW_KEEP";
+pub const DELAY: &str = "CUFLOW_DELAY";
+pub const DURATION: &str = "CUFLOW_DURATION";
+pub const PAUSED: &str = "CUFLOW_PAUSED";
+pub const CAPTURE: &str = "CUFLOW_CAPTURE";
+pub const SAMPLE: &str = "CUFLOW_SAMPLE";
+pub const SNAPSHOT_WHEN: &str = "CUFLOW_SNAPSHOT_WHEN";
+pub const SNAPSHOT_LAST: &str = "CUFLOW_SNAPSHOT_LAST";
+pub const COOLDOWN: &str = "CUFLOW_COOLDOWN";
+/// The start or stop that was in the folder before the job was set up, and so is not meant for it.
+pub const OLD_ORDER: &str = "CUFLOW_OLD_ORDER";
+const MEMORY: &str = "CUFLOW_MEMORY_KIB";
+pub(crate) const CUPTI: &str = "CUFLOW_CUPTI";
+pub(crate) const HOST: &str = "CUFLOW_HOST";
+
+/// The variables that change what is recorded, or when.
+pub const OPTIONS: [&str; 9] = [API, GRAPHS, ROTATE, KEEP, DELAY, DURATION, PAUSED, CAPTURE, SAMPLE];
+
+/// The variables through which CUDA and NVTX load a tool. Each names one library.
+pub const INJECTIONS: [&str; 2] = ["CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH"];
+
+const DEFAULT_MEMORY_KIB: usize = 48 << 10;
+const MAX_MEMORY_KIB: usize = 16 << 20;
+
+/// A setting with a few named values, the first of which is the default.
+pub trait Choice: Copy + PartialEq + 'static {
+    const NAMED: &[(&str, Self)];
+
+    fn name(self) -> &'static str {
+        Self::NAMED.iter().find(|named| named.1 == self).map_or("", |named| named.0)
+    }
+
+    fn from_name(name: &str) -> Option<Self> {
+        Self::NAMED.iter().find(|named| named.0 == name).map(|named| named.1)
+    }
+}
+
+/// Which CUDA calls are recorded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Calls {
+    Work,
+    All,
+    None,
+}
+
+impl Choice for Calls {
+    const NAMED: &[(&str, Self)] = &[("work", Self::Work), ("all", Self::All), ("none", Self::None)];
+}
+
+impl Choice for bool {
+    const NAMED: &[(&str, Self)] = &[("0", false), ("1", true)];
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Graphs {
+    Nodes,
+    Whole,
+}
+
+impl Choice for Graphs {
+    const NAMED: &[(&str, Self)] = &[("nodes", Self::Nodes), ("whole", Self::Whole)];
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub folder: PathBuf,
+    pub calls: Calls,
+    pub graphs: Graphs,
+    pub has_external_ids: bool,
+    pub phase_names: PhaseNames,
+    pub rotation: Option<Rotation>,
+    pub keep: Option<Size>,
+    pub delay: Option<Time>,
+    pub duration: Option<Time>,
+    pub is_paused: bool,
+    pub capture: Option<Capture>,
+    pub sampling: Option<Sampling>,
+    pub snapshot_when: Limits,
+    pub snapshot_last: Time,
+    pub cooldown: Time,
+    pub old_order: u64,
+}
+
+type Variables<'a> = &'a dyn Fn(&str) -> Option<OsString>;
+
+impl Settings {
+    pub fn read(value: Variables) -> Result<Self, String> {
+        Ok(Self {
+            folder: value(FOLDER).ok_or(format!("{FOLDER} is not set; `cuflow env` prints what to set"))?.into(),
+            calls: choice(value, API)?,
+            graphs: choice(value, GRAPHS)?,
+            has_external_ids: choice(value, EXTERNAL_IDS)?,
+            phase_names: parsed(value, PHASE_NAMES)?.unwrap_or_default(),
+            rotation: parsed(value, ROTATE)?,
+            keep: parsed(value, KEEP)?,
+            delay: parsed(value, DELAY)?,
+            duration: parsed(value, DURATION)?,
+            is_paused: choice(value, PAUSED)?,
+            capture: parsed(value, CAPTURE)?,
+            sampling: parsed(value, SAMPLE)?,
+            snapshot_when: parsed(value, SNAPSHOT_WHEN)?.unwrap_or_default(),
+            snapshot_last: parsed(value, SNAPSHOT_LAST)?.unwrap_or(Time::seconds(10)),
+            cooldown: parsed(value, COOLDOWN)?.unwrap_or(Time::seconds(60)),
+            old_order: parsed(value, OLD_ORDER)?.unwrap_or(0),
+        })
+    }
+}
+
+/// The most that events waiting to be written may take.
+pub(crate) fn memory_bytes() -> Result<usize, String> {
+    let Some(text) = variable(MEMORY) else { return Ok(DEFAULT_MEMORY_KIB << 10) };
+    let kib = text.to_str().and_then(|text| text.parse::<usize>().ok()).filter(|&kib| kib <= MAX_MEMORY_KIB);
+    Ok(kib.ok_or(format!("{MEMORY} is {text:?}; expected a number up to {MAX_MEMORY_KIB}"))? << 10)
+}
+
+/// An empty variable counts as unset.
+pub(crate) fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn parsed<T: FromStr<Err: std::fmt::Display>>(value: Variables, name: &str) -> Result<Option<T>, String> {
+    let parse = |text: OsString| text.to_string_lossy().parse().map_err(|why| format!("{name} is {text:?}; {why}"));
+    value(name).map(parse).transpose()
+}
+
+fn choice<C: Choice>(value: Variables, name: &str) -> Result<C, String> {
+    let Some(value) = value(name) else { return Ok(C::NAMED[0].1) };
+    value.to_str().and_then(C::from_name).ok_or_else(|| {
+        let names: Vec<_> = C::NAMED.iter().map(|named| named.0).collect();
+        format!("{name} is {value:?}; expected one of {}", names.join(", "))
+    })
+}
