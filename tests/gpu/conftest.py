@@ -27,11 +27,21 @@ def cupti(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    def built(name, *flags):
+        output, source = tmp_path_factory.mktemp(name) / name, Path(__file__).with_name(f"{name}.cu")
+        subprocess.run(["nvcc", "-std=c++17", "-arch=native", source, *flags, "-o", output], check=True)
+        return output
+
+    return built
+
+
 @pytest.fixture(scope="session", params=listed("CUFLOW_TEST_KNOWN") or ["built"], ids=short)
-def program(request, tmp_path_factory):
-    if request.param != "built":
-        return request.param
-    output = tmp_path_factory.mktemp("known") / "known"
-    source = Path(__file__).with_name("known.cu")
-    subprocess.run(["nvcc", "-std=c++17", "-arch=native", source, "-lcuda", "-o", output], check=True)
-    return output
+def program(request, build):
+    return build("known", "-lcuda") if request.param == "built" else request.param
+
+
+@pytest.fixture(scope="session", params=listed("CUFLOW_TEST_PRODUCTION") or ["built"], ids=short)
+def production(request, build):
+    return build("production") if request.param == "built" else request.param

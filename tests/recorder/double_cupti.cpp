@@ -13,7 +13,7 @@
 
 namespace {
 
-enum : uint32_t { OK = 0, INVALID_PARAMETER = 1, NO_MORE = 12, NOT_INITIALIZED = 15, INVALID_KIND = 21, TAKEN = 39 };
+enum : uint32_t { OK = 0, INVALID_PARAMETER = 1, NO_MORE = 12, NOT_INITIALIZED = 15, EMPTY = 18, INVALID_KIND = 21, TAKEN = 39 };
 constexpr uint32_t KERNEL = 10, DEVICE = 8, FORCED = 1, IDS = 2048, UNFINISHED = 1u << 31;
 
 struct CallbackData {
@@ -37,7 +37,8 @@ void (*requested)(uint8_t**, size_t*, size_t*);
 void (*completed)(void*, uint32_t, uint8_t*, size_t, size_t);
 uint64_t (*timestamp)();
 bool is_enabled[7][IDS];
-size_t record_sizes[64], dropped;
+size_t record_sizes[64], dropped, detachments;
+thread_local std::vector<uint64_t> external_ids[6];
 
 // Never destroyed: the recorder flushes during exit.
 auto& mutex = *new std::mutex;
@@ -84,6 +85,27 @@ void double_record(const uint8_t* record, size_t size, const char* name, int is_
   if (is_unfinished) *buffer.unfinished.emplace_back(reinterpret_cast<uint32_t*>(place)) |= UNFINISHED;
 }
 
+// As the GPU does when the oldest unfinished record has run.
+void double_finish(uint64_t start, uint64_t end) {
+  std::lock_guard lock(mutex);
+  for (Buffer& buffer : buffers) {
+    if (buffer.unfinished.empty()) continue;
+    uint64_t times[] = {start, end};
+    memcpy(buffer.unfinished[0] + 4, times, sizeof times);
+    *buffer.unfinished[0] &= ~UNFINISHED;
+    buffer.unfinished.erase(buffer.unfinished.begin());
+    return;
+  }
+}
+
+// A handle is its own id.
+void double_node(uintptr_t node, uintptr_t original) {
+  uintptr_t graph[] = {0, 0, node, original};
+  const void* resource[] = {nullptr, nullptr, graph};
+  for (uint32_t id : {13, 20})
+    if (callback && is_enabled[3][id] && (id == 13 || original)) callback(nullptr, 3, id, resource);
+}
+
 void double_fail(const char* message) {
   struct { uint32_t result; const char* message; } state = {999, message};
   if (callback && is_enabled[6][1]) callback(nullptr, 6, 1, &state);
@@ -93,6 +115,8 @@ void double_fail(const char* message) {
 void double_replace_clock() { timestamp = nullptr; }
 
 size_t double_buffers_out() { return buffers.size(); }
+size_t double_detachments() { return detachments; }
+bool double_is_on(uint32_t kind) { return kinds.count(kind); }
 size_t double_kinds_on() { return kinds.size(); }
 
 uint32_t cuptiGetVersion(uint32_t* version) { return *version = VERSION, OK; }
@@ -116,6 +140,7 @@ uint32_t cuptiGetCallbackName(uint32_t domain, uint32_t id, const char** name) {
 // A handle is its own id.
 uint32_t cuptiGetContextId(uintptr_t context, uint32_t* id) { return *id = context, OK; }
 uint32_t cuptiGetStreamIdEx(void*, uintptr_t stream, uint8_t, uint32_t* id) { return *id = stream, OK; }
+uint32_t cuptiGetGraphNodeId(uintptr_t node, uint64_t* id) { return *id = node, OK; }
 uint32_t cuptiSetThreadIdType(uint32_t) { return OK; }
 uint32_t cuptiActivitySetAttribute(uint32_t, size_t*, void*) { return OK; }
 
@@ -139,6 +164,25 @@ uint32_t cuptiActivityRegisterCallbacks(decltype(requested) request, decltype(co
 uint32_t cuptiActivityEnable(uint32_t kind) {
   std::lock_guard lock(mutex);
   return kinds.insert(kind), OK;
+}
+
+uint32_t cuptiActivityEnableAndDump(uint32_t kind) { return cuptiActivityEnable(kind); }
+
+uint32_t cuptiFinalize() {
+  std::lock_guard lock(mutex);
+  if (!buffers.empty()) abort();  // The GPU would write to memory that has been freed.
+  kinds.clear();
+  for (auto& stack : external_ids) stack.clear();
+  timestamp = nullptr;
+  detachments++;
+  return cuptiUnsubscribe(nullptr);
+}
+
+uint32_t cuptiActivityPushExternalCorrelationId(uint32_t kind, uint64_t id) { return external_ids[kind].push_back(id), OK; }
+
+uint32_t cuptiActivityPopExternalCorrelationId(uint32_t kind, uint64_t* id) {
+  if (external_ids[kind].empty()) return EMPTY;
+  return *id = external_ids[kind].back(), external_ids[kind].pop_back(), OK;
 }
 
 uint32_t cuptiActivityDisable(uint32_t kind) {

@@ -37,7 +37,9 @@ fn try_attach(session: &'static Session) -> Result<(), String> {
     for path in find::candidates(&loaded, major) {
         match subscribe(&path) {
             Ok((cupti, version, subscriber)) => {
-                let gpu = session.gpu.get_or_init(|| Gpu::new(cupti, version, (major, minor), subscriber, session.pool_bytes));
+                let gpu = session
+                    .gpu
+                    .get_or_init(|| Gpu::new(cupti, version, (major, minor), subscriber, session.pool_bytes));
                 switch_on(gpu, &session.settings)
                     .inspect_err(|_| _ = gpu.step_aside())
                     .map_err(|cause| format!("{}: {cause}", path.display()))?;
@@ -129,7 +131,11 @@ pub fn again(gpu: &Gpu, session: &Session) -> Result<(), String> {
     register(gpu)?;
     // SAFETY: a plain value. It lists the contexts that were made meanwhile.
     unsafe { checked!(cupti.enable_and_dump(ACTIVITY_KIND_CONTEXT))? };
-    record_work(gpu, &session.settings).map(|()| note_versions(gpu, session))
+    record_work(gpu, &session.settings)?;
+    // SAFETY: the count is valid to write. CUPTI 13 drops a record of its own as it comes back, while we are still off.
+    unsafe { (cupti.take_dropped)(std::ptr::null_mut(), 0, &mut 0) };
+    note_versions(gpu, session);
+    Ok(())
 }
 
 fn note_versions(gpu: &Gpu, session: &Session) {

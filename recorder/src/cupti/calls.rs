@@ -11,7 +11,7 @@ use super::external::ExternalIds;
 use super::presence::{Place, Presence};
 use super::{Gpu, roles};
 use crate::clock::ticks;
-use crate::gate;
+use crate::gate::{self, Stretch};
 use crate::settings::{Calls, Settings};
 use crate::thread::{Nesting, Thread};
 
@@ -23,8 +23,8 @@ pub struct OpenCalls {
     count: usize,
     /// Callback domain, callback id and correlation id; and whether it is recorded.
     calls: [([u32; 3], bool); MAX_NESTED_CALLS],
-    /// The outermost began while recording was on.
-    is_wanted: bool,
+    /// In which the latest outermost call began.
+    stretch: Stretch,
     /// Of [`Gpu::epoch`]. A call from an earlier one gets no exit.
     epoch: u32,
     pub presence: Presence,
@@ -36,7 +36,7 @@ impl OpenCalls {
         nesting: Nesting::OUTSIDE,
         count: 0,
         calls: [([0; 3], false); MAX_NESTED_CALLS],
-        is_wanted: false,
+        stretch: Stretch(0),
         epoch: 0,
         presence: Presence::NONE,
         external: ExternalIds::NONE,
@@ -58,16 +58,17 @@ pub unsafe fn enter(thread: &mut Thread, domain: u32, id: u32, data: &CallbackDa
     }
     if innermost.is_none() {
         open.presence.tell(Place::InCuda, epoch, correlation);
-        open.is_wanted = gate::is_open();
-        if !open.is_wanted {
-            gpu.enter_in_gap(correlation);
+        let stretch = gate::stretch();
+        let is_first = std::mem::replace(&mut open.stretch, stretch) != stretch;
+        if is_first || stretch.is_gap() {
+            gpu.enter_near_gap(correlation, stretch, is_first);
         }
     }
     // The driver call inside a runtime call shares its id, and would say the same thing twice.
     let is_repeat =
         settings.calls == Calls::Work && innermost.is_some_and(|outer| outer.1 && outer.0[2] == correlation);
     let Some(place) = open.calls.get_mut(open.count).filter(|_| !is_repeat) else { return };
-    let is_recorded = open.is_wanted && role & roles::RECORDED != 0;
+    let is_recorded = !open.stretch.is_gap() && role & roles::RECORDED != 0;
     *place = ([domain, id, correlation], is_recorded);
     open.count += 1;
     if is_recorded {

@@ -11,6 +11,7 @@ use crate::session::lock;
 /// Work that runs later than this after its gap is kept, with no launch.
 const REMEMBERED_NANOSECONDS: i64 = 60_000_000_000;
 const REMEMBERED_GAPS: usize = 1 << 16;
+const MOST_EDGES: usize = 256;
 /// For calls that we do not hear of.
 const SPARE_IDS: u32 = 4096;
 
@@ -28,8 +29,11 @@ pub struct Gaps(VecDeque<Gap>);
 struct Gap {
     start: i64,
     end: Option<i64>,
-    /// The first and last of its calls.
+    /// The first and last of its calls, leaving out each thread's first.
     ids: Option<(u32, u32)>,
+    /// A call gets its id before we see it, so a thread's first call in the gap, and its first after it, may be
+    /// out of order with those of other threads. Each is here, with whether it is in the gap.
+    edges: Vec<(u32, bool)>,
 }
 
 fn is_before(id: u32, other: u32) -> bool {
@@ -57,7 +61,7 @@ impl Ids {
 impl Gaps {
     pub fn begin(&mut self) {
         self.forget_old();
-        self.0.push_back(Gap { start: clock::now(), end: None, ids: None });
+        self.0.push_back(Gap { start: clock::now(), end: None, ids: None, edges: Vec::new() });
     }
 
     pub fn end(&mut self) {
@@ -86,10 +90,25 @@ impl Gaps {
         }
     }
 
+    /// A thread makes its first call in the latest gap, or since it.
+    pub fn add_edge(&mut self, id: u32, is_in_gap: bool) {
+        let Some(gap) = self.0.back_mut() else { return };
+        if gap.edges.len() < MOST_EDGES {
+            gap.edges.push((id, is_in_gap));
+        } else if is_in_gap {
+            self.add(id);
+        }
+    }
+
     #[inline]
     pub fn holds_call(&self, id: u32) -> bool {
-        let mut ranges = self.0.iter().rev().filter_map(|gap| gap.ids);
-        ranges.find(|&(first, _)| !is_before(id, first)).is_some_and(|(_, last)| !is_before(last, id))
+        let verdict = |gap: &Gap| {
+            let is_not_earlier = |other| !is_before(id, other);
+            let edge = gap.edges.iter().find(|edge| edge.0 == id).map(|edge| edge.1);
+            let inside = gap.ids.filter(|&(first, _)| is_not_earlier(first)).map(|(_, last)| !is_before(last, id));
+            edge.or(inside).or_else(|| gap.edges.iter().any(|edge| is_not_earlier(edge.0)).then_some(false))
+        };
+        self.0.iter().rev().find_map(verdict).unwrap_or(false)
     }
 
     pub fn holds_time(&self, time: i64) -> bool {
@@ -111,5 +130,16 @@ mod tests {
         }
         let held: Vec<_> = (-4..8).filter(|&id: &i32| gaps.holds_call(id as u32)).collect();
         assert_eq!(held, [-2, -1, 0, 1, 5]);
+    }
+
+    #[test]
+    fn calls_that_race_with_a_switch_fall_on_their_own_side() {
+        let mut gaps = Gaps::default();
+        gaps.begin();
+        // Another thread's 11 and 12 were recorded before this one saw the gate.
+        gaps.add_edge(10, true);
+        [13, 16].into_iter().for_each(|id| gaps.add(id));
+        gaps.add_edge(15, false);
+        assert_eq!((8..20).filter(|&id| gaps.holds_call(id)).collect::<Vec<_>>(), [10, 13, 14, 16]);
     }
 }

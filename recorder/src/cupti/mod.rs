@@ -59,7 +59,7 @@ pub struct Gpu {
     cupti: Cupti,
     version: u32,
     /// The CUDA release that the driver is for.
-    driver: (i32, i32),
+    driver: (u32, u32),
     /// Null once given up.
     subscriber: AtomicPtr<std::ffi::c_void>,
     buffers: Buffers,
@@ -80,7 +80,7 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    fn new(cupti: Cupti, version: u32, driver: (i32, i32), subscriber: Handle, pool_bytes: usize) -> Self {
+    fn new(cupti: Cupti, version: u32, driver: (u32, u32), subscriber: Handle, pool_bytes: usize) -> Self {
         Self {
             cupti,
             version,

@@ -14,6 +14,7 @@ use cuflow_format::NoteKind;
 
 use super::presence::{Place, Survey, survey};
 use super::{Gpu, abi, attach, external, roles};
+use crate::gate::Stretch;
 use crate::session::Session;
 use crate::settings::{Capture, Time};
 use crate::{clock, guard, thread, unnoticed};
@@ -108,10 +109,14 @@ impl Gpu {
         self.ids.gaps().end();
     }
 
+    /// Call at the entry of a thread's outermost call, if that is in a gap or its first since one.
     #[cold]
-    pub(super) fn enter_in_gap(&self, correlation: u32) {
+    pub(super) fn enter_near_gap(&self, correlation: u32, stretch: Stretch, is_first: bool) {
         unnoticed(|| {
-            self.ids.gaps().add(correlation);
+            match is_first {
+                true => self.ids.gaps().add_edge(correlation, stretch.is_gap()),
+                false => self.ids.gaps().add(correlation),
+            }
             // Either we see the meeting, or it sees that we are in a call.
             fence(SeqCst);
             self.departure.wait_while(|meeting| meeting == HOLDING_ENTRIES_TOO);
