@@ -36,7 +36,7 @@ struct Gap {
     edges: Vec<(u32, bool)>,
 }
 
-fn is_before(id: u32, other: u32) -> bool {
+pub fn is_before(id: u32, other: u32) -> bool {
     (id.wrapping_sub(other) as i32) < 0
 }
 
@@ -50,9 +50,9 @@ impl Ids {
         lock(&self.gaps)
     }
 
-    /// Call when CUPTI has been detached, having counted this far.
-    pub fn restart(&self, ids_used: u32) {
-        self.offset.fetch_add(ids_used.wrapping_add(SPARE_IDS), Relaxed);
+    /// Call when CUPTI has been detached, with the last unique id that was seen.
+    pub fn restart(&self, last_id: Option<u32>) {
+        self.offset.store(last_id.unwrap_or(self.unique(0)).wrapping_add(SPARE_IDS), Relaxed);
         // Calls that are under way while it attaches again.
         self.gaps().add(self.unique(0));
     }

@@ -4,6 +4,8 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 
+use super::ids::is_before;
+
 /// A list that only grows, and takes no lock that a fork could copy. Threads that end pass their seats on.
 static FIRST: AtomicPtr<Seat> = AtomicPtr::new(null_mut());
 
@@ -91,11 +93,11 @@ pub struct Survey {
     pub has_graphs: bool,
     /// A thread that has launched graphs could launch another at any moment.
     pub is_graph_thread_away: bool,
-    /// The latest of this epoch's calls, counted from the `first_id` of [`survey`].
-    pub ids_used: u32,
+    /// Of this epoch's calls.
+    pub last_id: Option<u32>,
 }
 
-pub fn survey(epoch: u32, first_id: u32) -> Survey {
+pub fn survey(epoch: u32) -> Survey {
     let mut survey = Survey::default();
     for seat in seats() {
         let (found, launches_graphs) = (seat.word.load(Acquire), seat.launches_graphs.load(Relaxed));
@@ -103,8 +105,8 @@ pub fn survey(epoch: u32, first_id: u32) -> Survey {
         survey.is_any_in_cuda |= is(Place::InCuda);
         survey.has_graphs |= launches_graphs;
         survey.is_graph_thread_away |= launches_graphs && !is(Place::InCuda) && !is(Place::Waiting);
-        if is(Place::Away) || is(Place::Waiting) {
-            survey.ids_used = survey.ids_used.max((found as u32).wrapping_sub(first_id));
+        if (is(Place::Away) || is(Place::Waiting)) && survey.last_id.is_none_or(|last| is_before(last, found as u32)) {
+            survey.last_id = Some(found as u32);
         }
     }
     survey

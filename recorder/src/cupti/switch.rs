@@ -131,7 +131,8 @@ impl Gpu {
             return;
         }
         unnoticed(|| {
-            let move_to = |place| thread::with(|thread| thread.calls.presence.move_to(place, self.epoch()));
+            let epoch = self.epoch();
+            let move_to = |place| thread::with(|thread| thread.calls.presence.move_to(place, epoch));
             move_to(Place::Waiting);
             if departure.meeting.compare_exchange(NO_MEETING, HOLDING_EXITS, SeqCst, Acquire).is_ok() {
                 guard(|| self.with_state(|state| self.meet(session, state)));
@@ -143,7 +144,7 @@ impl Gpu {
     }
 
     fn survey(&self) -> Survey {
-        survey(self.epoch(), self.ids.unique(0))
+        survey(self.epoch())
     }
 
     fn meet(&self, session: &Session, state: &mut State) {
@@ -206,7 +207,7 @@ impl Gpu {
                 unsafe { (self.cupti.finalize)() };
                 self.subscriber.store(std::ptr::null_mut(), Release);
                 self.abandon_buffers(session);
-                self.ids.restart(after.ids_used);
+                self.ids.restart(after.last_id);
                 return true;
             }
             std::thread::sleep(POLL);
