@@ -53,7 +53,10 @@ def stayed_attached(summary):
 def assert_windows(recording, count):
     summary = recording.check()
     assert (summary["kernels"], summary["unlinked"], summary["copies"], summary["skewed"]) == (50 * count, 0, 0, 0)
-    assert recording.launches() == {("cudaLaunchKernel", "alone"): 40 * count, ("cudaGraphLaunch", "in_graph"): 10 * count}
+    assert recording.launches() == {
+        ("cudaLaunchKernel", "alone"): 40 * count,
+        ("cudaGraphLaunch", "in_graph"): 10 * count,
+    }
     return summary
 
 
@@ -99,7 +102,9 @@ def test_cycles_under_load_lose_and_crash_nothing(run, kind):
     assert kernels["in_graph"] == 10 * calls["cudaGraphLaunch"]
     # The rest were captured, and a window may cut a capture short at either end.
     captured, captures = calls["cudaLaunchKernel"] - kernels["alone"], calls.get("cudaStreamEndCapture", 0)
-    assert captured == 0 if kind.startswith("dozing-") and not captures else abs(captured - 10 * captures) <= 10 * cycles
+    assert (
+        captured == 0 if kind.startswith("dozing-") and not captures else abs(captured - 10 * captures) <= 10 * cycles
+    )
 
 
 def test_a_long_run_has_flat_memory(run, production):
@@ -109,7 +114,12 @@ def test_a_long_run_has_flat_memory(run, production):
     host = [int(line.split()[0]) for line in recording.done.stdout.splitlines()]
     summary = recording.check()
     print(recording.done.stdout, "untraced:", untraced.splitlines()[-1], summary["kernels"], summary["api_calls"])
-    assert (summary["kernels"] >= kernels, summary["unlinked"], summary["untimed"], summary["dropped"]) == (True, 0, 0, 0)
+    assert (summary["kernels"] >= kernels, summary["unlinked"], summary["untimed"], summary["dropped"]) == (
+        True,
+        0,
+        0,
+        0,
+    )
     assert host[-1] - host[2] < 16 << 10
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import nvidia
 import pytest
+from jobs import job_starter
 from recorded import record
 
 HERE = Path(__file__).resolve().parent
@@ -26,6 +27,11 @@ def client(tmp_path_factory):
 def library(tmp_path):
     include = nvidia.package(nvidia.NVTX) / "include"
     return build(tmp_path / "library.so", "nvtx_library.cpp", f"-I{include}", "-shared", "-fPIC")
+
+
+@pytest.fixture
+def slow_disk(tmp_path):
+    return build(tmp_path / "slow_disk.so", "slow_disk.cpp", "-shared", "-fPIC", "-ldl")
 
 
 @pytest.fixture(scope="session")
@@ -59,3 +65,9 @@ def with_doubles(run, doubles):
         return record(run, sys.executable, "-c", code, **variables | options)
 
     return recorded
+
+
+@pytest.fixture
+def start_job(run, doubles):
+    with job_starter(run, doubles) as start:
+        yield start

@@ -10,13 +10,9 @@ import sys
 import time
 
 import pytest
+from jobs import recording_variables
 from recorded import Recording, environment, record
 from support import CUFLOW, check, cuflow
-
-
-def recording_variables(run):
-    lines = cuflow("env", "-o", run, "--format", "plain").stdout.splitlines()
-    return environment(**dict(line.split("=", 1) for line in lines))
 
 
 def start(*command, **options):
@@ -191,6 +187,29 @@ def test_a_file_that_cannot_grow_stops_only_the_recording(run, client, limit, me
         assert any("File too large" in finding for finding in summary["findings"])
     else:
         assert list(run.iterdir()) == []
+
+
+def test_a_slow_disk_costs_events_that_are_counted(run, client, slow_disk):
+    recording = record(run, client, "different", 500_000, LD_PRELOAD=slow_disk, STALL_SECONDS=2, CUFLOW_MEMORY_KIB=1024)
+    ranges, dropped, finished = recording.counts("ranges", "dropped", "finished", status=1)
+    assert (ranges + dropped, dropped > 0, finished) == (500_000, True, True)
+
+
+def test_an_exit_does_not_wait_long_for_a_stuck_disk(run, client, slow_disk):
+    recording = record(run, client, "different", 50_000, LD_PRELOAD=slow_disk, STALL_SECONDS=3600, timeout=60)
+    assert recording.counts("ranges", "finished") == (50_000, False)
+
+
+def test_a_folder_that_turns_read_only_stops_only_the_recording(run, client):
+    # Root may write anywhere, unless it gives that up.
+    as_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    with start(*as_user, client, "wait", 100_000, env=recording_variables(run, "--rotate", "64KiB")) as program:
+        program.stdout.readline()
+        run.chmod(0o555)
+        stderr = program.communicate("\n")[1]
+    run.chmod(0o755)
+    assert (program.returncode, stderr.count("\n"), "Permission denied" in stderr) == (0, 1, True)
+    assert any("Permission denied" in finding for finding in check(run, status=1)["findings"])
 
 
 def test_a_message_to_a_closed_stderr_does_not_kill(run, client):

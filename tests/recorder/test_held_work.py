@@ -1,0 +1,71 @@
+"""What the recorder learns beside events: stuck work, external ids, and where graphs were captured."""
+
+import json
+
+from jobs import eventually
+from recorded import Recording
+from support import check, cuflow
+
+
+def test_stuck_work_is_named_in_every_segment_and_forgotten_once_it_ends(run, start_job):
+    job = start_job("--rotate", "700ms")
+    job.do("""
+        gpu.launch(3)
+        start = time.monotonic_ns()
+        for name in b'stuck', b'behind', b'behind':
+            gpu.launch(name=name, times=(0, 0), is_unfinished=True)
+    """)
+    eventually(lambda: len(list(run.glob("*-0*.cuflow"))) >= 3)
+    newest = sorted(run.glob("*-0*.cuflow"))[-1]
+    for inputs in [run], [newest, *run.glob(f"*-{job.process.pid}.cuflow")]:
+        (stream,) = check(*inputs, status=1)["waiting"]["groups"][0]["processes"][0]["streams"]
+        assert (stream["name"], stream["queued"]) == ("stuck", [{"name": "behind", "count": 2}])
+    job.do(
+        "for at in start, start + 9, start + 18: gpu.cupti.double_finish(ctypes.c_uint64(at), ctypes.c_uint64(at + 9))"
+    )
+    job.end()
+    assert Recording(run).counts("kernels", "untimed", "hung", "waiting") == (6, 0, False, None)
+
+
+def phases(run):
+    return json.loads(cuflow("report", run, "--section", "phases", "--format", "json").stdout)
+
+
+def test_external_ids_nest_and_run_from_their_first_call_to_their_last(run, start_job):
+    job = start_job("--external-ids", "--phase-names", "1=compute")
+    job.do("""
+        push = lambda id: gpu.cupti.cuptiActivityPushExternalCorrelationId(1, ctypes.c_uint64(id))
+        def pop():
+            id = ctypes.c_uint64()
+            assert gpu.cupti.cuptiActivityPopExternalCorrelationId(1, ctypes.byref(id)) == 0
+            return id.value
+        push(1), time.sleep(0.01), gpu.launch()
+        for _ in range(3):
+            push(2**63), gpu.launch(2), pop()
+        time.sleep(0.01), pop(), gpu.launch(), push(0), gpu.launch()
+    """)
+    cuflow("ctl", run, "stop")
+    assert job.do("gpu.launch(); answer = pop(), gpu.cupti.double_detachments()") == (0, 0)
+    job.end()
+    found = {row["name"]: (row["entered"], row["kernels"], row["wall_ns"]) for row in phases(run)}
+    assert [found[name][:2] for name in ["compute", f"external id {2**63}", "external id 0"]] == [
+        (1, 7),
+        (3, 6),
+        (1, 1),
+    ]
+    calls = Recording(run).slices("cuda_runtime")
+    assert found["compute"][2] == round((calls[6]["ts"] + calls[6]["dur"] - calls[0]["ts"]) * 1000)
+
+
+def test_a_replayed_kernel_knows_where_it_was_captured(run, start_job):
+    job = start_job()
+    job.do("""
+        with phase('capture'):
+            gpu.cupti.double_node(5, 0)
+        gpu.cupti.double_node(6, 5)
+        struct.pack_into('<QII', gpu.kernels[0][0], 144, 6, 0, 2)
+        with phase('replay'):
+            gpu.kernel(gpu.called('cudaGraphLaunch'))
+    """)
+    job.end()
+    assert Recording(run).slices("kernel")[0]["args"]["captured in"] == "capture"
