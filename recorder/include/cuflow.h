@@ -81,17 +81,21 @@ __attribute__((cold)) static inline const struct cuflow_table *cuflow_find_table
     const struct cuflow_table *table = &empty;
     const int errno_before = errno;
     const char *path = cuflow_recorder_in("NVTX_INJECTION64_PATH");
+    const char *advice = "";
     if (path || (path = cuflow_recorder_in("CUDA_INJECTION64_PATH"))) {
-        void *library = cuflow_dlopen && cuflow_dlsym ? cuflow_dlopen(path, RTLD_LAZY) : NULL;
+        /* A static program has a dlopen too, but no symbol to look up. The recorder would crash in it. */
+        const int can_load = cuflow_dlopen && cuflow_dlsym && cuflow_dlsym(NULL, "dlopen");
+        void *library = can_load ? cuflow_dlopen(path, RTLD_LAZY) : NULL;
         void *symbol = library ? cuflow_dlsym(library, "cuflow_get_table") : NULL;
         const struct cuflow_table *(*get_table)(void);
         memcpy(&get_table, &symbol, sizeof symbol);
         if (symbol)
             table = get_table();
+        if (!can_load)
+            advice = "; link dynamically, with -Wl,--no-as-needed -ldl";
     }
     if (!__atomic_exchange_n(&cuflow_found_table, table, __ATOMIC_ACQ_REL) && path && table == &empty)
-        fprintf(stderr, "cuflow: cuflow.h does nothing: cannot load %s%s\n", path,
-                cuflow_dlopen ? "" : "; link with -ldl");
+        fprintf(stderr, "cuflow: cuflow.h does nothing: cannot load %s%s\n", path, advice);
     errno = errno_before;
     return table;
 }

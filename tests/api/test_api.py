@@ -89,6 +89,12 @@ def test_a_recorder_that_is_not_there_is_named_once(tmp_path, program):
     assert f"does nothing: cannot load {tmp_path}/libcuflow-gone.so" in line
 
 
+def test_a_static_program_runs_and_says_why_it_has_no_phases(tmp_path):
+    sources = [HERE / "phases.c", HERE / "other_file.c", f"-I{ROOT}/recorder/include"]
+    subprocess.run(["gcc", "-static", *sources, "-pthread", "-o", tmp_path / "static"], check=True)
+    assert record(tmp_path / "run", tmp_path / "static").done.stderr.count("link dynamically") == 1
+
+
 def test_a_program_with_no_phase_leaves_no_file_and_imports_little(tmp_path):
     assert record(tmp_path / "run", sys.executable, "-c", "import cuflow", **PACKAGE).files == []
     code = "import cuflow, sys; print({'ctypes', 'pyarrow', 'subprocess', 'torch'} & set(sys.modules))"
