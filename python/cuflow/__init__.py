@@ -3,15 +3,28 @@
     with cuflow.phase("forward"):
         loss = model(batch)
 
-Phases do nothing unless the program runs under `cuflow record` or `cuflow env`.
+`phase`, `start` and `stop` do nothing unless the program runs under `cuflow record` or `cuflow env`.
 """
 
 import os
 
+from . import _recorder
 from ._phases import phase
 from ._tables import IncompleteTraceWarning, load
 
-__all__ = ["IncompleteTraceWarning", "get_include", "load", "phase"]
+__all__ = ["IncompleteTraceWarning", "get_include", "load", "phase", "start", "stop"]
+
+
+def start() -> None:
+    """Starts recording this whole process. With `cuflow record --paused`, it begins stopped."""
+    if _recorder.start is not None:
+        _recorder.start()
+
+
+def stop() -> None:
+    """Stops recording this whole process, until the next `start`."""
+    if _recorder.stop is not None:
+        _recorder.stop()
 
 
 def get_include() -> str:

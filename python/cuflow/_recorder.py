@@ -23,6 +23,8 @@ def _find_table() -> Any:
             ("size", ctypes.c_size_t),
             ("phase_begin", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p)),
             ("phase_end", ctypes.PYFUNCTYPE(ctypes.c_int)),
+            ("start", ctypes.CFUNCTYPE(None)),
+            ("stop", ctypes.CFUNCTYPE(None)),
         ]
 
     try:
@@ -46,3 +48,5 @@ def _function(name: str) -> Any:
 
 phase_begin: Callable[[bytes], int] | None = _function("phase_begin")
 phase_end: Callable[[], int] | None = _function("phase_end")
+start: Callable[[], None] | None = _function("start")
+stop: Callable[[], None] | None = _function("stop")

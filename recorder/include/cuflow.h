@@ -1,4 +1,4 @@
-/* cuflow.h: name the phases of a program for cuflow.
+/* cuflow.h: name the phases of a program for cuflow, and choose which of them it records.
  *
  * Copy this file into your project. It is C99 and C++, needs nothing linked, and does nothing unless the program
  * runs under `cuflow record` or `cuflow env`. Any thread may call any function.
@@ -13,6 +13,10 @@ static inline void cuflow_phase_begin(const char *name);
 
 /* Ends this thread's innermost phase. */
 static inline void cuflow_phase_end(void);
+
+/* Start and stop recording this whole process. With `cuflow record --paused`, it begins stopped. */
+static inline void cuflow_start(void);
+static inline void cuflow_stop(void);
 
 #ifdef __cplusplus
 namespace cuflow {
@@ -48,6 +52,8 @@ struct cuflow_table {
     size_t size;
     int (*phase_begin)(const char *name);
     int (*phase_end)(void);
+    void (*start)(void);
+    void (*stop)(void);
 };
 
 #ifdef __cplusplus
@@ -122,6 +128,16 @@ static inline void cuflow_phase_begin(const char *name)
 static inline void cuflow_phase_end(void)
 {
     CUFLOW_CALL(phase_end, ());
+}
+
+static inline void cuflow_start(void)
+{
+    CUFLOW_CALL(start, ());
+}
+
+static inline void cuflow_stop(void)
+{
+    CUFLOW_CALL(stop, ());
 }
 
 #undef CUFLOW_CALL

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use crate::nvtx::{self, Ascii};
-use crate::{process, unnoticed};
+use crate::{control, process, unnoticed};
 
 /// `struct cuflow_table`. Programs hold copies of this layout, so only ever add to its end.
 #[repr(C)]
@@ -11,9 +11,20 @@ struct Table {
     size: usize,
     phase_begin: extern "C" fn(name: Ascii) -> c_int,
     phase_end: extern "C" fn() -> c_int,
+    start: extern "C" fn(),
+    stop: extern "C" fn(),
 }
 
-static TABLE: Table = Table { size: size_of::<Table>(), phase_begin: nvtx::push::<Ascii>, phase_end: nvtx::pop };
+static TABLE: Table =
+    Table { size: size_of::<Table>(), phase_begin: nvtx::push::<Ascii>, phase_end: nvtx::pop, start, stop };
+
+extern "C" fn start() {
+    control::request(true);
+}
+
+extern "C" fn stop() {
+    control::request(false);
+}
 
 /// A process gets no file until it records something.
 #[unsafe(no_mangle)]

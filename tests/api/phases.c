@@ -14,11 +14,29 @@ static void *work(void *unused)
     return unused;
 }
 
-int main(void)
+static void window(void)
+{
+    cuflow_phase_begin("before");
+    cuflow_phase_end();
+    cuflow_start();
+    cuflow_start();
+    cuflow_phase_begin("between");
+    cuflow_phase_end();
+    cuflow_stop();
+    cuflow_phase_begin("after");
+    cuflow_phase_end();
+}
+
+int main(int count, char **words)
 {
     char name[] = "outer";
     pthread_t threads[4];
     int at;
+    if (count > 1 && words[1]) {
+        window();
+        window();
+        return 0;
+    }
     /* They race to find the recorder. */
     for (at = 0; at < 4; at++)
         pthread_create(&threads[at], NULL, work, NULL);

@@ -17,7 +17,14 @@ PACKAGE = {"PYTHONPATH": ROOT / "python"}
 STRICT = ["-O2", "-Wall", "-Wextra", "-pedantic", "-Wshadow", "-Wconversion", "-Werror"]
 COMPILERS = {"c99": ["gcc", "-std=c99"], "c++98": ["g++", "-std=c++98"], "c++20": ["g++", "-std=c++20"]}
 PYTHON = """
-import cuflow, threading
+import cuflow, sys, threading
+
+if sys.argv[1:]:
+    for name, then in 2 * [("before", [cuflow.start] * 2), ("between", [cuflow.stop]), ("after", [])]:
+        with cuflow.phase(name):
+            pass
+        [switch() for switch in then]
+    sys.exit()
 
 def work():
     for _ in range(100):
@@ -69,6 +76,14 @@ def test_phases_are_recorded_from_every_thread(tmp_path, program):
     recording = record(tmp_path / "run", *program, **PACKAGE)
     assert Counter(paths(recording)) == {"worker": 400, "outer": 1, "outer/inner": 1}
     assert recording.counts("dropped", "finished") == (0, True)
+
+
+@pytest.mark.parametrize(("options", "before"), [(["--paused"], []), ([], ["before"])])
+def test_start_and_stop_choose_what_is_recorded(tmp_path, program, options, before):
+    recording = record(tmp_path / "run", *program, "windows", options=options, **PACKAGE)
+    assert paths(recording) == [*before, "between", "between"]
+    assert recording.counts("dropped", "finished") == (0, True)
+    assert unrecorded([*program, "windows"]).stderr == ""
 
 
 def test_only_our_recorder_is_loaded_and_only_its_own_functions_are_called(tmp_path, program):
