@@ -172,6 +172,22 @@ def test_step_times_and_who_is_waited_for(save):
     ]
 
 
+def test_step_times_say_when_the_host_runs_ahead(save):
+    app = Process()
+    for step in range(5):
+        app.range(step * 10, step * 10 + 10, "step")
+        app.launch(step * 10, step, step * 100 + 5, step * 100 + 105)
+    assert "Step times are the host's" in cuflow("report", save(app)).stdout
+    assert "Step times are the host's" not in cuflow("report", TRAIN).stdout
+
+
+def test_the_first_screen_of_many_ranks_shows_the_one_that_is_waited_for(save):
+    ranks = [Process(rank=rank) for rank in range(20)]
+    for rank, app in enumerate(ranks):
+        app.kernel(50 * (rank == 17), 100, name="ncclKernel")
+    assert "950 ns  rank 17\n" in cuflow("report", save(*ranks)).stdout
+
+
 def test_collectives_that_never_overlap_suggest_aligning(save):
     ranks = [Process(host=f"node{rank}", rank=rank) for rank in range(2)]
     for rank, app in enumerate(ranks):

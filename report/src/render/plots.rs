@@ -10,6 +10,7 @@ use crate::{Table, Unit, words};
 const MAX_BARS: usize = 16;
 /// Of the plot's width, which leaves room for a bar's value after it.
 const LONGEST_PERCENT: f64 = 86.0;
+const MOSTLY: f64 = 0.5;
 const TICKS: i64 = 8;
 
 fn legend<'a>(titles: impl IntoIterator<Item = &'a str>, out: &mut Formatter) -> fmt::Result {
@@ -61,7 +62,11 @@ impl Chart {
                 write!(out, r#"<span style="left:{left:.2}%">{} s</span>"#, tick as f64 / 1e9)?;
             }
         }
-        writeln!(out, "</div></figure>")
+        write!(out, "</div>")?;
+        if self.strips.iter().flat_map(|strip| &strip.unknown).any(|&share| share > MOSTLY) {
+            write!(out, "<small>Dotted stretches were not recorded.</small>")?;
+        }
+        writeln!(out, "</figure>")
     }
 
     fn strip(&self, Strip { label, levels, unknown }: &Strip, out: &mut Formatter) -> fmt::Result {
@@ -79,7 +84,7 @@ impl Chart {
         }
         for (bin, (busy, unknown)) in levels.last().into_iter().flatten().zip(unknown).enumerate() {
             let at = (self.start + bin as i64 * self.step) as f64 / 1e9;
-            let (class, state) = match *unknown > 0.5 {
+            let (class, state) = match *unknown > MOSTLY {
                 true => (r#" class="unknown""#, "not recorded".into()),
                 false => ("", format!("{} busy", words::share(*busy))),
             };

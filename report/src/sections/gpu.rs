@@ -25,21 +25,6 @@ fn table(facts: &Facts) -> Table {
     let rows: Vec<_> = usage.gpus.iter().map(|(&id, gpu)| (id, gpu)).collect();
     let if_any = |time: fn(&Gpu) -> i64| rows.iter().any(|(_, gpu)| time(gpu) > 0).then_some(());
     let (communicates, pauses) = (if_any(|gpu| gpu.comm.total), if_any(|gpu| gpu.paused));
-    let mut table = identify(Table::of(&rows), &owners)
-        .column("operations", "", Unit::Count, |(_, gpu)| gpu.operations)
-        .column("start_ns", "", Unit::Time, |(_, gpu)| gpu.start)
-        .column("span_ns", "span", Unit::Time, |(_, gpu)| gpu.span())
-        .column("paused_ns", pauses.map_or("", |()| "not recorded"), Unit::Time, |(_, gpu)| gpu.paused)
-        .column("busy_ns", "busy", Unit::Time, |(_, gpu)| gpu.busy.total)
-        .column("busy_share", "share", Unit::Share, |(_, gpu)| gpu.busy.total as f64 / gpu.recorded() as f64)
-        .column("idle_ns", "idle", Unit::Time, |(_, gpu)| gpu.idle())
-        .column("compute_ns", "compute", Unit::Time, |(_, gpu)| gpu.compute.total)
-        .column("comm_ns", communicates.map_or("", |()| "comm"), Unit::Time, |(_, gpu)| gpu.comm.total)
-        .column("overlap_ns", communicates.map_or("", |()| "overlap"), Unit::Time, |(_, gpu)| gpu.overlap())
-        .column("", "busy over time", Unit::Spark, |(_, gpu)| spark(usage, gpu));
-    for cause in Cause::ALL {
-        table = table.column(key(cause), "", Unit::Time, |(id, _)| idle.gpus[id].by_cause[cause as usize]);
-    }
     let strip = |&(id, gpu): &(GpuId, &Gpu)| Strip {
         label: label(&owners, id),
         levels: gpu
@@ -52,6 +37,21 @@ fn table(facts: &Facts) -> Table {
             (0..BINS).map(|bin| pauses.within(usage.bins.time(bin)) as f64 / usage.bins.length as f64).collect()
         },
     };
+    let mut table = identify(Table::of(&rows), &owners)
+        .column("operations", "", Unit::Count, |(_, gpu)| gpu.operations)
+        .column("start_ns", "", Unit::Time, |(_, gpu)| gpu.start)
+        .column("span_ns", "span", Unit::Time, |(_, gpu)| gpu.span())
+        .column("paused_ns", pauses.map_or("", |()| "not recorded"), Unit::Time, |(_, gpu)| gpu.paused)
+        .column("busy_ns", "busy", Unit::Time, |(_, gpu)| gpu.busy.total)
+        .column("busy_share", "share", Unit::Share, |(_, gpu)| gpu.busy.total as f64 / gpu.recorded() as f64)
+        .column("idle_ns", "idle", Unit::Time, |(_, gpu)| gpu.idle())
+        .column("compute_ns", "compute", Unit::Time, |(_, gpu)| gpu.compute.total)
+        .column("comm_ns", communicates.map_or("", |()| "comm"), Unit::Time, |(_, gpu)| gpu.comm.total)
+        .column("overlap_ns", communicates.map_or("", |()| "overlap"), Unit::Time, |(_, gpu)| gpu.overlap())
+        .column("", "busy over time", Unit::Spark, |row| spark(&strip(row)));
+    for cause in Cause::ALL {
+        table = table.column(key(cause), "", Unit::Time, |(id, _)| idle.gpus[id].by_cause[cause as usize]);
+    }
     let chart = Chart {
         start: usage.bins.start,
         step: usage.bins.length,
@@ -109,11 +109,14 @@ fn causes(idle: &Idle) -> Option<String> {
     (total > 0.0).then(|| format!("Idle by cause: {}.", parts.collect::<Vec<_>>().join(", ")))
 }
 
-fn spark(usage: &Usage, gpu: &Gpu) -> String {
+/// Blank where recording was off.
+fn spark(Strip { levels, unknown, .. }: &Strip) -> String {
     let bins = BINS / SPARK_WIDTH;
-    let block = |busy: &[i64]| match busy.iter().sum::<i64>() as f64 / usage.bins.length as f64 / bins as f64 {
-        0.0 => '·',
-        share => ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][((share * 8.0) as usize).min(7)],
+    let mean = |shares: &[f64]| shares.iter().sum::<f64>() / bins as f64;
+    let block = |(busy, unknown)| match (mean(busy), mean(unknown)) {
+        (0.0, 0.5..) => ' ',
+        (0.0, _) => '·',
+        (busy, unknown) => ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][((busy / (1.0 - unknown) * 8.0) as usize).min(7)],
     };
-    gpu.levels[2].chunks(bins).map(block).collect()
+    levels[2].chunks(bins).zip(unknown.chunks(bins)).map(block).collect()
 }

@@ -1,5 +1,6 @@
 //! Each process's steps, GPU time, and part in collectives.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use cuflow_timeline::{Process, Slab, View};
@@ -113,6 +114,11 @@ fn table(facts: &Facts) -> Table {
         let share = words::share(part.delayed as f64 / delayed);
         format!("Of the waiting in collectives, {share} is for {}.", owners.process(place))
     });
+    let is_ahead = |rank: &Rank| {
+        let typical = rank.step.and_then(|(_, times)| Some(times.median()?.saturating_mul(times.count as i64)));
+        typical.is_some_and(|typical| rank.gpus.iter().any(|gpu| typical < gpu.busy.total / 2))
+    };
+    let ahead = "Step times are the host's, and the GPU was busy for longer: see --section phases.";
     let mut table = Table::of(&rows)
         .column("", "process", Unit::Name, |rank| owners.process(rank.place))
         .process(|rank| owners.get(rank.place))
@@ -132,6 +138,8 @@ fn table(facts: &Facts) -> Table {
         .column("waited_ns", "waited", Unit::Time, |rank| rank.part.map(|part| part.waited))
         .column("waited_for_ns", "others waited", Unit::Time, |rank| rank.part.map(|part| part.delayed))
         .notes(verdict.into_iter().chain(waits.notes.iter().cloned()).chain(steps.durations.note()))
+        .notes(rows.iter().any(is_ahead).then(|| ahead.into()))
+        .preview_by(|rank| Reverse(rank.part.map(|part| part.delayed)))
         .bars(&["gpu_ns", "idle_ns"]);
     if rows.len() > 1 {
         table = table.bars(&["median_step_ns"]).bars(&["waited_for_ns"]);
