@@ -66,13 +66,13 @@ def test_one_kernel_a_tenth_slower_fails(record):
     assert "REGRESSION" in shown
     assert shown.endswith("Failed: 1 kernel and 1 phase are more than 5% slower.\n")
     assert regressions(diff(before, after, "--fail-above", "15%")) == regressions(diff(before, after)) == []
-    assert diff(after, before, *GATE)["kernels"][-1]["verdict"] == "faster"
+    assert diff(after, before, *GATE)["kernels"][0]["verdict"] == "faster"
 
 
 def test_a_kernel_with_little_gpu_time_never_fails(record):
     before, after = record("before"), record("after", slower={"tiny": 1.2})
     assert [row["verdict"] for row in diff(before, after, *GATE)["kernels"] if row["name"] == "tiny"] == ["slower"]
-    assert "Not shown: 1 kernel with under 0.5% of GPU time" in cuflow("diff", before, after).stdout
+    assert "Not shown: 1 kernel with no change or under 0.5% of GPU time" in cuflow("diff", before, after).stdout
     assert regressions(diff(before, record("worse", slower={"tiny": 3}), *GATE, status=1)) == ["tiny"]
 
 
@@ -86,6 +86,19 @@ def test_a_new_kernel_is_listed_and_slows_its_phase(record):
     shown = cuflow("diff", before, after).stdout
     assert "tiny" in shown
     assert "\x1b" not in shown
+
+
+@pytest.mark.parametrize(("visits", "verdict"), [(1, "unsure"), (10, "slower")])
+def test_a_few_pageable_copies_prove_nothing(tmp_path, visits, verdict):
+    for time in (1000, 2000):
+        app = Process()
+        for at in range(0, visits * 10_000, 10_000):
+            app.range(at, at + 10, "set-up")
+            app.call(at, at + 5, at)
+            app.work(synthetic.MEMCPY, at, at + time, at, columns={7: 1, 8: 1, 9: 3})
+        write(tmp_path / str(time), app)
+    [row] = diff(tmp_path / "1000", tmp_path / "2000", *GATE, status=int(verdict == "slower"))["phases"]
+    assert (row["verdict"], row["change"]) == (verdict, pytest.approx(1))
 
 
 def test_an_incomplete_run_says_so(record):
@@ -120,11 +133,33 @@ def test_options_may_come_between_the_runs_and_select_in_both(record):
     }
 
 
+def test_kernels_are_matched_across_tools_that_spell_them_differently(tmp_path):
+    spellings = {
+        "torch.profiler": ["void ns::add<true, 2ul>(float const*)", "void fill<float>(float*)"],
+        "Nsight Systems": ["void ns::add<(bool)1, (unsigned long)2>(const float *)", "void fill<float>(T1 *)"],
+    }
+    for tool, names in spellings.items():
+        app = Process(producer=tool)
+        for number, name in enumerate(names):
+            app.launch(number, number, 10, 20, name)
+        write(tmp_path / tool, app)
+    result = diff(*(tmp_path / tool for tool in spellings))
+    assert {row["name"]: row["verdict"] for row in result["kernels"]} == {"add": "same", "fill<float>": "same"}
+
+
 def test_a_recording_is_the_same_as_its_export(tmp_path):
     trace = ROOT / "tests/fixtures/train.cuflow"
     cuflow("convert", trace, "-o", tmp_path / "export.json")
     result = diff(trace, tmp_path / "export.json", "--fail-above", "0%")
     assert {(row["verdict"], row["change"]) for row in result["kernels"] + result["phases"]} == {("same", 0)}
+
+
+def test_repeated_runs_on_a_gpu_pass_and_a_kernel_with_a_tenth_more_to_do_fails():
+    """Three runs of tests/gpu/torch_phases.py on an H200."""
+    first, second, slower = (ROOT / f"tests/fixtures/phases/{name}.cuflow" for name in ("first", "second", "slower"))
+    assert regressions(diff(first, second, *GATE)) == regressions(diff(second, first, *GATE)) == []
+    [name] = regressions(diff(first, slower, *GATE, status=1))
+    assert "sin_kernel" in name
 
 
 def test_halves_of_a_real_run_pass_until_one_kernel_is_slowed(tmp_path):

@@ -231,6 +231,29 @@ def test_a_recorded_training_loop_has_each_part_under_one_step():
     assert phases(trace, "--threads", "1") == phases(trace, "--threads", "5")
 
 
+def test_recorded_programs_have_the_counts_that_they_were_written_with():
+    """tests/gpu/torch_phases.py and external_ids.cu, on an H200."""
+
+    def counts(*args):
+        keys = ("entered", "kernels", "copies", "captured_kernels")
+        return {row["name"]: tuple(row[key] for key in keys) for row in phases(*args) if row["kind"]}
+
+    assert counts(ROOT / "tests/fixtures/phases/first.cuflow") == {
+        "step": (50, 350, 50, 0),
+        "data": (50, 50, 50, 0),
+        "forward": (50, 100, 0, 0),
+        "backward": (50, 150, 0, 0),
+        "optimizer": (50, 50, 0, 0),
+        "captured": (1, 0, 0, 50),
+    }
+    assert counts(ROOT / "tests/fixtures/phases/external-ids.cuflow", "--phase-names", "0=setup,1=compute") == {
+        "setup": (1, 0, 2, 0),
+        "compute": (1, 7, 0, 0),
+        "external id 3": (3, 6, 0, 0),
+        "external id 2": (1, 0, 1, 0),
+    }
+
+
 def test_real_phases_match_a_plain_search_of_the_raw_file():
     trace = corpus() / "nsys/two-processes-nccl.sqlite"
     with closing(sqlite3.connect(f"file:{trace}?immutable=1", uri=True)) as database:

@@ -7,7 +7,7 @@ use super::samples::Sample;
 /// The calls of each run are cut into this many stretches, and each is compared with its counterpart.
 const STRETCHES: usize = 20;
 /// Fewer calls than this show too little of their spread.
-const FEWEST_CALLS: usize = 5;
+pub const FEWEST_CALLS: usize = 5;
 /// From this many calls, a stretch is long enough to hold the same mix wherever it is cut.
 const MANY_CALLS: usize = 16 * STRETCHES;
 /// The noise that is assumed of a single call. It falls with the square of the number of calls.

@@ -6,8 +6,8 @@ mod tables;
 
 use cuflow_timeline::{PhaseId, Plan, View};
 
-use self::change::Change;
-use self::samples::{KernelSamples, PhaseSamples, Series};
+use self::change::{Change, FEWEST_CALLS};
+use self::samples::{Contents, KernelSamples, PhaseSamples, Series};
 use crate::{Facts, Pass};
 
 /// Of a run's GPU time. What has less in both runs is never a regression.
@@ -18,6 +18,8 @@ const LEAST_CHANGE: f64 = 0.01;
 const NOTABLE_CHANGE: f64 = 0.05;
 /// A phase that is entered once, and has this many times the operations in one run, holds a loop of another length.
 const OTHER_WORK: f64 = 1.1;
+/// Of a phase's GPU time. Less could double and not fail a limit of 5%.
+const PAGEABLE_SHARE: f64 = 0.05;
 
 /// One run, measured.
 pub struct Run<'v>(Facts<'v>);
@@ -40,7 +42,11 @@ impl<'v> Run<'v> {
     }
 
     fn side<'r>(&self, series: &'r Series) -> Side<'r> {
-        Side { series, share: series.total as f64 / self.0.get::<KernelSamples>().gpu_ns.max(1) as f64, operations: 0 }
+        Side {
+            series,
+            share: series.total as f64 / self.0.get::<KernelSamples>().gpu_ns.max(1) as f64,
+            contents: Contents::default(),
+        }
     }
 
     fn kernels(&self) -> impl Iterator<Item = (&str, Label, Side<'_>)> {
@@ -51,9 +57,9 @@ impl<'v> Run<'v> {
     }
 
     fn phases(&self) -> impl Iterator<Item = ((bool, Vec<&str>), Label, Side<'_>)> {
-        let PhaseSamples { tree, store, operations, .. } = self.0.get();
+        let PhaseSamples { tree, store, contents, .. } = self.0.get();
         let describe = |id: PhaseId| {
-            let side = Side { operations: operations[id.index()], ..self.side(store.series.get(id.index())?) };
+            let side = Side { contents: contents[id.index()], ..self.side(store.series.get(id.index())?) };
             let label = Label { name: tree[id].name.to_string(), shown: tree.path(id) };
             Some(((tree[id].is_external, tree.names(id)), label, side))
         };
@@ -87,7 +93,7 @@ struct Side<'r> {
     series: &'r Series,
     share: f64,
     /// Of a phase.
-    operations: u64,
+    contents: Contents,
 }
 
 struct Comparison<'r> {
@@ -95,6 +101,17 @@ struct Comparison<'r> {
     /// Before and after.
     sides: [Option<Side<'r>>; 2],
     change: Option<Change>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Verdict {
+    Slower,
+    Faster,
+    Appeared,
+    Vanished,
+    Unsure,
+    OtherWork,
+    Same,
 }
 
 impl<'r> Diff<'r> {
@@ -113,7 +130,7 @@ impl<'r> Diff<'r> {
     }
 }
 
-/// The greatest gain of GPU time comes first.
+/// In the order of their verdicts, and then the most GPU time won or lost first.
 fn compare<'r, K: Ord>(
     before: impl Iterator<Item = (K, Label, Side<'r>)>,
     after: impl Iterator<Item = (K, Label, Side<'r>)>,
@@ -128,16 +145,28 @@ fn compare<'r, K: Ord>(
             && !holds_another_loop(before, after)
         {
             comparison.change = Change::between(&before.series.samples, &after.series.samples);
+            if let Some(change) = comparison.change.as_mut().filter(|_| is_at_the_hosts_mercy(before, after)) {
+                change.at_least = 0.0;
+            }
         }
     }
-    let gain = |it: &Comparison| it.change.map_or(0.0, |change| change.at_least * it.share());
-    all.sort_by(|a, b| gain(b).total_cmp(&gain(a)).then(b.share().total_cmp(&a.share())));
+    let weight = |it: &Comparison| match (it.verdict(), it.change) {
+        (Verdict::Slower | Verdict::Faster, Some(change)) => change.at_least.abs() * it.share(),
+        _ => it.share(),
+    };
+    all.sort_by(|a, b| a.verdict().cmp(&b.verdict()).then(weight(b).total_cmp(&weight(a))));
     all
+}
+
+/// The host's memory and scheduler set the time of a pageable copy, and a few visits do not show how much that varies.
+fn is_at_the_hosts_mercy(before: Side, after: Side) -> bool {
+    let is_pageable = |side: Side| side.contents.pageable_ns as f64 > side.series.total as f64 * PAGEABLE_SHARE;
+    before.series.count.min(after.series.count) < FEWEST_CALLS as u64 && is_pageable(before) && is_pageable(after)
 }
 
 fn holds_another_loop(before: Side, after: Side) -> bool {
     let is_entered_once = |side: Side| side.series.samples.windows(2).all(|pair| pair[0].shape != pair[1].shape);
-    let [old, new] = [before, after].map(|side| side.operations as f64 / side.series.count as f64);
+    let [old, new] = [before, after].map(|side| side.contents.operations as f64 / side.series.count as f64);
     old.max(new) > old.min(new) * OTHER_WORK && is_entered_once(before) && is_entered_once(after)
 }
 
@@ -156,15 +185,15 @@ impl Comparison<'_> {
         self.matters() && self.change.zip(limit).is_some_and(|(change, limit)| change.at_least > limit + 1e-6)
     }
 
-    fn verdict(&self) -> &'static str {
+    fn verdict(&self) -> Verdict {
         match (self.sides, self.change) {
-            ([None, _], _) => "appeared",
-            ([_, None], _) => "vanished",
-            (_, None) => "other work",
-            (_, Some(change)) if change.at_least >= LEAST_CHANGE => "slower",
-            (_, Some(change)) if change.at_least <= -LEAST_CHANGE => "faster",
-            (_, Some(change)) if change.estimate.abs() >= NOTABLE_CHANGE => "unsure",
-            _ => "same",
+            ([None, _], _) => Verdict::Appeared,
+            ([_, None], _) => Verdict::Vanished,
+            (_, None) => Verdict::OtherWork,
+            (_, Some(change)) if change.at_least >= LEAST_CHANGE => Verdict::Slower,
+            (_, Some(change)) if change.at_least <= -LEAST_CHANGE => Verdict::Faster,
+            (_, Some(change)) if change.estimate.abs() >= NOTABLE_CHANGE => Verdict::Unsure,
+            _ => Verdict::Same,
         }
     }
 }

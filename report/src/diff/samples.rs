@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, Hash};
 
-use cuflow_format::{Launch, Symbol};
+use cuflow_format::{Launch, Memory, Symbol};
 use cuflow_timeline::{Name, PhaseId, PhaseTree, Process, Row, Slab, View};
 
 use crate::Gatherer;
@@ -96,12 +96,25 @@ impl KernelSamples {
     }
 
     fn named(&mut self, name: &Name) -> usize {
-        let full = if self.by_short_name { &name.short } else { &name.full };
+        let (short, full) =
+            if self.by_short_name { [common_name(name); 2].into() } else { (&*name.short, &*name.full) };
         self.by_name.get(full).copied().unwrap_or_else(|| {
-            self.by_name.insert(full.clone(), self.names.len());
-            self.names.push(Name { short: name.short.clone(), full: full.clone() });
+            self.by_name.insert(full.into(), self.names.len());
+            self.names.push(Name { short: short.into(), full: full.into() });
             self.names.len() - 1
         })
+    }
+}
+
+/// The short name, less template arguments that are values: `true` and `2ul` may be `(bool)1` and `2` to another tool.
+fn common_name(name: &Name) -> &str {
+    let is_value = |argument: &str| {
+        let argument = argument.trim_matches([' ', '>']);
+        !argument.starts_with(|it: char| it.is_alphabetic() || it == '_') || matches!(argument, "true" | "false")
+    };
+    match name.short.split_once('<') {
+        Some((base, arguments)) if arguments.split(',').any(is_value) => base,
+        _ => &name.short,
     }
 }
 
@@ -138,13 +151,21 @@ impl Gatherer for KernelSamples {
     }
 }
 
+/// Of all visits of a phase.
+#[derive(Clone, Copy, Default)]
+pub struct Contents {
+    pub operations: u64,
+    /// Of copies to or from pageable memory.
+    pub pageable_ns: i64,
+}
+
 #[derive(Default)]
 pub struct PhaseSamples {
     pub tree: PhaseTree,
     /// A visit's sample is the GPU time of all that it launched. One that launched nothing has none.
     pub store: Store,
     /// For each phase.
-    pub operations: Vec<u64>,
+    pub contents: Vec<Contents>,
     /// By the end and number of the visit: its phase, and its GPU time so far.
     pending: BTreeMap<(i64, u64), (PhaseId, i64)>,
     process: u32,
@@ -164,8 +185,13 @@ impl Gatherer for PhaseSamples {
         for (place, event) in slab.events().enumerate().filter(|(_, event)| event.row.queue().is_some()) {
             for visit in phases.visits(place) {
                 let phase = self.tree.adopt(phases.tree(), visit.phase, &mut known);
-                self.operations.resize(self.tree.len(), 0);
-                self.operations[phase.index()] += 1;
+                self.contents.resize(self.tree.len(), Contents::default());
+                let contents = &mut self.contents[phase.index()];
+                contents.operations += 1;
+                if matches!(event.row, Row::Memcpy(copy) if [copy.source, copy.destination].contains(&Memory::Pageable))
+                {
+                    contents.pageable_ns = contents.pageable_ns.saturating_add(event.time().duration());
+                }
                 let (_, time) = self.pending.entry((visit.time.end, visit.number)).or_insert((phase, 0));
                 *time = time.saturating_add(event.time().duration());
             }

@@ -1,11 +1,11 @@
 //! A diff as tables: all of it for programs, and what matters for people.
 
-use super::{Comparison, Diff, LEAST_SHARE, Side};
+use super::{Comparison, Diff, LEAST_SHARE, Side, Verdict};
 use crate::words::{self, counted};
 use crate::{Report, Table, Unit};
 
-/// Of the kernels, and of the phases, that are in one run only and do not matter, people are shown this many.
-const SMALL_ONE_SIDED: usize = 10;
+/// People are shown this many rows that are the same, and this many small ones that are in one run only.
+const MINOR_ROWS: usize = 10;
 
 /// What the rows of a table are.
 struct Subject {
@@ -20,6 +20,20 @@ struct Subject {
 const KERNELS: Subject =
     Subject { key: "short_name", one: "kernel", many: "kernels", calls: "calls", has_shapes: true };
 const PHASES: Subject = Subject { key: "path", one: "phase", many: "phases", calls: "entered", has_shapes: false };
+
+impl Verdict {
+    fn word(self) -> &'static str {
+        match self {
+            Self::Slower => "slower",
+            Self::Faster => "faster",
+            Self::Appeared => "appeared",
+            Self::Vanished => "vanished",
+            Self::Unsure => "unsure",
+            Self::OtherWork => "other work",
+            Self::Same => "same",
+        }
+    }
+}
 
 impl Diff<'_> {
     /// With every kernel and phase, or with those that people will care about.
@@ -54,9 +68,13 @@ impl Diff<'_> {
 
     fn table(&self, all: &[Comparison], subject: Subject, is_brief: bool) -> Table {
         let Subject { key, one, many, calls, has_shapes } = subject;
-        let is_one_sided = |it: &Comparison| it.sides.iter().any(Option::is_none);
-        let mut room = 0..SMALL_ONE_SIDED;
-        let is_shown = |it: &&Comparison| !is_brief || it.matters() || is_one_sided(it) && room.next().is_some();
+        let (mut small, mut same) = (0..MINOR_ROWS, 0..MINOR_ROWS);
+        let is_shown = |it: &&Comparison| match it.verdict() {
+            _ if !is_brief || it.is_regression(self.limit) => true,
+            Verdict::Appeared | Verdict::Vanished => it.matters() || small.next().is_some(),
+            Verdict::Same => it.matters() && same.next().is_some(),
+            _ => it.matters(),
+        };
         let rows = Vec::from_iter(all.iter().filter(is_shown));
         let count = |it: &Comparison, run: usize| it.sides[run].map_or(0, |side| side.series.count);
         let total = |it: &Comparison, run: usize| it.sides[run].map_or(0, |side| side.series.total);
@@ -64,22 +82,23 @@ impl Diff<'_> {
         let percent = |change: f64| format!("{:+.1}%", change * 100.0);
 
         let hidden = (all.len() - rows.len()) as u64;
-        let small = format!("{} with under {} of GPU time", counted(hidden, one, many), words::share(LEAST_SHARE));
+        let minor =
+            format!("{} with no change or under {} of GPU time", counted(hidden, one, many), words::share(LEAST_SHARE));
         let is_reshaped = |it: &Comparison| has_shapes && it.change.is_some_and(|change| change.is_reshaped);
         let notes = [
-            (hidden > 0, format!("Not shown: {small}. --format json has all.")),
+            (hidden > 0, format!("Not shown: {minor}. --format json has all.")),
             (is_brief && rows.iter().any(|it| is_reshaped(it)), "*: its launch shapes differ between the runs.".into()),
             (
-                rows.iter().any(|it| it.verdict() == "other work"),
+                rows.iter().any(|it| it.verdict() == Verdict::OtherWork),
                 "other work: entered once, with more operations in one run. What is inside it is compared.".into(),
             ),
         ];
         let mut table = Table::of(&rows)
             .column("name", "", Unit::Name, |it| &*it.label.name)
             .column(key, one, Unit::Name, |it| &*it.label.shown)
-            .column("verdict", "", Unit::Text, |it| it.verdict())
+            .column("verdict", "", Unit::Text, |it| it.verdict().word())
             .column("", "verdict", Unit::Text, |it| {
-                let verdict = if it.is_regression(self.limit) { "REGRESSION" } else { it.verdict() };
+                let verdict = if it.is_regression(self.limit) { "REGRESSION" } else { it.verdict().word() };
                 verdict.to_owned() + if is_reshaped(it) { "*" } else { "" }
             })
             .column("regression", "", Unit::Text, |it| it.is_regression(self.limit))
