@@ -11,8 +11,8 @@ import time
 
 import pytest
 from jobs import recording_variables
-from recorded import Recording, environment, record
-from support import CUFLOW, check, cuflow
+from recorded import Recording, record
+from support import CUFLOW, check
 
 
 def start(*command, **options):
