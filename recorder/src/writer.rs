@@ -105,6 +105,7 @@ impl Recording {
     /// Leaves the file unfinished, with the cause if there is room for it.
     fn give_up(mut self, error: &io::Error) {
         process::stop();
+        self.session.pool.retire();
         let mut last_words = Encoder::new(self.session.packer().events.source());
         let text = format!("recording stopped early, since the file could not be written: {error}");
         last_words.note(NoteKind::Incomplete, Interval::at(clock::now()), 0, &text);

@@ -57,3 +57,20 @@ def test_a_profiler_that_started_first_keeps_its_kernels(tmp_path):
     recording = record(tmp_path / "run", *KNOWN, "profiled", tmp_path / "torch.json", TRAIN, 1, timeout=300)
     assert json.loads(recording.done.stdout.splitlines()[-1])["kernel"] > 0
     assert "CUPTI" in recording.check(status=1)["findings"][0]
+
+
+def test_sampling_a_job_with_nccl_a_loader_and_a_graph(tmp_path):
+    recording = record(tmp_path / "run", *KNOWN, "sampled", options=["--sample", "200ms/400ms"], timeout=300)
+    summary = recording.check()
+    print(summary["notes"], summary["kernels"], summary["unlinked"])
+    assert (recording.done.stdout.split()[-1], summary["kernels"] > 1000, summary["unlinked"] < 3) == (
+        "True",
+        True,
+        True,
+    )
+    assert not any("stayed attached" in note for note in summary["notes"])
+
+
+def test_capture_by_torch_cuda_profiler(tmp_path):
+    recording = record(tmp_path / "run", *KNOWN, "bracketed", options=["--capture", "profiler"], timeout=300)
+    assert recording.counts("kernels", "unlinked") == (150, 0)

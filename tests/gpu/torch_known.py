@@ -97,4 +97,31 @@ def with_proton():
     print("done")
 
 
+def sampled():
+    """All that has threads of its own or lives on the GPU: NCCL, a pinning loader, backward and a graph."""
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    model, total = torch.nn.Linear(64, 64).cuda(), torch.zeros(1, device="cuda")
+    graph, steps = torch.cuda.CUDAGraph(), 0
+    with torch.cuda.graph(graph):
+        total.add_(1)
+    loader = torch.utils.data.DataLoader(torch.ones(1 << 20, 1).expand(-1, 64), 32, num_workers=1, pin_memory=True)
+    end = time.monotonic() + 12
+    for batch in loader:
+        model(batch.cuda(non_blocking=True)).sum().backward()
+        torch.distributed.all_reduce(model.weight.grad)
+        graph.replay()
+        steps += 1
+        if time.monotonic() > end:
+            break
+    torch.distributed.destroy_process_group()
+    print(total.item() == steps)
+
+
+def bracketed():
+    for _ in range(3):
+        add(7)
+        with torch.cuda.profiler.profile():
+            add(50)
+
+
 globals()[sys.argv[1]]()

@@ -142,6 +142,11 @@ impl<'a> Pool<'a> {
         self.header(Header::Writing).store(1, Release);
     }
 
+    /// Makes readers pass over the hidden file, which may be left in a folder where nothing can be removed.
+    pub fn retire(&self) {
+        self.header(Header::Signature).store(0, Release);
+    }
+
     /// Read by [`super::answer`].
     pub fn answer(&self, Answer { serial, is_paused }: Answer) {
         self.header(Header::Paused).store(is_paused.into(), Relaxed);

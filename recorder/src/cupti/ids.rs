@@ -93,6 +93,10 @@ impl Gaps {
     /// A thread makes its first call in the latest gap, or since it.
     pub fn add_edge(&mut self, id: u32, is_in_gap: bool) {
         let Some(gap) = self.0.back_mut() else { return };
+        if !is_in_gap && gap.edges.iter().all(|edge| edge.1) {
+            // Calls that were under way as CUPTI attached have ids too, and we never heard of them.
+            gap.ids.iter_mut().filter(|ids| is_before(ids.1, id)).for_each(|ids| ids.1 = id.wrapping_sub(1));
+        }
         if gap.edges.len() < MOST_EDGES {
             gap.edges.push((id, is_in_gap));
         } else if is_in_gap {

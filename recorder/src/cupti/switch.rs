@@ -23,6 +23,8 @@ use crate::{clock, guard, thread, unnoticed};
 const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
 /// How long they are held for another thread.
 const THREAD_PATIENCE: Duration = Duration::from_millis(50);
+/// For calls that were under way as CUPTI attached, so that their work is not recorded without them.
+const SETTLING: Duration = Duration::from_millis(10);
 const POLL: Duration = Duration::from_micros(100);
 /// After this many, we settle for switching the kinds off.
 const ATTEMPTS_TO_DETACH: u32 = 3;
@@ -97,7 +99,7 @@ impl Gpu {
         self.with_state(|state| {
             self.departure.due.store(NEVER, Release);
             let outcome = match std::mem::replace(&mut state.link, Link::Recording) {
-                Link::Recording => Ok(()),
+                Link::Recording => return,
                 Link::Dormant => attach::record_work(self, &session.settings),
                 Link::Detached => attach::again(self, session),
             };
@@ -105,6 +107,7 @@ impl Gpu {
                 self.lose(session, &format!("CUPTI could not be attached again: {cause}"));
                 self.step_aside();
             }
+            std::thread::sleep(SETTLING);
         });
         self.ids.gaps().end();
     }
