@@ -16,6 +16,8 @@ use crate::settings::{Calls, Settings};
 use crate::thread::{Nesting, Thread};
 
 const MAX_NESTED_CALLS: usize = 8;
+/// How often a thread looks whether others call CUDA at the same time.
+const CALLS_PER_LOOK: u32 = 16;
 
 /// The calls that a thread is in, of those that we hear of.
 pub struct OpenCalls {
@@ -27,6 +29,7 @@ pub struct OpenCalls {
     stretch: Stretch,
     /// Of [`Gpu::epoch`]. A call from an earlier one gets no exit.
     epoch: u32,
+    made: u32,
     pub presence: Presence,
     pub external: ExternalIds,
 }
@@ -38,6 +41,7 @@ impl OpenCalls {
         calls: [([0; 3], false); MAX_NESTED_CALLS],
         stretch: Stretch(0),
         epoch: 0,
+        made: 0,
         presence: Presence::NONE,
         external: ExternalIds::NONE,
     };
@@ -60,6 +64,10 @@ pub unsafe fn enter(thread: &mut Thread, domain: u32, id: u32, data: &CallbackDa
         open.presence.tell(Place::InCuda, epoch, correlation);
         let stretch = gate::stretch();
         let is_first = std::mem::replace(&mut open.stretch, stretch) != stretch;
+        if is_first || stretch.is_gap() || open.made % CALLS_PER_LOOK == 0 {
+            gpu.departure.look_for_company(|| open.presence.has_company(epoch));
+        }
+        open.made = open.made.wrapping_add(1);
         if is_first || stretch.is_gap() {
             gpu.enter_near_gap(correlation, stretch, is_first);
         }

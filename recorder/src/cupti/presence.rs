@@ -71,6 +71,14 @@ impl Presence {
         self.tell(place, epoch, id);
     }
 
+    /// Whether another thread is in a call, or held at its exit.
+    pub fn has_company(&mut self, epoch: u32) -> bool {
+        let own = self.seat();
+        let is_there =
+            |found: u64| [Place::InCuda, Place::Waiting].iter().any(|&it| found == word(it, epoch, found as u32));
+        seats().any(|seat| !std::ptr::eq(seat, own) && is_there(seat.word.load(Relaxed)))
+    }
+
     #[inline(always)]
     pub fn launches_graph(&mut self) {
         self.seat().launches_graphs.store(true, Relaxed);
@@ -91,8 +99,10 @@ impl Drop for Presence {
 pub struct Survey {
     pub is_any_in_cuda: bool,
     pub has_graphs: bool,
-    /// A thread that has launched graphs could launch another at any moment.
+    /// A thread that has ever launched a graph.
     pub is_graph_thread_away: bool,
+    /// A thread that has made a call in this epoch.
+    pub is_caller_away: bool,
     /// Of this epoch's calls.
     pub last_id: Option<u32>,
 }
@@ -103,6 +113,7 @@ pub fn survey(epoch: u32) -> Survey {
         let (found, launches_graphs) = (seat.word.load(Acquire), seat.launches_graphs.load(Relaxed));
         let is = |place| found == word(place, epoch, found as u32);
         survey.is_any_in_cuda |= is(Place::InCuda);
+        survey.is_caller_away |= is(Place::Away) && seat.is_taken.load(Relaxed);
         survey.has_graphs |= launches_graphs;
         survey.is_graph_thread_away |= launches_graphs && !is(Place::InCuda) && !is(Place::Waiting);
         if (is(Place::Away) || is(Place::Waiting)) && survey.last_id.is_none_or(|last| is_before(last, found as u32)) {

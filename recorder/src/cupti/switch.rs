@@ -3,11 +3,14 @@
 //! Switching its kinds off leaves most of its cost. Only `cuptiFinalize` ends that, and it frees what other threads'
 //! calls and the GPU's work in flight may be using. So the first thread to leave a call waits until the GPU has
 //! drained and every other thread is out of CUDA, holding each at the exit of its call. That is the one place where a
-//! thread can return into a CUPTI that has gone. A thread that wakes meanwhile does no harm unless it launches a graph,
-//! so every thread that has launched one must be held.
+//! thread can return into a CUPTI that has gone.
+//!
+//! A thread that wakes meanwhile cannot be held, and can crash: often if it launches a graph, rarely otherwise. So we
+//! must hold every thread that has launched a graph and, unless they only ever take turns as PyTorch's do, every
+//! thread that has made a call. If one wakes all the same, this process is not detached again.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicI64, AtomicU8, fence};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, fence};
 use std::time::{Duration, Instant};
 
 use cuflow_format::NoteKind;
@@ -36,6 +39,7 @@ const NO_MEETING: u8 = 0;
 const HOLDING_EXITS: u8 = 1;
 /// In CUDA 12, switching kernels off while another thread launches one can deadlock the program.
 const HOLDING_ENTRIES_TOO: u8 = 2;
+const DETACHING: u8 = 3;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Link {
@@ -60,11 +64,30 @@ pub struct State {
 pub struct Departure {
     due: AtomicI64,
     meeting: AtomicU8,
+    /// In this epoch, two threads have been in CUDA at once.
+    is_concurrent: AtomicBool,
+    has_been_disturbed: AtomicBool,
 }
 
 impl Departure {
     pub fn new() -> Self {
-        Self { due: NEVER.into(), meeting: NO_MEETING.into() }
+        Self {
+            due: NEVER.into(),
+            meeting: NO_MEETING.into(),
+            is_concurrent: false.into(),
+            has_been_disturbed: false.into(),
+        }
+    }
+
+    #[inline]
+    pub fn look_for_company(&self, has_company: impl FnOnce() -> bool) {
+        if !self.is_concurrent.load(Relaxed) && has_company() {
+            self.is_concurrent.store(true, Relaxed);
+        }
+    }
+
+    fn is_anyone_missing(&self, survey: &Survey) -> bool {
+        survey.is_graph_thread_away || survey.is_caller_away && self.is_concurrent.load(Relaxed)
     }
 
     fn is_due(&self) -> bool {
@@ -115,6 +138,10 @@ impl Gpu {
     /// Call at the entry of a thread's outermost call, if that is in a gap or its first since one.
     #[cold]
     pub(super) fn enter_near_gap(&self, correlation: u32, stretch: Stretch, is_first: bool) {
+        if self.departure.meeting.load(Acquire) == DETACHING {
+            // The sooner we are out of CUPTI's frames, the better.
+            return self.departure.has_been_disturbed.store(true, Relaxed);
+        }
         unnoticed(|| {
             match is_first {
                 true => self.ids.gaps().add_edge(correlation, stretch.is_gap()),
@@ -170,6 +197,7 @@ impl Gpu {
         }
         self.departure.due.store(NEVER, Release);
         self.epoch.fetch_add(1, Release);
+        self.departure.is_concurrent.store(false, Relaxed);
         state.hears_hooked_calls = false;
         state.link = if obstacle.is_some() { Link::Dormant } else { Link::Detached };
         if let Some(cause) = obstacle.filter(|_| !std::mem::replace(&mut state.has_been_dormant, true)) {
@@ -183,8 +211,10 @@ impl Gpu {
             Some("it must watch for cudaProfilerStart")
         } else if session.settings.has_external_ids || external::are_in_use(&self.cupti) {
             Some("detaching would lose the program's external ids")
+        } else if self.departure.has_been_disturbed.load(Relaxed) {
+            Some("a thread once called CUDA while it was being detached")
         } else if state.failed_attempts >= ATTEMPTS_TO_DETACH || state.has_been_dormant && self.survey().has_graphs {
-            Some("the GPU did not drain, or the threads that launch graphs could not all be held at once")
+            Some("the GPU did not drain, or the threads that call CUDA could not all be held at once")
         } else {
             None
         }
@@ -192,20 +222,19 @@ impl Gpu {
 
     fn detach_once_drained(&self, session: &Session) -> bool {
         let start = Instant::now();
-        let mut graph_threads_seen = start;
-        while start.elapsed() < DRAIN_PATIENCE
-            && graph_threads_seen.elapsed() < THREAD_PATIENCE
-            && self.departure.is_due()
-        {
+        let mut all_seen = start;
+        while start.elapsed() < DRAIN_PATIENCE && all_seen.elapsed() < THREAD_PATIENCE && self.departure.is_due() {
             if !self.survey().is_any_in_cuda {
                 self.flush(session, 0);
             }
             // A call takes its buffer before it ends, so the threads are surveyed on both sides of the buffers.
             let (before, is_drained, after) = (self.survey(), self.buffers.lent().is_empty(), self.survey());
-            if !after.is_graph_thread_away {
-                graph_threads_seen = Instant::now();
+            let is_anyone_missing = self.departure.is_anyone_missing(&after);
+            if !is_anyone_missing {
+                all_seen = Instant::now();
             }
-            if is_drained && !before.is_any_in_cuda && !after.is_any_in_cuda && !after.is_graph_thread_away {
+            if is_drained && !before.is_any_in_cuda && !after.is_any_in_cuda && !is_anyone_missing {
+                self.departure.meeting.store(DETACHING, Release);
                 // SAFETY: this is the exit of a call, as CUPTI asks, and see above for the rest.
                 unsafe { (self.cupti.finalize)() };
                 self.subscriber.store(std::ptr::null_mut(), Release);
