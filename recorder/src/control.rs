@@ -1,5 +1,6 @@
 //! Starts and stops the recording: by the clock, on an order from `cuflow ctl`, or when the program asks.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use cuflow_format::folder::Orders;
@@ -27,7 +28,11 @@ impl Control {
     /// Sets the gate for the process's first event.
     pub fn begin(settings: &Settings, events: &mut Encoder) -> Self {
         let now = clock::anchor();
-        let schedule = Schedule::new(settings, now.time, settings.delay.map_or(0, |_| clock::age_of_process()));
+        // A forked child keeps its parent's times.
+        static DELAY_END: OnceLock<i64> = OnceLock::new();
+        let delay_left = |delay: Time| (delay.nanoseconds - clock::age_of_process()).max(0);
+        let schedule =
+            Schedule::new(settings, *DELAY_END.get_or_init(|| now.time + settings.delay.map_or(0, delay_left)));
         let orders = Orders { switched: settings.old_order, ..Orders::default() };
         let mut control = Self { schedule, orders, gap_start: None, open_captures: 0 };
         control.obey(Orders::read(&settings.folder), now.time);
@@ -37,9 +42,9 @@ impl Control {
         control
     }
 
-    fn obey(&mut self, orders: Option<Orders>, now: i64) {
-        let Some(orders) = orders else { return };
-        if orders.switched != std::mem::replace(&mut self.orders, orders).switched && orders.switched != 0 {
+    fn obey(&mut self, orders: Orders, now: i64) {
+        self.orders.serial = self.orders.serial.max(orders.serial);
+        if orders.switched != 0 && orders.switched != std::mem::replace(&mut self.orders.switched, orders.switched) {
             self.schedule.order(orders.is_start, now);
         }
     }
@@ -77,7 +82,7 @@ pub fn cuda_starts(session: &'static Session) {
 /// For the writer. Returns the serial of the latest order, and how long the schedule needs no attention.
 pub fn keep_time(session: &Session, orders: Option<Orders>) -> (u64, Duration) {
     let mut control = lock(&session.control);
-    control.obey(orders, clock::now());
+    orders.into_iter().for_each(|orders| control.obey(orders, clock::now()));
     // Measured first, so that a change that falls while CUPTI attaches is not missed.
     let before = clock::anchor();
     let due = before.time.saturating_add(control.schedule.steady_for(before));

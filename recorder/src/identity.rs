@@ -53,8 +53,8 @@ impl Identity {
         for attempt in 2.. {
             let path = std::path::absolute(folder.join(format!("{host}{rank}-{}{suffix}.cuflow", self.owner.pid)))?;
             // A process that is rotating has no recording for a moment, but keeps its hidden file.
-            let is_rotating = slots_path(&path).exists();
-            match if is_rotating { Err(io::ErrorKind::AlreadyExists.into()) } else { MappedFile::create(&path) } {
+            let is_taken = slots_path(&path).exists() || path.with_added_extension("zst").exists();
+            match if is_taken { Err(io::ErrorKind::AlreadyExists.into()) } else { MappedFile::create(&path) } {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => suffix = format!("-{attempt}"),
                 created => return Ok((path, created?)),
             }

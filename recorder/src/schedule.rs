@@ -7,43 +7,54 @@ const NEVER: i64 = i64::MAX;
 /// One moment on the process's clock and on the wall clock.
 pub type Now = cuflow_format::Anchor;
 
+/// Recording is on once it is both allowed and wanted.
 pub struct Schedule {
-    /// The program's own starts count from here on.
-    delay_end: i64,
-    from: i64,
+    /// By the delay, and by `cuflow ctl`.
+    allowed_from: i64,
+    /// By the program. Without `--capture`, an order to start speaks for it too.
+    wanted_from: i64,
+    has_capture: bool,
     duration: Option<Time>,
     sampling: Option<Sampling>,
 }
 
 impl Schedule {
-    /// `age` is how long the process has been running.
-    pub fn new(settings: &Settings, now: i64, age: i64) -> Self {
-        let delay_end = now + settings.delay.map_or(0, |delay| (delay.nanoseconds - age).max(0));
-        let from = if settings.is_paused || settings.capture.is_some() { NEVER } else { delay_end };
-        Self { delay_end, from, duration: settings.duration, sampling: settings.sampling }
+    pub fn new(settings: &Settings, delay_end: i64) -> Self {
+        let has_capture = settings.capture.is_some();
+        Self {
+            allowed_from: if settings.is_paused && has_capture { NEVER } else { delay_end },
+            wanted_from: if settings.is_paused || has_capture { NEVER } else { i64::MIN },
+            has_capture,
+            duration: settings.duration,
+            sampling: settings.sampling,
+        }
     }
 
-    /// As `cuflow ctl` does, which cuts a delay short.
+    /// As `cuflow ctl` does. A start cuts a delay short, and a stop holds whatever the program asks.
     pub fn order(&mut self, start: bool, now: i64) {
-        self.delay_end = self.delay_end.min(now);
-        self.request(start, now);
+        self.allowed_from = if start { now } else { NEVER };
+        if start && !self.has_capture {
+            self.wanted_from = now;
+        }
     }
 
     /// As the program does.
     pub fn request(&mut self, start: bool, now: i64) {
-        if now >= self.delay_end {
-            self.from = if start { now } else { NEVER };
-        }
+        self.wanted_from = if start { now } else { NEVER };
+    }
+
+    fn from(&self) -> i64 {
+        self.allowed_from.max(self.wanted_from)
     }
 
     fn until(&self) -> i64 {
-        self.duration.map_or(NEVER, |duration| self.from.saturating_add(duration.nanoseconds))
+        self.duration.map_or(NEVER, |duration| self.from().saturating_add(duration.nanoseconds))
     }
 
     /// By the wall clock, so that all ranks sample the same moments without talking to each other.
     pub fn is_on(&self, now: Now) -> bool {
         let is_sampled = |Sampling { on, period }| now.wall.rem_euclid(period.nanoseconds) < on.nanoseconds;
-        (self.from..self.until()).contains(&now.time) && self.sampling.is_none_or(is_sampled)
+        (self.from()..self.until()).contains(&now.time) && self.sampling.is_none_or(is_sampled)
     }
 
     /// In nanoseconds. [`Schedule::is_on`] stays as it is for at least this long.
@@ -52,7 +63,7 @@ impl Schedule {
             let into = now.wall.rem_euclid(period.nanoseconds);
             (if into < on.nanoseconds { on } else { period }).nanoseconds - into
         };
-        let ends = [self.from, self.until()].map(|time| time.saturating_sub(now.time));
+        let ends = [self.from(), self.until()].map(|time| time.saturating_sub(now.time));
         ends.into_iter().chain(self.sampling.map(to_edge)).filter(|&wait| wait > 0).min().unwrap_or(NEVER)
     }
 }
@@ -63,10 +74,10 @@ mod tests {
 
     const SECOND: i64 = Time::seconds(1).nanoseconds;
 
-    fn schedule(variables: &[(&str, &str)], age: i64) -> Schedule {
+    fn schedule(variables: &[(&str, &str)], delay: i64) -> Schedule {
         let value =
             |name: &str| variables.iter().chain(&[("CUFLOW_DIR", "run")]).find(|it| it.0 == name).map(|it| it.1.into());
-        Schedule::new(&Settings::read(&value).unwrap(), 0, age * SECOND)
+        Schedule::new(&Settings::read(&value).unwrap(), delay * SECOND)
     }
 
     /// The wall clock is 27 s ahead.
@@ -79,11 +90,10 @@ mod tests {
     }
 
     #[test]
-    fn a_delay_counts_from_the_start_of_the_process_and_a_duration_from_its_end() {
-        let options = [("CUFLOW_DELAY", "10s"), ("CUFLOW_DURATION", "3s")];
-        assert_eq!(seconds_on(&schedule(&options, 4)), [6, 7, 8]);
-        assert_eq!(seconds_on(&schedule(&options, 15)), [0, 1, 2]);
-        assert_eq!([1, 6].map(|second| schedule(&options, 4).steady_for(at(second)) / SECOND), [5, 3]);
+    fn a_duration_counts_from_the_end_of_the_delay() {
+        let schedule = schedule(&[("CUFLOW_DURATION", "3s")], 6);
+        assert_eq!(seconds_on(&schedule), [6, 7, 8]);
+        assert_eq!([1, 6].map(|second| schedule.steady_for(at(second)) / SECOND), [5, 3]);
     }
 
     #[test]
@@ -94,14 +104,26 @@ mod tests {
     }
 
     #[test]
-    fn only_an_order_cuts_a_delay_short() {
-        let options = [("CUFLOW_DELAY", "10s"), ("CUFLOW_DURATION", "2s"), ("CUFLOW_CAPTURE", "profiler")];
-        let mut schedule = schedule(&options, 0);
+    fn a_capture_waits_for_the_delay_and_only_an_order_cuts_that_short() {
+        let mut schedule = schedule(&[("CUFLOW_DURATION", "2s"), ("CUFLOW_CAPTURE", "profiler")], 10);
         schedule.request(true, 5 * SECOND);
-        assert_eq!(seconds_on(&schedule), []);
+        assert_eq!(seconds_on(&schedule), [10, 11]);
         schedule.order(true, 6 * SECOND);
         assert_eq!(seconds_on(&schedule), [6, 7]);
         schedule.request(true, 9 * SECOND);
         assert_eq!(seconds_on(&schedule), [9, 10]);
+    }
+
+    #[test]
+    fn an_order_to_stop_outlasts_the_programs_starts() {
+        let mut schedule = schedule(&[("CUFLOW_CAPTURE", "range:step")], 0);
+        schedule.order(false, SECOND);
+        schedule.request(true, 2 * SECOND);
+        assert_eq!(seconds_on(&schedule), []);
+        schedule.request(false, 3 * SECOND);
+        schedule.order(true, 4 * SECOND);
+        assert_eq!(seconds_on(&schedule), []);
+        schedule.request(true, 68 * SECOND);
+        assert_eq!(seconds_on(&schedule), [68, 69]);
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use cuflow_format::folder::{prune, segment_path};
+use cuflow_format::folder::{close_dead, prune, segment_path};
 use cuflow_format::live::{Packer, slots_path};
 use cuflow_format::{
     Chunk, Context, Device, Encoder, Event, Interval, Kind, Label, MappedFile, NoteKind, Process, Segment, SymbolName,
@@ -13,9 +13,9 @@ use cuflow_format::{
 use crate::clock;
 use crate::guest::say;
 use crate::session::{Session, lock};
-use crate::settings::{Rotation, SMALLEST_SEGMENT, Settings, Size};
+use crate::settings::{Rotation, SMALLEST_SEGMENT, Settings, Size, Time};
 
-/// With `--keep` alone, it holds this many segments of each rank.
+/// Unless their size is given, `--keep` holds this many segments of each rank.
 const SEGMENTS_KEPT: u64 = 8;
 const LARGEST_DEFAULT_SEGMENT: u64 = 64 << 20;
 
@@ -30,7 +30,9 @@ const REPEATED: [(Kind, usize); 5] = [
 ];
 
 pub struct Segments {
-    rotation: Rotation,
+    /// A segment is closed at whichever comes first.
+    size: Option<Size>,
+    age: Option<Time>,
     number: u64,
     opened_at: i64,
     /// Of the segment before its first event.
@@ -46,12 +48,18 @@ impl Segments {
     pub fn begin(settings: &Settings, world_size: Option<u32>, events: &mut Encoder) -> Option<Self> {
         let share = |keep: Size| keep.bytes / SEGMENTS_KEPT / u64::from(world_size.unwrap_or(1).max(1));
         let by_keep =
-            |keep| Rotation::Size(Size { bytes: share(keep).clamp(SMALLEST_SEGMENT, LARGEST_DEFAULT_SEGMENT) });
-        let (rotation, opened_at) = (settings.rotation.or(settings.keep.map(by_keep))?, clock::now());
+            settings.keep.map(|keep| Size { bytes: share(keep).clamp(SMALLEST_SEGMENT, LARGEST_DEFAULT_SEGMENT) });
+        let (size, age) = match settings.rotation {
+            Some(Rotation::Size(size)) => (Some(size), None),
+            Some(Rotation::Time(age)) => (by_keep, Some(age)),
+            None => (Some(by_keep?), None),
+        };
+        let opened_at = clock::now();
         events.push(Segment { number: 1, time: Interval::at(opened_at) });
         let tables = Default::default();
         Some(Self {
-            rotation,
+            size,
+            age,
             number: 1,
             opened_at,
             opening_bytes: 0,
@@ -75,10 +83,8 @@ impl Segments {
     }
 
     pub fn is_due(&self, length: u64) -> bool {
-        match self.rotation {
-            Rotation::Size(size) => length >= size.bytes.max(2 * self.opening_bytes),
-            Rotation::Time(time) => self.has_events && clock::now() - self.opened_at >= time.nanoseconds,
-        }
+        self.size.is_some_and(|size| length >= size.bytes.max(2 * self.opening_bytes))
+            || self.has_events && self.age.is_some_and(|age| clock::now() - self.opened_at >= age.nanoseconds)
     }
 
     /// The last row of a segment.
@@ -132,12 +138,16 @@ impl Segments {
         Ok(())
     }
 
-    fn prune(&mut self, settings: &Settings) {
-        let reserved = if let Rotation::Size(size) = self.rotation { size.bytes } else { 0 };
-        if let Some(Err(error)) = settings.keep.map(|keep| prune(&settings.folder, keep.bytes, reserved))
-            && !std::mem::replace(&mut self.has_failed_to_prune, true)
-        {
-            say(&format!("cannot drop old segments in {}: {error}", settings.folder.display()));
+    pub fn prune(&mut self, Settings { folder, keep, .. }: &Settings) {
+        let Some(keep) = keep else { return };
+        let reserved = self.size.map_or(0, |size| size.bytes);
+        let cause = match close_dead(folder).and_then(|()| prune(folder, keep.bytes, reserved)) {
+            Ok(true) => return,
+            Ok(false) => "there is no room for more than the open files and one segment; raise --keep".into(),
+            Err(error) => error.to_string(),
+        };
+        if !std::mem::replace(&mut self.has_failed_to_prune, true) {
+            say(&format!("{} may outgrow its limit: {cause}", folder.display()));
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::time::{Duration, Instant, SystemTime};
 
 use cuflow_format::NoteKind;
-use cuflow_format::folder::Snapshots;
+use cuflow_format::folder::{Orders, Snapshots};
 
 use crate::clock;
 use crate::guest::{self, say};
@@ -31,6 +31,8 @@ impl Snapshotter {
     pub fn want(&mut self, session: &Session, sighting: Sighting) {
         let is_cool = self.last_sighting.is_none_or(|last| last.elapsed() >= session.settings.cooldown.duration());
         if is_cool && self.waiting.is_none() {
+            // Other ranks then write out what they have, and say again what is stuck.
+            _ = Orders::give(&session.settings.folder, None);
             session.note(NoteKind::Remark, 0, &sighting.what);
             (self.last_sighting, self.waiting) = (Some(Instant::now()), Some(sighting));
         }

@@ -88,7 +88,7 @@ impl Watch {
 
     /// Call once all slots up to `packed_until` have been seen. GPU work that is still running leaves no gap.
     pub fn look(&mut self, packer: &Packer, packed_until: i64, is_gpu_known: bool) -> Option<Sighting> {
-        for (name, start) in packer.open_ranges() {
+        for (name, start) in packer.open_ranges().filter(|_| gate::is_open()) {
             self.see_range(name, Interval::new(start, packed_until));
         }
         self.checked_until = packed_until;
@@ -98,7 +98,7 @@ impl Watch {
         if let Some(limit) = self.gap_limit {
             self.look_for_gap(packed_until - GPU_LAG, is_gpu_known && !self.stretch.is_gap(), limit);
         }
-        self.sighting.take().filter(|_| !self.stretch.is_gap())
+        self.sighting.take()
     }
 
     /// As [`Watch::look`], when no more will come. Time after the last GPU work is no gap.
@@ -106,7 +106,7 @@ impl Watch {
         if let Some(limit) = self.gap_limit {
             self.look_for_gap(i64::MAX, false, limit);
         }
-        self.sighting.take().filter(|_| !self.stretch.is_gap())
+        self.sighting.take()
     }
 
     fn look_for_gap(&mut self, sure_until: i64, is_idle_since: bool, limit: Time) {

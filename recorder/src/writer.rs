@@ -116,12 +116,14 @@ impl Recording {
         let session = self.session;
         let (mut next_round, mut steady_for) = (Instant::now() + FIRST_PERIOD, Duration::ZERO);
         let mut serial = 0;
+        // Workers that come and go may never rotate.
+        self.segments.iter_mut().for_each(|segments| segments.prune(&session.settings));
         loop {
             let mut wanted =
                 session.wait_for_work(next_round.saturating_duration_since(Instant::now()).min(steady_for));
             let is_round = Instant::now() >= next_round && wanted == Stage::Running;
             if wanted == Stage::Running {
-                let orders = is_round.then(|| Orders::read(&session.settings.folder)).flatten();
+                let orders = is_round.then(|| Orders::read(&session.settings.folder));
                 (serial, steady_for) = control::keep_time(session, orders);
             } else {
                 steady_for = PERIOD;

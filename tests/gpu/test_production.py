@@ -92,7 +92,7 @@ def test_windows_by_ctl(start):
 def test_cycles_under_load_lose_and_crash_nothing(run, kind):
     cycles = int(os.environ.get("CUFLOW_TEST_CYCLES", 30))
     period = 1 if kind == "dozing-long" else 0.2
-    recording = run("load", 2 + cycles * 0.22, kind, options=["--sample", f"100ms/{period}s"])
+    recording = run("load", 4 + cycles * 0.22, kind, options=["--sample", f"100ms/{period}s"])
     summary = recording.check()
     print(kind, attachments(summary), "attachments,", summary["kernels"], "kernels,", stayed_attached(summary))
     print(summary["unlinked"], "unlinked,", summary["skewed"], "skewed")
@@ -122,7 +122,12 @@ def test_a_long_run_has_flat_memory(run, production):
         0,
         0,
     )
-    assert (host[-1] - host[2] < 16 << 10, max(host) - int(untraced.split()[-2]) < 64 << 10) == (True, True)
+    # CUPTI 13.0 leaks 32 bytes for each kernel that is launched between graphs, under any tracer.
+    leak = 32 * summary["api_calls"] >> 10 if "CUPTI 13.0" in " ".join(summary["notes"]) else 0
+    assert (host[-1] - host[2] - leak < 8 << 10, max(host) - int(untraced.split()[-2]) - leak < 64 << 10) == (
+        True,
+        True,
+    )
     if "CUFLOW_TEST_FLOOD" in os.environ:
         # Other processes' memory counts too, so this needs the GPU to itself.
         assert len({line.split()[1] for line in recording.done.stdout.splitlines()}) == 1

@@ -138,8 +138,7 @@ def test_damage_never_passes_as_whole(tmp_path, originals):
         elif export == whole[name][1]:
             outcome = "lost nothing"
         else:
-            # Threads write their slots with no checksum, so a changed name or time among them cannot be seen.
-            outcome = "changed slots" if name == "hidden" else "passed as whole"
+            outcome = "passed as whole"
         outcomes[outcome].append(seed)
         print(outcome)
     print({outcome: len(seeds) for outcome, seeds in outcomes.items()})

@@ -9,7 +9,7 @@ import time
 
 import pytest
 from jobs import eventually, recording_variables
-from recorded import Recording
+from recorded import Recording, record
 from support import CUFLOW, check, cuflow
 
 
@@ -174,3 +174,36 @@ def test_a_gpu_gap_takes_a_snapshot_and_a_busy_gpu_does_not(run, start_job):
     assert "the GPU was idle for over 400ms" in job.end()
     (snapshot,) = snapshots(run)
     assert (snapshot.suffix, check(snapshot)["kernels"]) == (".zst", 43)
+
+
+def test_a_range_that_is_captured_can_take_a_snapshot(run, start_job):
+    job = start_job("--capture", "range:step", "--snapshot-when", "range:step=100ms")
+    job.do("with phase('step'): time.sleep(0.15)")
+    assert "took over 100ms" in job.end()
+
+
+def test_keep_counts_no_plain_recording_and_deletes_nothing_of_the_users(run, client):
+    record(run, client, "different", 100_000)
+    (run / "snapshots").mkdir()
+    mine = [run / "snapshots" / name for name in [".cuflow-snapshots", "auto-20260101T000000.000Z.pftrace", "auto-x"]]
+    for file in mine:
+        file.write_bytes(bytes(1 << 20))
+    before = set(run.rglob("*"))
+    record(run, client, "different", 100_000, options=["--keep", "512KiB", "--rotate", "1h"])
+    assert before < set(run.rglob("*"))
+    assert 0 < sum(file.stat().st_size for file in segments(run)) <= 512 << 10
+
+
+def test_workers_that_die_are_closed_like_segments(run, start_job):
+    job = start_job("--keep", "2MiB")
+    job.do("""
+        work('parent', 1000)
+        for _ in range(20):
+            if os.fork() == 0:
+                with phase('worker'): time.sleep(0.05)
+                os._exit(0)
+            os.wait()
+    """)
+    assert len(list(run.glob(".*.slots"))) <= 3
+    assert job.end() == ""
+    assert Recording(run).names("nvtx") == {"parent": 1000, "worker": 20}

@@ -41,7 +41,7 @@ def test_ctl_steers_every_rank(run, start_job):
 
 def test_an_order_reaches_a_process_that_starts_later_but_not_a_later_job(run, start_job):
     variables = recording_variables(run, "--paused")
-    assert "any that starts will follow" in cuflow("ctl", run, "start").stderr
+    assert "will follow this order" in cuflow("ctl", run, "start").stderr
     start_job(variables=variables).do("work('ordered')")
     start_job("--paused").do("work('later job')")
     assert [event["name"] for event in Recording(run).slices("nvtx")] == ["ordered"]
@@ -61,7 +61,7 @@ def test_ctl_needs_a_folder(tmp_path):
 @pytest.mark.parametrize("content", ["", "nonsense", "7 7", None])
 def test_orders_that_cannot_be_read_are_ignored(run, start_job, content):
     job = start_job()
-    os.mkfifo(run / ".cuflow-orders") if content is None else (run / ".cuflow-orders").write_text(content)
+    os.mkfifo(run / ".cuflow-switch") if content is None else (run / ".cuflow-switch").write_text(content)
     job.do("time.sleep(0.3); work('on')")
     job.end()
     assert Recording(run).counts("kernels") == (1,)

@@ -55,14 +55,19 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     check_name(path)?;
     let opened = inputs::open(&args.inputs)?;
     let inputs = opened.timeline.inputs();
-    let candidates: Vec<_> = inputs.iter().map(Candidate::new).collect();
+    let candidates: Vec<_> =
+        inputs.iter().zip(&opened.found_as).map(|(input, file)| Candidate::new(input, file.as_ref())).collect();
     let sources: Vec<_> =
         inputs.iter().map(|input| Source { name: input.path.display().to_string(), store: &*input.store }).collect();
     let events: HashSet<_> = sources.iter().flat_map(|source| events_of(source.store)).collect();
-    if args.remove {
-        // Its own sources may be gone, which makes it the only copy.
-        let is_needed = Archive::open(path).is_ok_and(|old| events_of(&old).any(|chunk| !events.contains(&chunk)));
-        ensure!(!is_needed, "{}: this archive holds other events; choose another name for the output", path.display());
+    // Its own sources may be gone, which makes it the only copy.
+    let is_replacing = path.metadata().is_ok_and(|old| old.is_file() && old.len() > 0);
+    if is_replacing {
+        let old = Archive::open(path).context("the output exists and may be an only copy; choose another name")?;
+        let is_provisional =
+            |chunk: &ChunkHeader| old.health().provisional.iter().any(|it| it.chunks.contains(&chunk.fingerprint()));
+        let is_needed = events_of(&old).any(|chunk| !events.contains(&chunk) && !is_provisional(&chunk));
+        ensure!(!is_needed, "{}: this archive holds other events; delete it, or choose another name", path.display());
     }
     let rows = events.into_iter().map(|header| u64::from(header.rows)).sum();
 
@@ -70,6 +75,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let written = output::write(path, &opened.paths, |file| {
         let progress = terminal::progress("Archiving", rows);
         let written = cuflow_archive::write(&sources, &unreadable, file, &|rows| progress.inc(rows))?;
+        if is_replacing && written.damage.iter().any(|damage| !damage.is_empty()) {
+            return Err(std::io::Error::other(
+                "it may hold events that are now damaged in an input; choose another name",
+            ));
+        }
         file.sync_all().map(|()| written)
     })?;
     let (events, size) = (counted(written.events, "event", "events"), HumanBytes(written.bytes));

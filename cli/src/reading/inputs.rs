@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -27,17 +26,23 @@ pub struct Opened {
     pub unreadable: Vec<String>,
     /// Of every input, readable or not.
     pub paths: Vec<PathBuf>,
+    /// Of each of the timeline's inputs, from before it was read.
+    pub found_as: Vec<Option<fs::Metadata>>,
 }
 
 struct Candidate {
     path: PathBuf,
-    bytes: u64,
+    metadata: Option<fs::Metadata>,
     /// The place of the argument that it is, or was found under.
     argument: usize,
     is_in_folder: bool,
 }
 
 impl Candidate {
+    fn bytes(&self) -> u64 {
+        self.metadata.as_ref().map_or(0, fs::Metadata::len)
+    }
+
     fn key(&self) -> (usize, PathBuf) {
         (self.argument, self.path.clone())
     }
@@ -69,7 +74,7 @@ pub fn open(paths: &[PathBuf]) -> Result<Opened> {
         if candidates.is_empty() {
             break;
         }
-        let progress = terminal::progress("Reading", candidates.iter().map(|file| file.bytes).sum());
+        let progress = terminal::progress("Reading", candidates.iter().map(Candidate::bytes).sum());
         let read: Vec<_> = candidates.par_iter().with_max_len(1).map(|file| read(file, &progress)).collect();
         for (file, outcome) in candidates.into_iter().zip(read) {
             let has_gone = outcome.is_err() && file.is_in_folder && file.path.symlink_metadata().is_err();
@@ -78,11 +83,14 @@ pub fn open(paths: &[PathBuf]) -> Result<Opened> {
     }
 
     let (mut inputs, mut unreadable, mut has_exports) = (Vec::new(), Vec::new(), false);
-    let mut missed = Vec::new();
-    for (Candidate { path, is_in_folder, .. }, outcome) in outcomes.into_values() {
+    let (mut missed, mut found_as) = (Vec::new(), Vec::new());
+    for (Candidate { path, is_in_folder, metadata, .. }, outcome) in outcomes.into_values() {
         match outcome {
             Ok(None) => has_exports = true,
-            Ok(Some(store)) => inputs.push(Input { path, store }),
+            Ok(Some(store)) => {
+                inputs.push(Input { path, store });
+                found_as.push(metadata);
+            }
             Err(refusal) if !is_in_folder => return Err(refusal.error),
             Err(refusal) if is_missed(&path, &refusal) => {
                 unreadable.push(format!("{:#}", refusal.error));
@@ -98,7 +106,7 @@ pub fn open(paths: &[PathBuf]) -> Result<Opened> {
         bail!("{}: no trace in this folder{hint}{causes}", folder.display());
     }
     let paths = inputs.iter().map(|input| input.path.clone()).chain(missed).collect();
-    Ok(Opened { timeline: Timeline::new(inputs), unreadable, paths })
+    Ok(Opened { timeline: Timeline::new(inputs), unreadable, paths, found_as })
 }
 
 /// Whether the user would expect a file in a folder to be read. Only here does a name count.
@@ -116,7 +124,12 @@ fn find(paths: &[PathBuf]) -> Result<Vec<Candidate>> {
         if metadata.is_dir() {
             search(path, place, &mut found)?;
         } else if metadata.is_file() {
-            found.push(Candidate { path: path.clone(), bytes: metadata.len(), argument: place, is_in_folder: false });
+            found.push(Candidate {
+                path: path.clone(),
+                metadata: Some(metadata),
+                argument: place,
+                is_in_folder: false,
+            });
         } else {
             bail!("{}: not a file or a folder; save it to a file first", path.display());
         }
@@ -137,8 +150,8 @@ fn search(folder: &Path, place: usize, found: &mut Vec<Candidate>) -> Result<()>
                 search(&path, place, found)?;
             }
         } else if fs::metadata(&path).ok().is_none_or(|metadata| metadata.is_file()) {
-            let bytes = fs::metadata(&path).map_or(0, |metadata| metadata.size());
-            found.push(Candidate { path, bytes, argument: place, is_in_folder: true });
+            let metadata = fs::metadata(&path).ok();
+            found.push(Candidate { path, metadata, argument: place, is_in_folder: true });
         }
     }
     Ok(())
@@ -154,11 +167,11 @@ fn read(candidate: &Candidate, progress: &ProgressBar) -> Result<Option<Box<dyn 
         return Ok(None);
     }
     if cuflow_format::is_trace(&file).map_err(unreadable)? {
-        progress.inc(candidate.bytes);
+        progress.inc(candidate.bytes());
         return TraceFile::from_file(file, path).map(boxed).map_err(|error| bad(error.into()));
     }
     if cuflow_archive::is_archive(&file).map_err(unreadable)? {
-        progress.inc(candidate.bytes);
+        progress.inc(candidate.bytes());
         return Archive::from_file(file, path).map(boxed).map_err(|error| bad(error.into()));
     }
     let mut reported = 0;

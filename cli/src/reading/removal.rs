@@ -28,9 +28,8 @@ struct Stamp {
 }
 
 impl Stamp {
-    fn of(path: &Path) -> Option<Self> {
-        let file = fs::metadata(path).ok()?;
-        Some(Self { inode: file.ino(), bytes: file.len(), modified: (file.mtime(), file.mtime_nsec()) })
+    fn of(file: &fs::Metadata) -> Self {
+        Self { inode: file.ino(), bytes: file.len(), modified: (file.mtime(), file.mtime_nsec()) }
     }
 }
 
@@ -56,8 +55,8 @@ pub fn remove(candidates: &[Candidate], damage: &[Vec<Damage>]) -> Result<()> {
 }
 
 impl<'a> Candidate<'a> {
-    pub fn new(input: &'a Input) -> Self {
-        Self { input, stamp: Stamp::of(&input.path) }
+    pub fn new(input: &'a Input, found_as: Option<&fs::Metadata>) -> Self {
+        Self { input, stamp: found_as.map(Stamp::of) }
     }
 
     /// Or else says why it stays.
@@ -67,7 +66,7 @@ impl<'a> Candidate<'a> {
         let is_foreign = !cuflow_format::is_trace(&file)? && !cuflow_archive::is_archive(&file)?;
         let reason = if store.health().live || is_live(path) {
             Some("its process is still running")
-        } else if self.stamp.is_none() || self.stamp != Stamp::of(path) {
+        } else if self.stamp.is_none() || self.stamp != fs::metadata(path).ok().as_ref().map(Stamp::of) {
             Some("it changed while it was being archived")
         } else if !damage.is_empty() {
             Some("it is damaged, so it may hold more than could be read")

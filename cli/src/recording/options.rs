@@ -73,7 +73,10 @@ impl Recording {
             (settings::GRAPHS, Some(self.graphs.name().into())),
             (settings::EXTERNAL_IDS, self.external_ids.then(|| "1".into())),
             (settings::PHASE_NAMES, self.phase_names.clone()),
-            (settings::OLD_ORDER, Orders::read(&folder).map(|orders| orders.switched.to_string())),
+            (
+                settings::OLD_ORDER,
+                Some(Orders::read(&folder).switched).filter(|&old| old != 0).map(|old| old.to_string()),
+            ),
         ];
         let mut variables = essential_variables(&library, &std::path::absolute(&folder)?);
         for (name, value) in chosen.into_iter().chain(self.bounds.variables()) {

@@ -41,7 +41,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let folder = &set_up.folder;
     let before = recordings_in(folder);
     // Other ranks of the same job may have got there first.
-    let earlier_count = before.iter().filter(|path| !cuflow_format::live::is_live(path)).count();
+    let earlier: Vec<_> = before.iter().filter(|path| !cuflow_format::live::is_live(path)).collect();
 
     let packing = args.recording.bounds.needs_packing().then(|| Background::start(folder)).transpose()?;
     let mut command = Command::new(&args.program[0]);
@@ -64,6 +64,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             ));
         }
     }
+    let earlier_count =
+        earlier.iter().filter(|path| path.exists() || path.with_added_extension("zst").exists()).count();
     // Nothing that goes wrong from here on may change how the program is seen to end.
     let shown = outcome::tell(folder, &files, earlier_count).and_then(|()| {
         if args.open && !files.is_empty() {

@@ -21,7 +21,7 @@ const SILENT_SHOWN: usize = 4;
 #[command(after_help = "It returns once every running process has answered. The exit status is 1 if one did not.
 
 Examples:
-  cuflow record -o run --paused -- python serve.py &
+  cuflow record -o run --paused -- python serve.py      # and later, in another terminal:
   cuflow ctl run start; sleep 5; cuflow ctl run stop
   cuflow ctl run snapshot --last 10s -o slow.cuflow.zst")]
 pub struct Args {
@@ -91,12 +91,12 @@ impl Answers {
         let processes = |count| counted(count, "process", "processes");
         match (is_start, self.recording, self.paused) {
             (_, 0, 0) if self.silent.is_empty() => {
-                "No process is running; any that starts will follow this order".into()
+                "No process is recording here yet. A job that `record` or `env` has already set up will follow this order".into()
             }
             (true, recording, 0) => format!("Recording in {}", processes(recording)),
             (true, recording, paused) => {
                 format!(
-                    "Recording in {}; {paused} more started, and off for now by their options",
+                    "Recording in {}; {paused} more will when their --capture or --sample says",
                     processes(recording)
                 )
             }
@@ -107,13 +107,13 @@ impl Answers {
 
 /// Gives an order, and waits until it has been carried out.
 fn give(folder: &Path, start: Option<bool>) -> Result<Answers> {
-    let orders = Orders::give(folder, start).with_context(|| format!("cannot write in {}", folder.display()))?;
+    let given = Orders::give(folder, start).with_context(|| format!("cannot write in {}", folder.display()))?;
     let files = recordings(folder).with_context(|| folder.display().to_string())?;
     let silent = files.into_iter().filter(|file| !file.is_segment && !file.is_archive).map(|file| file.path).collect();
     let (mut answers, start) = (Answers { silent, ..Answers::default() }, Instant::now());
     loop {
         answers.silent.retain(|path| match answer(path) {
-            Some(Answer { serial, .. }) if serial < orders.serial => true,
+            Some(Answer { serial, .. }) if serial < given => true,
             answered => {
                 answered.inspect(|it| *(if it.is_paused { &mut answers.paused } else { &mut answers.recording }) += 1);
                 false

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use cuflow_archive::{Archive, Source};
-use cuflow_format::folder::{Recording, Snapshots, recordings};
+use cuflow_format::folder::{Recording, Snapshots, close_dead, recordings};
 use cuflow_format::live::{is_live, salvage, slots_path};
-use cuflow_format::{Store, TraceFile};
+use cuflow_format::{Note, NoteKind, Store, TraceFile};
 
 use crate::reading::archive;
 use crate::terminal;
@@ -40,6 +40,8 @@ impl Packer {
 
     /// Packs all that is ready, and tells `packed` of each archive.
     pub fn pass(&mut self, packed: impl Fn(&Path)) {
+        // If the folder cannot be read, there is nothing to pack either.
+        _ = close_dead(&self.folder);
         let is_wanted = |file: &Recording| !file.is_archive && (file.is_segment || self.scope == Scope::AllClosed);
         let files = recordings(&self.folder).unwrap_or_default().into_iter().filter(is_wanted).map(|file| file.path);
         let snapshots = Snapshots::of(&self.folder).automatic().into_iter().filter(|path| path.is_dir());
@@ -68,21 +70,26 @@ fn pack_recording(path: &Path) -> Result<Option<PathBuf>> {
     if is_live(path) {
         return Ok(None);
     }
-    let had_hidden_file = slots_path(path).exists();
     salvage(path)?;
     let Some(claimed) = claim(path)?.filter(|file| file.metadata().is_ok_and(|file| file.len() > 0)) else {
         return Ok(None);
     };
     let trace = TraceFile::from_file(claimed.try_clone()?, path)?;
-    // Only a death that is certain lets `salvage` take the hidden file away.
-    let has_ended = trace.health().finished || had_hidden_file || !trace.health().tail_missing;
-    if !has_ended || slots_path(path).exists() {
+    if slots_path(path).exists() || !trace.health().finished && !was_salvaged(&trace) {
         return Ok(None);
     }
     let (archive, name) = (path.with_added_extension("zst"), path.display().to_string());
     replace(&archive, &[Source { name, store: &trace }], &claimed)?;
     fs::remove_file(path)?;
     Ok(Some(archive))
+}
+
+/// Which is done only once its process is certainly dead.
+fn was_salvaged(trace: &TraceFile) -> bool {
+    let notes = trace.headers().len().checked_sub(1).and_then(|last| trace.decode::<Note>(last).ok());
+    notes.is_some_and(|notes| {
+        notes.rows.iter().any(|note| matches!(note.kind, NoteKind::Recovered | NoteKind::LastSeen))
+    })
 }
 
 fn pack_snapshot(folder: &Path) -> Result<Option<PathBuf>> {

@@ -5,8 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use crate::SourceId;
-use crate::live::slots_path;
+use crate::live::{is_live, salvage, slots_path};
+use crate::{Event, Segment, SourceId, Store, TraceFile};
 
 /// A file of the folder that is named as a recording or its archive.
 #[derive(Clone, Debug)]
@@ -53,14 +53,37 @@ pub fn recordings(folder: &Path) -> io::Result<Vec<Recording>> {
     Ok(all)
 }
 
-/// Deletes the oldest segments, of any process, until the folder fits in `keep` bytes with each open recording grown
-/// to `segment_bytes`. Nothing else is deleted, but automatic snapshots beyond half of `keep`.
-pub fn prune(folder: &Path, keep: u64, segment_bytes: u64) -> io::Result<()> {
-    let all = recordings(folder)?;
-    let is_open = |file: &Recording| !file.is_segment && slots_path(&file.path).exists();
-    let room = |file: &Recording| file.bytes.max(if is_open(file) { segment_bytes } else { 0 });
-    let mut total = all.iter().map(room).sum::<u64>() + super::Snapshots::of(folder).prune(keep / 2)?;
-    for file in all.iter().filter(|file| file.is_segment) {
+/// Salvages the recordings of processes that died while rotating, and numbers them like their other segments.
+pub fn close_dead(folder: &Path) -> io::Result<()> {
+    let is_left_open = |file: &Recording| !file.is_segment && slots_path(&file.path).exists() && !is_live(&file.path);
+    for Recording { path, modified, .. } in recordings(folder)?.into_iter().filter(is_left_open) {
+        let Ok(trace) = TraceFile::open(&path) else { continue };
+        let Some(place) = trace.headers().iter().position(|header| header.kind == Segment::KIND) else { continue };
+        let Some(number) = trace.decode::<Segment>(place).ok().and_then(|it| Some(it.rows.first()?.number)) else {
+            continue;
+        };
+        // It may be another user's, or another rank may be doing the same.
+        if salvage(&path).is_ok() && !slots_path(&path).exists() {
+            _ = fs::File::open(&path).and_then(|file| file.set_modified(modified));
+            fs::rename(&path, segment_path(&path, trace.headers()[place].source, number)).or_else(unless_gone)?;
+        }
+    }
+    Ok(())
+}
+
+/// Deletes the oldest segments, of any process, until they fit in `keep` bytes beside the recordings that are still
+/// open, each grown to `segment_bytes`. The newest segment stays, so this is false if they do not fit.
+/// Nothing else is deleted, but automatic snapshots beyond half of `keep`.
+pub fn prune(folder: &Path, keep: u64, segment_bytes: u64) -> io::Result<bool> {
+    let (segments, others): (Vec<_>, Vec<_>) = recordings(folder)?.into_iter().partition(|file| file.is_segment);
+    let room = |file: &Recording| match fs::metadata(slots_path(&file.path)) {
+        Ok(_) if is_live(&file.path) => file.bytes.max(segment_bytes),
+        Ok(_) => file.bytes,
+        Err(_) => 0,
+    };
+    let mut total = segments.iter().map(|file| file.bytes).chain(others.iter().map(room)).sum::<u64>();
+    total += super::Snapshots::of(folder).prune(keep / 2)?;
+    for file in &segments[..segments.len().saturating_sub(1)] {
         if total <= keep {
             break;
         }
@@ -68,7 +91,7 @@ pub fn prune(folder: &Path, keep: u64, segment_bytes: u64) -> io::Result<()> {
         fs::remove_file(&file.path).or_else(unless_gone)?;
         total -= file.bytes;
     }
-    Ok(())
+    Ok(total <= keep)
 }
 
 pub(super) fn unless_gone(error: io::Error) -> io::Result<()> {
@@ -102,11 +125,13 @@ mod tests {
         assert_eq!(segment_path(Path::new("a-7.cuflow"), SourceId(42), 2), Path::new(names[5]));
         let gone = || names.into_iter().filter(|name| !folder.path().join(name).exists()).collect::<Vec<_>>();
 
-        prune(folder.path(), 600, 0).unwrap();
+        let running = fs::File::open(folder.path().join(names[7])).unwrap();
+        assert!(prune(folder.path(), 400, 250).unwrap());
         assert!(gone().is_empty());
-        prune(folder.path(), 600, 250).unwrap();
+        running.lock().unwrap();
+        assert!(prune(folder.path(), 450, 250).unwrap());
+        assert_eq!(gone(), names[3..4]);
+        assert!(!prune(folder.path(), 0, 0).unwrap());
         assert_eq!(gone(), names[3..5]);
-        prune(folder.path(), 0, 0).unwrap();
-        assert_eq!(gone(), names[3..6]);
     }
 }

@@ -50,8 +50,11 @@ impl Snapshots {
     /// Folders and archives, oldest first.
     pub fn automatic(&self) -> Vec<PathBuf> {
         let entries = is_snapshot_folder(&self.folder).then(|| fs::read_dir(&self.folder).ok()).flatten();
-        let is_automatic =
-            |entry: &fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(AUTOMATIC.as_bytes());
+        let is_automatic = |entry: &fs::DirEntry| {
+            // Whatever the user has made of one, and named after it, is not.
+            let name = entry.file_name().to_string_lossy().replace(|letter: char| letter.is_ascii_digit(), "0");
+            name.strip_suffix(".cuflow.zst").unwrap_or(&name).strip_prefix(AUTOMATIC) == Some("00000000T000000.000Z")
+        };
         let mut all: Vec<_> =
             entries.into_iter().flatten().flatten().filter(is_automatic).map(|it| it.path()).collect();
         all.sort();

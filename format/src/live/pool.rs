@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! the hidden file:  header | checkpoint 0 | checkpoint 1 | blocks
-//! a block:          words used, top bit set once it is let go | ticket | thread id | slots
+//! a block:          words used, their checksum, and the top bit once it is let go | ticket | thread id | slots
 //! ```
 //!
 //! When the file's blocks run out, threads get blocks of ordinary memory, which a crash does lose.
@@ -41,6 +41,8 @@ pub(super) enum Header {
     Obeyed,
     /// Nonzero while recording is switched off.
     Paused,
+    /// Blocks of the file that have a ticket, so that one that was wiped is missed.
+    Held,
 }
 
 const HEADER_WORDS: usize = 512;
@@ -54,7 +56,20 @@ const TICKET: usize = 1;
 const THREAD: usize = 2;
 const FIRST_SLOT: usize = 3;
 const LET_GO: u64 = 1 << 63;
+const COUNT_BITS: u32 = 12;
 const PIECE_BYTES: usize = 4096;
+
+/// Two instructions a word. It covers a block's ticket, thread and slots.
+#[inline(always)]
+fn mix(sum: u64, word: u64) -> u64 {
+    sum.rotate_left(7).wrapping_add(word)
+}
+
+/// The first word of a block.
+#[inline(always)]
+fn seal(count: usize, sum: u64) -> u64 {
+    (sum ^ sum >> 32) << COUNT_BITS & !LET_GO | count as u64
+}
 
 /// The process that fills a pool.
 #[derive(Clone, Copy)]
@@ -195,7 +210,9 @@ impl<'a> Pool<'a> {
         }
         let (words, ticket) = (self.block(index), self.last_ticket.fetch_add(1, AcqRel) + 1);
         words[THREAD].store(thread as u64, Relaxed);
+        words[USED].store(seal(0, mix(ticket, thread as u64)), Relaxed);
         words[TICKET].store(ticket, Release);
+        self.header(Header::Held).fetch_add((index < self.file_blocks()).into(), Relaxed);
         Some(Taken { index, ticket, words })
     }
 
@@ -211,9 +228,17 @@ impl<'a> Pool<'a> {
         blocks
     }
 
+    /// Of a copy whose process is dead. Frees the blocks that are damaged, and is true if none was, or is missing.
+    pub(super) fn drop_damaged(&self) -> bool {
+        let blocks = self.taken();
+        let is_all_there = blocks.len() as u64 == self.header(Header::Held).load(Relaxed);
+        let damaged = blocks.iter().filter(|block| !block.is_whole()).map(|block| self.free(block.index)).count();
+        is_all_there && damaged == 0
+    }
+
     pub(super) fn free(&self, index: usize) {
         self.block(index)[TICKET].store(0, Release);
-        self.block(index)[USED].store(0, Release);
+        self.header(Header::Held).fetch_sub((index < self.file_blocks()).into(), Relaxed);
         self.taken[index / 64].fetch_and(!(1 << (index % 64)), Release);
     }
 }
@@ -223,11 +248,18 @@ impl Taken<'_> {
         self.words[THREAD].load(Relaxed) as i64
     }
 
+    fn is_whole(&self) -> bool {
+        let used = self.words[USED].load(Relaxed) & !LET_GO;
+        let count = (used % (1 << COUNT_BITS)) as usize;
+        let words = self.words[TICKET..].iter().take(FIRST_SLOT - TICKET + count);
+        used == seal(count, words.map(|word| word.load(Relaxed)).fold(0, mix))
+    }
+
     /// Copies the slots that follow the first `skip` words. True if no more will come; none if it is damaged.
     pub fn copy(&self, skip: usize, into: &mut Vec<Word>) -> Option<bool> {
         into.clear();
         let used = self.words[USED].load(Acquire);
-        let fresh = self.words[FIRST_SLOT..].get(skip..(used & !LET_GO) as usize)?;
+        let fresh = self.words[FIRST_SLOT..].get(skip..(used % (1 << COUNT_BITS)) as usize)?;
         into.extend(fresh.iter().map(|word| word.load(Relaxed).to_le_bytes()));
         Some(used & LET_GO != 0)
     }
@@ -238,20 +270,24 @@ pub struct Cursor<'a> {
     block: &'a [AtomicU64],
     /// Past the end while there is no block.
     next: usize,
+    sum: u64,
 }
 
 impl<'a> Cursor<'a> {
-    pub const NONE: Self = Self { block: &[], next: FIRST_SLOT };
+    pub const NONE: Self = Self { block: &[], next: FIRST_SLOT, sum: 0 };
 
     /// The common case: a bounds check and a copy. False if the slot does not fit.
     #[inline(always)]
     pub fn try_write(&mut self, slot: &Slot) -> bool {
         let end = self.next + slot.word_count();
         let Some(room) = self.block.get(self.next..end) else { return false };
-        let mut room = room.iter();
-        slot.encode(|word| room.next().into_iter().for_each(|place| place.store(word, Relaxed)));
-        self.next = end;
-        self.block[USED].store((end - FIRST_SLOT) as u64, Release);
+        let (mut room, mut sum) = (room.iter(), self.sum);
+        slot.encode(|word| {
+            sum = mix(sum, word);
+            room.next().into_iter().for_each(|place| place.store(word, Relaxed));
+        });
+        (self.next, self.sum) = (end, sum);
+        self.block[USED].store(seal(end - FIRST_SLOT, sum), Release);
         true
     }
 
@@ -261,7 +297,7 @@ impl<'a> Cursor<'a> {
             self.try_write(slot) || {
                 self.let_go();
                 pool.take(thread).is_some_and(|block| {
-                    self.block = block.words;
+                    (self.block, self.sum) = (block.words, mix(block.ticket, thread as u64));
                     took(block.ticket);
                     self.try_write(slot)
                 })

@@ -73,6 +73,8 @@ fn tail_of(file: &File, live: bool) -> Option<Tail> {
     // Tails from different moments of one process can be read together, so each has symbols of its own.
     let first_symbol = FIRST_SYMBOL + header(Header::Generation) as u32 % (1 << 20) * SYMBOLS_PER_TAIL;
     let mut packer = Packer::resume(Encoder::with_symbols_after(owner.source, first_symbol), &checkpoint);
+    // A live process changes its blocks while they are copied.
+    packer.met_garbage |= !live && !pool.drop_damaged();
     loop {
         let pass = packer.pass(&pool, checkpoint.rate);
         if !pass.is_behind {

@@ -186,6 +186,7 @@ impl Gpu {
     /// Gathers the records of work that has finished, and notes work that is stuck.
     pub fn collect(&self, session: &Session) {
         self.ids.gaps().forget_old();
+        presence::age();
         self.with_state(|state| {
             if state.link == Link::Detached || !self.is_still_ours(session) {
                 return;

@@ -34,6 +34,10 @@ impl Stall {
         self.oldest.is_some()
     }
 
+    pub fn is_stalled(&self) -> bool {
+        self.has_unfinished() && self.rounds >= ROUNDS_OF_STALL
+    }
+
     /// For a new segment or a snapshot, which must hold it all again.
     pub fn repeat(&mut self) {
         self.known.values_mut().for_each(|is_reported| *is_reported = false);

@@ -9,6 +9,9 @@ use super::ids::is_before;
 /// A list that only grows, and takes no lock that a fork could copy. Threads that end pass their seats on.
 static FIRST: AtomicPtr<Seat> = AtomicPtr::new(null_mut());
 
+/// A thread that has made no call for this many of the writer's rounds is not waited for.
+const ROUNDS_TO_FORGET: u64 = 6;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Place {
     /// In the program's own code. It may call CUDA at any moment.
@@ -24,6 +27,9 @@ struct Seat {
     /// The id of its latest call, then two bits of [`Place`], then the epoch in which that was so.
     word: AtomicU64,
     launches_graphs: AtomicBool,
+    /// The word at the last [`age`], and how often it has been found the same.
+    seen: AtomicU64,
+    idle_rounds: AtomicU64,
     is_taken: AtomicBool,
     next: AtomicPtr<Seat>,
 }
@@ -95,13 +101,22 @@ impl Drop for Presence {
     }
 }
 
+/// Call once a round.
+pub fn age() {
+    for seat in seats() {
+        let found = seat.word.load(Relaxed);
+        let rounds = if seat.seen.swap(found, Relaxed) == found { seat.idle_rounds.load(Relaxed) + 1 } else { 0 };
+        seat.idle_rounds.store(rounds, Relaxed);
+    }
+}
+
 #[derive(Default)]
 pub struct Survey {
     pub is_any_in_cuda: bool,
     pub has_graphs: bool,
     /// A thread that has ever launched a graph.
     pub is_graph_thread_away: bool,
-    /// A thread that has made a call in this epoch.
+    /// A thread that has made a call lately.
     pub is_caller_away: bool,
     /// Of this epoch's calls.
     pub last_id: Option<u32>,
@@ -113,7 +128,8 @@ pub fn survey(epoch: u32) -> Survey {
         let (found, launches_graphs) = (seat.word.load(Acquire), seat.launches_graphs.load(Relaxed));
         let is = |place| found == word(place, epoch, found as u32);
         survey.is_any_in_cuda |= is(Place::InCuda);
-        survey.is_caller_away |= is(Place::Away) && seat.is_taken.load(Relaxed);
+        let is_idle = seat.seen.load(Relaxed) == found && seat.idle_rounds.load(Relaxed) >= ROUNDS_TO_FORGET;
+        survey.is_caller_away |= is(Place::Away) && !is_idle && seat.is_taken.load(Relaxed);
         survey.has_graphs |= launches_graphs;
         survey.is_graph_thread_away |= launches_graphs && !is(Place::InCuda) && !is(Place::Waiting);
         if (is(Place::Away) || is(Place::Waiting)) && survey.last_id.is_none_or(|last| is_before(last, found as u32)) {

@@ -7,7 +7,7 @@
 //!
 //! A thread that wakes meanwhile cannot be held, and can crash: often if it launches a graph, rarely otherwise. So we
 //! must hold every thread that has launched a graph and, unless they only ever take turns as PyTorch's do, every
-//! thread that has made a call. If one wakes all the same, this process is not detached again.
+//! thread that has made a call lately. If one wakes all the same, this process is not detached again.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, fence};
@@ -18,7 +18,7 @@ use cuflow_format::NoteKind;
 use super::presence::{Place, Survey, survey};
 use super::{Gpu, abi, attach, external, roles};
 use crate::gate::Stretch;
-use crate::session::Session;
+use crate::session::{Session, lock};
 use crate::settings::{Capture, Time};
 use crate::{clock, guard, thread, unnoticed};
 
@@ -30,7 +30,9 @@ const THREAD_PATIENCE: Duration = Duration::from_millis(50);
 const SETTLING: Duration = Duration::from_millis(10);
 const POLL: Duration = Duration::from_micros(100);
 /// After this many, we settle for switching the kinds off.
-const ATTEMPTS_TO_DETACH: u32 = 3;
+const ATTEMPTS_TO_DETACH: u32 = 4;
+/// And this long after the last, we make one more.
+const FRESH_START: i64 = 600_000_000_000;
 /// It doubles with each attempt.
 const FIRST_RETRY: i64 = 250_000_000;
 const NEVER: i64 = i64::MAX;
@@ -56,7 +58,10 @@ pub struct State {
     pub link: Link,
     /// We hear of every call that CUPTI acts on.
     hears_hooked_calls: bool,
+    /// In a row, over any number of gaps.
     failed_attempts: u32,
+    last_failure: i64,
+    retry_at: i64,
     /// In CUDA 13, a graph launched while kernels were off faults once CUPTI has been detached and attached.
     has_been_dormant: bool,
 }
@@ -110,8 +115,10 @@ impl Gpu {
                 // SAFETY: the subscription is live while the link is.
                 let _ = unsafe { roles::enable(&self.cupti, self.subscriber(), roles::HOOKED, session.settings.calls) };
             }
-            state.failed_attempts = 0;
-            self.departure.due.store(clock::now() + linger.nanoseconds, Release);
+            if clock::now() - state.last_failure > FRESH_START {
+                state.failed_attempts = state.failed_attempts.min(ATTEMPTS_TO_DETACH - 1);
+            }
+            self.departure.due.store(state.retry_at.max(clock::now() + linger.nanoseconds), Release);
         });
     }
 
@@ -185,13 +192,16 @@ impl Gpu {
         // SAFETY: a plain value. Otherwise each flush makes a record, which takes another buffer.
         unsafe { (self.cupti.disable)(abi::ACTIVITY_KIND_OVERHEAD) };
         let has_left = match obstacle {
+            None if lock(&self.harvest).stall.is_stalled() => false,
             None => self.detach_once_drained(session),
             Some(_) => self.switch_off_once_alone(session),
         };
         if !has_left {
             // SAFETY: a plain value.
             unsafe { (self.cupti.enable)(abi::ACTIVITY_KIND_OVERHEAD) };
-            self.departure.due.store(clock::now() + (FIRST_RETRY << state.failed_attempts.min(8)), Release);
+            state.last_failure = clock::now();
+            state.retry_at = state.last_failure + (FIRST_RETRY << state.failed_attempts.min(8));
+            self.departure.due.store(state.retry_at, Release);
             state.failed_attempts += 1;
             return;
         }
@@ -199,6 +209,7 @@ impl Gpu {
         self.epoch.fetch_add(1, Release);
         self.departure.is_concurrent.store(false, Relaxed);
         state.hears_hooked_calls = false;
+        state.failed_attempts = if obstacle.is_some() { state.failed_attempts.min(ATTEMPTS_TO_DETACH) } else { 0 };
         state.link = if obstacle.is_some() { Link::Dormant } else { Link::Detached };
         if let Some(cause) = obstacle.filter(|_| !std::mem::replace(&mut state.has_been_dormant, true)) {
             let text = format!("CUPTI stayed attached while recording was off, which slows launches: {cause}");

@@ -102,8 +102,10 @@ type Variables<'a> = &'a dyn Fn(&str) -> Option<OsString>;
 
 impl Settings {
     pub fn read(value: Variables) -> Result<Self, String> {
+        let folder = value(FOLDER).ok_or(format!("{FOLDER} is not set; `cuflow env` prints what to set"))?;
         Ok(Self {
-            folder: value(FOLDER).ok_or(format!("{FOLDER} is not set; `cuflow env` prints what to set"))?.into(),
+            // The program may change its working folder.
+            folder: std::path::absolute(&folder).map_err(|error| format!("{FOLDER} is {folder:?}: {error}"))?,
             calls: choice(value, API)?,
             graphs: choice(value, GRAPHS)?,
             has_external_ids: choice(value, EXTERNAL_IDS)?,
