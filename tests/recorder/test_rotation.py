@@ -204,6 +204,6 @@ def test_workers_that_die_are_closed_like_segments(run, start_job):
                 os._exit(0)
             os.wait()
     """)
-    assert len(list(run.glob(".*.slots"))) <= 3
-    assert job.end() == ""
+    assert len(list(run.glob(".*.slots"))) < 21
+    assert (job.end(), list(run.glob(".*"))) == ("", [])
     assert Recording(run).names("nvtx") == {"parent": 1000, "worker": 20}

@@ -126,6 +126,8 @@ pub fn salvage(recording: &Path) -> io::Result<()> {
                 .cloned(),
         );
         let bytes: Vec<u8> = copies.iter().chain(&tail.chunks).flat_map(Chunk::bytes).copied().collect();
+        // So that it is done again if we are stopped halfway.
+        slots.write_all_at(&1u64.to_le_bytes(), Header::Writing as u64 * 8)?;
         file.write_all_at(&bytes, tail.length)?;
         file.set_len(tail.length + bytes.len() as u64)?;
         file.sync_data()?;

@@ -59,15 +59,13 @@ unsafe fn api_called(session: &Session, gpu: &Gpu, domain: u32, id: u32, data: &
     }
     // SAFETY: it is what CUPTI passed.
     let has_left_cuda = thread::with(|thread| unsafe { calls::exit(thread, domain, id, data, gpu) });
+    // SAFETY: as above.
+    let has_launched_work = || unsafe { calls::has_launched_work(data) };
     if roles::of(domain, id) & roles::STARTS_CAPTURE != 0 {
         control::request(true);
     } else if !gate::is_open() {
         has_left_cuda.then(|| gpu.exit_in_gap(session));
-    // SAFETY: as above.
-    } else if gpu.is_closed.load(Relaxed)
-        && unsafe { calls::has_launched_work(data) }
-        && gpu.is_closed.swap(false, Relaxed)
-    {
+    } else if gpu.is_closed.load(Relaxed) && has_launched_work() && gpu.is_closed.swap(false, Relaxed) {
         let text = "the program launched GPU work during its exit, after CUPTI had been drained";
         guard(|| session.note(NoteKind::Incomplete, 0, text));
     }
