@@ -38,8 +38,8 @@ def name_thread(app, thread, name):
     app.table(synthetic.LABEL, {1: 1, 2: thread, 4: name})
 
 
-def external_id(app, start, end, number):
-    columns = {9: 3, (10, 0): 2, (10, 1): number}
+def external_id(app, start, end, number, depth=0):
+    columns = {9: 3, (10, 0): 2, (10, 1): number, 13: depth}
     app.range(start, end, f"external id {number}", style=synthetic.EXTERNAL, columns=columns)
 
 
@@ -134,6 +134,16 @@ def test_external_ids_are_a_tree_of_their_own(tagged, run):
     assert by_path(run(), *names) == {"warm": 2, "step 0": 2, "step 1": 4, f"step 1 / {two}": 2}
     assert check(run(), *names, "--range", "step 1")["kernels"] == 4
     assert "0=setup,1=compute" in cuflow("report", run(), "--phase-names", "setup", status=2).stderr
+
+
+def test_external_ids_around_the_same_calls_keep_their_nesting(app, run, tmp_path):
+    # The inner one ends first, so it is written first.
+    external_id(app, 0, 5, 2, depth=1)
+    external_id(app, 0, 5, 1)
+    app.launch(0, 1, 10, 20)
+    cuflow("convert", run(), "-o", tmp_path / "export.json")
+    expected = {"external id 1": 1, "external id 1 / external id 2": 1}
+    assert by_path(run()) == by_path(tmp_path / "export.json") == expected
 
 
 def drawn(export, category):

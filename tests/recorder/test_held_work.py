@@ -31,6 +31,20 @@ def phases(run):
     return json.loads(cuflow("report", run, "--section", "phases", "--format", "json").stdout)
 
 
+def test_external_ids_around_the_same_calls_keep_their_order(run, start_job):
+    job = start_job("--external-ids")
+    job.do("""
+        for id in (1, 2):
+            gpu.cupti.cuptiActivityPushExternalCorrelationId(1, ctypes.c_uint64(id))
+        gpu.launch()
+        for _ in range(2):
+            gpu.cupti.cuptiActivityPopExternalCorrelationId(1, ctypes.byref(ctypes.c_uint64()))
+        gpu.launch()
+    """)
+    job.end()
+    assert [row["path"] for row in phases(run) if row["kind"]] == ["external id 1", "external id 1 / external id 2"]
+
+
 def test_external_ids_nest_and_run_from_their_first_call_to_their_last(run, start_job):
     job = start_job("--external-ids", "--phase-names", "1=compute")
     job.do("""

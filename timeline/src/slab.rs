@@ -228,7 +228,7 @@ fn order(row: Row) -> (Group, u8) {
         Row::Counter(_) => (Group::Moment, 4),
         // Before instants, so that it can bind to a slice of no length. A start comes before its end.
         Row::Flow(flow) => (Group::Moment, flow.step as u8),
-        Row::Range(_) => (Group::Host, 1),
+        Row::Range(range) => (Group::Host, range.depth.saturating_add(1).try_into().unwrap_or(u8::MAX)),
         Row::Span(_) => (Group::Host, 2),
         Row::Call(call) => (Group::Host, if call.api == Api::Runtime { 3 } else { 4 }),
         Row::Kernel(_) | Row::Memcpy(_) | Row::Memset(_) | Row::GraphRun(_) => (Group::Gpu, 0),

@@ -59,5 +59,7 @@ event! {
         11 => color: Option<u32>,
         /// Where it ended, if that was another thread; else zero.
         12 => end_thread: i64,
+        /// Of an external id: how many of its kind are around it. Nested ones may have the very same times.
+        13 => depth: u32,
     }
 }

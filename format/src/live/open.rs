@@ -83,7 +83,21 @@ pub fn emit(events: &mut Encoder, thread: i64, begun: &Slot, ending: Ending) {
     let end_thread = ending.thread.filter(|&other| other != thread).unwrap_or(0);
     events.push_with(|ranges| {
         let (name, domain) = (ranges.text(begun.text), if begun.is_external() { 0 } else { begun.domain });
-        Range { time, thread, open, name, style, domain, category, payload, color, end_thread, ..Range::default() }
+        let depth = if begun.is_external() { begun.depth } else { 0 };
+        Range {
+            time,
+            thread,
+            open,
+            name,
+            style,
+            domain,
+            depth,
+            category,
+            payload,
+            color,
+            end_thread,
+            ..Range::default()
+        }
     });
 }
 

@@ -39,7 +39,20 @@ impl Importer {
         let (color, end_thread) = (args.take_with("color", color), args.take("ended on thread").unwrap_or(0));
         self.spool.process(place.slot)?.push_with(|ranges| {
             let (args, name) = (args.store(ranges, &mut self.scratch), ranges.text(&event.name));
-            Range { time, thread: place.track, open, args, name, style, domain, category, payload, color, end_thread }
+            Range {
+                time,
+                thread: place.track,
+                open,
+                args,
+                name,
+                style,
+                domain,
+                category,
+                payload,
+                color,
+                end_thread,
+                depth: 0,
+            }
         });
         Ok(place)
     }

@@ -81,6 +81,7 @@ impl Importer<'_> {
                 payload: row.unsigned(10).map(Number::Uint).or_else(|| (11..=15).find_map(|column| row.number(column))),
                 color: row.unsigned(8).map(|color| color as u32),
                 end_thread,
+                depth: 0,
             }
         });
         Ok(())

@@ -35,6 +35,8 @@ pub(super) struct Range {
     /// On the process's own clock, and half open.
     pub time: Interval,
     pub thread: i64,
+    /// These two decide between equal times: the lower encloses the higher.
+    depth: u32,
     pub number: u64,
     pub style: Style,
     /// In [`Found::pages`].
@@ -86,12 +88,15 @@ impl Index {
                     // One that never ended also holds a launch at the very end of the recording.
                     let time = Interval { end: row.time().end.saturating_add(row.is_open().into()), ..row.time() };
                     let (number, page) = (entry.first_row + u64::from(at), found.pages.len() as u32);
-                    found.ranges.push(Range { time, thread, number, style, page, row: at });
+                    let depth = if let Row::Range(range) = row { range.depth } else { 0 };
+                    found.ranges.push(Range { time, thread, depth, number, style, page, row: at });
                 }
             }
             found.pages.extend((found.ranges.len() > before).then_some(page));
         }
-        found.ranges.sort_unstable_by_key(|range| (range.time.start, Reverse(range.time.end), range.number));
+        found
+            .ranges
+            .sort_unstable_by_key(|range| (range.time.start, Reverse(range.time.end), range.depth, range.number));
         found
     }
 }
