@@ -130,7 +130,8 @@ def test_an_output_never_replaces_what_may_be_the_only_copy(run, out):
     cuflow("archive", worker(run / "first.cuflow"), "-o", out, "--remove")
     second, before = worker(run / "second.cuflow", 1), out.read_bytes()
     assert "holds other events" in cuflow("archive", second, "-o", out, "--remove", status=2).stderr
-    assert "holds other events" in cuflow("archive", second, "-o", out, status=2).stderr
+    (newer := out.with_name("newer.cuflow.zst")).write_bytes(b"not for this version to read")
+    assert "may be an only copy" in cuflow("archive", second, "-o", newer, "--remove", status=2).stderr
     assert "this is an input" in cuflow("archive", second, out, "-o", out, "--remove", status=2).stderr
     assert "must end in .cuflow.zst" in cuflow("archive", second, "-o", run / "out.json", status=2).stderr
     assert "cannot write" in cuflow("archive", second, "-o", second / "a.cuflow.zst", "--remove", status=2).stderr

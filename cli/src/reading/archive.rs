@@ -61,7 +61,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         inputs.iter().map(|input| Source { name: input.path.display().to_string(), store: &*input.store }).collect();
     let events: HashSet<_> = sources.iter().flat_map(|source| events_of(source.store)).collect();
     // Its own sources may be gone, which makes it the only copy.
-    let is_replacing = path.metadata().is_ok_and(|old| old.is_file() && old.len() > 0);
+    let is_replacing = args.remove && path.metadata().is_ok_and(|old| old.is_file() && old.len() > 0);
     if is_replacing {
         let old = Archive::open(path).context("the output exists and may be an only copy; choose another name")?;
         let is_provisional =
