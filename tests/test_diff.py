@@ -175,3 +175,24 @@ def test_halves_of_a_real_run_pass_until_one_kernel_is_slowed(tmp_path):
     before = save("before.json", first)
     heaviest = max(diff(before, save("after.json", second), *GATE)["kernels"], key=lambda row: row["share"])["name"]
     assert regressions(diff(before, save("slowed.json", second, heaviest), *GATE, status=1)) == [heaviest]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "epochs", "steps", "verdict"),
+    [(1, 2, (20, 40), "other work"), (64, 1, (25, 27), "other work"), (1, 30, (10, 20), "slower")],
+)
+def test_a_few_epochs_of_another_length_pass_and_a_solver_that_iterates_more_fails(
+    tmp_path, ranks, epochs, steps, verdict
+):
+    def process(rank, steps):
+        app = Process(rank + 1, rank=rank)
+        for now in range(0, epochs * steps * 1000, 1000):
+            app.launch(now, now, now + 10, now + 900)
+            app.range(now, now + 950, "step")
+        for epoch in range(epochs):
+            app.range(epoch * steps * 1000, (epoch + 1) * steps * 1000, "epoch")
+        return app
+
+    runs = [write(tmp_path / str(count), *(process(rank, count) for rank in range(ranks))) for count in steps]
+    result = diff(*runs, *GATE, status=int(verdict == "slower"))
+    assert {row["name"]: row["verdict"] for row in result["phases"]} == {"epoch": verdict, "step": "same"}

@@ -16,6 +16,8 @@ const LONE_CALL_NOISE: f64 = 0.2;
 const MANY_SHAPES: usize = 10;
 /// The share of the time, at each extreme of change, that is left out as outliers.
 const OUTLIERS: f64 = 0.1;
+/// Of noise, neighbours show the whole variance. If they show less than this share, the level has shifted.
+const SHIFTED: f64 = 0.25;
 
 /// Student's t for one-sided 90% and 99.5%, by degrees of freedom from 2.
 #[rustfmt::skip]
@@ -104,8 +106,8 @@ fn estimate(before: &[f64], after: &[f64]) -> Option<Estimate> {
         changes.push(ratio_by_rank(&old, &stretch(new, at)).ln());
         means.push(old.iter().sum::<f64>() / old.len() as f64);
     }
-    let changes = sorted(&changes);
     let (change, margins) = if calls < FEWEST_CALLS {
+        let changes = sorted(&changes);
         let (assumed, spread) = (LONE_CALL_NOISE / calls.pow(2) as f64, changes[changes.len() - 1] - changes[0]);
         // Student's t again, in units of the range: 99.5% for three changes, and only 97% for two.
         let sure = spread * if changes.len() == 3 { 3.0 } else { 5.0 };
@@ -139,12 +141,15 @@ fn trimmed_mean(mut values: Vec<(f64, f64)>) -> f64 {
     (sum / kept).exp()
 }
 
-/// The mean of sorted values less a fifth at each end, and its margins by Yuen's method.
+/// The mean of values less the highest and lowest fifth, and its margins by Yuen's method. They are in order of time.
 fn yuen(values: &[f64]) -> (f64, [f64; 2]) {
-    let kept = &values[values.len() / 5..values.len() - values.len() / 5];
+    let kept = &sorted(values)[values.len() / 5..values.len() - values.len() / 5];
     let winsorized = Vec::from_iter(values.iter().map(|value| value.clamp(kept[0], kept[kept.len() - 1])));
     let middle = mean(&winsorized);
     let squares: f64 = winsorized.iter().map(|value| (value - middle).powi(2)).sum();
+    // A slowdown that begins partway is no noise, however large. Differences of neighbours show the noise without it.
+    let jumps = winsorized.windows(2).map(|pair| (pair[1] - pair[0]).powi(2)).sum::<f64>() / 2.0;
+    let squares = if values.len() == STRETCHES && jumps < squares * SHIFTED { jumps } else { squares };
     let error = (squares / (kept.len() * (kept.len() - 1)) as f64).sqrt();
     let (likely, sure) = T[(kept.len() - 3).min(T.len() - 1)];
     (mean(kept), [likely * error, sure * error])
@@ -220,6 +225,18 @@ mod tests {
             let found = failures(1000, |_, dice| (0, 1e5 * dice.noise(0.5)), [calls; 2], 1.0);
             assert!(found <= if calls < 4 { 50 } else { 15 }, "{calls} calls: {found}");
         }
+    }
+
+    #[test]
+    fn a_slowdown_of_a_part_of_the_run_is_not_its_own_noise() {
+        let dice = &mut Dice(1);
+        let mut run = |slow: std::ops::Range<usize>, factor: f64| {
+            let times = (0..400).map(|call| 1e5 * dice.noise(0.02) * if slow.contains(&call) { factor } else { 1.0 });
+            Vec::from_iter(times.map(|time| Sample { shape: 0, nanoseconds: time as f32 }))
+        };
+        let cases = [(200..400, 10.0), (240..400, 1.5), (100..300, 2.0), (0..60, 10.0), (200..400, 1.06)];
+        let fails = cases.map(|(slow, by)| Change::between(&run(0..0, 1.0), &run(slow, by)).unwrap().at_least > 0.05);
+        assert_eq!(fails, [true, true, true, false, false]);
     }
 
     #[test]

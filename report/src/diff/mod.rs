@@ -46,6 +46,7 @@ impl<'v> Run<'v> {
             series,
             share: series.total as f64 / self.0.get::<KernelSamples>().gpu_ns.max(1) as f64,
             contents: Contents::default(),
+            inner_visits: 0,
         }
     }
 
@@ -58,8 +59,13 @@ impl<'v> Run<'v> {
 
     fn phases(&self) -> impl Iterator<Item = ((bool, Vec<&str>), Label, Side<'_>)> {
         let PhaseSamples { tree, store, contents, .. } = self.0.get();
-        let describe = |id: PhaseId| {
-            let side = Side { contents: contents[id.index()], ..self.side(store.series.get(id.index())?) };
+        let mut inner_visits = vec![0; tree.len()];
+        for (parent, series) in tree.ids().zip(&store.series).filter_map(|(id, it)| Some((tree[id].parent?, it))) {
+            inner_visits[parent.index()] = inner_visits[parent.index()].max(series.count);
+        }
+        let describe = move |id: PhaseId| {
+            let side = self.side(store.series.get(id.index())?);
+            let side = Side { contents: contents[id.index()], inner_visits: inner_visits[id.index()], ..side };
             let label = Label { name: tree[id].name.to_string(), shown: tree.path(id) };
             Some(((tree[id].is_external, tree.names(id)), label, side))
         };
@@ -94,6 +100,8 @@ struct Side<'r> {
     share: f64,
     /// Of a phase.
     contents: Contents,
+    /// Of the commonest phase directly inside it.
+    inner_visits: u64,
 }
 
 struct Comparison<'r> {
@@ -165,9 +173,15 @@ fn is_at_the_hosts_mercy(before: Side, after: Side) -> bool {
 }
 
 fn holds_another_loop(before: Side, after: Side) -> bool {
-    let is_entered_once = |side: Side| side.series.samples.windows(2).all(|pair| pair[0].shape != pair[1].shape);
-    let [old, new] = [before, after].map(|side| side.contents.operations as f64 / side.series.count as f64);
-    old.max(new) > old.min(new) * OTHER_WORK && is_entered_once(before) && is_entered_once(after)
+    let by_process = [before, after].map(|side| side.series.samples.chunk_by(|a, b| a.shape == b.shape));
+    let most_visits = by_process.into_iter().flatten().map(<[_]>::len).max().unwrap_or(0);
+    let each_visit = |count: fn(Side) -> u64| {
+        let [old, new] = [before, after].map(|side| count(side) as f64 / side.series.count as f64);
+        (old.min(new), old.max(new))
+    };
+    let (operations, steps) = (each_visit(|side| side.contents.operations), each_visit(|side| side.inner_visits));
+    let has_other_steps = steps.0 >= FEWEST_CALLS as f64 && steps.1 > steps.0 * (1.0 + LEAST_CHANGE);
+    most_visits == 1 && operations.1 > operations.0 * OTHER_WORK || most_visits < FEWEST_CALLS && has_other_steps
 }
 
 impl Comparison<'_> {

@@ -90,7 +90,7 @@ impl Diff<'_> {
             (is_brief && rows.iter().any(|it| is_reshaped(it)), "*: its launch shapes differ between the runs.".into()),
             (
                 rows.iter().any(|it| it.verdict() == Verdict::OtherWork),
-                "other work: entered once, with more operations in one run. What is inside it is compared.".into(),
+                "other work: it holds more steps or operations in one run. What is inside it is compared.".into(),
             ),
         ];
         let mut table = Table::of(&rows)
