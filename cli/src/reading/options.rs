@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
 use anyhow::Result;
+use cuflow_recorder::settings::PhaseNames;
 use cuflow_timeline::{Alignment, Estimate, Moment, RangeChoice, Selection};
 
 use super::inputs::{self, Opened};
@@ -26,8 +27,8 @@ pub struct Reading {
     align: Option<Align>,
 
     /// Name CUPTI's external ids, such as 0=setup,1=compute [default: the names they were recorded with]
-    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = parse_phase_name)]
-    phase_names: Vec<(u64, String)>,
+    #[arg(long, value_name = "ID=NAME,...")]
+    phase_names: Vec<PhaseNames>,
 
     /// Start here: a time since the trace began (2.5s, 1m30s) or on the wall clock (2026-03-01T12:00:05Z)
     #[arg(long, value_name = "TIME", value_parser = parse_moment, help_heading = "Selection")]
@@ -81,7 +82,7 @@ impl Reading {
 
     fn open_these(&self, paths: &[PathBuf]) -> Result<Opened> {
         let mut opened = inputs::open(paths)?;
-        opened.timeline.name_external_ids(&self.phase_names);
+        self.phase_names.iter().for_each(|PhaseNames(names)| opened.timeline.name_external_ids(names));
         if let Some(Align::Collectives) = self.align {
             opened.timeline.align_collectives().iter().for_each(report);
         }
@@ -135,11 +136,6 @@ fn split_zone(text: &str) -> Option<(&str, i64)> {
     let (hours, minutes) = text[sign + 1..].split_once(':')?;
     let seconds = i64::from(hours.parse::<u8>().ok()?) * 3600 + i64::from(minutes.parse::<u8>().ok()?) * 60;
     Some((&text[..sign], if text[sign..].starts_with('+') { seconds } else { -seconds }))
-}
-
-fn parse_phase_name(text: &str) -> Result<(u64, String), String> {
-    let pair = text.split_once('=').and_then(|(id, name)| Some((id.trim().parse().ok()?, name.trim().to_owned())));
-    pair.filter(|(_, name)| !name.is_empty()).ok_or_else(|| "expected ids and names such as 0=setup,1=compute".into())
 }
 
 fn parse_ranks(text: &str) -> Result<RangeInclusive<u32>, String> {

@@ -1,13 +1,15 @@
 //! The names of CUPTI's external ids.
 
+use std::collections::BTreeMap;
+
 use cuflow_format::{Number, Range, RangeStyle};
 
 use crate::{Page, Process, Row, Timeline};
 
 impl Timeline {
     /// Overrides the names that these ids were recorded with.
-    pub fn name_external_ids(&mut self, names: &[(u64, String)]) {
-        self.processes.iter_mut().for_each(|process| process.id_names.extend(names.iter().cloned()));
+    pub fn name_external_ids(&mut self, names: &BTreeMap<u64, String>) {
+        self.processes.iter_mut().for_each(|process| process.id_names.extend(names.clone()));
     }
 }
 
