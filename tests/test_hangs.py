@@ -1,6 +1,7 @@
 """What `check` says of GPU work that never finished, and that it says nothing of healthy runs."""
 
 import pytest
+from pyarrow.parquet import read_table
 from support import check, cuflow
 from synthetic import CALL, DROPPED, GAP, INCOMPLETE, KERNEL, LABEL, LAST_SEEN, Process, write
 
@@ -179,7 +180,8 @@ def test_work_in_flight_at_an_exit_is_a_hang_only_if_it_had_waited(report, end, 
 def test_work_in_flight_when_watching_stopped_is_no_hang(report, kind):
     app = recorded()
     app.launch(S, 2, 0, -1)
-    app.pending(1500 * MS, 2)
+    if kind == INCOMPLETE:
+        app.pending(1500 * MS, 2)
     app.call(2 * S, 2 * S + 5, 3)
     app.note(kind, "off", start=3 * S, end=3 * S)
     assert report(killed(app, 60 * S))["waiting"] is None
@@ -235,3 +237,37 @@ def test_names_stay_text(report):
     summary = report(app)
     assert only(summary)["streams"][0]["name"] == name
     assert "\x1b" not in summary["table"] + summary["findings"][0] and len(summary["table"]) < 2000
+
+
+@pytest.mark.parametrize("was_seen_pending", [False, True])
+def test_a_kernel_that_crashed_is_no_hang(report, was_seen_pending):
+    app = recorded(1)
+    app.launch(S, 2, 0, -1, "gather")
+    if was_seen_pending:
+        app.pending(1500 * MS, 2, "gather")
+    call(app, 2 * S, 3, "cudaStreamSynchronize", result=700)
+    app.range(0, 9 * S, "main")
+    summary = report(app)
+    assert (summary["hung"], only(summary)["cuda_error"]) == (False, 700)
+    assert report(stuck(recorded(0)), app)["waiting"]["summary"] == (
+        f"rank 0 waits in {ALL_REDUCE}; rank 1 failed with CUDA error 700 at or after gather"
+    )
+
+
+def test_an_error_that_cuda_survives_hides_no_hang(report):
+    app = recorded()
+    call(app, 100, 1, "cudaStreamSynchronize", result=700)
+    call(app, 200, 1, "cudaDeviceReset")
+    call(app, 300, 1, "cudaStreamQuery", result=600)
+    assert report(stuck(app))["hung"]
+
+
+def test_every_command_tells_of_a_hang(report, tmp_path):
+    path = report(stuck(recorded(0)), recorded(1))["path"]
+    outputs = [["convert", "-o", tmp_path / name] for name in ["out.json", "out.parquet"]]
+    for command in ["report"], ["diff", path], *outputs:
+        done = cuflow(*command, path)
+        assert f"hang: rank 0 waits in {ALL_REDUCE}" in done.stdout + done.stderr
+    processes, notes = (read_table(tmp_path / "out.parquet" / name).to_pylist() for name in ["processes", "notes"])
+    assert [(row["rank"], row["whole"]) for row in processes] == [(0, False), (1, True)]
+    assert [(row["kind"], row["text"]) for row in notes if row["loss"]] == [("hung", f"it waits in {ALL_REDUCE}")]

@@ -6,6 +6,9 @@ use cuflow_format::{Interval, NoteKind};
 
 use crate::ProcessNote;
 
+/// The text of the gap that it leaves.
+pub(crate) const MISSING_SEGMENT: &str = "a segment is missing";
+
 /// A recorder notes a gap as it begins, and then in parts. This leaves one note for each.
 /// One that never ended lasts until `end`.
 pub(crate) fn join(notes: &mut Vec<ProcessNote>, end: i64) {
@@ -39,7 +42,7 @@ pub(crate) fn missing_segments(segments: &BTreeMap<u64, Interval>) -> Vec<Proces
             _ => format!("segments {} to {} are missing", before + 1, after - 1),
         };
         // As a gap too, so that the time is not taken for an idle GPU.
-        notes.push(note(NoteKind::Gap, Interval::new(earlier.end, later.start), "a segment is missing".into()));
+        notes.push(note(NoteKind::Gap, Interval::new(earlier.end, later.start), MISSING_SEGMENT.into()));
         notes.push(note(NoteKind::Incomplete, Interval::EMPTY, text));
     }
     notes

@@ -33,6 +33,8 @@ pub struct Process {
     /// Wall time less its own time, by each anchor.
     pub(crate) anchors: Vec<i128>,
     pub(crate) last_anchor: Option<i64>,
+    /// The time of the last segment that is there, if it was rotated.
+    pub(crate) last_segment: Option<Interval>,
     /// Timeline time less its own time.
     pub(crate) shift: i128,
     /// Its events, in order of their chunks' start.
@@ -109,6 +111,7 @@ impl Process {
         }
         crate::gaps::join(&mut process.notes, process.extent.end.max(process.last_anchor.unwrap_or(i64::MIN)));
         process.notes.extend(crate::gaps::missing_segments(&segments));
+        process.last_segment = segments.into_values().next_back();
         process.chunks.sort_by_cached_key(|Entry { header, .. }| (header.time.start, header.kind, header.checksum));
         process
     }

@@ -77,7 +77,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             (0..=last).map(write).sum::<Result<u64>>()?
         }
     };
-    warn_of_loss(Summary::quick(&opened, &view), events);
+    warn_of_loss(Summary::with_hang(&opened, &view), events);
     Ok(ExitCode::SUCCESS)
 }
 

@@ -118,7 +118,7 @@ impl Site {
         let cannot_write = || format!("cannot write a temporary file in {}", std::env::temp_dir().display());
         let mut trace = tempfile::tempfile().with_context(cannot_write)?;
         let written = convert::export(&conversion, Format::Perfetto, &mut trace).with_context(cannot_write)?;
-        convert::warn_of_loss(Summary::quick(&opened, &view), written.events);
+        convert::warn_of_loss(Summary::with_hang(&opened, &view), written.events);
 
         let title = args.reading.inputs.first().and_then(|path| path.file_name());
         let title = title.map_or("trace".into(), |name| name.to_string_lossy());

@@ -97,7 +97,7 @@ pub fn read<T>(
     let measured = measure(&plan, &|events| progress.inc(events));
     drop(progress);
     // Only now has damage inside chunks been found.
-    let Summary { mut findings, omissions, .. } = Summary::quick(opened, view);
+    let Summary { mut findings, omissions, .. } = Summary::with_hang(opened, view);
     omissions.iter().for_each(terminal::warn);
     if plan.untimed > 0 {
         let events = counted(plan.untimed, "event", "events");

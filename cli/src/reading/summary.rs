@@ -75,6 +75,12 @@ impl Summary {
         Self::new(opened, view, view.quick_census())
     }
 
+    /// As [`Summary::quick`], and reads the end of each process to find a hang, whose work is in no output.
+    pub fn with_hang(opened: &Opened, view: &View) -> Self {
+        let waiting = Waiting::find(view);
+        Self::quick(opened, view).with(waiting)
+    }
+
     /// Reads every selected event.
     pub fn exact(opened: &Opened, view: &View) -> Self {
         let progress = terminal::progress("Checking", view.quick_census().into_iter().sum::<Counts>().events());

@@ -42,7 +42,7 @@ pub fn convert(reading: &Reading, path: &Path) -> Result<()> {
     let (events, files) = (counted(tables.events(), "event", "events"), counted(written.files, "file", "files"));
     terminal::say(format_args!("Wrote {}: {events} in {files}, {}", path.display(), HumanBytes(written.bytes)));
     warn_of_untimed(tables.untimed());
-    warn_of_loss(Summary::quick(&opened, &view), tables.events());
+    warn_of_loss(Summary::with_hang(&opened, &view), tables.events());
     Ok(())
 }
 

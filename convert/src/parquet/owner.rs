@@ -1,7 +1,7 @@
 //! What every row and file of one process shares.
 
 use cuflow_format::{Arg, Interval, Text};
-use cuflow_timeline::{Plan, Process, View};
+use cuflow_timeline::{Plan, Process, Stream, View};
 
 use super::files::Place;
 use crate::chrome::json::Json;
@@ -14,6 +14,8 @@ pub struct Owner<'v> {
     pub place: Place,
     pub span: Interval,
     pub plan: Plan<'v>,
+    /// The oldest unfinished operation, if its GPU had stopped finishing work.
+    pub stuck: Option<Stream>,
     /// The wall clock at timeline time zero, if this process has one.
     wall_start: Option<i64>,
 }
@@ -30,13 +32,14 @@ impl<'v> Owner<'v> {
         }
         let place = Place::new(&process.host, process.rank, format!("{key}-{:08x}", content.finalize()));
         let wall_start = view.timeline().wall_start().filter(|_| process.has_wall_clock());
-        Self { process, key, place, span, plan, wall_start }
+        let stuck = view.endings().into_iter().filter(|it| it.stalled).flat_map(|it| it.streams).next();
+        Self { process, key, place, span, plan, stuck, wall_start }
     }
 
     /// Stands in where only the columns of a table are wanted.
     pub fn nobody(process: &'v Process, place: Place) -> Self {
         let plan = Plan { slabs: Vec::new(), untimed: 0 };
-        Self { process, key: String::new(), place, span: Interval::EMPTY, plan, wall_start: None }
+        Self { process, key: String::new(), place, span: Interval::EMPTY, plan, stuck: None, wall_start: None }
     }
 
     pub fn events(&self) -> u64 {

@@ -11,7 +11,7 @@ use super::owner::{Owner, arguments};
 pub struct Note<'a> {
     process: Option<&'a str>,
     kind: &'static str,
-    /// It makes the trace not whole, as it would in `check`.
+    /// It would be a finding of `check`.
     is_loss: bool,
     count: Option<u64>,
     time: Option<Interval>,
@@ -47,6 +47,7 @@ pub fn notes_of<'a>(timeline: &Timeline, owner: &'a Owner) -> Vec<Note<'a>> {
     if let count @ Some(_) = known(owner.plan.untimed) {
         notes.push(Note { count, ..Note::loss("untimed", "events with no measured start or end".into()) });
     }
+    notes.extend(owner.stuck.iter().map(|stuck| Note::loss("hung", format!("it waits in {}", stuck.name))));
     for &place in &process.inputs {
         let input = &timeline.inputs()[place];
         add_file(&mut notes, &input.path.display().to_string(), input.store.health(), &timeline.damage(place));

@@ -2,12 +2,14 @@
 //!
 //! Times here are on the process's own clock.
 
+mod failure;
 mod launches;
 mod threads;
 mod work;
 
 use std::sync::Arc;
 
+use cuflow_format::live::slots_path;
 use cuflow_format::{Interval, Kind, NoteKind};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -28,6 +30,8 @@ pub struct Ending {
     pub last_seen_ns: i64,
     /// Its GPU had stopped finishing work, rather than merely having some in flight.
     pub stalled: bool,
+    /// The code of an error that ended all of its GPU work, such as 700 for an illegal address.
+    pub cuda_error: Option<u32>,
     /// Those with unfinished work, oldest first. Work on any but the first may have ended unseen.
     pub streams: Vec<Stream>,
     /// Those in a call or a range.
@@ -126,13 +130,17 @@ impl<'t> End<'t> {
 
     fn describe(&self, Unfinished { stalled, streams }: Unfinished) -> Ending {
         let Process { rank, pid, ref host, ref chunks, .. } = *self.process;
+        let cuda_error = self.fatal_error();
+        // Whether the work ended is then told in a later segment.
+        let goes_on = self.is_at_seam() && self.fate() != State::Running;
         Ending {
             rank,
             host: host.clone(),
             pid,
             state: if self.is_paused() { State::Paused } else { self.fate() },
             last_seen_ns: self.process.to_timeline(Interval::at(self.now)).end,
-            stalled,
+            stalled: stalled && cuda_error.is_none() && !goes_on,
+            cuda_error,
             uses_cuda: !streams.is_empty()
                 || self.notes(NoteKind::Attached).next().is_some()
                 || chunks.iter().any(|entry| !entry.header.correlations().is_empty()),
@@ -142,15 +150,25 @@ impl<'t> End<'t> {
     }
 
     fn fate(&self) -> State {
-        let files = || self.process.inputs.iter().map(|&input| self.timeline.inputs[input].store.health());
+        let inputs = || self.process.inputs.iter().map(|&input| &self.timeline.inputs[input]);
+        let files = || inputs().map(|input| input.store.health());
+        // A live file that is rotated as it is opened reads as a closed segment.
+        let was_live = self.is_at_seam() && inputs().any(|input| slots_path(&input.path).exists());
         let mut last_words = self.notes(NoteKind::Recovered).chain(self.notes(NoteKind::LastSeen));
-        if files().any(|file| file.live) {
+        if was_live || files().any(|file| file.live) {
             State::Running
-        } else if files().all(|file| file.finished) && last_words.next().is_none() {
+        } else if files().all(|file| file.finished) && last_words.next().is_none() && !self.is_at_seam() {
             State::Exited
         } else {
             State::CutOff
         }
+    }
+
+    /// Its last segment was closed by a rotation, which ends it at an anchor. An exit writes its anchor later.
+    fn is_at_seam(&self) -> bool {
+        self.process
+            .last_segment
+            .is_some_and(|time| time.start < time.end && Some(time.end) == self.process.last_anchor)
     }
 
     /// A gap is noted as it begins, when its end is not yet known.

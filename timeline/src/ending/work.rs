@@ -6,6 +6,7 @@ use cuflow_format::{Call, Correlation, Event, NoteKind, Pending, Queue, Work};
 
 use super::{End, SECOND, Stream, Unfinished, tally};
 use crate::Row;
+use crate::gaps::MISSING_SEGMENT;
 use crate::page::is_gpu_work;
 
 /// Several times what the recorder writes of one stall.
@@ -24,6 +25,8 @@ struct Operation<'t> {
     name: &'t str,
     /// When it was first seen pending.
     seen: Option<i64>,
+    /// Each segment and snapshot lists it again.
+    last_seen: Option<i64>,
     is_untimed: bool,
 }
 
@@ -104,7 +107,7 @@ impl<'t> End<'t> {
                 other => name_of(other),
             };
             let (identity, seen) = ((row.correlation?, row.node), Some(row.time.start));
-            Some(Operation { identity, queue: row.queue, name, seen, is_untimed: false })
+            Some(Operation { identity, queue: row.queue, name, seen, last_seen: seen, is_untimed: false })
         };
         batches.flat_map(|batch| batch.rows).filter_map(operation).collect()
     }
@@ -126,7 +129,7 @@ impl<'t> End<'t> {
                     Row::Memset(_) => name_of(Work::Memset),
                     _ => name_of(Work::GraphRun),
                 };
-                latest.untimed.push(Operation { identity, queue, name, seen: None, is_untimed: true });
+                latest.untimed.push(Operation { identity, queue, name, seen: None, last_seen: None, is_untimed: true });
             }
         }
         latest
@@ -156,11 +159,16 @@ impl<'t> End<'t> {
         ends.range(..=(operations.first()?.identity.0, u64::MAX)).filter_map(|(_, &end)| end).max()
     }
 
-    /// Work that was in flight when recording paused, or when the GPU stopped being watched well before the end.
+    /// Work whose end may have been lost. A pause loses none that was seen pending: CUPTI stays until that has ended.
     fn remove_unwatched(&self, operations: &mut Vec<Operation>) {
         let losses = self.notes(NoteKind::Incomplete).map(|time| time.start).filter(|&at| self.since(at) > PATIENCE);
-        let Some(blind) = losses.max().max(self.last_pause()) else { return };
-        operations.retain(|it| it.seen.or_else(|| Some(self.launch(it.identity.0)?.time.start)) > Some(blind));
+        let holes = self.process.notes.iter().filter(|note| note.text == MISSING_SEGMENT).map(|note| note.time.start);
+        let blind = losses.chain(holes).max();
+        let blind_or_paused = blind.max(self.last_pause());
+        operations.retain(|it| match it.last_seen {
+            Some(_) => it.last_seen > blind,
+            None => blind_or_paused.is_none() || self.launch(it.identity.0).map(|it| it.time.start) > blind_or_paused,
+        });
     }
 
     /// The outermost call with this id.
@@ -180,7 +188,10 @@ fn merged<'t>(all: impl Iterator<Item = Operation<'t>>) -> Vec<Operation<'t>> {
     for operation in all {
         let place = *places.entry(operation.identity).or_insert(distinct.len());
         match distinct.get_mut(place) {
-            Some(first) => first.is_untimed |= operation.is_untimed,
+            Some(first) => {
+                first.is_untimed |= operation.is_untimed;
+                first.last_seen = first.last_seen.max(operation.last_seen);
+            }
             None => distinct.push(operation),
         }
     }

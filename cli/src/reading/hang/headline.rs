@@ -47,6 +47,10 @@ fn clause([one, many]: &Predicate, subjects: &[&Ending]) -> String {
 
 fn predicate(ending: &Ending, has_one_collective: bool) -> Predicate {
     let both = |said: &str| [said.into(), said.into()];
+    if let Some(code) = ending.cuda_error {
+        let oldest = ending.streams.first().map(|oldest| format!(" at or after {}", brief(&oldest.name)));
+        return both(&format!("failed with CUDA error {code}{}", oldest.unwrap_or_default()));
+    }
     let Some(oldest) = ending.streams.first() else {
         return match (ending.state, has_one_collective) {
             (State::Paused, _) => ["was not being recorded".into(), "were not being recorded".into()],
@@ -63,7 +67,8 @@ fn predicate(ending: &Ending, has_one_collective: bool) -> Predicate {
         _ => brief(&oldest.name),
     };
     match ending.state {
-        _ if !ending.stalled => both(&format!("exited with {what} in flight")),
+        State::Exited if !ending.stalled => both(&format!("exited with {what} in flight")),
+        _ if !ending.stalled => both(&format!("had {what} in flight")),
         State::Exited => both(&format!("exited while waiting in {what}")),
         _ => [format!("waits in {what}"), format!("wait in {what}")],
     }

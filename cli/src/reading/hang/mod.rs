@@ -1,7 +1,7 @@
 //! The part of `check` that says who waits for what. Processes in the same state are told of once.
 
-mod counters;
 mod headline;
+mod numbers;
 mod table;
 
 use std::collections::{BTreeSet, HashMap};
@@ -61,11 +61,11 @@ fn grouped(endings: Vec<Ending>) -> Vec<Group> {
             others.sort_by(|a, b| a.name.cmp(&b.name));
         }
         let streams = ending.streams.iter().map(|stream| {
-            let ranges = Vec::from_iter(stream.launched_in.iter().map(|name| counters::masked(name)));
+            let ranges = Vec::from_iter(stream.launched_in.iter().map(|name| numbers::masked(name)));
             (stream.name.clone(), stream.in_graph, ranges)
         });
         let threads = Vec::from_iter(ending.threads.iter().map(thread_state));
-        let state = (ending.state, ending.stalled, Vec::from_iter(streams), threads);
+        let state = (ending.state, ending.stalled, ending.cuda_error, Vec::from_iter(streams), threads);
         let place = *places.entry(state).or_insert_with(|| {
             groups.push(Group { ranks: Vec::new(), processes: Vec::new() });
             groups.len() - 1
@@ -79,7 +79,7 @@ fn grouped(endings: Vec<Ending>) -> Vec<Group> {
 }
 
 fn thread_state(thread: &Thread) -> (Option<String>, Vec<String>) {
-    let ranges = thread.ranges.iter().map(|range| counters::masked(&range.name));
+    let ranges = thread.ranges.iter().map(|range| numbers::masked(&range.name));
     (thread.call.as_ref().map(|call| call.name.clone()), ranges.collect())
 }
 

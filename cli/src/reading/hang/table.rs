@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cuflow_timeline::{Ending, State};
 
-use super::{Group, Waiting, brief, counters, pid_and_host, who};
+use super::{Group, Waiting, brief, numbers, pid_and_host, who};
 use crate::terminal::counted;
 
 /// The JSON has the rest.
@@ -121,7 +121,7 @@ impl Group {
 
     /// The names of nested ranges. Of many, the outermost and the innermost.
     fn path(&self, depth: usize, name: impl Fn(&Ending, usize) -> &String) -> Vec<String> {
-        let at = |depth| brief(&counters::merged(self.processes.iter().map(|it| name(it, depth).as_str())));
+        let at = |depth| brief(&numbers::merged(self.processes.iter().map(|it| name(it, depth).as_str())));
         let half = ITEMS_SHOWN / 2;
         match depth {
             0..=ITEMS_SHOWN => (0..depth).map(at).collect(),

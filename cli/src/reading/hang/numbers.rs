@@ -1,4 +1,5 @@
 //! Numbers in range names, such as `step 41` or `buffer 0x7f3a`, which differ between processes in the same state.
+//! Unlike a phase's counters, every number is one, and they are merged rather than taken out.
 
 /// Text and numbers in turn, starting with text, which may be empty.
 fn pieces(mut name: &str) -> Vec<&str> {
