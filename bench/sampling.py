@@ -2,8 +2,8 @@
 
 usage: sampling.py CUFLOW [PERIODS]
 
-Whole processes differ by more than the effect, so this loads the recorder into itself. It compares the steps around each
-window with those just before and after, and does the same half a period later as a control.
+Whole processes differ by more than the effect, so this loads the recorder into itself. It compares the steps around
+each window with those just before and after, and does the same half a period later as a control.
 """
 
 import ctypes
@@ -48,7 +48,7 @@ def launch_microseconds() -> float:
 
 def start_recorder(cuflow: str, folder: str) -> None:
     command = [cuflow, "env", "-o", folder, "--sample", f"{ON}s/{PERIOD}s", "--format", "plain"]
-    os.environ.update(line.split("=", 1) for line in subprocess.check_output(command, text=True).splitlines())
+    os.environ.update(line.partition("=")[::2] for line in subprocess.check_output(command, text=True).splitlines())
     ctypes.CDLL(os.environ["CUDA_INJECTION64_PATH"]).InitializeInjection()
 
 

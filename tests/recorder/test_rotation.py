@@ -93,7 +93,7 @@ def test_a_folder_can_be_read_while_it_rotates(run, start_job):
     counts = []
     while not counts or counts[-1] < 1800:
         summary = check(run, status=None)
-        assert summary["damaged"] == 0
+        assert (summary["damaged"], summary["finished"]) == (0, False)
         assert not [finding for finding in summary["findings"] if "segment" in finding]
         counts.append(summary["api_calls"])
     assert counts[-1] == 1800
@@ -204,6 +204,7 @@ def test_workers_that_die_are_closed_like_segments(run, start_job):
                 os._exit(0)
             os.wait()
     """)
-    assert len(list(run.glob(".*.slots"))) < 21
-    assert (job.end(), list(run.glob(".*"))) == ("", [])
+    later = start_job("--keep", "2MiB")
+    eventually(lambda: len(list(run.glob(".*.slots"))) == 2)
+    assert (job.end(), later.end(), list(run.glob(".*"))) == ("", "", [])
     assert Recording(run).names("nvtx") == {"parent": 1000, "worker": 20}

@@ -168,7 +168,7 @@ fn read(candidate: &Candidate, progress: &ProgressBar) -> Result<Option<Box<dyn 
     }
     if cuflow_format::is_trace(&file).map_err(unreadable)? {
         progress.inc(candidate.bytes());
-        return TraceFile::from_file(file, path).map(boxed).map_err(|error| bad(error.into()));
+        return TraceFile::open(path).map(boxed).map_err(|error| bad(error.into()));
     }
     if cuflow_archive::is_archive(&file).map_err(unreadable)? {
         progress.inc(candidate.bytes());

@@ -9,8 +9,11 @@ use std::path::Path;
 use super::frame::{HEADER_BYTES, SIGNATURE, TRAILER_BYTES, VERSION, parse_trailer};
 use super::scan::{Scan, read_bytes, read_chunk, scan};
 use super::{Health, Provisional, Store, index};
-use crate::live::{Tail, read_tail};
+use crate::live::{Tail, is_live, read_tail};
 use crate::{Chunk, ChunkHeader, Damage, Event, Fault, Note, NoteKind, OpenError};
+
+const ROTATION_RETRIES: usize = 10;
+const ROTATION_PAUSE: std::time::Duration = std::time::Duration::from_millis(5);
 
 pub struct TraceFile {
     file: File,
@@ -34,8 +37,18 @@ pub fn is_trace(file: &File) -> io::Result<bool> {
 impl TraceFile {
     /// Of a live or killed process, this also reads the events that are still in its hidden file.
     pub fn open(path: &Path) -> Result<Self, OpenError> {
-        let file = File::open(path).map_err(|cause| OpenError::Io { path: path.into(), cause })?;
-        Self::from_file(file, path)
+        let attempt =
+            || Self::from_file(File::open(path).map_err(|cause| OpenError::Io { path: path.into(), cause })?, path);
+        let mut opened = attempt();
+        // A process that rotates meanwhile leaves us its closed segment, or for a moment no file.
+        for _ in 0..ROTATION_RETRIES {
+            if opened.as_ref().is_ok_and(|trace| trace.health.live) || !is_live(path) {
+                break;
+            }
+            std::thread::sleep(ROTATION_PAUSE);
+            opened = attempt();
+        }
+        opened
     }
 
     /// `path` names the file in messages, and leads to its hidden file.
