@@ -56,6 +56,12 @@ def test_zeros_in_place_of_the_last_chunk_are_damage(run, client):
     assert check(file, status=1)["damaged"] == 1
 
 
+def test_a_kill_between_the_trailer_and_the_trim_is_no_damage(run, client):
+    [file] = record(run, client, "different", 100).files
+    os.truncate(file, 64 << 10)
+    assert Recording(run).counts("ranges", "damaged", "finished", status=1) == (100, 0, False)
+
+
 def test_a_pipe_in_place_of_the_hidden_file_is_ignored(run, client):
     file, hidden = killed_without_record(run, client)
     hidden.unlink()

@@ -57,8 +57,10 @@ pub fn scan(file: &File, length: u64, may_end_unwritten: bool) -> io::Result<Sca
             Err(fault) => fault,
         };
         let next = find_chunk(file, offset + 1, end)?;
-        // Space reserved by a writer that died: a chunk's mark is written last.
-        let is_unwritten = may_end_unwritten && next == end && !scan.has_trailer && bytes.starts_with(&[0; MARK.len()]);
+        // Space reserved by a writer that died: a chunk's mark is written last, and the file trimmed after its trailer.
+        let (trailer, rest) = bytes.split_at(bytes.len().min(TRAILER_BYTES as usize));
+        let is_reserved = if parse_trailer(trailer).is_some() { rest } else { &bytes }.starts_with(&[0; MARK.len()]);
+        let is_unwritten = may_end_unwritten && next == end && !scan.has_trailer && is_reserved;
         if !is_unwritten {
             scan.damage.push(Damage { offset, length: next - offset, fault });
         }
