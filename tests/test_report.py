@@ -146,10 +146,50 @@ def test_time_that_was_not_recorded_on_purpose_is_not_idle(save):
         app.launch(window * 100 * MS + 1, window, window * 100 * MS + 10, window * 100 * MS + MS - 20)
         app.note(GAP, "not sampled", start=window * 100 * MS + MS, end=(window + 1) * 100 * MS)
     [gpu] = report("gpu", save(app))
-    assert (gpu["paused_ns"], gpu["idle_ns"], causes(gpu)) == (4 * 99 * MS, 4 * 30, {"unknown": 4 * 30})
+    assert (gpu["paused_ns"], gpu["idle_ns"], causes(gpu)) == (4 * (99 * MS + 10), 4 * 20, {"unknown": 4 * 20})
     assert gpu["busy_share"] > 0.999
     assert report("findings", save(app)) == []
     assert "not whole" not in cuflow("report", save(app)).stdout
+
+
+def test_a_gpu_is_not_idle_while_it_may_be_running_what_was_launched_in_a_pause(save):
+    app = Process()
+    app.launch(1, 1, 10, 100 * MS)
+    app.note(GAP, "off", start=90 * MS, end=1000 * MS)
+    app.launch(1001 * MS, 2, 1400 * MS, 1500 * MS)
+    # A window with no work at all is idle.
+    app.note(GAP, "off", start=1500 * MS, end=2000 * MS)
+    app.note(GAP, "off", start=2100 * MS, end=3000 * MS)
+    app.launch(3001 * MS, 3, 3002 * MS, 3100 * MS)
+    [gpu] = report("gpu", save(app))
+    assert (gpu["paused_ns"], gpu["idle_ns"], causes(gpu)) == (2702 * MS, 100 * MS, {"unknown": 100 * MS})
+
+
+def test_the_profilers_own_stalls_are_not_the_programs(save):
+    def run(name):
+        app = Process()
+        for step in range(10):
+            at = step * 10 * MS
+            app.call(at, at + 5 * MS + 20, step)
+            app.event(SPAN, at + 10, at + 5 * MS + 10, None, {3: 100, 6: name, 8: "overhead"})
+            app.kernel(at + 5 * MS + 20, at + 10 * MS, step)
+        return causes(report("gpu", save(app))[0]), pick(report("findings", save(app)), "rule")
+
+    for name in "CUPTI requests a buffer", "CUDA profiling data flush":
+        assert run(name) == ({"profiler": 9 * 5 * MS, "launch": 9 * 20}, [])
+    assert run("Lazy function loading") == ({"launch": 9 * (5 * MS + 20)}, [("host_stall",)])
+
+
+def test_steps_that_cross_a_pause_count_only_if_there_are_no_others(save):
+    app = Process()
+    app.note(GAP, "off", start=1000, end=5000)
+    app.range(900, 2000, "step")
+    app.range(4000, 5100, "step")
+    assert pick(report("ranks", save(app)), "steps", "max_step_ns") == [(2, 1100)]
+    assert "No step fits" in cuflow("report", save(app)).stdout
+    app.range(5100, 5300, "step")
+    assert pick(report("ranks", save(app)), "steps", "max_step_ns") == [(1, 200)]
+    assert "No step fits" not in cuflow("report", save(app)).stdout
 
 
 def test_step_times_and_who_is_waited_for(save):

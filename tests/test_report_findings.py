@@ -4,7 +4,7 @@ import re
 
 import pytest
 from support import ROOT, check, cuflow, report
-from synthetic import MEMCPY, Process, write
+from synthetic import GAP, MEMCPY, Process, write
 
 US, MS = 1000, 1_000_000
 PAGEABLE, PINNED, DEVICE = 1, 2, 3
@@ -122,6 +122,7 @@ def test_a_sync_answers_for_no_more_than_it_waited_and_a_stall_for_the_rest(find
     program = loop(lambda it: (it.work(30 * MS - 5 * US, "load"), it.launch(10 * MS), it.wait()))
     assert findings(program) == {"host_stall": (30 + 18 * 20) * MS, "sync_in_loop": 18 * 10 * MS}
     assert '"load"' in findings.rows[0]["title"]
+    assert "Less what its waits on the GPU explain, that cost 20.5 ms on average" in findings.rows[0]["evidence"]
 
 
 def test_host_work_that_the_gpu_hides_is_no_stall(findings):
@@ -192,6 +193,15 @@ def test_waiting_for_a_straggler_is_not_also_exposed_communication(findings):
     found = findings(*job(lambda rank, step: 10 + 5 * (rank == 2)))
     assert found == {"straggler": 3 * 12 * 5 * MS, "exposed_communication": 4 * 12 * MS}
     assert findings.rows[0]["rank"] == 2 and "rank 2" in findings.rows[0]["title"]
+
+
+def test_a_rank_that_is_late_while_its_recording_starts_is_no_straggler(findings):
+    ranks = job(lambda rank, step: 10 + 5 * (rank == 2))
+    for step in range(12):
+        ranks[2].trace.note(GAP, "off", start=(16 * step + 9) * MS, end=(16 * step + 14) * MS)
+    assert findings(*ranks) == {"exposed_communication": 4 * 12 * MS}
+    waits = [(row["came_last"], row["waited_ns"], row["waited_for_ns"]) for row in report("ranks", findings.run)]
+    assert waits == [(0, 0, 0)] * 4
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

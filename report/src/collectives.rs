@@ -5,7 +5,7 @@
 
 use cuflow_format::Interval;
 
-use crate::gpus::GpuId;
+use crate::gpus::{GpuId, Pauses};
 use crate::usage::Usage;
 use crate::waste::{Moment, Waste};
 use crate::words;
@@ -34,12 +34,15 @@ pub struct Part {
 pub struct Waits {
     /// For each process.
     pub parts: Vec<Part>,
+    /// Waiting, with no computing, for a process whose recording was being switched. It is in no part.
+    pub excused: i64,
     /// What the figures leave out.
     pub notes: Vec<String>,
 }
 
 impl Waits {
-    pub fn of(usage: &Usage, processes: usize) -> Self {
+    pub fn of(usage: &Usage) -> Self {
+        let processes = usage.pauses.len();
         let (mut all, mut counts) = (Vec::new(), vec![0; processes]);
         for (id, gpu) in &usage.gpus {
             all.extend(gpu.collectives.iter().map(|collective| (id, collective)));
@@ -49,7 +52,7 @@ impl Waits {
             (collective.kind, collective.time.end, **id, collective.time.start)
         });
 
-        let mut waits = Self { parts: vec![Part::default(); processes], notes: Vec::new() };
+        let mut waits = Self { parts: vec![Part::default(); processes], excused: 0, notes: Vec::new() };
         let (mut rest, mut members) = (&all[..], foldhash::HashSet::default());
         while let Some((_, first)) = rest.first() {
             members.clear();
@@ -59,7 +62,7 @@ impl Waits {
                     && members.insert((id.process, id.device))
             };
             let (group, later) = rest.split_at(rest.iter().take_while(is_member).count());
-            waits.add(group);
+            waits.add(group, &usage.pauses);
             rest = later;
         }
 
@@ -81,24 +84,27 @@ impl Waits {
         waits
     }
 
-    fn add(&mut self, group: &[(&GpuId, &Collective)]) {
+    fn add(&mut self, group: &[(&GpuId, &Collective)], pauses: &[Pauses]) {
         let Some(&(&gpu, last)) = group.iter().min_by_key(|(_, collective)| collective.time.duration()) else { return };
         if group.iter().all(|(id, _)| id.process == gpu.process) {
             return;
         }
-        let (mut delayed, mut wasted, mut time) = (0i64, 0i64, last.time);
+        let time = group.iter().fold(last.time, |time, (_, collective)| time.cover(collective.time));
+        let is_excused = pauses[gpu.process].disturb(Interval::new(time.start, last.time.start));
+        let (mut delayed, mut wasted) = (0i64, 0i64);
         for (id, collective) in group {
             let part = &mut self.parts[id.process];
             part.matched += 1;
             if id.process != gpu.process {
                 let wait = collective.time.duration() - last.time.duration();
-                part.waited = part.waited.saturating_add(wait);
+                part.waited = part.waited.saturating_add(if is_excused { 0 } else { wait });
                 delayed = delayed.saturating_add(wait);
                 wasted = wasted.saturating_add(wait.min(collective.exposed));
-                time = time.cover(collective.time);
             }
         }
-        if delayed > 0 {
+        if is_excused {
+            self.excused = self.excused.saturating_add(wasted);
+        } else if delayed > 0 {
             let part = &mut self.parts[gpu.process];
             part.last += 1;
             part.delayed = part.delayed.saturating_add(delayed);

@@ -74,7 +74,7 @@ impl Union {
 
 /// The stretches in which a process was not recorded on purpose: in order, and apart.
 #[derive(Default)]
-pub struct Pauses(pub Vec<Interval>);
+pub struct Pauses(Vec<Interval>);
 
 impl Pauses {
     pub fn of(process: &Process) -> Self {
@@ -88,8 +88,26 @@ impl Pauses {
     /// How much of `time` they cover.
     #[inline]
     pub fn within(&self, time: Interval) -> i64 {
+        self.overlapping(time).map(|pause| shared(pause, time)).sum()
+    }
+
+    /// How much of a gap between operations is not known to be idle. Work that was launched in a pause is unseen and
+    /// can run long after it, so a pause lasts until the next operation.
+    #[inline]
+    pub fn hidden(&self, gap: Interval) -> i64 {
+        self.overlapping(gap).last().map_or(0, |last| self.within(gap) + (gap.end - last.end).max(0))
+    }
+
+    /// Whether `time` may hold a stall in which CUPTI was attached or detached.
+    #[inline]
+    pub fn disturb(&self, time: Interval) -> bool {
+        self.overlapping(time).next().is_some()
+    }
+
+    #[inline]
+    fn overlapping(&self, time: Interval) -> impl Iterator<Item = Interval> {
         let later = &self.0[self.0.partition_point(|pause| pause.end <= time.start)..];
-        later.iter().take_while(|pause| pause.start < time.end).map(|&pause| shared(pause, time)).sum()
+        later.iter().copied().take_while(move |pause| pause.start < time.end)
     }
 }
 

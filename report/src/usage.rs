@@ -23,9 +23,10 @@ pub struct Usage {
     pub bins: Bins,
     /// Each process keeps no more than this many, its first.
     pub max_collectives: usize,
+    /// For each process.
+    pub pauses: Vec<Pauses>,
     process: usize,
     collectives: usize,
-    pauses: Pauses,
     /// For each kernel name of the process, its hash if it is a collective.
     kinds: foldhash::HashMap<Symbol, Option<u64>>,
 }
@@ -45,7 +46,7 @@ pub struct Gpu {
     pub comm: Union,
     pub kernels: Union,
     kernels_and_pageable: Union,
-    /// Between operations, while recording was off.
+    /// Between operations, and hidden by a pause.
     pub paused: i64,
     /// For each bin, the time in which it computed, ran any kernel, and was busy.
     pub levels: [Vec<i64>; 3],
@@ -66,15 +67,15 @@ impl Gatherer for Usage {
             gpus: ByGpu::new(),
             bins: Bins { start: span.start, length: span.duration() / BINS as i64 + 1 },
             max_collectives: MAX_COLLECTIVES / view.processes().len().max(1),
+            pauses: view.processes().map(Pauses::of).collect(),
             process: 0,
             collectives: 0,
-            pauses: Pauses::default(),
             kinds: foldhash::HashMap::default(),
         }
     }
 
-    fn begin(&mut self, place: usize, process: &Process) {
-        (self.process, self.collectives, self.pauses) = (place, 0, Pauses::of(process));
+    fn begin(&mut self, place: usize, _: &Process) {
+        (self.process, self.collectives) = (place, 0);
         self.kinds.clear();
     }
 
@@ -99,7 +100,7 @@ impl Usage {
         let time = event.time();
         let gpu = self.gpus.entry(id).or_insert_with(|| Gpu::new(time.start));
         if time.start > gpu.busy.end {
-            gpu.paused += self.pauses.within(Interval::new(gpu.busy.end, time.start));
+            gpu.paused += self.pauses[id.process].hidden(Interval::new(gpu.busy.end, time.start));
         }
         gpu.operations += 1;
         self.bins.add(&mut gpu.levels[2], gpu.busy.add(time));

@@ -22,6 +22,8 @@ pub enum Meaning {
     /// Without its counters.
     Phase(Word),
     Operator(Word),
+    /// Work that would not be done if the program were not recorded.
+    Profiler(Word),
 }
 
 #[derive(Default)]
@@ -78,6 +80,11 @@ impl Vocabulary {
             (_, Row::Span(span)) if matches!(page.text(span.category), "cpu_op" | "Operator") => {
                 let name = page.text(span.name).trim_start_matches("autograd::engine::evaluate_function: ");
                 Some(Meaning::Operator(self.word(name)))
+            }
+            // The category also has the program's own costs, such as loading a module.
+            (_, Row::Span(span)) if page.text(span.category) == "overhead" => {
+                let name = page.text(span.name);
+                (name.starts_with("CUPTI") || name.contains(" profiling ")).then(|| Meaning::Profiler(self.word(name)))
             }
             _ => None,
         }

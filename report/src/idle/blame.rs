@@ -157,7 +157,7 @@ impl Blame {
         let (mut allocating, mut copying, mut late, mut longest) = (0, 0, 0, (0, None));
         for &(activity, length) in gap.pieces {
             match (activity.cause, &mut gpu.debt) {
-                (Cause::Queued | Cause::Unknown, _) => {}
+                (Cause::Queued | Cause::Unknown | Cause::Profiler, _) => {}
                 (Cause::Allocation, _) => allocating += length,
                 (Cause::Copy, _) if is_pageable => copying += length,
                 (Cause::Sync, Some(debt)) if debt.wait.activity.cause != Cause::Allocation => {

@@ -35,10 +35,12 @@ pub enum Cause {
     Queued,
     /// Its launch was not recorded, or recording had been off.
     Unknown,
+    /// The thread was held up by the profiler's own work.
+    Profiler,
 }
 
 impl Cause {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Host,
         Self::Launch,
         Self::Sync,
@@ -47,6 +49,7 @@ impl Cause {
         Self::OtherCall,
         Self::Queued,
         Self::Unknown,
+        Self::Profiler,
     ];
 
     /// By parts of its name, so that a newer CUDA needs no new list.
@@ -195,6 +198,7 @@ impl Idle {
                 thread.enter(time, Doing { operator: Some(name), ..around });
             }
             Meaning::Operator(_) => {}
+            Meaning::Profiler(name) => thread.enter(time, Doing { call: Some((name, Cause::Profiler)), ..around }),
         }
     }
 
@@ -207,8 +211,8 @@ impl Idle {
 
         self.pieces.clear();
         if gap.duration() > 0 {
-            // Work that was launched while recording was off is unseen, so nothing is known of the rest of that gap.
-            match (launch, self.host.pauses.within(gap)) {
+            // What the program was about to launch as recording stopped is unknown, and so is why it had not yet.
+            match (launch, self.host.pauses.hidden(gap)) {
                 (Some(launch), 0) => self.host.explain(gap, launch, &mut self.pieces),
                 (_, paused) => self.pieces.push((Activity::bare(Cause::Unknown), gap.duration() - paused)),
             }

@@ -57,7 +57,7 @@ fn table(facts: &Facts) -> Table {
     let evidence = Evidence {
         usage,
         idle,
-        waits: Waits::of(usage, facts.view().processes().len()),
+        waits: Waits::of(usage),
         owners: Owners::of(facts.view()),
         threshold: ((settled * OF_RECORDED).min(busy * OF_BUSY) as i64).max(1),
     };
@@ -153,7 +153,8 @@ fn host_stall(Evidence { idle: Idle { blame, vocabulary, .. }, .. }: &Evidence) 
         ),
         waste,
         evidence: format!(
-            "{} times it gave the GPU nothing for over a millisecond: {} on average, {} at most.",
+            "{} times it gave the GPU nothing for over a millisecond. Less what its waits on the GPU explain, that \
+             cost {} on average and {} at most.",
             count(waste.count),
             mean(waste),
             time(waste.most)
@@ -202,6 +203,7 @@ fn steady_allocation(Evidence { idle, .. }: &Evidence) -> Vec<Finding> {
 fn communication(Evidence { usage, waits, owners, threshold, .. }: &Evidence) -> Vec<Finding> {
     let mut exposed: Waste = usage.gpus.values().map(Gpu::exposed_comm).sum();
     let (all_exposed, mut findings) = (exposed.time, Vec::new());
+    exposed.time -= waits.excused.min(exposed.time);
     let ranks = waits.parts.iter().filter(|part| part.matched > 0).count() as f64;
     let delayed: f64 = waits.parts.iter().map(|part| part.delayed as f64).sum();
     for (place, part) in waits.parts.iter().enumerate() {
@@ -225,7 +227,7 @@ fn communication(Evidence { usage, waits, owners, threshold, .. }: &Evidence) ->
         }
     }
     let comm: f64 = usage.gpus.values().map(|gpu| gpu.comm.total as f64).sum();
-    let rest = if findings.is_empty() { "" } else { " This is the part that no straggler explains." };
+    let rest = if findings.is_empty() { "" } else { " Waits for a straggler are counted apart." };
     findings.push(Finding {
         rule: "exposed_communication",
         title: "Exposed communication: collectives run with no computing beside them".into(),

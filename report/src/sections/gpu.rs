@@ -1,6 +1,6 @@
 //! How busy each GPU was, and with what.
 
-use crate::gpus::{GpuId, Owners, Pauses};
+use crate::gpus::{GpuId, Owners};
 use crate::idle::{Cause, Idle};
 use crate::table::{Builder, Chart, Strip};
 use crate::usage::{BINS, Gpu, Usage};
@@ -32,10 +32,9 @@ fn table(facts: &Facts) -> Table {
             .iter()
             .map(|bins| bins.iter().map(|&time| time as f64 / usage.bins.length as f64).collect())
             .collect(),
-        unknown: {
-            let pauses = Pauses::of(owners.get(id.process));
-            (0..BINS).map(|bin| pauses.within(usage.bins.time(bin)) as f64 / usage.bins.length as f64).collect()
-        },
+        unknown: (0..BINS)
+            .map(|bin| usage.pauses[id.process].within(usage.bins.time(bin)) as f64 / usage.bins.length as f64)
+            .collect(),
     };
     let mut table = identify(Table::of(&rows), &owners)
         .column("operations", "", Unit::Count, |(_, gpu)| gpu.operations)
@@ -90,6 +89,7 @@ fn key(cause: Cause) -> &'static str {
         Cause::OtherCall => "idle_other_call_ns",
         Cause::Queued => "idle_queued_ns",
         Cause::Unknown => "idle_unknown_ns",
+        Cause::Profiler => "idle_profiler_ns",
     }
 }
 

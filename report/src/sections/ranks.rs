@@ -7,7 +7,7 @@ use cuflow_timeline::{Process, Slab, View};
 
 use crate::collectives::{Part, Waits};
 use crate::distribution::{Distribution, Distributions};
-use crate::gpus::{GpuId, Owners};
+use crate::gpus::{GpuId, Owners, Pauses};
 use crate::usage::{Gpu, Usage};
 use crate::vocabulary::{Meaning, Vocabulary, Word};
 use crate::{Facts, Gatherer, Section, Table, Unit, words};
@@ -31,10 +31,20 @@ struct Steps {
     vocabulary: Vocabulary,
     durations: Distributions,
     /// For each phase of the current process, its series if it could be the step.
-    phases: foldhash::HashMap<Word, Option<usize>>,
-    candidates: Vec<(Word, usize)>,
+    phases: foldhash::HashMap<Word, Option<Series>>,
+    candidates: Vec<(Word, Series)>,
     process: usize,
+    pauses: Pauses,
     chosen: BTreeMap<usize, (Word, usize)>,
+    /// Some process has no step but those that cross a pause.
+    is_disturbed: bool,
+}
+
+/// A step that crosses a pause holds the stall of attaching or detaching CUPTI, so it is kept apart.
+#[derive(Clone, Copy)]
+struct Series {
+    whole: usize,
+    disturbed: usize,
 }
 
 impl Gatherer for Steps {
@@ -42,8 +52,8 @@ impl Gatherer for Steps {
         Self::default()
     }
 
-    fn begin(&mut self, place: usize, _: &Process) {
-        self.process = place;
+    fn begin(&mut self, place: usize, process: &Process) {
+        (self.process, self.pauses) = (place, Pauses::of(process));
         self.phases.clear();
     }
 
@@ -53,18 +63,24 @@ impl Gatherer for Steps {
             let Some(Meaning::Phase(phase)) = self.vocabulary.meaning(slab.process(), &event) else { continue };
             let series = *self.phases.entry(phase).or_insert_with(|| {
                 let is_step = self.candidates.len() < MAX_STEP_NAMES && is_step(self.vocabulary.text(phase));
-                is_step.then(|| self.durations.push()).inspect(|&series| self.candidates.push((phase, series)))
+                let new = || Series { whole: self.durations.push(), disturbed: self.durations.push() };
+                is_step.then(new).inspect(|&series| self.candidates.push((phase, series)))
             });
             if let Some(series) = series.filter(|_| !event.row.is_open()) {
+                let series = if self.pauses.disturb(event.time()) { series.disturbed } else { series.whole };
                 self.durations.add(series, event.time().duration());
             }
         }
     }
 
     fn end(&mut self, _: &Process) {
-        let ended = self.candidates.drain(..).filter(|&(_, series)| self.durations[series].count > 0);
-        let longest = ended.max_by_key(|&(_, series)| self.durations[series].total);
-        self.chosen.extend(longest.map(|step| (self.process, step)));
+        let both = |series: Series| [series.whole, series.disturbed].map(|series| &self.durations[series]);
+        let ended = self.candidates.drain(..).filter(|&(_, series)| both(series).iter().any(|times| times.count > 0));
+        let longest = ended.max_by_key(|&(_, series)| both(series).iter().map(|it| i128::from(it.total)).sum::<i128>());
+        let Some((name, Series { whole, disturbed })) = longest else { return };
+        let has_whole = self.durations[whole].count > 0;
+        self.is_disturbed |= !has_whole;
+        self.chosen.insert(self.process, (name, if has_whole { whole } else { disturbed }));
     }
 }
 
@@ -93,7 +109,7 @@ impl Rank<'_> {
 
 fn table(facts: &Facts) -> Table {
     let (usage, steps, owners) = (facts.get::<Usage>(), facts.get::<Steps>(), Owners::of(facts.view()));
-    let waits = Waits::of(usage, facts.view().processes().len());
+    let waits = Waits::of(usage);
     let rank = |(place, part): (usize, _)| {
         let own = usage.gpus.range(GpuId { process: place, device: 0 }..=GpuId { process: place, device: u32::MAX });
         let step = steps.chosen.get(&place);
@@ -119,6 +135,7 @@ fn table(facts: &Facts) -> Table {
         typical.is_some_and(|typical| rank.gpus.iter().any(|gpu| typical < gpu.busy.total / 2))
     };
     let ahead = "Step times are the host's, and the GPU was busy for longer: see --section phases.";
+    let disturbed = "No step fits in a recorded window, so step times may include starting or stopping the recording.";
     let mut table = Table::of(&rows)
         .column("", "process", Unit::Name, |rank| owners.process(rank.place))
         .process(|rank| owners.get(rank.place))
@@ -139,6 +156,7 @@ fn table(facts: &Facts) -> Table {
         .column("waited_for_ns", "others waited", Unit::Time, |rank| rank.part.map(|part| part.delayed))
         .notes(verdict.into_iter().chain(waits.notes.iter().cloned()).chain(steps.durations.note()))
         .notes(rows.iter().any(is_ahead).then(|| ahead.into()))
+        .notes(steps.is_disturbed.then(|| disturbed.into()))
         .preview_by(|rank| Reverse(rank.part.map(|part| part.delayed)))
         .bars(&["gpu_ns", "idle_ns"]);
     if rows.len() > 1 {
