@@ -46,12 +46,6 @@ impl Candidate {
     fn key(&self) -> (usize, PathBuf) {
         (self.argument, self.path.clone())
     }
-
-    fn is_named_as_ours(&self) -> bool {
-        [".cuflow", ".cuflow.zst"]
-            .iter()
-            .any(|ending| self.path.as_os_str().as_encoded_bytes().ends_with(ending.as_bytes()))
-    }
 }
 
 /// Why a file gives no events.
@@ -70,7 +64,7 @@ pub fn open(paths: &[PathBuf]) -> Result<Opened> {
     // A running job closes, compresses and drops files meanwhile. Each look finds what the one before missed.
     for look in 0..LOOKS {
         let mut candidates = find(paths)?;
-        candidates.retain(|file| !outcomes.contains_key(&file.key()) && (look == 0 || file.is_named_as_ours()));
+        candidates.retain(|file| !outcomes.contains_key(&file.key()) && (look == 0 || is_named_as_ours(&file.path)));
         if candidates.is_empty() {
             break;
         }
@@ -109,12 +103,19 @@ pub fn open(paths: &[PathBuf]) -> Result<Opened> {
     Ok(Opened { timeline: Timeline::new(inputs), unreadable, paths, found_as })
 }
 
-/// Whether the user would expect a file in a folder to be read. Only here does a name count.
+/// Whether the user would expect a file in a folder to be read.
 fn is_missed(path: &Path, refusal: &Refusal) -> bool {
-    let is_named = |ending: &str| path.as_os_str().as_encoded_bytes().ends_with(ending.as_bytes());
-    let is_unexported = is_named(".nsys-rep") && !path.with_extension("sqlite").exists();
-    let is_foreign = [".json", ".json.gz", ".sqlite"].into_iter().any(is_named);
-    is_named(".cuflow") || is_named(".cuflow.zst") || is_unexported || (is_foreign && !refusal.is_other)
+    let is_unexported = ends_with(path, ".nsys-rep") && !path.with_extension("sqlite").exists();
+    let is_foreign = [".json", ".json.gz", ".sqlite"].into_iter().any(|ending| ends_with(path, ending));
+    is_named_as_ours(path) || is_unexported || (is_foreign && !refusal.is_other)
+}
+
+fn is_named_as_ours(path: &Path) -> bool {
+    ends_with(path, ".cuflow") || ends_with(path, ".cuflow.zst")
+}
+
+fn ends_with(path: &Path, ending: &str) -> bool {
+    path.as_os_str().as_encoded_bytes().ends_with(ending.as_bytes())
 }
 
 fn find(paths: &[PathBuf]) -> Result<Vec<Candidate>> {

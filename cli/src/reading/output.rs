@@ -38,6 +38,12 @@ pub fn write<T>(path: &Path, inputs: &[PathBuf], fill: impl FnOnce(&mut File) ->
     attempt().with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// Makes a folder if need be, and fails now if nothing could be written in it.
+pub fn prepare_folder(folder: &Path) -> Result<()> {
+    let writable = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+    writable.map(drop).with_context(|| format!("cannot write in {}", folder.display()))
+}
+
 /// The folder that an output goes in, made if need be.
 pub fn folder_for(path: &Path) -> io::Result<&Path> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));

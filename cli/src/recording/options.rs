@@ -11,6 +11,7 @@ use cuflow_recorder::settings::{self, Calls, Choice, Graphs, INJECTIONS, PhaseNa
 
 use super::bounds::{Bounds, checked};
 use super::library::Location;
+use crate::reading::output;
 use crate::terminal;
 
 #[derive(clap::Args)]
@@ -65,8 +66,7 @@ impl Recording {
             Some(folder) => folder.clone(),
             None => first_free_folder().context("cannot make a folder here; name another place with -o")?,
         };
-        let writable = fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder));
-        writable.with_context(|| format!("cannot write in {}", folder.display()))?;
+        output::prepare_folder(&folder)?;
         warn_of_other_tool();
         let chosen = [
             (settings::API, Some(self.api.name().into())),

@@ -6,10 +6,11 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::packing::{Packer, Scope};
+use crate::reading::output;
 use crate::terminal;
 
 const PERIOD: Duration = Duration::from_millis(500);
@@ -25,8 +26,7 @@ fn keep_packing(packer: &mut Packer, stop: &Receiver<()>, packed: impl Fn(&Path)
 
 pub fn run(folder: &Path) -> Result<ExitCode> {
     // A sidecar may start before its job.
-    let writable = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
-    writable.with_context(|| format!("cannot write in {}", folder.display()))?;
+    output::prepare_folder(folder)?;
     let (running, stop) = channel();
     let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
     std::thread::spawn(move || {
