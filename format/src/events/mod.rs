@@ -113,9 +113,11 @@ pub(crate) use {choice, event};
 mod generic;
 mod gpu;
 mod host;
+mod memory;
 mod tables;
 
 pub use generic::*;
 pub use gpu::*;
 pub use host::*;
+pub use memory::*;
 pub use tables::*;

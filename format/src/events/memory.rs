@@ -1,0 +1,129 @@
+//! Who holds memory, and where unified memory goes.
+
+use crate::{Args, Correlation, Direction, Interval, Memory, Text};
+
+choice! {
+    PagingKind {
+        Unknown = 0,
+        Migration = 1,
+        HostFault = 2,
+        DeviceFault = 3,
+        /// The driver saw pages go back and forth.
+        Thrashing = 4,
+        /// The driver held a processor back, to stop that.
+        Throttling = 5,
+        /// The driver left the pages where they were, and mapped them for another processor.
+        RemoteMap = 6,
+    }
+}
+
+choice! {
+    /// Numbered as in CUPTI and Nsight Systems.
+    MigrationCause {
+        Unknown = 0,
+        /// The program asked, as with `cudaMemPrefetchAsync`.
+        Requested = 1,
+        Fault = 2,
+        /// The driver guessed that the pages would be wanted.
+        Speculative = 3,
+        Eviction = 4,
+        AccessCounters = 5,
+    }
+}
+
+choice! {
+    /// Numbered as in CUPTI and Nsight Systems.
+    Access {
+        Unknown = 0,
+        Read = 1,
+        Write = 2,
+        Atomic = 3,
+        Prefetch = 4,
+    }
+}
+
+event! {
+    /// Something that the driver did with pages of unified memory.
+    Paging = 75, indexed by time {
+        /// A moment for a host fault, thrashing and a remote map.
+        1 => time: Interval,
+        5 => args: Args,
+        6 => kind: PagingKind,
+        /// Of the first page.
+        7 => address: u64,
+        /// Zero for faults and throttling.
+        8 => bytes: u64,
+        /// Of a migration: host to device, device to host, or device to device.
+        9 => direction: Direction,
+        10 => cause: MigrationCause,
+        /// The GPU that the pages left, or that faulted, thrashed or was throttled. None is the host.
+        11 => source_device: Option<u32>,
+        /// The GPU that the pages went to, or were mapped for. None is the host.
+        12 => destination_device: Option<u32>,
+        /// How many, of a device fault.
+        13 => faults: u64,
+        14 => access: Access,
+        /// The address of the code behind a host fault, in one of the process's [`Module`]s.
+        15 => instruction: u64,
+    }
+}
+
+choice! {
+    Change {
+        Unknown = 0,
+        Allocated = 1,
+        Freed = 2,
+        /// The program gave `name` to the allocation that holds `address`, or to only `bytes` of it unless that is zero.
+        Named = 3,
+        /// `pool` now keeps `bytes` from the system, whether allocated or not.
+        PoolResized = 4,
+    }
+}
+
+event! {
+    /// One step in the life of an allocation. Its time is a moment.
+    Allocation = 76, indexed by time and correlation {
+        1 => time: Interval,
+        /// The call that did it.
+        2 => correlation: Option<Correlation>,
+        5 => args: Args,
+        6 => change: Change,
+        /// For memory that has none, such as a CUDA array or that of `cuMemCreate`, its handle.
+        7 => address: u64,
+        /// As asked for, without padding. A free may leave it zero.
+        8 => bytes: u64,
+        9 => memory: Memory,
+        10 => device: Option<u32>,
+        /// Zero for none.
+        11 => pool: u64,
+        /// The program's, or that of a static variable.
+        12 => name: Text,
+    }
+}
+
+event! {
+    /// One return address on the stack of a call that allocated. Its time is a moment in that call.
+    Caller = 77, indexed by time and correlation {
+        1 => time: Interval,
+        2 => correlation: Option<Correlation>,
+        3 => thread: i64,
+        /// From 0, innermost first.
+        6 => depth: u32,
+        7 => address: u64,
+    }
+}
+
+event! {
+    /// A program or library in the process's memory, by which addresses of code get names after the run.
+    Module = 10 {
+        /// When it was first seen. Another may later take its addresses.
+        1 => time: i64,
+        2 => start: u64,
+        3 => end: u64,
+        /// What the loader added to the addresses in the file.
+        4 => bias: u64,
+        5 => path: Text,
+        /// In hexadecimal; empty if it has none.
+        6 => build_id: Text,
+    }
+}
