@@ -17,6 +17,7 @@ mod layout;
 mod nvtx;
 pub mod probe;
 mod process;
+mod pytorch;
 mod schedule;
 mod segments;
 mod session;

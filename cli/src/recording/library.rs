@@ -49,25 +49,35 @@ fn private_temporary_folder() -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// The name holds a hash and the file appears by rename, so a running job's library never changes under it.
 fn unpack_into(folder: &Path) -> Result<PathBuf> {
     let name = format!("libcuflow-{}-{:08x}.so", env!("CARGO_PKG_VERSION"), crc32fast::hash(RECORDER));
     let path = std::path::absolute(folder.join(name))?;
-    if !fs::read(&path).is_ok_and(|found| found == RECORDER) {
-        write(folder, &path).with_context(|| format!("cannot write {}", path.display()))?;
-    }
+    install(&path, RECORDER)?;
     cuflow_recorder::probe::load(&path).map_err(|cause| anyhow!("cannot load {cause}"))?;
     Ok(path)
 }
 
-fn write(folder: &Path, path: &Path) -> Result<()> {
+/// The path should hold a hash. The file appears by rename, so a running job's code never changes under it.
+pub fn install(path: &Path, content: &[u8]) -> Result<()> {
+    if holds(path, content) {
+        return Ok(());
+    }
+    write(path, content).with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn holds(path: &Path, content: &[u8]) -> bool {
+    fs::read(path).is_ok_and(|found| found == content)
+}
+
+fn write(path: &Path, content: &[u8]) -> Result<()> {
+    let folder = path.parent().context("it has no folder")?;
     fs::create_dir_all(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(RECORDER)?;
+    file.write_all(content)?;
     file.as_file().set_permissions(Permissions::from_mode(0o755))?;
     // Ranks start together. On NFS, replacing the file that one has mapped would crash it.
     if let Err(lost) = file.persist_noclobber(path)
-        && !fs::read(path).is_ok_and(|found| found == RECORDER)
+        && !holds(path, content)
     {
         lost.file.persist(path)?;
     }

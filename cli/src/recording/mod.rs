@@ -7,6 +7,7 @@ pub mod env;
 mod library;
 mod options;
 mod outcome;
+mod pytorch;
 pub mod record;
 
 use std::process::ExitCode;

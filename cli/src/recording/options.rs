@@ -11,6 +11,7 @@ use cuflow_recorder::settings::{self, Calls, Choice, Graphs, INJECTIONS, PhaseNa
 
 use super::bounds::{Bounds, checked};
 use super::library::Location;
+use super::pytorch::PyTorch;
 use crate::reading::output;
 use crate::terminal;
 
@@ -37,6 +38,9 @@ pub struct Recording {
     phase_names: Option<String>,
 
     #[command(flatten)]
+    pub pytorch: PyTorch,
+
+    #[command(flatten)]
     library: Location,
 
     #[command(flatten)]
@@ -61,6 +65,7 @@ impl Recording {
         let has_calls = self.api != Calls::None;
         anyhow::ensure!(has_calls || !self.external_ids, "--external-ids tags calls, so it cannot go with --api none");
         let library = self.library.unpack()?;
+        let for_python = self.pytorch.variables(&library)?;
         let is_new_folder = !self.output.as_ref().is_some_and(|folder| folder.exists());
         let folder = match &self.output {
             Some(folder) => folder.clone(),
@@ -83,6 +88,7 @@ impl Recording {
             // What an earlier `cuflow env` set must not linger.
             variables.extend(value.or(std::env::var_os(name).map(|_| String::new())).map(|value| (name, value.into())));
         }
+        variables.extend(for_python);
         Ok(SetUp { folder, is_new_folder, variables })
     }
 }

@@ -14,7 +14,7 @@ use crate::terminal::{self, counted};
 /// A job of many ranks tends to have the same problem in each.
 const PROBLEMS_SHOWN: usize = 4;
 
-pub fn tell(folder: &Path, files: &[PathBuf], earlier_count: usize) -> Result<()> {
+pub fn tell(folder: &Path, files: &[PathBuf], earlier_count: usize, marks_pytorch: bool) -> Result<()> {
     let say = |line: &str| terminal::say(format_args!("cuflow: {}", terminal::plain(line)));
     if files.is_empty() {
         say("nothing was recorded: no process wrote a file.");
@@ -50,6 +50,9 @@ pub fn tell(folder: &Path, files: &[PathBuf], earlier_count: usize) -> Result<()
     }
     if gpu_work(&summary.counts) == 0 {
         say(&format!("no GPU work was recorded. {}", why_no_gpu_work(&summary)));
+    }
+    if marks_pytorch && summary.counts.ranges == 0 && !summary.processes.iter().any(|process| process.has_gaps) {
+        say(super::pytorch::NOT_REACHED);
     }
     if earlier_count > 0 {
         let earlier = counted(earlier_count as u64, "file", "files");

@@ -19,7 +19,7 @@ use crate::terminal;
 
 Examples:
   cuflow record -o run -- python train.py
-  cuflow record -o run -- torchrun --nproc-per-node 8 train.py
+  cuflow record -o run --pytorch -- torchrun --nproc-per-node 8 train.py
   mpirun -n 8 cuflow record -o run --graphs whole -- ./solver
   cuflow record -o run --keep 2GiB --snapshot-when gap=1s -- python serve.py
   cuflow record -o run --capture range:step --delay 2m -- python train.py")]
@@ -67,7 +67,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let earlier_count =
         earlier.iter().filter(|path| path.exists() || path.with_added_extension("zst").exists()).count();
     // Nothing that goes wrong from here on may change how the program is seen to end.
-    let shown = outcome::tell(folder, &files, earlier_count).and_then(|()| {
+    let shown = outcome::tell(folder, &files, earlier_count, args.recording.pytorch.is_on()).and_then(|()| {
         if args.open && !files.is_empty() {
             open::run(&open::Args::of(&files))?;
         }

@@ -40,6 +40,12 @@ pub trait Message: Copy {
 #[repr(transparent)]
 pub struct Ascii(*const c_char);
 
+impl From<&'static CStr> for Ascii {
+    fn from(text: &'static CStr) -> Self {
+        Self(text.as_ptr())
+    }
+}
+
 impl Message for Ascii {
     #[inline(always)]
     fn read<T>(self, body: impl FnOnce(&[u8], Attributes) -> T) -> T {

@@ -43,14 +43,19 @@ fn with_slot<T>(tag: Tag, domain: Domain, message: impl Message, body: impl FnOn
 }
 
 #[inline(always)]
+fn ranges_of(all: &mut Vec<Ranges>, domain: Domain) -> &mut Ranges {
+    let place = domain.id() as usize;
+    if all.len() <= place {
+        all.resize(place + 1, Ranges::NONE);
+    }
+    &mut all[place]
+}
+
+#[inline(always)]
 pub extern "C" fn push_in<M: Message>(domain: Domain, message: M) -> c_int {
     let is_captured = is_captured(message);
     thread::with(|thread| {
-        let place = domain.id() as usize;
-        if thread.ranges.len() <= place {
-            thread.ranges.resize(place + 1, Ranges::NONE);
-        }
-        let ranges = &mut thread.ranges[place];
+        let ranges = ranges_of(&mut thread.ranges, domain);
         let starts_capture = is_captured && ranges.captured_depth.is_none();
         if starts_capture {
             // First, so that attaching CUPTI is no part of the range.
@@ -76,6 +81,17 @@ pub extern "C" fn pop_in(domain: Domain) -> c_int {
         Some(depth)
     });
     depth.map_or(NOTHING_OPEN, |depth| depth as c_int)
+}
+
+/// A range that ends now, and that only now proves worth having. It begins no earlier than the thread's last event.
+pub fn range_since(start: u64, domain: Domain, name: &[u8]) {
+    if gate::is_open() {
+        thread::with(|thread| {
+            let slot = Slot { domain: domain.id(), text: name, ..Slot::new(Tag::Push, start) };
+            ranges_of(&mut thread.ranges, domain).push(&mut thread.slots, slot)
+        });
+        pop_in(domain);
+    }
 }
 
 pub extern "C" fn mark_in<M: Message>(domain: Domain, message: M) {

@@ -6,12 +6,12 @@ mod names;
 
 use std::ffi::{c_int, c_uint, c_void};
 
-pub use abi::Ascii;
+use abi::Attributed;
 #[cfg(test)]
 pub use abi::LAYOUTS;
-use abi::{Attributed, Wide};
-pub use events::{pop, push};
-pub use names::Names;
+pub use abi::{Ascii, Message, Wide};
+pub use events::{pop, pop_in, push, push_in, range_since};
+pub use names::{Domain, Names, create_domain};
 
 pub type GetExportTable = unsafe extern "C" fn(table: u32) -> *const Callbacks;
 

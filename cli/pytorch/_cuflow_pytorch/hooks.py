@@ -1,0 +1,93 @@
+"""Where in PyTorch each mark goes."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from . import _Finder, _Loader, marks, names, operators, recorder, say
+
+
+def after_import(name: str) -> None:
+    """A part that this PyTorch lacks is left out, and the others go on."""
+    for what, install in (_EAGER if name == "torch" else _COMPILER).items():
+        try:
+            install()
+        except Exception as cause:
+            say(f"cannot mark {what} in PyTorch {torch.__version__}: {cause!r}")
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any], *args: Any, **keywords: Any) -> None:
+    setattr(owner, name, wrapper(getattr(owner, name), *args, **keywords))
+
+
+def _modules() -> None:
+    if marks.DEPTH > 0:
+        _wrap(torch.nn.Module, "__call__", marks.module_call)
+
+
+def _backward() -> None:
+    # `backward` and `grad` both end here. They stay themselves, since tensor subclasses know them by identity.
+    _wrap(torch.autograd, "_engine_run_backward", marks.marked, "backward")
+
+
+def _optimizers() -> None:
+    # Each class's `step` goes through this as its first optimiser is made.
+    prepare = torch.optim.Optimizer.profile_hook_step
+    torch.optim.Optimizer.profile_hook_step = staticmethod(
+        lambda step: marks.marked(prepare(step), "optimizer", names_class=True)
+    )
+
+
+def _loaders() -> None:
+    data = torch.utils.data
+    _wrap(data._utils.worker.WorkerInfo, "__init__", marks.worker_start)
+    _wrap(data.DataLoader, "__iter__", marks.marked, "DataLoader start", hides_modules=True)
+    _wrap(data.dataloader._BaseDataLoaderIter, "__next__", marks.marked, "DataLoader wait", hides_modules=True)
+
+
+def _collections() -> None:
+    # Straight to the recorder: a Ctrl-C that came while a Python callback ran would be lost.
+    gc.callbacks.append(recorder.on_collection)
+
+
+def _operators() -> None:
+    if os.environ.get("CUFLOW_PYTORCH") == "ops":
+        operators.install()
+
+
+def _no_graphs_of_ours() -> None:
+    """After a graph break torch.compile tries each function that is called. It would compile ours for each module."""
+    for owner in marks, names, operators, _Finder, _Loader, sys.modules[__name__]:
+        for value in vars(owner).values():
+            if isinstance(value, types.FunctionType) and value.__module__.startswith(__package__):
+                for code in _with_inner_code(value.__code__):
+                    torch._dynamo.eval_frame.skip_code(code)
+
+
+def _with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _with_inner_code(constant)
+
+
+def _compilation() -> None:
+    _wrap(type(torch._dynamo.callback_handler), "install_callbacks", marks.compilation)
+
+
+_EAGER = {
+    "modules": _modules,
+    "backward passes": _backward,
+    "optimisers": _optimizers,
+    "data loaders": _loaders,
+    "garbage collection": _collections,
+    "operators": _operators,
+}
+_COMPILER = {"compiled code": _no_graphs_of_ours, "compilation": _compilation}

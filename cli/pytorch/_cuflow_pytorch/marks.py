@@ -1,0 +1,119 @@
+"""Wrappers that put a range around a call.
+
+PyTorch's hooks will not do for this. One global forward hook sends every module down a slow path and makes
+torch.compile warn, a module's own hooks are pickled with it, and an optimiser's miss a step that raises.
+
+Each wrapper is empty to torch.compile when it reads code, and `hooks` tells it to start no graph at one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from . import names, operators, recorder
+
+DEPTH = int(os.environ["CUFLOW_PYTORCH_DEPTH"])
+
+
+class _Thread(threading.local):
+    # The innermost marked module that is running, and how many more levels are marked inside it.
+    inside: tuple[Any, int] = None, DEPTH
+    is_quiet = False
+
+
+thread = _Thread()
+_NO_MODULES = None, 0
+
+
+def module_call(call: Any) -> Any:
+    @functools.wraps(call)
+    def call_module(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        if is_dynamo_compiling():
+            return call(self, *args, **keywords)
+        outside = caller, room = thread.inside
+        if not room:
+            return call(self, *args, **keywords)
+        name, levels = (names.titled("forward", self), 1) if caller is None else names.describe(self, caller)
+        # Other threads than the one that imported torch. PyTorch complains if one ends with operators on.
+        has_own_operators = caller is None and operators.is_wanted and operators.start()
+        try:
+            thread.inside = self, room - levels
+            recorder.begin(name)
+            return call(self, *args, **keywords)
+        finally:
+            recorder.end()
+            thread.inside = outside
+            if has_own_operators:
+                operators.stop()
+
+    return call_module
+
+
+def marked(call: Any, title: str, *, names_class: bool = False, hides_modules: bool = False) -> Any:
+    fixed_name = title.encode()
+
+    @functools.wraps(call)
+    def call_marked(*args: Any, **keywords: Any) -> Any:
+        if is_dynamo_compiling() or thread.is_quiet:
+            return call(*args, **keywords)
+        outside = _enter(names.titled(title, args[0]) if names_class and args else fixed_name, hides_modules)
+        try:
+            return call(*args, **keywords)
+        finally:
+            _leave(*outside)
+
+    return call_marked
+
+
+def _enter(name: bytes, hides_modules: bool) -> tuple[tuple[Any, int], bool]:
+    outside = thread.inside, operators.is_wanted and operators.start()
+    if hides_modules:
+        thread.inside = _NO_MODULES
+    recorder.begin(name)
+    return outside
+
+
+def _leave(inside: tuple[Any, int], has_own_operators: bool) -> None:
+    recorder.end()
+    thread.inside = inside
+    if has_own_operators:
+        operators.stop()
+
+
+def compilation(install_callbacks: Any) -> Any:
+    """torch.compile enters that block for all its slow work. The callbacks themselves would not outlive a `reset`."""
+
+    @functools.wraps(install_callbacks)
+    @contextlib.contextmanager
+    def compiling(*args: Any, **keywords: Any) -> Iterator[Any]:
+        with contextlib.ExitStack() as undo:
+            if not thread.is_quiet:
+                undo.callback(_leave, *_enter(b"compile", hides_modules=True))
+                # It runs modules and backward passes on tensors with no data.
+                undo.callback(setattr, thread, "is_quiet", False)
+                thread.is_quiet = True
+                if operators.is_wanted:
+                    undo.callback(operators.show, True)
+                    operators.show(False)
+            yield undo.enter_context(install_callbacks(*args, **keywords))
+
+    return compiling
+
+
+def worker_start(start: Any) -> Any:
+    """A DataLoader's workers stay quiet. Each would write a file, anew in each epoch."""
+
+    @functools.wraps(start)
+    def start_worker(*args: Any, **keywords: Any) -> Any:
+        thread.inside, thread.is_quiet = _NO_MODULES, True
+        operators.stop()
+        return start(*args, **keywords)
+
+    return start_worker

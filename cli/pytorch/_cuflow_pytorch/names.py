@@ -1,0 +1,42 @@
+"""What to call a module: its attribute path from the module that calls it, and its class.
+
+Nothing is stored on a model, so it pickles and copies as before.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+# DDP, torch.compile, FSDP and checkpointing hold the real module under these names. They use up no depth.
+_WRAPPED = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+
+# By the id of a descendant: its class, its name, and how many levels it counts for.
+Table = dict[int, tuple[type, bytes, int]]
+
+_tables: dict[int, tuple[Table, weakref.ref[Any]]] = {}
+
+
+def titled(what: str, thing: object) -> bytes:
+    return f"{what} ({type(thing).__name__})".encode("utf-8", "backslashreplace")
+
+
+def describe(module: Any, caller: Any) -> tuple[bytes, int]:
+    """Its name and the levels that it counts for."""
+    kind, name, levels = (_tables.get(id(caller)) or _survey(caller))[0].get(id(module), (None, b"", 0))
+    # Otherwise it is no part of its caller, or was put there since.
+    return (name, levels) if kind is type(module) else (titled("forward", module), 1)
+
+
+def _survey(caller: Any) -> tuple[Table, weakref.ref[Any]]:
+    table: Table = {}
+    # Breadth first, so that a shared module has its shortest path.
+    waiting = [("", caller)]
+    for prefix, parent in waiting:
+        children = getattr(parent, "_modules", {})
+        for key, child in tuple(children.items()):
+            if child is not None and id(child) not in table:
+                table[id(child)] = type(child), titled(f"{prefix}{key}", child), int(key not in _WRAPPED)
+                waiting.append((f"{prefix}{key}.", child))
+    return _tables.setdefault(id(caller), (table, weakref.ref(caller, functools.partial(_tables.pop, id(caller)))))

@@ -1,0 +1,15 @@
+"""The functions of recorder/src/pytorch.rs. They keep the interpreter's lock: to give it up can cost milliseconds."""
+
+import ctypes
+import os
+
+# Not the variables that inject it, which another tool may have taken since.
+_library = ctypes.PyDLL(os.environ["CUFLOW_PYTORCH_RECORDER"])
+
+# With no declared types, bytes go as a C string, and a call takes half the time.
+begin, end = _library.cuflow_pytorch_begin, _library.cuflow_pytorch_end
+
+on_collection = _library.cuflow_pytorch_collection
+on_collection.argtypes = ctypes.c_wchar_p, ctypes.py_object
+
+begin.restype = end.restype = on_collection.restype = None

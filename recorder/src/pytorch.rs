@@ -1,0 +1,52 @@
+//! What the hooks of `record --pytorch` call. They come with this library, so none of it is a public interface.
+//!
+//! Their ranges have a domain of their own, so a push or pop of the program's can never pair with one.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::sync::OnceLock;
+
+use crate::nvtx::{self, Ascii, Domain, Message, Wide};
+use crate::{clock, guard, process, unnoticed};
+
+/// Python collects its youngest objects all the time, in a few microseconds.
+const NOTABLE_COLLECTION_NANOSECONDS: i64 = 200_000;
+
+thread_local! {
+    /// In ticks and in nanoseconds.
+    static COLLECTION_START: Cell<Option<(u64, i64)>> = const { Cell::new(None) };
+}
+
+#[inline(always)]
+fn domain() -> Domain {
+    static DOMAIN: OnceLock<Domain> = OnceLock::new();
+    *DOMAIN.get_or_init(|| {
+        unnoticed(process::set_up);
+        nvtx::create_domain(Ascii::from(c"PyTorch"))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuflow_pytorch_begin(name: Ascii) {
+    nvtx::push_in(domain(), name);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuflow_pytorch_end() {
+    nvtx::pop_in(domain());
+}
+
+/// One of Python's `gc.callbacks`. A process that records nothing else, such as a launcher, gets no file for it.
+#[unsafe(no_mangle)]
+extern "C" fn cuflow_pytorch_collection(phase: Wide, _details: *const c_void) {
+    if process::current().is_none() {
+        return;
+    }
+    let is_start = guard(|| phase.read(|phase, _| phase == b"start"));
+    if let Some((ticks, start)) = COLLECTION_START.replace(is_start.then(|| (clock::ticks(), clock::now())))
+        && !is_start
+        && clock::now() - start >= NOTABLE_COLLECTION_NANOSECONDS
+    {
+        nvtx::range_since(ticks, domain(), b"garbage collection");
+    }
+}

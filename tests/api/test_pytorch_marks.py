@@ -1,0 +1,154 @@
+"""`record --pytorch`. Set CUFLOW_TEST_TORCH to a python that has PyTorch, if this one lacks it. No GPU is involved."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from recorded import environment, record
+from support import cuflow, report
+
+TORCH = os.environ.get("CUFLOW_TEST_TORCH") or (importlib.util.find_spec("torch") and sys.executable)
+needs_torch = pytest.mark.skipif(not TORCH, reason="set CUFLOW_TEST_TORCH to a python that has PyTorch")
+PROGRAM = Path(__file__).with_name("torch_marked.py")
+
+# Only as much of PyTorch as modules need. The other hooks must say that they found nothing, and do no harm.
+SMALL_TORCH = {
+    "__init__.py": "from . import compiler, nn\n__version__ = '0.1'",
+    "compiler.py": "def is_dynamo_compiling(): return False",
+    "nn.py": """
+class Module:
+    def __init__(self, **modules): self._modules = modules
+    def __call__(self): [module() for module in self._modules.values()]
+""",
+}
+SMALL_MODEL = """
+import sys
+assert "torch" not in sys.modules and "ctypes" not in sys.modules
+import torch
+assert type(torch.__loader__).__name__ == type(torch.__spec__.loader).__name__ == "SourceFileLoader"
+M = torch.nn.Module
+M(module=M(a=M(b=M(c=M()))))()
+"""
+
+
+def python(tmp_path, code, *options, **variables):
+    return record(tmp_path / "run", sys.executable, "-c", code, options=options or ["--pytorch"], **variables)
+
+
+def entered(recording):
+    rows = report("phases", recording.folder)
+    return Counter({row["path"]: row["entered"] for row in rows if row["name"] != "garbage collection"})
+
+
+@pytest.fixture
+def small_torch(tmp_path):
+    (tmp_path / "site/torch").mkdir(parents=True)
+    for name, source in SMALL_TORCH.items():
+        (tmp_path / "site/torch" / name).write_text(source)
+    return tmp_path / "site"
+
+
+@pytest.mark.parametrize("depth, deepest", [(1, "forward"), (2, "a"), (3, "b"), (9, "c")])
+def test_modules_are_marked_to_a_depth_that_wrappers_do_not_use_up(tmp_path, small_torch, depth, deepest):
+    recording = python(tmp_path, SMALL_MODEL, "--pytorch", f"--pytorch-depth={depth}", PYTHONPATH=small_torch)
+    names = ["forward", "module", "a", "b", "c"]
+    path = " / ".join(f"{name} (Module)" for name in names[: names.index(deepest) + 1])
+    assert max(entered(recording), key=len) == path
+    assert "--pytorch cannot mark optimisers in PyTorch 0.1" in recording.done.stderr
+
+
+def test_children_are_reached_and_the_users_sitecustomize_runs_once_in_each(tmp_path, small_torch):
+    (small_torch / "sitecustomize.py").write_text("import os\nos.write(1, b'theirs\\n')\nmine = 1")
+    code = f"""
+import sitecustomize, subprocess, sys
+assert sitecustomize.mine == 1 and not any("cuflow-pytorch" in path for path in sys.path)
+subprocess.run([sys.executable, "-c", {SMALL_MODEL!r}], check=True)
+"""
+    recording = python(tmp_path, code, PYTHONPATH=small_torch)
+    assert (recording.done.stdout, len(recording.files)) == ("theirs\n" * 2, 1)
+    assert entered(recording)["forward (Module)"] == 1
+
+
+def test_a_sitecustomize_that_imports_torch_or_fails_behaves_as_before(tmp_path, small_torch):
+    (small_torch / "sitecustomize.py").write_text("import torch\nimport missing_module")
+    recording = python(tmp_path, "import torch; torch.nn.Module()()", PYTHONPATH=small_torch)
+    assert "Error in sitecustomize" in recording.done.stderr and "missing_module" in recording.done.stderr
+    assert entered(recording) == {"forward (Module)": 1}
+
+
+def test_a_python_without_torch_notices_nothing(tmp_path):
+    code = "import sys; print(sys.path, sorted(name for name in sys.modules if 'cuflow' not in name))"
+    plain = subprocess.run([sys.executable, "-c", code], env=environment(), capture_output=True, text=True)
+    done = python(tmp_path, code).done
+    assert done.stdout.replace("'__future__', ", "") == plain.stdout.replace("'__future__', ", "")
+    assert "Error" not in done.stderr
+
+
+def test_a_script_that_replaces_the_path_is_told(tmp_path):
+    code = "import cuflow; cuflow.start(); import ctypes, os; ctypes.CDLL(os.environ['NVTX_INJECTION64_PATH'])"
+    code += ".InitializeInjection()"
+    package = Path(__file__).parents[2] / "python"
+    done = record(tmp_path / "run", "env", f"PYTHONPATH={package}", sys.executable, "-c", code, options=["--pytorch"])
+    assert "--pytorch marked nothing" in done.done.stderr
+
+
+def test_env_adds_to_the_path_and_takes_back_what_it_added(tmp_path):
+    def path_after(before, *options):
+        done = cuflow("env", "-o", tmp_path, "--format", "plain", *options, env=environment(PYTHONPATH=before))
+        return dict(line.split("=", 1) for line in done.stdout.splitlines()).get("PYTHONPATH")
+
+    ours, theirs = path_after("/theirs", "--pytorch").split(":")
+    assert (Path(ours, "sitecustomize.py").exists(), theirs) == (True, "/theirs")
+    assert path_after(f"{ours}:/theirs", "--pytorch=ops") == f"{ours}:/theirs"
+    assert (path_after(f"{ours}:/theirs"), path_after("/theirs"), path_after("", "--pytorch")) == (theirs, None, ours)
+    assert "--pytorch" in cuflow("env", "--pytorch-depth", "2", status=2).stderr
+
+
+def run(tmp_path, case, option="--pytorch"):
+    recording = record(tmp_path / "run", TORCH, PROGRAM, case, "cpu", options=[option], timeout=600)
+    assert "cannot mark" not in recording.done.stderr
+    return recording
+
+
+@needs_torch
+def test_training_is_marked_and_loader_workers_write_no_files(tmp_path):
+    recording = run(tmp_path, "train")
+    inside = [f"blocks.{at} (Block){inner}" for at in (0, 1) for inner in ("", " / inner (Sequential)")]
+    each_step = ["forward (Model)", *(f"forward (Model) / {path}" for path in [*inside, "head (Linear)"])]
+    expected = dict.fromkeys([*each_step, "backward", "optimizer (SGD)"], 12)
+    assert entered(recording) == expected | {"DataLoader start": 2, "DataLoader wait": 14}
+    assert (len(recording.files), recording.names("nvtx")["garbage collection"] > 0) == (1, True)
+
+
+@needs_torch
+@pytest.mark.parametrize("option", ["--pytorch", "--pytorch=ops"])
+def test_models_pickle_copy_and_export_and_errors_leave_no_range_open(tmp_path, option):
+    recording = run(tmp_path, "survives", option)
+    assert entered(recording)["forward (Identity)"] == entered(recording)["forward (Softplus)"] == 1
+    assert not any(event["args"].get("unfinished") for event in recording.slices("nvtx"))
+    assert "profiler" not in recording.done.stderr.lower()
+
+
+@needs_torch
+@pytest.mark.parametrize("option", ["--pytorch", "--pytorch=ops"])
+def test_torch_compile_makes_the_same_graphs(tmp_path, option):
+    plain = subprocess.run([TORCH, PROGRAM, "compiled", "cpu"], env=environment(), capture_output=True, text=True)
+    recording = run(tmp_path, "compiled", option)
+    assert (recording.done.stdout, plain.returncode) == (plain.stdout, 0)
+    assert recording.names("nvtx")["compile"] >= 8
+    assert "Exception in RecordFunction" not in recording.done.stderr
+
+
+@needs_torch
+def test_operators_have_shapes_until_the_program_starts_its_own_profiler(tmp_path):
+    recording = run(tmp_path, "profiled", "--pytorch=ops")
+    if "built without CUDA" in recording.done.stderr:
+        pytest.skip("this PyTorch has no NVTX")
+    linear = [event["name"] for event in recording.slices("nvtx") if event["name"].startswith("aten::linear")]
+    assert (len(linear), "sizes = [[4, 8], [1, 8], [1]]" in linear[2]) == (3, True)
+    assert (recording.done.stdout, "marks no more operators" in recording.done.stderr) == ("3\n", True)
+    assert entered(recording)["forward (Model)"] == 3
