@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter
 
+from specified import rows
 from support import check, cuflow
 
 
@@ -28,6 +29,10 @@ class Recording:
     def counts(self, *keys, status=0):
         summary = self.check(status)
         return tuple(summary[key] for key in keys)
+
+    def rows(self, kind):
+        """As they are stored."""
+        return [row for file in self.files for row in rows(file, kind)]
 
     def events(self):
         output = self.folder.with_suffix(".json")

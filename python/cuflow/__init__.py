@@ -3,16 +3,17 @@
     with cuflow.phase("forward"):
         loss = model(batch)
 
-`phase`, `start` and `stop` do nothing unless the program runs under `cuflow record` or `cuflow env`.
+`phase`, `name`, `start` and `stop` do nothing unless the program runs under `cuflow record` or `cuflow env`.
 """
 
 import os
 
 from . import _recorder
+from ._names import name
 from ._phases import phase
 from ._tables import IncompleteTraceWarning, load
 
-__all__ = ["IncompleteTraceWarning", "get_include", "load", "phase", "start", "stop"]
+__all__ = ["IncompleteTraceWarning", "get_include", "load", "name", "phase", "start", "stop"]
 
 
 def start() -> None:

@@ -25,6 +25,7 @@ def _find_table() -> Any:
             ("phase_end", ctypes.PYFUNCTYPE(ctypes.c_int)),
             ("start", ctypes.CFUNCTYPE(None)),
             ("stop", ctypes.CFUNCTYPE(None)),
+            ("name", ctypes.PYFUNCTYPE(None, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_char_p)),
         ]
 
     try:
@@ -50,3 +51,4 @@ phase_begin: Callable[[bytes], int] | None = _function("phase_begin")
 phase_end: Callable[[], int] | None = _function("phase_end")
 start: Callable[[], None] | None = _function("start")
 stop: Callable[[], None] | None = _function("stop")
+name: Callable[[int, int, bytes], None] | None = _function("name")

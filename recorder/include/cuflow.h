@@ -1,4 +1,4 @@
-/* cuflow.h: name the phases of a program for cuflow, and choose which of them it records.
+/* cuflow.h: name the phases and arrays of a program for cuflow, and choose what it records.
  *
  * Copy this file into your project. It is C99 and C++, needs nothing linked, and does nothing unless the program
  * runs under `cuflow record` or `cuflow env`. Any thread may call any function.
@@ -7,6 +7,8 @@
  */
 #ifndef CUFLOW_H
 #define CUFLOW_H
+
+#include <stddef.h>
 
 /* Begins a phase on this thread. Phases nest, with each other and with nvtxRangePush. The name is copied. */
 static inline void cuflow_phase_begin(const char *name);
@@ -17,6 +19,10 @@ static inline void cuflow_phase_end(void);
 /* Start and stop recording this whole process. With `cuflow record --paused`, it begins stopped. */
 static inline void cuflow_start(void);
 static inline void cuflow_stop(void);
+
+/* Names the `bytes` at `address`, or with 0 bytes the whole allocation that holds it, until it is freed.
+ * The name is copied. */
+static inline void cuflow_name(const void *address, size_t bytes, const char *name);
 
 #ifdef __cplusplus
 namespace cuflow {
@@ -41,7 +47,6 @@ private:
 
 #include <dlfcn.h>
 #include <errno.h>
-#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -54,6 +59,7 @@ struct cuflow_table {
     int (*phase_end)(void);
     void (*start)(void);
     void (*stop)(void);
+    void (*name)(const void *address, size_t bytes, const char *name);
 };
 
 #ifdef __cplusplus
@@ -138,6 +144,12 @@ static inline void cuflow_start(void)
 static inline void cuflow_stop(void)
 {
     CUFLOW_CALL(stop, ());
+}
+
+static inline void cuflow_name(const void *address, size_t bytes, const char *name)
+{
+    (void)address, (void)bytes, (void)name;
+    CUFLOW_CALL(name, (address, bytes, name));
 }
 
 #undef CUFLOW_CALL

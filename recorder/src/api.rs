@@ -1,9 +1,11 @@
 //! What a program can ask of the recorder, through `include/cuflow.h` or the Python package.
 
-use std::ffi::c_int;
+use std::ffi::{c_char, c_int};
+
+use cuflow_format::live::{Slot, Tag};
 
 use crate::nvtx::{self, Ascii};
-use crate::{control, process, unnoticed};
+use crate::{clock, control, cupti, process, thread, unnoticed};
 
 /// `struct cuflow_table`. Programs hold copies of this layout, so only ever add to its end.
 #[repr(C)]
@@ -13,10 +15,11 @@ struct Table {
     phase_end: extern "C" fn() -> c_int,
     start: extern "C" fn(),
     stop: extern "C" fn(),
+    name: unsafe extern "C" fn(address: usize, bytes: usize, name: *const c_char),
 }
 
 static TABLE: Table =
-    Table { size: size_of::<Table>(), phase_begin: nvtx::push::<Ascii>, phase_end: nvtx::pop, start, stop };
+    Table { size: size_of::<Table>(), phase_begin: nvtx::push::<Ascii>, phase_end: nvtx::pop, start, stop, name };
 
 extern "C" fn start() {
     control::request(true);
@@ -24,6 +27,14 @@ extern "C" fn start() {
 
 extern "C" fn stop() {
     control::request(false);
+}
+
+/// Even in a gap, since later events belong to the array.
+unsafe extern "C" fn name(address: usize, bytes: usize, name: *const c_char) {
+    let extras = &[address as u64, bytes as u64].map(u64::to_le_bytes);
+    // SAFETY: the header asks for a C string.
+    let text = unsafe { cupti::bytes_of(name) };
+    thread::with(|thread| thread.slots.write(Slot { extras, text, ..Slot::new(Tag::Name, clock::ticks()) }));
 }
 
 /// A process gets no file until it records something.

@@ -9,7 +9,7 @@ use cuflow_format::{Encoder, Interval, NoteKind};
 use crate::schedule::Schedule;
 use crate::session::{Session, lock};
 use crate::settings::{Settings, Time};
-use crate::{clock, cupti, gate, process, unnoticed};
+use crate::{clock, cupti, gate, nvml, process, unnoticed};
 
 /// A program that stops often starts again at once, and attaching CUPTI takes longer than many a range.
 const LINGER: Time = Time::seconds(1);
@@ -75,7 +75,11 @@ impl Control {
 /// CUPTI is attached as CUDA starts even in a gap, to learn at once whether it works, and what the GPUs are.
 pub fn cuda_starts(session: &'static Session) {
     let _control = lock(&session.control);
+    let was_attached = session.gpu.get().is_some();
     cupti::attach(session);
+    if session.settings.has_gpu_counters && !was_attached && session.gpu.get().is_some() {
+        nvml::start(session);
+    }
     session.gpu.get().filter(|_| !gate::is_open()).inspect(|gpu| gpu.pause(session, AT_ONCE));
 }
 

@@ -34,7 +34,7 @@ pub fn unnoticed<T: Default>(body: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Starts a thread that takes none of the program's signals.
+/// Starts a thread that takes none of the program's signals. The first word of its name must be `cuflow`.
 ///
 /// std's threads take the loader's lock, which a library's constructor may hold while it waits for us.
 pub fn spawn(name: &CStr, body: impl FnOnce() + Send + 'static) -> io::Result<()> {

@@ -50,10 +50,14 @@ mod tests {
     #[ignore = "needs NVIDIA's headers in CUFLOW_INCLUDE; tests/run runs it against several versions"]
     fn structs_and_constants_match_the_headers() {
         let includes = std::env::var("CUFLOW_INCLUDE").unwrap();
-        let mut source =
-            String::from("#include <cstddef>\n#include <cupti_activity.h>\n#include <nvtx3/nvToolsExt.h>\n");
+        let mut source = String::from(
+            "#include <cstddef>\n#include <cupti_activity.h>\n#include <generated_cuda_meta.h>\n#include <nvml.h>\n#include <nvtx3/nvToolsExt.h>\n",
+        );
         let headers = compile(&source, &includes, "-E");
-        for layout in [crate::cupti::LAYOUTS, crate::nvtx::LAYOUTS].into_iter().flatten() {
+        for layout in [crate::cupti::LAYOUTS, crate::cupti::MEMORY_LAYOUTS, crate::nvml::LAYOUTS, crate::nvtx::LAYOUTS]
+            .into_iter()
+            .flatten()
+        {
             let versions = (layout.oldest_version..99).map(|version| match version {
                 0 => layout.name.to_owned(),
                 _ => format!("{}{version}", layout.name),

@@ -14,6 +14,7 @@ mod guest;
 mod identity;
 pub mod launch;
 mod layout;
+mod nvml;
 mod nvtx;
 pub mod probe;
 mod process;

@@ -116,6 +116,10 @@ pub fn start() -> Option<&'static Session> {
     })
 }
 
+pub fn is_over() -> bool {
+    IS_OVER.load(Relaxed)
+}
+
 pub fn stop() {
     IS_OVER.store(true, Relaxed);
 }

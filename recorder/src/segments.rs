@@ -6,8 +6,8 @@ use std::path::Path;
 use cuflow_format::folder::{close_dead, prune, segment_path};
 use cuflow_format::live::{Packer, slots_path};
 use cuflow_format::{
-    Chunk, Context, Device, Encoder, Event, Interval, Kind, Label, MappedFile, NoteKind, Process, Segment, SymbolName,
-    Writer,
+    Chunk, Context, Device, Encoder, Event, Interval, Kind, Label, MappedFile, Module, NoteKind, Process, Segment,
+    SymbolName, Writer,
 };
 
 use crate::clock;
@@ -21,12 +21,13 @@ const LARGEST_DEFAULT_SEGMENT: u64 = 64 << 20;
 
 /// The tables that each segment needs, and the most bytes of each that are repeated. An encoder forgets its symbols
 /// long before their limit. Labels reach theirs in a program that keeps starting threads.
-const REPEATED: [(Kind, usize); 5] = [
+const REPEATED: [(Kind, usize); 6] = [
     (Process::KIND, usize::MAX),
     (SymbolName::KIND, 32 << 20),
     (Label::KIND, 256 << 10),
     (Device::KIND, usize::MAX),
     (Context::KIND, 64 << 10),
+    (Module::KIND, 256 << 10),
 ];
 
 pub struct Segments {

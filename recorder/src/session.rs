@@ -52,6 +52,8 @@ struct Errand {
     has_work: bool,
     wanted: Stage,
     reached: Stage,
+    /// All that was packed or in a slot before this is in the file.
+    written_until: i64,
 }
 
 /// A panic under a lock has been reported, and is no reason for another.
@@ -84,7 +86,12 @@ impl Session {
                 pid: identity.owner.pid,
                 packer: Mutex::new(Packer::new(events, clock::now())),
                 writer_id: AtomicU32::new(0),
-                errand: Mutex::new(Errand { has_work: false, wanted: Stage::Running, reached: Stage::Running }),
+                errand: Mutex::new(Errand {
+                    has_work: false,
+                    wanted: Stage::Running,
+                    reached: Stage::Running,
+                    written_until: 0,
+                }),
                 errand_changed: Condvar::new(),
             }));
             let recording = Recording::begin(session, path.clone(), file, calibration, segments)?;
@@ -123,6 +130,20 @@ impl Session {
 
     pub fn wake_writer(&self) {
         lock(&self.errand).has_work = true;
+        self.errand_changed.notify_all();
+    }
+
+    /// Gives up on a stuck disk as an exit does.
+    pub fn wait_until_written(&self) {
+        let (now, mut errand) = (clock::now(), lock(&self.errand));
+        errand.has_work = true;
+        self.errand_changed.notify_all();
+        let is_waiting = |errand: &mut Errand| errand.written_until < now && !process::is_over();
+        drop(self.errand_changed.wait_timeout_while(errand, EXIT_PATIENCE, is_waiting));
+    }
+
+    pub fn tell_written(&self, until: i64) {
+        lock(&self.errand).written_until = until;
         self.errand_changed.notify_all();
     }
 

@@ -152,6 +152,7 @@ impl Recording {
             }
             let packed_until = clock::now();
             let has_caught_up = self.write_waiting()?;
+            session.tell_written(packed_until);
             if wanted == Stage::Closed {
                 if !has_caught_up {
                     session.note(NoteKind::Incomplete, 0, "the process exited while its threads were still recording");
@@ -236,8 +237,12 @@ fn discard_until_exit(session: &Session, gpu: &Gpu) {
     }
 }
 
-/// A program whose main thread has called `pthread_exit` ends with its last thread, which must not be ours.
+/// A program whose main thread has called `pthread_exit` ends with its last thread, which must not be one of ours.
 fn is_last_thread() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    status.contains("State:\tZ") && status.contains("Threads:\t2\n")
+    let is_ours = |task: std::fs::DirEntry| {
+        let read = |file| std::fs::read_to_string(task.path().join(file)).unwrap_or_default();
+        read("comm").split_whitespace().next() == Some("cuflow") || read("status").contains("State:\tZ")
+    };
+    std::fs::read_to_string("/proc/self/status").is_ok_and(|status| status.contains("State:\tZ"))
+        && std::fs::read_dir("/proc/self/task").is_ok_and(|tasks| tasks.flatten().all(is_ours))
 }

@@ -45,3 +45,8 @@ def program(request, build):
 @pytest.fixture(scope="session", params=listed("CUFLOW_TEST_PRODUCTION") or ["built"], ids=short)
 def production(request, build):
     return build("production") if request.param == "built" else request.param
+
+
+@pytest.fixture(scope="session", params=listed("CUFLOW_TEST_MEMORY") or ["built"], ids=short)
+def memory(request, build):
+    return build("memory", "-g", "-lcuda") if request.param == "built" else request.param

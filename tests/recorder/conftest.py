@@ -43,6 +43,7 @@ def doubles(tmp_path_factory):
         "driver-13": ("libcuda.so.1", "double_driver.cpp", "-DVERSION=13000"),
         "cupti-12": ("libcupti.so.12", "double_cupti.cpp", "-DVERSION=26"),
         "cupti-13": ("libcupti.so.13", "double_cupti.cpp", "-DVERSION=130001"),
+        "nvml": ("libnvidia-ml.so.1", "double_nvml.cpp"),
         "cupti-too-new": ("libcupti.so.13", "double_cupti.cpp", "-DVERSION=130500", "-DTOO_NEW"),
     }
     for folder, (name, source, *flags) in libraries.items():

@@ -37,7 +37,8 @@ void (*requested)(uint8_t**, size_t*, size_t*);
 void (*completed)(void*, uint32_t, uint8_t*, size_t, size_t);
 uint64_t (*timestamp)();
 bool is_enabled[7][IDS];
-size_t record_sizes[64], dropped, detachments;
+size_t record_sizes[64], dropped, detachments, unified_counters;
+thread_local const void* parameters;
 thread_local std::vector<uint64_t> external_ids[6];
 
 // Never destroyed: the recorder flushes during exit.
@@ -54,8 +55,16 @@ extern "C" {
 void double_list(uint32_t domain, uint32_t id, const char* name) { listed[{domain, id}] = name; }
 
 void double_call(uint32_t domain, uint32_t id, const char* name, uint32_t site, uint32_t correlation, int result) {
-  CallbackData data = {site, name, nullptr, &result, {}, correlation};
+  CallbackData data = {site, name, parameters, &result, {}, correlation};
   if (callback && is_enabled[domain][id]) callback(nullptr, domain, id, &data);
+}
+
+// For this thread's calls from now on.
+void double_pass(const void* given) { parameters = given; }
+
+void double_context(uint32_t id, uintptr_t context) {
+  uintptr_t resource[] = {context, 0, 0};
+  if (callback && is_enabled[3][id]) callback(nullptr, 3, id, resource);
 }
 
 void double_record(const uint8_t* record, size_t size, const char* name, int is_unfinished) {
@@ -115,6 +124,7 @@ void double_fail(const char* message) {
 void double_replace_clock() { timestamp = nullptr; }
 
 size_t double_buffers_out() { return buffers.size(); }
+size_t double_unified_counters() { return unified_counters; }
 size_t double_detachments() { return detachments; }
 bool double_is_on(uint32_t kind) { return kinds.count(kind); }
 size_t double_kinds_on() { return kinds.size(); }
@@ -141,6 +151,10 @@ uint32_t cuptiGetCallbackName(uint32_t domain, uint32_t id, const char** name) {
 uint32_t cuptiGetContextId(uintptr_t context, uint32_t* id) { return *id = context, OK; }
 uint32_t cuptiGetStreamIdEx(void*, uintptr_t stream, uint8_t, uint32_t* id) { return *id = stream, OK; }
 uint32_t cuptiGetGraphNodeId(uintptr_t node, uint64_t* id) { return *id = node, OK; }
+uint32_t cuptiActivityConfigureUnifiedMemoryCounter(const uint32_t (*configs)[4], uint32_t count) {
+  for (uint32_t i = 0; i < count; i++) unified_counters |= 1 << configs[i][1];
+  return getenv("DOUBLE_HAS_NO_UNIFIED_MEMORY") ? INVALID_PARAMETER : OK;
+}
 uint32_t cuptiSetThreadIdType(uint32_t) { return OK; }
 uint32_t cuptiActivitySetAttribute(uint32_t, size_t*, void*) { return OK; }
 

@@ -5,6 +5,7 @@ mod child;
 pub mod doctor;
 pub mod env;
 mod library;
+mod memory;
 mod options;
 mod outcome;
 mod pytorch;

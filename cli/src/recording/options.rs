@@ -7,10 +7,11 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use cuflow_format::folder::Orders;
-use cuflow_recorder::settings::{self, Calls, Choice, Graphs, INJECTIONS, PhaseNames};
+use cuflow_recorder::settings::{self, Calls, Choice, Flush, Graphs, INJECTIONS, PhaseNames};
 
 use super::bounds::{Bounds, checked};
 use super::library::Location;
+use super::memory::MemoryOptions;
 use super::pytorch::PyTorch;
 use crate::reading::output;
 use crate::terminal;
@@ -29,6 +30,11 @@ pub struct Recording {
     #[arg(long, default_value = Graphs::NAMED[0].0, value_parser = choice::<Graphs>())]
     graphs: Graphs,
 
+    /// When GPU work is written: four times a second, or before each launch returns. `kernel` is for debugging step by
+    /// step: the host waits for every kernel and copy, so nothing overlaps, and even an empty launch takes about 18 times as long
+    #[arg(long, default_value = Flush::NAMED[0].0, value_parser = choice::<Flush>())]
+    flush: Flush,
+
     /// Record the ids that the program pushes with cuptiActivityPushExternalCorrelationId, as phases
     #[arg(long)]
     external_ids: bool,
@@ -45,6 +51,9 @@ pub struct Recording {
 
     #[command(flatten)]
     pub bounds: Bounds,
+
+    #[command(flatten)]
+    memory: MemoryOptions,
 }
 
 fn choice<C: Choice + Send + Sync>() -> impl TypedValueParser<Value = C> {
@@ -64,6 +73,8 @@ impl Recording {
         self.bounds.check()?;
         let has_calls = self.api != Calls::None;
         anyhow::ensure!(has_calls || !self.external_ids, "--external-ids tags calls, so it cannot go with --api none");
+        let is_periodic = self.flush == Flush::Periodic;
+        anyhow::ensure!(has_calls || is_periodic, "--flush kernel waits in calls, so it cannot go with --api none");
         let library = self.library.unpack()?;
         let for_python = self.pytorch.variables(&library)?;
         let is_new_folder = !self.output.as_ref().is_some_and(|folder| folder.exists());
@@ -76,6 +87,7 @@ impl Recording {
         let chosen = [
             (settings::API, Some(self.api.name().into())),
             (settings::GRAPHS, Some(self.graphs.name().into())),
+            (settings::FLUSH, (!is_periodic).then(|| self.flush.name().into())),
             (settings::EXTERNAL_IDS, self.external_ids.then(|| "1".into())),
             (settings::PHASE_NAMES, self.phase_names.clone()),
             (
@@ -84,7 +96,7 @@ impl Recording {
             ),
         ];
         let mut variables = essential_variables(&library, &std::path::absolute(&folder)?);
-        for (name, value) in chosen.into_iter().chain(self.bounds.variables()) {
+        for (name, value) in chosen.into_iter().chain(self.bounds.variables()).chain(self.memory.variables()) {
             // What an earlier `cuflow env` set must not linger.
             variables.extend(value.or(std::env::var_os(name).map(|_| String::new())).map(|value| (name, value.into())));
         }

@@ -77,6 +77,8 @@ choice! {
         Named = 3,
         /// `pool` now keeps `bytes` from the system, whether allocated or not.
         PoolResized = 4,
+        /// All that was allocated in `context`, and in no pool, is freed.
+        ContextEnded = 5,
     }
 }
 
@@ -90,7 +92,7 @@ event! {
         6 => change: Change,
         /// For memory that has none, such as a CUDA array or that of `cuMemCreate`, its handle.
         7 => address: u64,
-        /// As asked for, without padding. A free may leave it zero.
+        /// A free may leave it zero.
         8 => bytes: u64,
         9 => memory: Memory,
         10 => device: Option<u32>,
@@ -98,6 +100,8 @@ event! {
         11 => pool: u64,
         /// The program's, or that of a static variable.
         12 => name: Text,
+        /// Zero for none.
+        13 => context: u32,
     }
 }
 

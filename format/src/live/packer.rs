@@ -7,7 +7,7 @@ use super::open::{Ending, Stack, emit};
 use super::pool::{Header, Pool};
 use super::slot::{Attributes, Slot, Tag, Word};
 use crate::values::Widener;
-use crate::{Correlation, Encoder, GraphNode, Interval, Label, NoteKind, Subject};
+use crate::{Allocation, Change, Correlation, Encoder, GraphNode, Interval, Label, NoteKind, Subject};
 
 /// Blocks are freed only once their events are written, so a backlog is worked off in parts.
 pub(super) const BLOCKS_PER_PASS: usize = 64;
@@ -305,6 +305,14 @@ impl Packer {
                 let (node, original) = (slot.extra(0), slot.extra(1));
                 self.events.push(GraphNode { time: Interval::at(ending.time), thread: id, node, original });
             }
+            Tag::Name => self.events.push_with(|rows| Allocation {
+                time: Interval::at(ending.time),
+                change: Change::Named,
+                address: slot.extra(0),
+                bytes: slot.extra(1),
+                name: rows.text(slot.text),
+                ..Allocation::default()
+            }),
             Tag::ThreadEnds => self.close_thread(id, thread, ending.time),
             Tag::Piece if slot.depth == 0 => thread.pieces = slot.text.into(),
             Tag::Piece => thread.pieces.extend(slot.text),

@@ -43,6 +43,8 @@ pub enum Tag {
     Piece = 11,
     /// Extras: the node, its original.
     GraphNode = 12,
+    /// Of memory. Extras: its address, its bytes.
+    Name = 13,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -94,7 +96,7 @@ impl<'a> Slot<'a> {
         use Tag::*;
         let (&[head, ticks], rest) = words.split_first_chunk()?;
         let head = u64::from_le_bytes(head);
-        let tags = [Push, Pop, Start, End, Mark, Enter, Exit, Label, ThreadBegins, ThreadEnds, Piece, GraphNode];
+        let tags = [Push, Pop, Start, End, Mark, Enter, Exit, Label, ThreadBegins, ThreadEnds, Piece, GraphNode, Name];
         let tag = *tags.get((head as usize & 15).checked_sub(1)?)?;
         let text_bytes = (head >> 38) as usize;
         let (extras, rest) = rest.split_at_checked(head as usize >> 4 & 7)?;

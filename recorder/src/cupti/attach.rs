@@ -8,9 +8,9 @@ use cuflow_format::NoteKind;
 use super::abi::*;
 use super::library::{CUDA_12_0, Cupti, Handle, checked, release_of};
 use super::switch::Link;
-use super::{Gpu, callbacks, find, loaded, rivals, roles};
+use super::{Gpu, callbacks, find, loaded, memory, rivals, roles};
 use crate::session::{Session, lock};
-use crate::settings::{self, Capture, Graphs, Settings};
+use crate::settings::{self, Capture, Flush, Graphs, Settings};
 use crate::{gate, process};
 
 enum Refusal {
@@ -40,7 +40,7 @@ fn try_attach(session: &'static Session) -> Result<(), String> {
                 let gpu = session
                     .gpu
                     .get_or_init(|| Gpu::new(cupti, version, (major, minor), subscriber, session.pool_bytes));
-                switch_on(gpu, &session.settings)
+                switch_on(gpu, session)
                     .inspect_err(|_| _ = gpu.step_aside())
                     .map_err(|cause| format!("{}: {cause}", path.display()))?;
                 note_versions(gpu, session);
@@ -90,21 +90,35 @@ fn subscribe(path: &Path) -> Result<(Cupti, u32, Handle), Refusal> {
 const SETTING_KINDS: [u32; 2] = [ACTIVITY_KIND_DEVICE, ACTIVITY_KIND_CONTEXT];
 const NODE_CALLBACKS: [u32; 2] = [CBID_RESOURCE_GRAPHNODE_CREATED, CBID_RESOURCE_GRAPHNODE_CLONED];
 
-fn work_kinds(graphs: Graphs) -> impl Iterator<Item = u32> {
-    let work = [ACTIVITY_KIND_CONCURRENT_KERNEL, ACTIVITY_KIND_MEMCPY, ACTIVITY_KIND_MEMCPY2, ACTIVITY_KIND_MEMSET];
-    [ACTIVITY_KIND_OVERHEAD]
-        .into_iter()
-        .chain(work)
-        .chain((graphs == Graphs::Whole).then_some(ACTIVITY_KIND_GRAPH_TRACE))
+const WORK_KINDS: [u32; 6] = [
+    ACTIVITY_KIND_OVERHEAD,
+    ACTIVITY_KIND_CONCURRENT_KERNEL,
+    ACTIVITY_KIND_MEMCPY,
+    ACTIVITY_KIND_MEMCPY2,
+    ACTIVITY_KIND_MEMSET,
+    ACTIVITY_KIND_GRAPH_TRACE,
+];
+
+pub fn is_wanted(kind: u32, settings: &Settings) -> bool {
+    match kind {
+        // Each flush would make a record, and so leave a buffer with CUPTI.
+        ACTIVITY_KIND_OVERHEAD => settings.flush == Flush::Periodic,
+        ACTIVITY_KIND_GRAPH_TRACE => settings.graphs == Graphs::Whole,
+        _ => true,
+    }
+}
+
+fn work_kinds(settings: &Settings) -> impl Iterator<Item = u32> {
+    WORK_KINDS.into_iter().filter(|&kind| is_wanted(kind, settings))
 }
 
 /// All that we may have switched on.
 pub fn activity_kinds() -> impl Iterator<Item = u32> {
-    SETTING_KINDS.into_iter().chain(work_kinds(Graphs::Whole))
+    SETTING_KINDS.into_iter().chain(WORK_KINDS).chain(memory::KINDS)
 }
 
-fn switch_on(gpu: &Gpu, settings: &Settings) -> Result<(), String> {
-    let cupti = &gpu.cupti;
+fn switch_on(gpu: &Gpu, session: &Session) -> Result<(), String> {
+    let (cupti, settings) = (&gpu.cupti, &session.settings);
     roles::learn(cupti, settings);
     register(gpu)?;
     // SAFETY: plain values, and the subscription is live.
@@ -112,6 +126,7 @@ fn switch_on(gpu: &Gpu, settings: &Settings) -> Result<(), String> {
         SETTING_KINDS.into_iter().try_for_each(|kind| checked!(cupti.enable(kind)))?;
         roles::enable(cupti, gpu.subscriber(), roles::TRIGGERS, settings.calls)?;
     }
+    memory::switch_on(gpu, session)?;
     if settings.capture == Some(Capture::Profiler) && !gate::is_open() {
         lock(&gpu.state).link = Link::Dormant;
     } else {
@@ -166,7 +181,7 @@ pub fn record_work(gpu: &Gpu, settings: &Settings) -> Result<(), String> {
         for id in NODE_CALLBACKS.into_iter().filter(|_| settings.graphs == Graphs::Nodes) {
             (cupti.enable_callback)(1, gpu.subscriber(), CB_DOMAIN_RESOURCE, id);
         }
-        work_kinds(settings.graphs).try_for_each(|kind| checked!(cupti.enable(kind)))
+        work_kinds(settings).try_for_each(|kind| checked!(cupti.enable(kind)))
     }
 }
 
@@ -174,7 +189,7 @@ pub fn record_work(gpu: &Gpu, settings: &Settings) -> Result<(), String> {
 pub fn stop_recording_work(gpu: &Gpu, settings: &Settings) {
     // SAFETY: plain values, and the subscription is live.
     unsafe {
-        work_kinds(settings.graphs).for_each(|kind| _ = (gpu.cupti.disable)(kind));
+        work_kinds(settings).for_each(|kind| _ = (gpu.cupti.disable)(kind));
         roles::disable_all_but_triggers(&gpu.cupti, gpu.subscriber());
     }
 }

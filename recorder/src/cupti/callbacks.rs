@@ -9,9 +9,10 @@ use cuflow_format::live::{Slot, Tag};
 use super::abi::*;
 use super::buffers::BUFFER_BYTES;
 use super::library::Handle;
-use super::{Gpu, calls, roles};
+use super::{Gpu, calls, memory, roles};
 use crate::session::Session;
-use crate::{clock, control, gate, guard, process, thread};
+use crate::settings::Flush;
+use crate::{clock, control, gate, guard, process, thread, unnoticed};
 
 #[inline(always)]
 pub fn attached() -> Option<(&'static Session, &'static Gpu)> {
@@ -30,8 +31,12 @@ pub unsafe extern "C" fn called(_: Handle, domain: u32, id: u32, data: *const c_
     match domain {
         // SAFETY: in these domains CUPTI passes a `CUpti_CallbackData`.
         CB_DOMAIN_RUNTIME_API | CB_DOMAIN_DRIVER_API => unsafe { api_called(session, gpu, domain, id, &*data.cast()) },
+        CB_DOMAIN_RESOURCE if memory::CONTEXT_CALLBACKS.contains(&id) => {
+            // SAFETY: in this domain CUPTI passes a `CUpti_ResourceData`.
+            unnoticed(|| memory::context_changes(session, gpu, id, unsafe { (*data.cast::<ResourceData>()).context }));
+        }
         CB_DOMAIN_RESOURCE if gate::is_open() => {
-            // SAFETY: we ask only for the callbacks about graph nodes, whose resource is a `CUpti_GraphData`.
+            // SAFETY: the other callbacks that we ask for are about graph nodes, whose resource is a `CUpti_GraphData`.
             let graph = unsafe { (*data.cast::<ResourceData>()).resourceDescriptor.cast::<GraphData>().as_ref() };
             graph.inspect(|graph| node_made(gpu, graph, id == CBID_RESOURCE_GRAPHNODE_CLONED));
         }
@@ -50,6 +55,10 @@ pub unsafe extern "C" fn called(_: Handle, domain: u32, id: u32, data: *const c_
 
 #[inline(always)]
 unsafe fn api_called(session: &Session, gpu: &Gpu, domain: u32, id: u32, data: &CallbackData) {
+    if roles::of(domain, id) & roles::CHANGES_MEMORY != 0 {
+        // SAFETY: it is what CUPTI passed.
+        unnoticed(|| unsafe { memory::called(session, gpu, data) });
+    }
     if data.callbackSite == API_ENTER {
         if roles::of(domain, id) & roles::STOPS_CAPTURE != 0 {
             control::request(false);
@@ -68,6 +77,8 @@ unsafe fn api_called(session: &Session, gpu: &Gpu, domain: u32, id: u32, data: &
     } else if gpu.is_closed.load(Relaxed) && has_launched_work() && gpu.is_closed.swap(false, Relaxed) {
         let text = "the program launched GPU work during its exit, after CUPTI had been drained";
         guard(|| session.note(NoteKind::Incomplete, 0, text));
+    } else if session.settings.flush == Flush::Kernel && has_left_cuda && has_launched_work() {
+        unnoticed(|| gpu.flush_launch(session));
     }
 }
 

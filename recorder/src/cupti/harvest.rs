@@ -1,6 +1,6 @@
 //! Takes the records out of CUPTI's buffers: those that it returns, and those that it is still filling.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use cuflow_format::Interval;
 
@@ -8,7 +8,7 @@ use super::abi::{ERROR_MAX_LIMIT_REACHED, SUCCESS};
 use super::buffers::BUFFER_BYTES;
 use super::library::Cupti;
 use super::pending::Stall;
-use super::records::{self, Destination};
+use super::records::{self, Destination, Seen};
 
 /// Packed records that may wait for a slow disk, at about 10 bytes each.
 const MAX_BACKLOG: u64 = 1 << 20;
@@ -31,7 +31,7 @@ pub struct Harvest {
     /// Records of kinds that someone else in the process asked for.
     pub foreign: u64,
     pub stall: Stall,
-    known_contexts: BTreeSet<u32>,
+    pub seen: Seen,
 }
 
 impl Harvest {
@@ -81,13 +81,19 @@ impl Harvest {
     }
 
     unsafe fn pack(&mut self, record: *const u8, to: &mut Destination) {
-        if self.backlog >= MAX_BACKLOG {
-            self.dropped += 1;
-            return;
-        }
-        self.backlog += 1;
         // SAFETY: the callers pass whole records.
-        self.foreign += u64::from(!unsafe { records::pack(record, to, &mut self.known_contexts) });
+        self.foreign += u64::from(self.admit(1) && !unsafe { records::pack(record, to, &mut self.seen) });
+    }
+
+    /// False if there is no room for this many rows, which are then counted as one dropped event.
+    pub fn admit(&mut self, rows: u64) -> bool {
+        let has_room = self.backlog < MAX_BACKLOG;
+        if has_room {
+            self.backlog += rows
+        } else {
+            self.dropped += 1
+        }
+        has_room
     }
 
     pub fn is_worth_writing(&self) -> bool {

@@ -52,6 +52,7 @@ functions! {
     enable_callback = "cuptiEnableCallback": fn(u32, Handle, u32, u32);
     enable_domain = "cuptiEnableDomain": fn(u32, Handle, u32);
     set_attribute = "cuptiActivitySetAttribute": fn(u32, *mut usize, Handle);
+    configure_unified = "cuptiActivityConfigureUnifiedMemoryCounter": fn(Handle, u32);
     register_clock = "cuptiActivityRegisterTimestampCallback": fn(extern "C" fn() -> u64);
     register_buffers = "cuptiActivityRegisterCallbacks": fn(BufferRequested, BufferCompleted);
     enable = "cuptiActivityEnable": fn(u32);

@@ -16,7 +16,7 @@ const DT_JMPREL: usize = 23;
 const DT_RELACOUNT: usize = 0x6FFF_FFF9;
 
 /// No library can be unloaded while `visit` runs.
-fn for_each_library(mut visit: impl FnMut(&libc::dl_phdr_info)) {
+pub fn for_each_library(mut visit: impl FnMut(&libc::dl_phdr_info)) {
     type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info);
     unsafe extern "C" fn step(library: *mut libc::dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid entry, and the closure below.
@@ -28,6 +28,24 @@ fn for_each_library(mut visit: impl FnMut(&libc::dl_phdr_info)) {
     unsafe { libc::dl_iterate_phdr(Some(step), (&raw mut visit).cast()) };
 }
 
+/// How many libraries have been loaded or unloaded so far.
+pub fn changes() -> u64 {
+    unsafe extern "C" fn first(library: *mut libc::dl_phdr_info, _: usize, count: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid entry, and the count below.
+        unsafe { *count.cast() = (*library).dlpi_adds + (*library).dlpi_subs };
+        1
+    }
+    let mut count = 0u64;
+    // SAFETY: `first` gets the count that it expects.
+    unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut count).cast()) };
+    count
+}
+
+pub fn segments(library: &libc::dl_phdr_info) -> &[libc::Elf64_Phdr] {
+    // SAFETY: the loader gives this many program headers.
+    unsafe { std::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()) }
+}
+
 pub fn paths() -> Vec<PathBuf> {
     let mut paths = Vec::new();
     for_each_library(|library| paths.push(path_of(library).into()));
@@ -35,7 +53,7 @@ pub fn paths() -> Vec<PathBuf> {
 }
 
 /// Empty for the program itself.
-fn path_of(library: &libc::dl_phdr_info) -> &Path {
+pub fn path_of(library: &libc::dl_phdr_info) -> &Path {
     // SAFETY: the loader's name for a library is null or a C string.
     OsStr::from_bytes(unsafe { bytes_of(library.dlpi_name) }).as_ref()
 }
@@ -58,8 +76,7 @@ pub fn redirect_imports(is_chosen: impl Fn(&Path) -> bool, pairs: &[(usize, usiz
             return;
         }
         let base = library.dlpi_addr as usize;
-        // SAFETY: the loader gives this many program headers.
-        let segments = unsafe { std::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()) };
+        let segments = segments(library);
         let range_of = |segment: &libc::Elf64_Phdr| {
             let start = base.wrapping_add(segment.p_vaddr as usize);
             start..start + segment.p_memsz as usize

@@ -7,10 +7,12 @@ mod callbacks;
 mod calls;
 mod external;
 mod find;
+mod flushing;
 mod harvest;
 mod ids;
 mod library;
 mod loaded;
+mod memory;
 mod pending;
 mod presence;
 #[cfg(target_arch = "x86_64")]
@@ -26,17 +28,20 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::time::{Duration, Instant};
 
+pub use abi::bytes_of;
 #[cfg(test)]
 pub use abi::{CONSTANTS, LAYOUTS};
 pub use attach::attach;
 use buffers::Buffers;
 pub use calls::OpenCalls;
-use cuflow_format::{Interval, NoteKind};
+use cuflow_format::{Encoder, Interval, NoteKind};
 pub use find::DRIVER;
 use harvest::Harvest;
 use ids::Ids;
 pub use library::cause_of;
 use library::{CUDA_12_9, CUDA_13_0, Cupti, Handle, checked};
+#[cfg(test)]
+pub use memory::LAYOUTS as MEMORY_LAYOUTS;
 use records::Destination;
 use switch::{Departure, Link, State};
 
@@ -121,8 +126,20 @@ impl Gpu {
 
     fn harvest<T>(&self, session: &Session, body: impl FnOnce(&mut Harvest, &mut Destination) -> T) -> T {
         let (mut packer, mut harvest, gaps) = (session.packer(), lock(&self.harvest), self.ids.gaps());
-        let writer_thread = session.writer_id();
-        body(&mut harvest, &mut Destination { packer: &mut packer, writer_thread, ids: &self.ids, gaps: &gaps })
+        let (writer_thread, settings) = (session.writer_id(), &session.settings);
+        body(
+            &mut harvest,
+            &mut Destination { packer: &mut packer, writer_thread, ids: &self.ids, gaps: &gaps, settings },
+        )
+    }
+
+    /// For rows that come from no slot and no buffer, so that they too are bounded while the disk is slow.
+    pub fn pack_rows(&self, session: &Session, count: usize, pack: impl FnOnce(&mut Encoder)) {
+        self.harvest(session, |harvest, to| harvest.admit(count as u64).then(|| pack(&mut to.packer.events)));
+    }
+
+    pub fn devices_in_use(&self) -> std::collections::BTreeMap<u32, String> {
+        lock(&self.harvest).seen.devices_in_use()
     }
 
     fn begin_watching(&self) {
@@ -248,6 +265,7 @@ impl Gpu {
     fn drain(&self, session: &Session, grace: Duration) {
         // SAFETY: a plain value. Otherwise each flush makes a record, which takes another buffer.
         unsafe { (self.cupti.disable)(abi::ACTIVITY_KIND_OVERHEAD) };
+        memory::finish(self, session.settings.memory);
         let deadline = Instant::now() + grace;
         self.flush(session, 0);
         while !self.buffers.lent().is_empty() && Instant::now() < deadline {

@@ -1,6 +1,6 @@
 //! CUPTI's activity records, as events.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ffi::c_char;
 use std::mem::offset_of;
 
@@ -12,6 +12,8 @@ use cuflow_format::{
 
 use super::abi::*;
 use super::ids::{Gaps, Ids};
+use super::memory::{self, Ledger};
+use crate::settings::Settings;
 
 /// Where records go, and what decides whether they do.
 pub struct Destination<'a> {
@@ -19,6 +21,24 @@ pub struct Destination<'a> {
     pub writer_thread: u32,
     pub ids: &'a Ids,
     pub gaps: &'a Gaps,
+    pub settings: &'a Settings,
+}
+
+/// What earlier records have told.
+#[derive(Default)]
+pub struct Seen {
+    /// The device of each context.
+    contexts: BTreeMap<u32, u32>,
+    /// The UUID of each device.
+    devices: BTreeMap<u32, String>,
+    pub memory: Ledger,
+}
+
+impl Seen {
+    /// The ids and UUIDs of those that have had a context.
+    pub fn devices_in_use(&self) -> BTreeMap<u32, String> {
+        self.contexts.values().filter_map(|&id| Some((id, self.devices.get(&id)?.clone()))).collect()
+    }
 }
 
 impl Destination<'_> {
@@ -28,6 +48,10 @@ impl Destination<'_> {
         let id = self.ids.unique(id);
         // Widened either way, since that must keep up with the ids.
         Some(self.packer.widen(id)).filter(|_| !self.gaps.holds_call(id))
+    }
+
+    pub fn correlation_even_in_gap(&mut self, id: u32) -> Correlation {
+        self.packer.widen(self.ids.unique(id))
     }
 }
 
@@ -79,7 +103,7 @@ pub fn is_ours(kind: u32) -> bool {
 ///
 /// # Safety
 /// `record` must be a whole record from CUPTI, whose strings are still alive.
-pub unsafe fn pack(record: *const u8, to: &mut Destination, known_contexts: &mut BTreeSet<u32>) -> bool {
+pub unsafe fn pack(record: *const u8, to: &mut Destination, seen: &mut Seen) -> bool {
     // SAFETY: every record starts with its kind, which says what struct it is; each of ours is a prefix of that.
     unsafe {
         match record.cast::<u32>().read_unaligned() {
@@ -105,14 +129,15 @@ pub unsafe fn pack(record: *const u8, to: &mut Destination, known_contexts: &mut
                 let context = record.cast::<ContextRecord>().read_unaligned();
                 let default_stream = Some(context.nullStreamId.into());
                 // CUPTI lists them all again each time that it is attached.
-                if known_contexts.insert(context.contextId) {
+                if seen.contexts.insert(context.contextId, context.deviceId).is_none() {
                     to.packer.events.push(Context { id: context.contextId, device: context.deviceId, default_stream });
                 }
             }
             ACTIVITY_KIND_DEVICE => {
                 let device = record.cast::<DeviceRecord>().read_unaligned();
-                pack_device(&device, bytes_of(device.name), to.packer);
+                pack_device(&device, bytes_of(device.name), to.packer, seen);
             }
+            kind if memory::KINDS.contains(&kind) => memory::pack(record, kind, to, &mut seen.memory),
             _ => return false,
         }
     }
@@ -167,6 +192,7 @@ pub unsafe fn time_of(record: *const u8) -> Option<Interval> {
             ACTIVITY_KIND_GRAPH_TRACE => offset_of!(GraphRecord, start),
             ACTIVITY_KIND_OVERHEAD => offset_of!(OverheadRecord, start),
             ACTIVITY_KIND_DEVICE | ACTIVITY_KIND_CONTEXT => return None,
+            kind if memory::KINDS.contains(&kind) => return Some(memory::time_of(record, kind)),
             _ => return Some(Interval::EMPTY),
         };
         let [start, end] = record.add(offset).cast::<[i64; 2]>().read_volatile();
@@ -225,12 +251,13 @@ fn pack_overhead(overhead: &OverheadRecord, to: &mut Destination) {
     });
 }
 
-fn pack_device(device: &DeviceRecord, name: &[u8], packer: &mut Packer) {
+fn pack_device(device: &DeviceRecord, name: &[u8], packer: &mut Packer, seen: &mut Seen) {
     if device.isCudaVisible == 0 {
         return;
     }
     let hex = format!("{:032x}", u128::from_be_bytes(device.uuid));
     let uuid = format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]);
+    seen.devices.insert(device.id, uuid.clone());
     packer.events.push_with(|devices| Device {
         id: device.id,
         name: devices.text(name),

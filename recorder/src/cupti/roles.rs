@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::abi::{CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API, bytes_of};
 use super::library::{Cupti, Handle, checked};
+use super::memory;
 use crate::settings::{Calls, Capture, Settings};
 
 pub const RECORDED: u8 = 1;
@@ -13,7 +14,10 @@ pub const HOOKED: u8 = 2;
 pub const LAUNCHES_GRAPH: u8 = 4;
 pub const STARTS_CAPTURE: u8 = 8;
 pub const STOPS_CAPTURE: u8 = 16;
-pub const TRIGGERS: u8 = STARTS_CAPTURE | STOPS_CAPTURE;
+/// See [`memory::is_watched`].
+pub const CHANGES_MEMORY: u8 = 128;
+/// We hear of these in a gap too.
+pub const TRIGGERS: u8 = STARTS_CAPTURE | STOPS_CAPTURE | CHANGES_MEMORY;
 
 /// Well above the ids in use. They have gaps, so the end cannot be found by asking.
 const CALLBACK_IDS: usize = 2048;
@@ -42,6 +46,7 @@ fn role_of(function: &str, settings: &Settings) -> u8 {
         // The runtime's functions call these.
         (STARTS_CAPTURE, has_triggers && function == "cuProfilerStart"),
         (STOPS_CAPTURE, has_triggers && function == "cuProfilerStop"),
+        (CHANGES_MEMORY, memory::is_watched(function, settings.memory)),
     ];
     roles.into_iter().filter(|role| role.1).map(|role| role.0).sum()
 }

@@ -56,6 +56,8 @@ pub enum Link {
 #[derive(Default)]
 pub struct State {
     pub link: Link,
+    /// `--flush kernel` has given up waiting for work that is still running.
+    pub is_flush_overdue: bool,
     /// We hear of every call that CUPTI acts on.
     hears_hooked_calls: bool,
     /// In a row, over any number of gaps.
@@ -197,8 +199,10 @@ impl Gpu {
             Some(_) => self.switch_off_once_alone(session),
         };
         if !has_left {
-            // SAFETY: a plain value.
-            unsafe { (self.cupti.enable)(abi::ACTIVITY_KIND_OVERHEAD) };
+            if attach::is_wanted(abi::ACTIVITY_KIND_OVERHEAD, &session.settings) {
+                // SAFETY: a plain value.
+                unsafe { (self.cupti.enable)(abi::ACTIVITY_KIND_OVERHEAD) };
+            }
             state.last_failure = clock::now();
             state.retry_at = state.last_failure + (FIRST_RETRY << state.failed_attempts.min(8));
             self.departure.due.store(state.retry_at, Release);
@@ -220,6 +224,8 @@ impl Gpu {
     fn obstacle_to_detaching(&self, session: &Session, state: &State) -> Option<&'static str> {
         if session.settings.capture == Some(Capture::Profiler) {
             Some("it must watch for cudaProfilerStart")
+        } else if session.settings.memory.is_any_tracked() {
+            Some("it must follow allocations")
         } else if session.settings.has_external_ids || external::are_in_use(&self.cupti) {
             Some("detaching would lose the program's external ids")
         } else if self.departure.has_been_disturbed.load(Relaxed) {

@@ -1,5 +1,6 @@
 //! The environment variables that steer the recorder, read here and written by the command.
 
+mod memory;
 mod values;
 
 use std::env;
@@ -7,6 +8,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+pub use memory::*;
 pub use values::*;
 
 pub const FOLDER: &str = "CUFLOW_DIR";
@@ -14,6 +16,8 @@ pub const API: &str = "CUFLOW_API";
 pub const GRAPHS: &str = "CUFLOW_GRAPHS";
 pub const EXTERNAL_IDS: &str = "CUFLOW_EXTERNAL_IDS";
 pub const PHASE_NAMES: &str = "CUFLOW_PHASE_NAMES";
+pub const FLUSH: &str = "CUFLOW_FLUSH";
+pub const GPU_COUNTERS: &str = "CUFLOW_GPU_COUNTERS";
 pub const ROTATE: &str = "CUFLOW_ROTATE";
 pub const KEEP: &str = "CUFLOW_KEEP";
 pub const DELAY: &str = "CUFLOW_DELAY";
@@ -26,7 +30,7 @@ pub const SNAPSHOT_LAST: &str = "CUFLOW_SNAPSHOT_LAST";
 pub const COOLDOWN: &str = "CUFLOW_COOLDOWN";
 /// The start or stop that was in the folder before the job was set up, and so is not meant for it.
 pub const OLD_ORDER: &str = "CUFLOW_OLD_ORDER";
-const MEMORY: &str = "CUFLOW_MEMORY_KIB";
+const MEMORY_KIB: &str = "CUFLOW_MEMORY_KIB";
 pub(crate) const CUPTI: &str = "CUFLOW_CUPTI";
 pub(crate) const HOST: &str = "CUFLOW_HOST";
 
@@ -78,11 +82,25 @@ impl Choice for Graphs {
     const NAMED: &[(&str, Self)] = &[("nodes", Self::Nodes), ("whole", Self::Whole)];
 }
 
+/// When the GPU's records are written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flush {
+    Periodic,
+    Kernel,
+}
+
+impl Choice for Flush {
+    const NAMED: &[(&str, Self)] = &[("periodic", Self::Periodic), ("kernel", Self::Kernel)];
+}
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub folder: PathBuf,
     pub calls: Calls,
     pub graphs: Graphs,
+    pub flush: Flush,
+    pub memory: MemorySettings,
+    pub has_gpu_counters: bool,
     pub has_external_ids: bool,
     pub phase_names: PhaseNames,
     pub rotation: Option<Rotation>,
@@ -108,6 +126,9 @@ impl Settings {
             folder: std::path::absolute(&folder).map_err(|error| format!("{FOLDER} is {folder:?}: {error}"))?,
             calls: choice(value, API)?,
             graphs: choice(value, GRAPHS)?,
+            flush: choice(value, FLUSH)?,
+            memory: MemorySettings::read(value)?,
+            has_gpu_counters: choice(value, GPU_COUNTERS)?,
             has_external_ids: choice(value, EXTERNAL_IDS)?,
             phase_names: parsed(value, PHASE_NAMES)?.unwrap_or_default(),
             rotation: parsed(value, ROTATE)?,
@@ -127,9 +148,9 @@ impl Settings {
 
 /// The most that events waiting to be written may take.
 pub(crate) fn memory_bytes() -> Result<usize, String> {
-    let Some(text) = variable(MEMORY) else { return Ok(DEFAULT_MEMORY_KIB << 10) };
+    let Some(text) = variable(MEMORY_KIB) else { return Ok(DEFAULT_MEMORY_KIB << 10) };
     let kib = text.to_str().and_then(|text| text.parse::<usize>().ok()).filter(|&kib| kib <= MAX_MEMORY_KIB);
-    Ok(kib.ok_or(format!("{MEMORY} is {text:?}; expected a number up to {MAX_MEMORY_KIB}"))? << 10)
+    Ok(kib.ok_or(format!("{MEMORY_KIB} is {text:?}; expected a number up to {MAX_MEMORY_KIB}"))? << 10)
 }
 
 /// An empty variable counts as unset.

@@ -1,0 +1,147 @@
+//! `--gpu-counters`: a thread that reads the gauges of each GPU that the process uses, through NVML.
+
+mod abi;
+mod gauges;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+#[cfg(test)]
+pub use abi::LAYOUTS;
+use cuflow_format::{Counter, Interval, NoteKind, Number};
+use gauges::{Gauges, Reading};
+use libloading::os::unix::Library;
+
+use crate::guest::{self, say};
+use crate::session::Session;
+use crate::{clock, gate, process};
+
+/// The performance monitor answers with zeros for anything shorter.
+const PERIOD: Duration = Duration::from_millis(100);
+
+/// Taken to call NVML, and to fork or exit, either of which would meet NVML half-way.
+static IS_BUSY: AtomicBool = AtomicBool::new(false);
+static HAS_ENDED: AtomicBool = AtomicBool::new(false);
+
+extern "C" fn take_turn() {
+    // A driver that is stuck must not stop the program for good.
+    let patience = std::time::Instant::now() + Duration::from_secs(1);
+    while IS_BUSY.swap(true, Acquire) && std::time::Instant::now() < patience {
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}
+
+extern "C" fn end_turn() {
+    IS_BUSY.store(false, Release);
+}
+
+extern "C" fn stop_at_exit() {
+    take_turn();
+    HAS_ENDED.store(true, Relaxed);
+    end_turn();
+}
+
+/// None once the process is exiting.
+fn in_turn<T>(body: impl FnOnce() -> T) -> Option<T> {
+    take_turn();
+    let result = (!HAS_ENDED.load(Relaxed)).then(body);
+    end_turn();
+    result
+}
+
+pub fn start(session: &'static Session) {
+    // SAFETY: the handlers' library is never unloaded.
+    unsafe {
+        libc::pthread_atfork(Some(take_turn), Some(end_turn), Some(end_turn));
+        libc::atexit(stop_at_exit);
+    }
+    let sample = move || match in_turn(abi::open) {
+        Some(Ok(nvml)) => {
+            // SAFETY: as above. This one runs before any handler of NVML's own.
+            unsafe { libc::atexit(stop_at_exit) };
+            sample_until_exit(session, nvml);
+        }
+        Some(Err(cause)) => leave_out(session, &format!("GPU counters are not being recorded: {cause}")),
+        None => {}
+    };
+    if let Err(error) = guest::spawn(c"cuflow nvml", sample) {
+        leave_out(session, &format!("GPU counters are not being recorded: {error}"));
+    }
+}
+
+fn leave_out(session: &Session, text: &str) {
+    say(text);
+    session.note(NoteKind::Remark, 0, text);
+}
+
+struct Watched {
+    gauges: Gauges,
+    last_read: i64,
+    has_been_read: bool,
+}
+
+fn sample_until_exit(session: &Session, nvml: &'static Library) {
+    // None for a GPU that NVML does not know.
+    let mut watched = BTreeMap::<u32, Option<Watched>>::new();
+    while !process::is_over() {
+        let round = || {
+            for (&device, watched) in &mut watched {
+                watched.iter_mut().for_each(|watched| watched.sample(session, device));
+            }
+            for (device, uuid) in session.gpu.get().map(|gpu| gpu.devices_in_use()).unwrap_or_default() {
+                watched.entry(device).or_insert_with(|| Watched::begin(session, nvml, device, &uuid));
+            }
+        };
+        if in_turn(round).is_none() {
+            return;
+        }
+        std::thread::sleep(PERIOD);
+    }
+}
+
+impl Watched {
+    fn begin(session: &Session, nvml: &'static Library, device: u32, uuid: &str) -> Option<Self> {
+        let gauges = Gauges::of(nvml, uuid);
+        if gauges.is_none() {
+            leave_out(session, &format!("GPU {device} has no counters: NVML does not know it, as with a MIG instance"));
+        }
+        Some(Self { gauges: gauges?, last_read: clock::now(), has_been_read: false })
+    }
+
+    fn sample(&mut self, session: &Session, device: u32) {
+        if !gate::is_open() {
+            return;
+        }
+        let now = clock::now();
+        let since = std::mem::replace(&mut self.last_read, now);
+        let readings = self.gauges.read((now - since) as f64 / 1e9);
+        // Most are averages since the last reading, and a counter's step starts at its sample. After a gap they
+        // would be averages over it.
+        if now - since < 10 * PERIOD.as_nanos() as i64 {
+            session.gpu.get().inspect(|gpu| {
+                gpu.pack_rows(session, readings.len(), |events| {
+                    for &Reading { name, unit, value } in &readings {
+                        let Some(value) = value.map(|value| Number::Int(value.round() as i64)) else { continue };
+                        let row = Counter {
+                            time: Interval::at(since),
+                            value: Some(value),
+                            device: Some(device),
+                            ..Counter::default()
+                        };
+                        events.push_with(|rows| Counter { name: rows.text(name), unit: rows.text(unit), ..row });
+                    }
+                })
+            });
+        }
+        let missing: Vec<_> = readings.iter().filter(|reading| reading.value.is_none()).map(|it| it.name).collect();
+        if !std::mem::replace(&mut self.has_been_read, true) && !missing.is_empty() {
+            session.note(
+                NoteKind::Remark,
+                0,
+                &format!("GPU {device} does not offer these counters: {}", missing.join(", ")),
+            );
+        }
+    }
+}
