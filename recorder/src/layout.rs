@@ -51,8 +51,14 @@ mod tests {
     fn structs_and_constants_match_the_headers() {
         let includes = std::env::var("CUFLOW_INCLUDE").unwrap();
         let mut source = String::from(
-            "#include <cstddef>\n#include <cupti_activity.h>\n#include <generated_cuda_meta.h>\n#include <nvml.h>\n#include <nvtx3/nvToolsExt.h>\n",
+            "#include <cstddef>\n#include <cupti_activity.h>\n#include <nvml.h>\n#include <nvtx3/nvToolsExt.h>\n",
         );
+        // As a whole, this header compiles only with the cuda.h of its own release.
+        let parameters = compile("#include <generated_cuda_meta.h>", &includes, "-E");
+        source.extend(parameters.split_inclusive("_params;").filter(|part| {
+            let is_last = |layout: &super::Layout| part.ends_with(&format!(" {};", layout.name));
+            crate::cupti::MEMORY_LAYOUTS.iter().any(is_last)
+        }));
         let headers = compile(&source, &includes, "-E");
         for layout in [crate::cupti::LAYOUTS, crate::cupti::MEMORY_LAYOUTS, crate::nvml::LAYOUTS, crate::nvtx::LAYOUTS]
             .into_iter()

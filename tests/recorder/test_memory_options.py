@@ -21,7 +21,8 @@ def allocate(address, size, memory=5, operation=1, pool=0, pool_size=0):
     parameters = (ctypes.c_size_t * 3)(0, size)
     gpu.cupti.double_pass(parameters)
     id = gpu.called("cuMemAllocManaged")
-    head = struct.pack("<4I3Q8x4I16x", 49, operation, memory, id, address, parameters[1], time.monotonic_ns(), 0, 0, 1, 0)
+    now = time.monotonic_ns()
+    head = struct.pack("<4I3Q8x4I16x", 49, operation, memory, id, address, parameters[1], now, 0, 0, 1, 0)
     gpu.record(head + struct.pack("<2Q8xQ8x", bool(pool), pool, pool_size))
 
 def page(counter, value, source=0, destination=0, flags=0):
@@ -126,7 +127,8 @@ def array(**interface):
 cuflow.name(array(shape=(2, 8)), "dense")
 cuflow.name(array(shape=(4,), strides=(-8,)), "reversed")
 cuflow.name(array(shape=(0, 8), strides=(32, 4)), "empty")
-cuflow.name(types.SimpleNamespace(data_ptr=lambda: 64, element_size=lambda: 2, shape=(3, 2), stride=lambda: (1, 3)), "tensor")
+tensor = types.SimpleNamespace(data_ptr=lambda: 64, element_size=lambda: 2, shape=(3, 2), stride=lambda: (1, 3))
+cuflow.name(tensor, "tensor")
 cuflow.name(8192, "whole")
 """
     rows = record(run, sys.executable, "-c", code, PYTHONPATH=ROOT / "python").rows("Allocation")
