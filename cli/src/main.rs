@@ -11,7 +11,7 @@ use clap::Parser;
 
 use crate::reading::{archive, check, convert, diff, open, report};
 use crate::recording::{Internal, doctor, env, record};
-use crate::steering::ctl;
+use crate::steering::{ctl, suspend};
 
 /// Traces CUDA programs cheaply, and shows the result in Perfetto.
 #[derive(Parser)]
@@ -26,6 +26,8 @@ enum Command {
     Check(check::Args),
     Report(report::Args),
     Diff(diff::Args),
+    Suspend(suspend::Suspend),
+    Resume(suspend::Resume),
     Doctor(doctor::Args),
     #[command(name = "__internal", hide = true, subcommand)]
     Internal(Internal),
@@ -45,6 +47,8 @@ fn main() -> ExitCode {
         Command::Check(args) => check::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Diff(args) => diff::run(&args),
+        Command::Suspend(args) => suspend::suspend(&args),
+        Command::Resume(args) => suspend::resume(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Internal(internal) => internal.run(),
     };

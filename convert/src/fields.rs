@@ -135,6 +135,9 @@ pub fn own_fields(process: &Process, event: &Event, mut field: impl FnMut(&str, 
     if let Some(path) = event.captured_in() {
         field("captured in", Field::Text(path));
     }
+    if let Some(cause) = process.distortion(event.row) {
+        field("distorted by", Field::Text(cause));
+    }
     if event.row.is_open() {
         field("unfinished", Field::Bool(true));
     }

@@ -12,6 +12,8 @@ pub struct Encoder {
     source: SourceId,
     /// By kind, so tables come out before the events that use them.
     builders: Vec<Option<Box<dyn AnyBuilder>>>,
+    /// From another encoder of the same source.
+    ready: Vec<Chunk>,
     symbols: foldhash::HashMap<Box<[u8]>, Symbol>,
     symbol_bytes: usize,
     last_symbol: u32,
@@ -34,7 +36,14 @@ impl Encoder {
 
     /// For a source whose lower symbols another encoder defines.
     pub fn with_symbols_after(source: SourceId, last_symbol: u32) -> Self {
-        Self { source, builders: Vec::new(), symbols: Default::default(), symbol_bytes: 0, last_symbol }
+        Self {
+            source,
+            builders: Vec::new(),
+            ready: Vec::new(),
+            symbols: Default::default(),
+            symbol_bytes: 0,
+            last_symbol,
+        }
     }
 
     pub fn source(&self) -> SourceId {
@@ -61,6 +70,11 @@ impl Encoder {
         let builder = self.builder();
         let row = make(builder);
         builder.push(row);
+    }
+
+    /// It may use this encoder's symbols.
+    pub fn push_chunk(&mut self, chunk: Chunk) {
+        self.ready.push(chunk);
     }
 
     pub fn note(&mut self, kind: NoteKind, time: Interval, count: u64, text: &str) {
@@ -95,7 +109,7 @@ impl Encoder {
 
     /// The full chunks, or with `partial` all rows. Either way, the tables that they need come first.
     pub fn take_chunks(&mut self, partial: bool) -> Vec<Chunk> {
-        let (mut tables, mut events) = (Vec::new(), Vec::new());
+        let (mut tables, mut events) = (Vec::new(), std::mem::take(&mut self.ready));
         for (kind, builder) in self.builders.iter_mut().enumerate().rev() {
             let Some(builder) = builder else { continue };
             if crate::Kind(kind as u32).is_table() {

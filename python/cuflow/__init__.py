@@ -9,11 +9,12 @@
 import os
 
 from . import _recorder
+from ._checkpoints import CheckpointError, checkpoint
 from ._names import name
 from ._phases import phase
 from ._tables import IncompleteTraceWarning, load
 
-__all__ = ["IncompleteTraceWarning", "get_include", "load", "name", "phase", "start", "stop"]
+__all__ = ["CheckpointError", "IncompleteTraceWarning", "checkpoint", "get_include", "load", "name", "phase", "start", "stop"]
 
 
 def start() -> None:

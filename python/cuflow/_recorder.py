@@ -26,6 +26,7 @@ def _find_table() -> Any:
             ("start", ctypes.CFUNCTYPE(None)),
             ("stop", ctypes.CFUNCTYPE(None)),
             ("name", ctypes.PYFUNCTYPE(None, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_char_p)),
+            ("checkpoint", ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_uint32, ctypes.POINTER(ctypes.c_uint64))),
         ]
 
     try:
@@ -52,3 +53,4 @@ phase_end: Callable[[], int] | None = _function("phase_end")
 start: Callable[[], None] | None = _function("start")
 stop: Callable[[], None] | None = _function("stop")
 name: Callable[[int, int, bytes], None] | None = _function("name")
+checkpoint: Callable[[int, Any], bytes | None] | None = _function("checkpoint")

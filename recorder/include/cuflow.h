@@ -24,6 +24,17 @@ static inline void cuflow_stop(void);
  * The name is copied. */
 static inline void cuflow_name(const void *address, size_t bytes, const char *name);
 
+/* Checkpoints: copies of the current context's device and pinned memory. Saving and restoring wait for the GPU.
+ * Unlike the rest, these fail when the program does not run under cuflow. A failure is explained on stderr. */
+typedef unsigned long cuflow_checkpoint;
+
+/* Returns 0 on failure. */
+static inline cuflow_checkpoint cuflow_checkpoint_save(void);
+
+/* These return 0 on success, and -1 on failure. A checkpoint can be restored any number of times. */
+static inline int cuflow_checkpoint_restore(cuflow_checkpoint checkpoint);
+static inline int cuflow_checkpoint_free(cuflow_checkpoint checkpoint);
+
 #ifdef __cplusplus
 namespace cuflow {
 
@@ -43,11 +54,12 @@ private:
 
 /* All that follows is private. */
 
+#include <stdio.h>
+
 #if defined(__linux__) && defined(__GNUC__)
 
 #include <dlfcn.h>
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
@@ -60,6 +72,8 @@ struct cuflow_table {
     void (*start)(void);
     void (*stop)(void);
     void (*name)(const void *address, size_t bytes, const char *name);
+    /* Actions are 0 to save, 1 to restore and 2 to free. Returns null, or why it failed. */
+    const char *(*checkpoint)(unsigned action, cuflow_checkpoint *checkpoint);
 };
 
 #ifdef __cplusplus
@@ -112,18 +126,20 @@ __attribute__((cold)) static inline const struct cuflow_table *cuflow_find_table
     return table;
 }
 
-#define CUFLOW_CALL(function, arguments)                                                           \
+#define CUFLOW_CALL_INTO(result, function, arguments)                                              \
     do {                                                                                           \
         const struct cuflow_table *table = __atomic_load_n(&cuflow_found_table, __ATOMIC_ACQUIRE); \
         if (!table)                                                                                \
             table = cuflow_find_table();                                                           \
         if (table->size > offsetof(struct cuflow_table, function))                                 \
-            table->function arguments;                                                             \
+            result table->function arguments;                                                      \
     } while (0)
 
 #else
-#define CUFLOW_CALL(function, arguments) (void)0
+#define CUFLOW_CALL_INTO(result, function, arguments) (void)0
 #endif
+
+#define CUFLOW_CALL(function, arguments) CUFLOW_CALL_INTO((void), function, arguments)
 
 static inline void cuflow_phase_begin(const char *name)
 {
@@ -152,6 +168,35 @@ static inline void cuflow_name(const void *address, size_t bytes, const char *na
     CUFLOW_CALL(name, (address, bytes, name));
 }
 
+static inline int cuflow_checkpoint_act(unsigned action, const char *verb, cuflow_checkpoint *checkpoint)
+{
+    const char *cause = "the program is not running under `cuflow record`";
+    (void)action;
+    (void)checkpoint;
+    CUFLOW_CALL_INTO(cause =, checkpoint, (action, checkpoint));
+    if (cause)
+        fprintf(stderr, "cuflow: cannot %s a checkpoint: %s\n", verb, cause);
+    return cause ? -1 : 0;
+}
+
+static inline cuflow_checkpoint cuflow_checkpoint_save(void)
+{
+    cuflow_checkpoint checkpoint = 0;
+    cuflow_checkpoint_act(0, "save", &checkpoint);
+    return checkpoint;
+}
+
+static inline int cuflow_checkpoint_restore(cuflow_checkpoint checkpoint)
+{
+    return cuflow_checkpoint_act(1, "restore", &checkpoint);
+}
+
+static inline int cuflow_checkpoint_free(cuflow_checkpoint checkpoint)
+{
+    return cuflow_checkpoint_act(2, "free", &checkpoint);
+}
+
 #undef CUFLOW_CALL
+#undef CUFLOW_CALL_INTO
 
 #endif

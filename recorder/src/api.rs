@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_int};
 
 use cuflow_format::live::{Slot, Tag};
 
+use crate::cupti::inspect::checkpoint;
 use crate::nvtx::{self, Ascii};
 use crate::{clock, control, cupti, process, thread, unnoticed};
 
@@ -16,10 +17,18 @@ struct Table {
     start: extern "C" fn(),
     stop: extern "C" fn(),
     name: unsafe extern "C" fn(address: usize, bytes: usize, name: *const c_char),
+    checkpoint: extern "C" fn(action: u32, id: &mut u64) -> *const c_char,
 }
 
-static TABLE: Table =
-    Table { size: size_of::<Table>(), phase_begin: nvtx::push::<Ascii>, phase_end: nvtx::pop, start, stop, name };
+static TABLE: Table = Table {
+    size: size_of::<Table>(),
+    phase_begin: nvtx::push::<Ascii>,
+    phase_end: nvtx::pop,
+    start,
+    stop,
+    name,
+    checkpoint,
+};
 
 extern "C" fn start() {
     control::request(true);

@@ -80,7 +80,14 @@ pub fn cuda_starts(session: &'static Session) {
     if session.settings.has_gpu_counters && !was_attached && session.gpu.get().is_some() {
         nvml::start(session);
     }
+    cupti::inspect::load_if_asked(session);
     session.gpu.get().filter(|_| !gate::is_open()).inspect(|gpu| gpu.pause(session, AT_ONCE));
+}
+
+/// Brings CUPTI back while recording stays off. Call with the lock held.
+pub fn attach_in_gap(session: &Session, gpu: &cupti::Gpu) {
+    gpu.resume(session);
+    gpu.pause(session, AT_ONCE);
 }
 
 /// For the writer. Returns the serial of the latest order, and how long the schedule needs no attention.

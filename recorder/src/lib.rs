@@ -12,6 +12,7 @@ mod cupti;
 mod gate;
 mod guest;
 mod identity;
+mod inspect_abi;
 pub mod launch;
 mod layout;
 mod nvml;
@@ -25,6 +26,7 @@ mod session;
 pub mod settings;
 mod snapshot;
 mod stalls;
+pub mod suspension;
 mod thread;
 mod writer;
 

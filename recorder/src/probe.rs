@@ -11,7 +11,7 @@ type Handle = *mut c_void;
 
 const KERNEL: &CStr = c".version 6.3\n.target sm_50\n.address_size 64\n.visible .entry doctor() { ret; }";
 
-fn open_driver() -> Result<&'static Library, String> {
+pub(crate) fn open_driver() -> Result<&'static Library, String> {
     // SAFETY: loading runs the driver's constructors, as linking with it would. It is never unloaded.
     let driver = unsafe { Library::open(Some(DRIVER), RTLD_LAZY) };
     let driver = driver.map_err(|error| {
@@ -49,7 +49,7 @@ pub fn launch_one_kernel() -> Result<(), String> {
     Ok(())
 }
 
-fn error_name(driver: &Library, result: c_int) -> String {
+pub(crate) fn error_name(driver: &Library, result: c_int) -> String {
     let mut name = null();
     // SAFETY: the type is that of cuda.h, and the function leaves `name` null or a static string.
     unsafe {

@@ -125,6 +125,7 @@ pub fn stop() {
 }
 
 pub extern "C" fn close_gpu_at_exit() {
+    crate::cupti::inspect::exit();
     guard(|| current().inspect(|session| session.advance_to(Stage::GpuClosed)));
 }
 

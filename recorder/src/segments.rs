@@ -21,13 +21,14 @@ const LARGEST_DEFAULT_SEGMENT: u64 = 64 << 20;
 
 /// The tables that each segment needs, and the most bytes of each that are repeated. An encoder forgets its symbols
 /// long before their limit. Labels reach theirs in a program that keeps starting threads.
-const REPEATED: [(Kind, usize); 6] = [
+const REPEATED: [(Kind, usize); 7] = [
     (Process::KIND, usize::MAX),
     (SymbolName::KIND, 32 << 20),
     (Label::KIND, 256 << 10),
     (Device::KIND, usize::MAX),
     (Context::KIND, 64 << 10),
     (Module::KIND, 256 << 10),
+    (cuflow_format::Inspection::KIND, 64 << 10),
 ];
 
 pub struct Segments {

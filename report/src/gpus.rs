@@ -72,7 +72,7 @@ impl Union {
     }
 }
 
-/// The stretches in which a process was not recorded on purpose: in order, and apart.
+/// The stretches in which a process was not recorded on purpose, or was being inspected: in order, and apart.
 #[derive(Default)]
 pub struct Pauses(Vec<Interval>);
 
@@ -80,6 +80,7 @@ impl Pauses {
     pub fn of(process: &Process) -> Self {
         let gaps = process.notes.iter().filter(|note| note.kind == NoteKind::Gap);
         let mut times: Vec<_> = gaps.filter_map(|note| process.time_of(note)).collect();
+        times.extend(process.inspections().map(|(time, _)| time));
         times.sort_unstable_by_key(|time| time.start);
         let mut union = Union::default();
         Self(times.into_iter().map(|time| union.add(time)).filter(|new| new.duration() > 0).collect())

@@ -40,6 +40,8 @@ mod vocabulary;
 mod waste;
 pub mod words;
 
+use std::collections::BTreeSet;
+
 use cuflow_timeline::{Plan, View};
 
 pub use diff::{Diff, Run};
@@ -54,7 +56,22 @@ pub struct Report {
     pub title: String,
     /// Why the figures may be wrong, such as dropped events.
     pub caveats: Vec<String>,
+    /// What was left out of them on purpose: see [`distortion`].
+    pub left_out: Vec<String>,
     pub tables: Vec<Table>,
+}
+
+/// Says what [`View::undistorted`] leaves out, if anything.
+pub fn distortion(view: &View) -> Option<String> {
+    let of_process =
+        |process| cuflow_timeline::Process::inspections(process).filter(move |it| view.reaches(process, it.0));
+    let (times, causes): (Vec<_>, BTreeSet<_>) = view.processes().flat_map(of_process).unzip();
+    let stretches = words::counted(times.len() as u64, "stretch", "stretches");
+    let total = words::time(times.iter().map(|time| time.duration()).fold(0, i64::saturating_add));
+    let causes = causes.into_iter().take(8).collect::<Vec<_>>().join(" and ");
+    (!times.is_empty()).then(|| {
+        format!("times are distorted by {causes} in {stretches}, {total} in all. Statistics leave out the GPU work and calls in them; ranges around them look longer")
+    })
 }
 
 impl Report {
@@ -67,6 +84,6 @@ impl Report {
         if let [Table { sequel: Some(sequel), .. }] = tables[..] {
             tables.push(sequel.make(&facts));
         }
-        Self { tables, ..Self::default() }
+        Self { tables, left_out: distortion(view).into_iter().collect(), ..Self::default() }
     }
 }

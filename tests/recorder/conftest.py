@@ -41,6 +41,7 @@ def doubles(tmp_path_factory):
     libraries = {
         "driver-12": ("libcuda.so.1", "double_driver.cpp", "-DVERSION=12080"),
         "driver-13": ("libcuda.so.1", "double_driver.cpp", "-DVERSION=13000"),
+        "device": ("libcuda.so.1", "double_device.cpp"),
         "cupti-12": ("libcupti.so.12", "double_cupti.cpp", "-DVERSION=26"),
         "cupti-13": ("libcupti.so.13", "double_cupti.cpp", "-DVERSION=130001"),
         "nvml": ("libnvidia-ml.so.1", "double_nvml.cpp"),
@@ -48,6 +49,8 @@ def doubles(tmp_path_factory):
     }
     for folder, (name, source, *flags) in libraries.items():
         build(root / folder / name, source, "-shared", "-fPIC", f"-Wl,-soname,{name}", *flags)
+    (root / "checkpoint").mkdir()
+    (root / "checkpoint/libcheckpoint.so").symlink_to(root / "device/libcuda.so.1")
     return root
 
 

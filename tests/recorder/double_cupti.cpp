@@ -67,6 +67,13 @@ void double_context(uint32_t id, uintptr_t context) {
   if (callback && is_enabled[3][id]) callback(nullptr, 3, id, resource);
 }
 
+// For double_device.cpp, whose one context is 1.
+void double_driver_call(uint32_t id, const char* name, uint32_t site, uint32_t correlation, int result,
+                        const void* parameters, const char* kernel) {
+  CallbackData data = {site, name, parameters, &result, {reinterpret_cast<uintptr_t>(kernel), 1}, correlation};
+  if (callback && is_enabled[1][id]) callback(nullptr, 1, id, &data);
+}
+
 void double_record(const uint8_t* record, size_t size, const char* name, int is_unfinished) {
   std::lock_guard lock(mutex);
   uint32_t kind = *reinterpret_cast<const uint32_t*>(record);

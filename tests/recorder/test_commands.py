@@ -62,9 +62,11 @@ def test_what_would_fail_later_fails_before_the_program_runs(run, tmp_path):
 
 def test_a_damaged_library_is_unpacked_again(run, client, tmp_path):
     record(run, "true", CUFLOW_LIBRARY_DIR=tmp_path / "lib")
-    [library] = (tmp_path / "lib").iterdir()
-    library.write_bytes(b"")
+    libraries = {path: path.read_bytes() for path in (tmp_path / "lib").iterdir()}
+    for library in libraries:
+        library.write_bytes(b"")
     assert record(run, client, "burst", 1, CUFLOW_LIBRARY_DIR=tmp_path / "lib").counts("ranges") == (1,)
+    assert [path.read_bytes() == whole for path, whole in libraries.items()] == [True, True]
 
 
 def test_another_injected_tool_is_named(run):

@@ -82,9 +82,9 @@ impl std::iter::Sum for Counts {
     }
 }
 
-/// A pending row only says something about another event.
+/// These only say something about another event.
 fn is_counted(kind: Kind) -> bool {
-    kind != Pending::KIND
+    ![Pending::KIND, cuflow_format::Replay::KIND, cuflow_format::Skipped::KIND].contains(&kind)
 }
 
 impl View<'_> {

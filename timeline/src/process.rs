@@ -1,7 +1,7 @@
 //! One process: who it is, what it calls things, and where its events lie.
 
 use std::collections::BTreeMap;
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use cuflow_format::{
     self as format, Anchor, Batch, Context, Device, Event, Interval, Label, Note, NoteKind, Subject, Symbol, SymbolName,
@@ -9,6 +9,7 @@ use cuflow_format::{
 
 use crate::catalog::{Entry, Files};
 use crate::ids::IdIndex;
+use crate::inspections::Inspections;
 use crate::{Input, Name, Page};
 
 /// Empty strings and a pid of zero are unknown.
@@ -48,6 +49,7 @@ pub struct Process {
     pub(crate) id_names: BTreeMap<u64, String>,
     /// Covers its events, on its own clock.
     pub(crate) extent: Interval,
+    pub(crate) inspections: Arc<Inspections>,
     ids: OnceLock<IdIndex>,
     symbols: foldhash::HashMap<Symbol, (Box<str>, OnceLock<Name>)>,
     /// Each with the time that it was given.
@@ -72,6 +74,7 @@ impl Process {
         process.inputs.sort_unstable();
         process.inputs.dedup();
         let mut segments = BTreeMap::<u64, Interval>::new();
+        let mut inspections = Inspections::default();
         let others: Vec<_> = entries.extract_if(.., |entry| Page::row_bytes(entry.header.kind).is_none()).collect();
         process.extent = entries.iter().map(|entry| entry.header.time).fold(Interval::EMPTY, Interval::cover);
         process.chunks = entries;
@@ -105,12 +108,16 @@ impl Process {
                 format::Segment::KIND => table.each(|_, format::Segment { number, time }| {
                     segments.entry(number).and_modify(|known| *known = known.cover(time)).or_insert(time);
                 }),
+                format::Inspection::KIND => {
+                    table.each(|batch, row: format::Inspection| inspections.add(row, batch.text(row.cause)));
+                }
                 format::GraphNode::KIND => process.graph_nodes.push(entry),
                 _ => process.unknown.push(entry),
             }
         }
         crate::gaps::join(&mut process.notes, process.extent.end.max(process.last_anchor.unwrap_or(i64::MIN)));
         process.notes.extend(crate::gaps::missing_segments(&segments));
+        process.inspections = inspections.into();
         process.last_segment = segments.into_values().next_back();
         process.chunks.sort_by_cached_key(|Entry { header, .. }| (header.time.start, header.kind, header.checksum));
         process

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use cuflow_format::{Call, Event, Interval, Kind};
 
+use crate::inspections::Inspections;
 use crate::page::is_gpu_work;
 use crate::{Page, Row};
 
@@ -17,6 +18,8 @@ pub(crate) struct Scope {
     /// An event must be in every one.
     pub stretches: Vec<Stretch>,
     pub excluded: Arc<[String]>,
+    /// What these distorted is left out.
+    pub hidden: Option<Arc<Inspections>>,
 }
 
 /// A stretch of the host's time, with the GPU work that was launched in it, however much later that ran.
@@ -79,6 +82,7 @@ impl Scope {
         time.overlaps(self.window)
             && self.stretches.iter().all(in_stretch)
             && (self.excluded.is_empty() || self.shows_category(page.category(row)))
+            && self.hidden.as_ref().is_none_or(|inspections| inspections.distortion(row).is_none())
     }
 
     #[inline]

@@ -65,7 +65,8 @@ pub struct View<'t> {
 impl Timeline {
     pub fn select(&self, selection: &Selection) -> Result<View<'_>, SelectError> {
         let (window, excluded) = (self.window(selection)?, Arc::<[String]>::from(&*selection.excluded));
-        let scope = |process| Scope { process, window, stretches: Vec::new(), excluded: excluded.clone() };
+        let scope =
+            |process| Scope { process, window, stretches: Vec::new(), excluded: excluded.clone(), hidden: None };
         let view = View { timeline: self, scopes: self.with_ranks(&selection.ranks)?.into_iter().map(scope).collect() };
         match &selection.range {
             Some(choice) => view.within_range(choice),
@@ -74,7 +75,8 @@ impl Timeline {
     }
 
     pub fn everything(&self) -> View<'_> {
-        let scope = |process| Scope { process, window: ALWAYS, stretches: Vec::new(), excluded: Arc::default() };
+        let scope =
+            |process| Scope { process, window: ALWAYS, stretches: Vec::new(), excluded: Arc::default(), hidden: None };
         View { timeline: self, scopes: (0..self.processes.len()).map(scope).collect() }
     }
 

@@ -55,7 +55,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let select = |run: usize| {
         opened[run].timeline.select(&args.reading.selection()).with_context(|| paths[run].display().to_string())
     };
-    let views = [select(0)?, select(1)?];
+    let views = [select(0)?.undistorted(), select(1)?.undistorted()];
     let mut caveats = Vec::new();
     let runs = [(0, "before"), (1, "after")].map(|(run, name)| {
         let (view, other) = (&views[run], &views[1 - run]);
@@ -73,6 +73,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let is_table = args.format == Format::Table;
     let mut shown = diff.report(is_table);
     shown.caveats = caveats;
+    let left_out = |(view, name)| Some(format!("{name}: {}", cuflow_report::distortion(view)?));
+    shown.left_out = views.iter().zip(["before", "after"]).filter_map(left_out).collect();
     // As an overview JSON has every table, and the terminal only their first rows.
     report::print(&shown, Some(if is_table { report::Format::Table } else { report::Format::Json }), !is_table)?;
     match diff.verdict() {

@@ -73,7 +73,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
 
     let opened = args.reading.open()?;
-    let view = opened.timeline.select(&args.reading.selection())?;
+    let view = opened.timeline.select(&args.reading.selection())?.undistorted();
     let (mut report, caveats) = read(&opened, &view, |plan, progress| Report::new(&view, plan, &sections, progress));
     let names = args.reading.inputs.iter().map(|path| path.file_name().unwrap_or(path.as_os_str()).to_string_lossy());
     (report.title, report.caveats) = (names.collect::<Vec<_>>().join(", "), caveats);
@@ -121,6 +121,7 @@ pub fn print(report: &Report, format: Option<Format>, is_overview: bool) -> Resu
     if let Some(result) = result {
         let notes = report.tables.iter().flat_map(|table| table.notes().iter().map(|note| (table.name, note)));
         notes.for_each(|(name, note)| terminal::say(format_args!("{name}: {}", terminal::plain(note))));
+        report.left_out.iter().for_each(|line| terminal::say(format_args!("note: {}", terminal::plain(line))));
         terminal::print(result)?;
     }
     Ok(())

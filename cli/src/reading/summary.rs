@@ -120,6 +120,7 @@ impl Summary {
             summary.add_process(process, counts, files.collect(), start.is_some());
         }
         summary.add_counts();
+        summary.notes.extend(cuflow_report::distortion(view));
         for line in summary.findings.iter_mut().chain(&mut summary.omissions).chain(&mut summary.notes) {
             *line = plain(line);
         }

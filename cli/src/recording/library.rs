@@ -1,4 +1,4 @@
-//! The recorder that this command carries, unpacked to where a program can load it.
+//! The libraries that this command carries, unpacked to where a program can load them.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::Write;
@@ -6,8 +6,10 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use cuflow_recorder::settings::inspector_beside;
 
 const RECORDER: &[u8] = include_bytes!(env!("CUFLOW_RECORDER_LIBRARY"));
+const INSPECTOR: &[u8] = include_bytes!(env!("CUFLOW_INSPECT_LIBRARY"));
 
 #[derive(clap::Args)]
 pub struct Location {
@@ -50,8 +52,10 @@ fn private_temporary_folder() -> Result<PathBuf> {
 }
 
 fn unpack_into(folder: &Path) -> Result<PathBuf> {
-    let name = format!("libcuflow-{}-{:08x}.so", env!("CARGO_PKG_VERSION"), crc32fast::hash(RECORDER));
+    let hash = crc32fast::hash(RECORDER) ^ crc32fast::hash(INSPECTOR);
+    let name = format!("libcuflow-{}-{hash:08x}.so", env!("CARGO_PKG_VERSION"));
     let path = std::path::absolute(folder.join(name))?;
+    install(&inspector_beside(&path), INSPECTOR)?;
     install(&path, RECORDER)?;
     cuflow_recorder::probe::load(&path).map_err(|cause| anyhow!("cannot load {cause}"))?;
     Ok(path)

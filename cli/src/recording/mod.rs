@@ -4,6 +4,7 @@ mod bounds;
 mod child;
 pub mod doctor;
 pub mod env;
+mod inspect;
 mod library;
 mod memory;
 mod options;

@@ -10,6 +10,7 @@ use cuflow_format::folder::Orders;
 use cuflow_recorder::settings::{self, Calls, Choice, Flush, Graphs, INJECTIONS, PhaseNames};
 
 use super::bounds::{Bounds, checked};
+use super::inspect::Inspecting;
 use super::library::Location;
 use super::memory::MemoryOptions;
 use super::pytorch::PyTorch;
@@ -54,6 +55,9 @@ pub struct Recording {
 
     #[command(flatten)]
     memory: MemoryOptions,
+
+    #[command(flatten)]
+    inspecting: Inspecting,
 }
 
 fn choice<C: Choice + Send + Sync>() -> impl TypedValueParser<Value = C> {
@@ -71,6 +75,7 @@ impl Recording {
     /// Fails now for anything that would otherwise fail once the job is running.
     pub fn set_up(&self) -> Result<SetUp> {
         self.bounds.check()?;
+        self.inspecting.check()?;
         let has_calls = self.api != Calls::None;
         anyhow::ensure!(has_calls || !self.external_ids, "--external-ids tags calls, so it cannot go with --api none");
         let is_periodic = self.flush == Flush::Periodic;
@@ -96,7 +101,12 @@ impl Recording {
             ),
         ];
         let mut variables = essential_variables(&library, &std::path::absolute(&folder)?);
-        for (name, value) in chosen.into_iter().chain(self.bounds.variables()).chain(self.memory.variables()) {
+        for (name, value) in chosen
+            .into_iter()
+            .chain(self.bounds.variables())
+            .chain(self.memory.variables())
+            .chain(self.inspecting.variables())
+        {
             // What an earlier `cuflow env` set must not linger.
             variables.extend(value.or(std::env::var_os(name).map(|_| String::new())).map(|value| (name, value.into())));
         }

@@ -3,4 +3,5 @@
 pub mod ctl;
 pub mod packing;
 mod snapshot;
+pub mod suspend;
 pub mod watch;

@@ -251,17 +251,18 @@ pub fn is_instant(row: Row) -> bool {
 
 const NOTE_CATEGORY: &str = "recording";
 
-/// Shows where events are missing, so that an empty stretch is not taken for an idle one.
+/// Shows where events are missing or distorted, so that an empty stretch is not taken for an idle one.
 fn draw_notes(process: &Process, span: Interval, canvas: &mut Canvas) {
     let missing = (process.notes.iter())
         .filter(|note| matches!(note.kind, NoteKind::Gap | NoteKind::Dropped | NoteKind::Incomplete));
-    let mut notes: Vec<_> = missing.filter_map(|note| Some((process.time_of(note)?, &note.text))).collect();
+    let mut notes: Vec<_> = missing.filter_map(|note| Some((process.time_of(note)?, note.text.clone()))).collect();
+    notes.extend(process.inspections().map(|(time, cause)| (time, format!("times are distorted by {cause}"))));
     notes.sort_by_key(|(time, _)| time.start);
     for (time, text) in notes.into_iter().filter(|(time, _)| time.overlaps(span)) {
         let start = time.start.max(span.start);
         let time = Interval::new(start, time.end.min(span.end).max(start + 1));
         let slot = canvas.tracks.slot(Place::Recording, |lanes| lanes.place(Open::plain(time)));
-        canvas.draw(slot, time.start, Mark::Begin { name: text.clone(), category: NOTE_CATEGORY });
+        canvas.draw(slot, time.start, Mark::Begin { name: text, category: NOTE_CATEGORY });
         canvas.draw(slot, time.end, Mark::End);
     }
 }

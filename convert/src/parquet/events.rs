@@ -124,6 +124,7 @@ fn calls<'s>(owner: &'s Owner, out: Table<'_, 's, Call>) {
     category(out);
     correlation("correlation", out);
     out.int("result", |it| Some(it.row.result));
+    out.text("distorted_by", |it| owner.process.distortion(it.event.row));
     free_arguments(out);
 }
 
@@ -211,6 +212,7 @@ fn work<'s, T>(owner: &'s Owner, out: Table<'_, 's, T>) {
     out.text("phase", |it| Some(&*it.phases.found.tree()[it.phases.at_launch(it.place)?].name));
     out.text("phase_path", |it| Some(it.phases.path(it.phases.at_launch(it.place)?)));
     out.int("graph", |it| known(it.event.row.queue()?.graph));
+    out.text("distorted_by", |it| owner.process.distortion(it.event.row));
 }
 
 fn graph_node<T>(out: Table<'_, '_, T>) {

@@ -113,11 +113,13 @@ pub(crate) use {choice, event};
 mod generic;
 mod gpu;
 mod host;
+mod inspection;
 mod memory;
 mod tables;
 
 pub use generic::*;
 pub use gpu::*;
 pub use host::*;
+pub use inspection::*;
 pub use memory::*;
 pub use tables::*;

@@ -50,6 +50,7 @@ constants! {
     CB_DOMAIN_RESOURCE = 3,
     CBID_RESOURCE_CONTEXT_CREATED = 1,
     CBID_RESOURCE_CONTEXT_DESTROY_STARTING = 2,
+    CBID_RESOURCE_MODULE_LOADED = 6,
     CBID_RESOURCE_GRAPHNODE_CREATED = 13,
     CBID_RESOURCE_GRAPHNODE_CLONED = 20,
     API_ENTER = 0,
@@ -197,13 +198,20 @@ crate::layout::c_structs! {
         functionName: *const c_char,
         functionParams: *const c_void,
         functionReturnValue: *const u32,
-        _context: [u64; 4],
+        symbolName: *const c_char,
+        context: *mut c_void,
+        _ids: [u64; 2],
         correlationId: u32,
     }
     ResourceData = "CUpti_ResourceData" {
         context: *mut c_void,
         _stream: u64,
         resourceDescriptor: *const c_void,
+    }
+    ModuleData = "CUpti_ModuleResourceData" {
+        moduleId: u32,
+        cubinSize: usize,
+        pCubin: *const u8,
     }
     GraphData = "CUpti_GraphData" {
         _graphs: [u64; 2],

@@ -9,7 +9,7 @@ use cuflow_format::live::{Slot, Tag};
 use super::abi::*;
 use super::buffers::BUFFER_BYTES;
 use super::library::Handle;
-use super::{Gpu, calls, memory, roles};
+use super::{Gpu, calls, inspect, memory, roles};
 use crate::session::Session;
 use crate::settings::Flush;
 use crate::{clock, control, gate, guard, process, thread, unnoticed};
@@ -27,6 +27,18 @@ pub extern "C" fn timestamp() -> u64 {
 }
 
 pub unsafe extern "C" fn called(_: Handle, domain: u32, id: u32, data: *const c_void) {
+    // SAFETY: these are what CUPTI passed.
+    unsafe {
+        if inspect::is_loaded() {
+            inspect::called(domain, id, data, || record(domain, id, data))
+        } else {
+            record(domain, id, data)
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn record(domain: u32, id: u32, data: *const c_void) {
     let Some((session, gpu)) = attached() else { return };
     match domain {
         // SAFETY: in these domains CUPTI passes a `CUpti_CallbackData`.

@@ -10,6 +10,7 @@ mod find;
 mod flushing;
 mod harvest;
 mod ids;
+pub mod inspect;
 mod library;
 mod loaded;
 mod memory;

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use cuflow_format::NoteKind;
 
 use super::presence::{Place, Survey, survey};
-use super::{Gpu, abi, attach, external, roles};
+use super::{Gpu, abi, attach, external, inspect, roles};
 use crate::gate::Stretch;
 use crate::session::{Session, lock};
 use crate::settings::{Capture, Time};
@@ -133,7 +133,7 @@ impl Gpu {
             let outcome = match std::mem::replace(&mut state.link, Link::Recording) {
                 Link::Recording => return,
                 Link::Dormant => attach::record_work(self, &session.settings),
-                Link::Detached => attach::again(self, session),
+                Link::Detached => attach::again(self, session).inspect(|()| inspect::listen(self, session)),
             };
             if let Err(cause) = outcome {
                 self.lose(session, &format!("CUPTI could not be attached again: {cause}"));
@@ -226,6 +226,8 @@ impl Gpu {
             Some("it must watch for cudaProfilerStart")
         } else if session.settings.memory.is_any_tracked() {
             Some("it must follow allocations")
+        } else if inspect::is_loaded() {
+            Some("kernels are being inspected, or the program has saved a checkpoint")
         } else if session.settings.has_external_ids || external::are_in_use(&self.cupti) {
             Some("detaching would lose the program's external ids")
         } else if self.departure.has_been_disturbed.load(Relaxed) {
@@ -271,6 +273,7 @@ impl Gpu {
             fence(SeqCst);
             if !self.survey().is_any_in_cuda {
                 attach::stop_recording_work(self, &session.settings);
+                inspect::listen(self, session);
                 return true;
             }
             self.departure.meeting.store(HOLDING_EXITS, Release);

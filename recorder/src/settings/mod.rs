@@ -5,7 +5,7 @@ mod values;
 
 use std::env;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 pub use memory::*;
@@ -30,6 +30,8 @@ pub const SNAPSHOT_LAST: &str = "CUFLOW_SNAPSHOT_LAST";
 pub const COOLDOWN: &str = "CUFLOW_COOLDOWN";
 /// The start or stop that was in the folder before the job was set up, and so is not meant for it.
 pub const OLD_ORDER: &str = "CUFLOW_OLD_ORDER";
+/// Asks for the library that inspects kernels, which reads this and its other variables for itself.
+pub(crate) const KERNEL: &str = "CUFLOW_KERNEL";
 const MEMORY_KIB: &str = "CUFLOW_MEMORY_KIB";
 pub(crate) const CUPTI: &str = "CUFLOW_CUPTI";
 pub(crate) const HOST: &str = "CUFLOW_HOST";
@@ -144,6 +146,11 @@ impl Settings {
             old_order: parsed(value, OLD_ORDER)?.unwrap_or(0),
         })
     }
+}
+
+/// Where the library that inspects kernels lies, given the recorder's path.
+pub fn inspector_beside(recorder: &Path) -> PathBuf {
+    recorder.with_extension("inspect.so")
 }
 
 /// The most that events waiting to be written may take.

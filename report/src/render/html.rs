@@ -49,6 +49,7 @@ impl Report {
             self.caveats.iter().try_for_each(|caveat| write!(out, "<p>{}</p>", Text(caveat)))?;
             writeln!(out, "</aside>")?;
         }
+        self.left_out.iter().try_for_each(|line| writeln!(out, r#"<p class="note">Note: {}.</p>"#, Text(line)))?;
         self.tables.iter().try_for_each(|table| table.section(out))?;
         writeln!(out, "</main>\n<script>{REPORT_SCRIPT}</script>")
     }
@@ -93,7 +94,7 @@ impl Table {
                 }
                 write!(out, ">{}", Text(&text))?;
             }
-            for column in &prose {
+            for column in prose.iter().filter(|column| column.cells[row] != crate::Cell::Null) {
                 write!(
                     out,
                     "<p><b>{}</b><span>{}</span></p>",

@@ -1,7 +1,7 @@
 //! Aligned columns.
 
 use super::{CAVEAT, shown};
-use crate::{Report, Table, Unit, words};
+use crate::{Cell, Report, Table, Unit, words};
 
 /// A name keeps this much, however narrow the terminal.
 const NAME_WIDTH: usize = 32;
@@ -22,6 +22,7 @@ impl Report {
             .iter()
             .filter(|table| !is_first_screen || (table.preview > 0 && (table.rows > 0 || table.is_always_shown)));
         blocks.extend(shown.map(|table| table.lines(width, if is_first_screen { table.preview } else { usize::MAX })));
+        blocks.extend(self.left_out.iter().map(|line| vec![format!("note: {}", words::plain(line))]));
         blocks.iter().map(|lines| lines.join("\n")).collect::<Vec<_>>().join("\n\n")
     }
 }
@@ -59,8 +60,9 @@ impl Table {
         let mut grid = Vec::new();
         for (line, row) in lines.iter().zip([None].into_iter().chain((0..rows).map(Some))) {
             grid.push(line.trim_end().into());
-            for (column, row) in prose.iter().filter_map(|column| Some((column, row?))) {
-                grid.extend(paragraph(column.title, &shown(&column.cells[row], column.unit), width));
+            let cells = prose.iter().filter_map(|column| Some((column, &column.cells[row?])));
+            for (column, cell) in cells.filter(|(_, cell)| **cell != Cell::Null) {
+                grid.extend(paragraph(column.title, &shown(cell, column.unit), width));
             }
         }
         grid

@@ -9,6 +9,7 @@ pub(crate) mod kernels;
 mod launches;
 pub(crate) mod phases;
 mod ranks;
+mod replay;
 
 use crate::{Facts, Pass, Table};
 
@@ -23,6 +24,7 @@ pub static SECTIONS: &[Section] = &[
     api::SECTION,
     launches::SECTION,
     ranks::SECTION,
+    replay::SECTION,
 ];
 
 pub struct Section {

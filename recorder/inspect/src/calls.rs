@@ -1,0 +1,63 @@
+//! Follows the program's calls to the driver: who is in one, what memory there is, and which launch is chosen.
+
+use std::cell::Cell;
+
+use crate::abi::Call;
+use crate::choice::{self, Verdict};
+use crate::inspection::{self, Inspection};
+use crate::launch::{Launch, Request};
+use crate::library::text_of;
+use crate::{allocations, by_hand, guard, hazards, turnstile};
+
+thread_local! {
+    // Without destructors, so that they still work in the program's exit handlers.
+    static DEPTH: Cell<u32> = const { Cell::new(0) };
+    /// Null, or a box. The thread has entered the turnstile unless it has one.
+    static INSPECTION: Cell<*mut Inspection> = const { Cell::new(std::ptr::null_mut()) };
+}
+
+/// # Safety
+/// The call must be under way.
+pub unsafe fn see(call: &Call) {
+    // SAFETY: the name is a static string of CUPTI's.
+    let function = unsafe { text_of(call.function) };
+    // SAFETY: the parameters are that function's.
+    let request = || unsafe { Request::of(&function, call.parameters) };
+    if !call.is_exit {
+        if DEPTH.replace(DEPTH.get() + 1) == 0 {
+            // SAFETY: the caller's promise.
+            match guard(|| unsafe { inspect(call, &request()?) }).flatten() {
+                Some(inspection) => INSPECTION.set(Box::into_raw(Box::new(inspection))),
+                None => turnstile::enter(),
+            }
+        }
+        return;
+    }
+    guard(|| {
+        hazards::see_call(&function, call.result);
+        // SAFETY: the caller's promise.
+        unsafe { allocations::see(&function, call) }.into_iter().for_each(|freed| by_hand::see_free(&freed));
+    });
+    // A call that was under way as this library was loaded has an exit and no entry.
+    if DEPTH.replace(DEPTH.get().saturating_sub(1)) != 1 {
+        return;
+    }
+    match INSPECTION.replace(std::ptr::null_mut()) {
+        inspection if inspection.is_null() => turnstile::leave(),
+        // SAFETY: it is the box from this call's entry.
+        inspection => unsafe { Box::from_raw(inspection) }.finish(&request().expect("it was a launch"), call.result),
+    }
+}
+
+unsafe fn inspect(call: &Call, request: &Request) -> Option<Inspection> {
+    // SAFETY: for a launch, it is null or the kernel's name.
+    let name = unsafe { text_of(call.kernel) };
+    match choice::judge(&name, call.is_recording) {
+        Verdict::Passed => None,
+        Verdict::Chosen => Inspection::begin(Launch::new(&name, call, request), request),
+        Verdict::Captured => {
+            inspection::skip_for_all(&Launch::new(&name, call, request), hazards::CAPTURE);
+            None
+        }
+    }
+}

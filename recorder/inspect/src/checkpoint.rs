@@ -1,0 +1,96 @@
+//! CUPTI's checkpoints: a copy of a context's device and pinned memory.
+
+use std::ffi::c_void;
+use std::sync::LazyLock;
+
+use crate::driver::{Handle, cu};
+use crate::host;
+use crate::instrument::Outcome;
+use crate::library::functions;
+use crate::settings::{self, Reserve, parsed};
+
+const CATEGORY: &str = "checkpoint";
+const ERROR_OUT_OF_MEMORY: u32 = 8;
+const OPTIMIZE_TRANSFER: u8 = 1;
+/// For the kernel's own stack, and for comparing runs.
+const DEVICE_RESERVE: Reserve = Reserve { mebibytes: 512 };
+const HOST_RESERVE: Reserve = Reserve { mebibytes: 2048 };
+
+/// `CUpti_Checkpoint`.
+#[repr(C)]
+struct Raw {
+    size: usize,
+    context: Handle,
+    reserve_device_mebibytes: usize,
+    reserve_host_mebibytes: usize,
+    allow_overwrite: u8,
+    optimizations: u8,
+    private: *mut c_void,
+}
+
+functions! {
+    struct Functions {
+        save = "cuptiCheckpointSave": fn(*mut Raw);
+        restore = "cuptiCheckpointRestore": fn(*mut Raw);
+        free = "cuptiCheckpointFree": fn(*mut Raw);
+    }
+}
+
+static FUNCTIONS: LazyLock<Outcome<Functions>> =
+    LazyLock::new(|| Functions::resolve(host::beside_cupti("libcheckpoint.so")?));
+
+pub struct Checkpoint {
+    raw: Box<Raw>,
+    functions: &'static Functions,
+}
+
+// SAFETY: CUPTI ties a checkpoint to its context, not to a thread.
+unsafe impl Send for Checkpoint {}
+
+impl Checkpoint {
+    /// The context must be current and idle. Also returns how long it took.
+    ///
+    /// Only a checkpoint that is always restored after the same work can be `optimized`.
+    pub fn save(context: Handle, is_optimized: bool) -> Outcome<(Self, i64)> {
+        let functions = FUNCTIONS.as_ref()?;
+        let raw = Box::new(Raw {
+            size: size_of::<Raw>(),
+            // The header allows null for the current one, with which saving fails.
+            context,
+            reserve_device_mebibytes: parsed(settings::CHECKPOINT_RESERVE_DEVICE)?.unwrap_or(DEVICE_RESERVE).mebibytes,
+            reserve_host_mebibytes: parsed(settings::CHECKPOINT_RESERVE_HOST)?.unwrap_or(HOST_RESERVE).mebibytes,
+            allow_overwrite: 0,
+            optimizations: if is_optimized { OPTIMIZE_TRANSFER } else { 0 },
+            private: std::ptr::null_mut(),
+        });
+        let mut checkpoint = Self { raw, functions };
+        // SAFETY: the struct is as the header asks, and stays where it is.
+        let (result, took) =
+            host::slice(CATEGORY, "Checkpoint save", || unsafe { (functions.save)(&mut *checkpoint.raw) });
+        if result == ERROR_OUT_OF_MEMORY {
+            return Err("there is too little memory for a checkpoint, on the GPU, on the host and on disk. \
+                Use a smaller input, or lower --checkpoint-reserve-device and --checkpoint-reserve-host"
+                .into());
+        }
+        host::check(result).map_err(|cause| format!("CUPTI could not save a checkpoint ({cause})"))?;
+        Ok((checkpoint, took))
+    }
+
+    /// The context must be current and idle. Returns how long it took.
+    pub fn restore(&mut self) -> Outcome<i64> {
+        // SAFETY: it has been saved, and not freed.
+        let restore =
+            || unsafe { host::check((self.functions.restore)(&mut *self.raw)).and_then(|()| cu!(synchronize())) };
+        let (outcome, took) = host::slice(CATEGORY, "Checkpoint restore", restore);
+        outcome.map(|()| took).map_err(|cause| {
+            format!("CUPTI could not restore the checkpoint ({cause}), so the program's memory may now be wrong")
+        })
+    }
+}
+
+impl Drop for Checkpoint {
+    fn drop(&mut self) {
+        // SAFETY: its context is alive, and CUPTI refuses one that holds nothing.
+        host::slice(CATEGORY, "Checkpoint free", || unsafe { (self.functions.free)(&mut *self.raw) });
+    }
+}

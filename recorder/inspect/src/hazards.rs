@@ -1,0 +1,113 @@
+//! What makes it unsafe to wait for a launch, or to run it again.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::{Duration, Instant};
+
+use libloading::os::unix::{Library, RTLD_LAZY};
+
+use crate::allocations::{self, Allocation};
+use crate::driver::{self, MEMORY_TYPE_DEVICE, POINTER_DEVICE_ORDINAL, POINTER_MEMORY_TYPE};
+use crate::fingerprint::Fingerprint;
+use crate::instrument::Outcome;
+use crate::launch::Launch;
+
+pub const CAPTURE: &str = "a graph was being captured, which waiting for the GPU would spoil";
+
+/// Parts of the names of kernels that wait for other GPUs, in lower case.
+const COLLECTIVES: [&str; 4] = ["nccl", "nvshmem", "cross_device_reduce", "multimem"];
+/// With these `cuStreamEndCapture` ends nothing: a bad argument, no capture, and the wrong thread.
+const CAPTURE_GOES_ON: [u32; 3] = [1, 401, 908];
+/// Shared memory that has not changed for this long is taken to be left alone. A data loader stops once its queue is full.
+const QUIET: Duration = Duration::from_millis(20);
+const PATIENCE_FOR_QUIET: Duration = Duration::from_secs(2);
+
+static CAPTURES: AtomicU32 = AtomicU32::new(0);
+/// Other GPUs may write to this one's memory at any time.
+static HAS_PEERS: AtomicBool = AtomicBool::new(false);
+
+/// Call at each call's exit.
+pub fn see_call(function: &str, result: u32) {
+    if function.starts_with("cuStreamBeginCapture") && result == 0 {
+        CAPTURES.fetch_add(1, Relaxed);
+    } else if function.starts_with("cuStreamEndCapture") && !CAPTURE_GOES_ON.contains(&result) {
+        let _ = CAPTURES.try_update(Relaxed, Relaxed, |captures| captures.checked_sub(1));
+    } else if function == "cuMulticastCreate" && result == 0 {
+        HAS_PEERS.store(true, Relaxed);
+    }
+}
+
+/// Call at each kernel's first launch.
+pub fn see_kernel(name: &str) {
+    // SAFETY: nothing new is loaded.
+    let has_nccl = || unsafe { Library::open(Some("libnccl.so.2"), RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok();
+    if is_collective(name) && has_nccl() {
+        HAS_PEERS.store(true, Relaxed);
+    }
+}
+
+/// On any stream.
+pub fn is_capturing() -> bool {
+    CAPTURES.load(Relaxed) > 0
+}
+
+fn is_collective(name: &str) -> bool {
+    let name = name.to_lowercase();
+    COLLECTIVES.iter().any(|part| name.contains(part))
+}
+
+/// Fails if the launch must run only once.
+pub fn check_repeatable(launch: &Launch) -> Outcome {
+    let device_of = |&word: &u64| {
+        let is_on_device =
+            word > u32::MAX.into() && driver::pointer_attribute(POINTER_MEMORY_TYPE, word)? == MEMORY_TYPE_DEVICE;
+        driver::pointer_attribute(POINTER_DEVICE_ORDINAL, is_on_device.then_some(word)?)
+    };
+    if is_collective(&launch.name) {
+        Err("it is a collective, and the other ranks would not run it again".into())
+    } else if HAS_PEERS.load(Relaxed) {
+        Err("this process runs collectives, and a restore would undo what other ranks write to its memory. Use one GPU"
+            .into())
+    } else if let Some(other) = launch.words.iter().filter_map(device_of).find(|&device| device != launch.device) {
+        Err(format!("it is given memory of GPU {other}, which a checkpoint of GPU {} does not hold", launch.device))
+    } else {
+        Ok(())
+    }
+}
+
+/// Pinned and managed memory that the kernel was not given. A checkpoint holds it too, but any thread may be writing it.
+pub struct Bystanders {
+    allocations: Vec<Allocation>,
+    fingerprint: Fingerprint,
+}
+
+pub fn is_bystander(allocation: &Allocation, launch: &Launch) -> bool {
+    allocation.is_shared_with_host() && !allocation.is_given_to(launch)
+}
+
+impl Bystanders {
+    pub fn once_quiet(launch: &Launch) -> Outcome<Self> {
+        let mut allocations = allocations::within_reach(launch);
+        allocations.retain(|allocation| is_bystander(allocation, launch));
+        let (mut bystanders, start) =
+            (Self { fingerprint: Fingerprint::of(&allocations, launch)?, allocations }, Instant::now());
+        while !bystanders.allocations.is_empty() {
+            std::thread::sleep(QUIET);
+            match bystanders.check_unchanged(launch) {
+                Ok(()) => break,
+                Err(cause) if start.elapsed() > PATIENCE_FOR_QUIET => return Err(cause),
+                Err(_) => {}
+            }
+        }
+        Ok(bystanders)
+    }
+
+    /// Since the last look.
+    pub fn check_unchanged(&mut self, launch: &Launch) -> Outcome {
+        let earlier = std::mem::replace(&mut self.fingerprint, Fingerprint::of(&self.allocations, launch)?);
+        earlier.differences(&self.fingerprint).next().map_or(Ok(()), |block| {
+            let memory = self.allocations[block.allocation].describe();
+            Err(format!("{memory} changed, though no argument points there. If another thread wrote it, a restore would undo that"))
+        })
+    }
+}

@@ -1,0 +1,137 @@
+//! What the recorder does for this library: the clock, the file, stderr and CUPTI.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, c_char, c_void};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, OnceLock};
+
+use cuflow_format::{Correlation, Encoder, Interval, NoteKind, SourceId, Span, Symbol};
+use libloading::os::unix::Library;
+
+use crate::abi::{Bytes, Host};
+use crate::instrument::Outcome;
+use crate::library::{self, text_of};
+use crate::lock;
+
+static HOST: OnceLock<(Host, Library)> = OnceLock::new();
+
+pub(crate) fn begin(host: Host) {
+    // SAFETY: it is the loader's handle, and a static is never dropped.
+    HOST.get_or_init(|| unsafe { (Host { ..host }, Library::from_raw(host.cupti as *mut c_void)) });
+}
+
+fn both() -> &'static (Host, Library) {
+    HOST.get().expect("the recorder has opened this library")
+}
+
+fn host() -> &'static Host {
+    &both().0
+}
+
+/// The clock of the file.
+pub fn now() -> i64 {
+    (host().now)()
+}
+
+pub fn symbol(name: &str) -> Symbol {
+    Symbol((host().symbol)(Bytes::of(name.as_bytes())))
+}
+
+pub(crate) fn correlation(id: u32) -> Correlation {
+    Correlation((host().correlation)(id))
+}
+
+/// Adds rows to the recording. Their symbols must come from [`symbol`], not from this encoder.
+pub fn write(fill: impl FnOnce(&mut Encoder)) {
+    let mut rows = Encoder::new(SourceId(host().source));
+    fill(&mut rows);
+    rows.take_chunks(true).iter().for_each(|chunk| (host().append)(Bytes::of(chunk.bytes())));
+}
+
+/// Shows `body` as a slice on this thread, and returns how long it took.
+pub(crate) fn slice<T>(category: &str, name: &str, body: impl FnOnce() -> T) -> (T, i64) {
+    let (start, result) = (now(), body());
+    let time = Interval::new(start, now());
+    // SAFETY: the call takes no argument.
+    let track = unsafe { libc::syscall(libc::SYS_gettid) };
+    write(|rows| {
+        rows.push_with(|spans| Span {
+            time,
+            track,
+            name: spans.text(name),
+            category: spans.text(category),
+            ..Span::default()
+        });
+    });
+    (result, time.duration())
+}
+
+pub fn remark(text: &str) {
+    write(|rows| rows.note(NoteKind::Remark, Interval::at(now()), 0, text));
+}
+
+pub(crate) fn say(text: &str) {
+    (host().say)(Bytes::of(text.as_bytes()));
+}
+
+/// Tells the user, on stderr and in the file, once for each text.
+pub fn warn(text: &str) {
+    warn_once_of(text, text);
+}
+
+/// As [`warn`], but once for each `subject`.
+pub(crate) fn warn_once_of(subject: &str, text: &str) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if lock(&SAID).insert(subject.into()) {
+        say(text);
+        remark(text);
+    }
+}
+
+/// The copy that the recorder uses.
+pub fn cupti() -> &'static Library {
+    &both().1
+}
+
+pub fn cupti_version() -> u32 {
+    host().cupti_version
+}
+
+/// One of the libraries that come with CUPTI.
+pub fn beside_cupti(file: &str) -> Outcome<&'static Library> {
+    let path = cupti_path().with_file_name(file);
+    library::open(&path).or_else(|cause| {
+        library::open(file.as_ref()).map_err(|_| {
+            format!("{file} comes with CUPTI, but cannot be loaded ({cause}). Set CUFLOW_CUPTI to a libcupti that has it beside it")
+        })
+    })
+}
+
+fn cupti_path() -> PathBuf {
+    let mut found = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: the symbol is only looked up. The call fills `found`, which is valid as zeros too.
+    let name = unsafe {
+        let address = cupti().get::<*const c_void>("cuptiGetVersion").map_or(std::ptr::null(), |symbol| *symbol);
+        libc::dladdr(address, found.as_mut_ptr());
+        library::bytes_of(found.assume_init().dli_fname)
+    };
+    let path = Path::new(OsStr::from_bytes(name));
+    path.canonicalize().unwrap_or(path.into())
+}
+
+/// Names a `CUptiResult` that is a failure.
+pub fn check(result: u32) -> Outcome {
+    if result == 0 {
+        return Ok(());
+    }
+    let mut name = std::ptr::null();
+    // SAFETY: the type is that of CUPTI's header, and the function leaves `name` null or a static string.
+    let name = unsafe {
+        let get = cupti().get::<unsafe extern "C" fn(u32, *mut *const c_char) -> u32>("cuptiGetResultString");
+        let _ = get.map(|get| get(result, &mut name));
+        text_of(name)
+    };
+    Err(if name.is_empty() { format!("CUPTI error {result}") } else { name.into() })
+}

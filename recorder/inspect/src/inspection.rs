@@ -1,0 +1,218 @@
+//! Runs a chosen launch for each instrument in turn, and leaves memory as one run would.
+//!
+//! The first run is the program's own call. The others are made from that call's exit, each after a restore. So it is
+//! safe to give up after any run, and never between a restore and its run.
+
+use std::collections::VecDeque;
+
+use cuflow_format::{Correlation, Interval, Skipped};
+use cuflow_names::Name;
+
+use crate::checkpoint::Checkpoint;
+use crate::driver::{self, Handle, PATIENCE, cu};
+use crate::hazards::{self, Bystanders};
+use crate::instrument::{self, Instruments, Next, Outcome};
+use crate::launch::{Launch, Request};
+use crate::settings::{self, parsed};
+use crate::turnstile::{self, Alone};
+use crate::{allocations, guard, host};
+
+pub struct Inspection {
+    launch: Launch,
+    /// The instruments whose turn is yet to come, by place.
+    waiting: VecDeque<usize>,
+    /// Whose turn it is, and at which of its runs.
+    turn: Option<(usize, u32)>,
+    saved: Option<(Checkpoint, Bystanders)>,
+    pause: Pause,
+}
+
+/// A stretch in which the GPU is ours alone. The file marks it, so that readers can leave it out.
+pub struct Pause {
+    start: i64,
+    correlation: Option<Correlation>,
+    cause: String,
+    _alone: Alone,
+}
+
+impl Pause {
+    /// Holds the other threads, and waits for the GPU.
+    pub fn begin(context: Handle, correlation: Option<Correlation>, cause: String) -> Outcome<Self> {
+        let alone = turnstile::close()?;
+        if hazards::is_capturing() {
+            return Err(hazards::CAPTURE.into());
+        }
+        if !driver::drain(context).map_err(|cause| format!("earlier GPU work failed: {cause}"))? {
+            return Err(format!("earlier GPU work was still running after {PATIENCE:?}"));
+        }
+        let pause = Self { start: host::now(), correlation, cause, _alone: alone };
+        pause.write(pause.start);
+        Ok(pause)
+    }
+
+    fn write(&self, end: i64) {
+        let (time, correlation) = (Interval::new(self.start, end), self.correlation);
+        host::write(|rows| {
+            rows.push_with(|row| cuflow_format::Inspection { time, correlation, cause: row.text(&self.cause) })
+        });
+    }
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        self.write(host::now());
+    }
+}
+
+impl Inspection {
+    /// Call at the launch's entry. None if it is left alone.
+    pub fn begin(mut launch: Launch, request: &Request) -> Option<Self> {
+        let flags: Vec<_> = instrument::all().iter().map(|instrument| instrument.flag()).collect();
+        if flags.is_empty() {
+            return None;
+        }
+        let pause = Pause::begin(launch.context, Some(launch.correlation), flags.join(" "));
+        let pause = pause.and_then(|pause| launch.load(request).map(|()| pause));
+        let pause = pause.inspect_err(|cause| skip_for_all(&launch, cause)).ok()?;
+        let mut inspection = Self { launch, waiting: VecDeque::new(), turn: None, saved: None, pause };
+        let instruments = &mut instrument::all();
+        inspection.plan(instruments);
+        inspection.prepare_run(instruments);
+        Some(inspection)
+    }
+
+    /// Decides who gets a turn, and saves a checkpoint if that takes more than one run.
+    fn plan(&mut self, instruments: &mut Instruments) {
+        let mut needs = Vec::new();
+        for (place, instrument) in instruments.iter_mut().enumerate() {
+            match caught(|| instrument.repeats(&self.launch)) {
+                Ok(repeats) => needs.push((place, repeats)),
+                Err(cause) => skip(&self.launch, instrument.flag(), &cause),
+            }
+        }
+        if !matches!(needs[..], [] | [(_, false)])
+            && let Err(cause) = self.save()
+        {
+            let single = needs.iter().copied().find(|&(_, repeats)| !repeats);
+            for (place, _) in needs.extract_if(.., |need| Some(*need) != single) {
+                skip(&self.launch, instruments[place].flag(), &cause);
+            }
+        }
+        self.waiting = needs.into_iter().map(|(place, _)| place).collect();
+    }
+
+    fn save(&mut self) -> Outcome {
+        hazards::check_repeatable(&self.launch)?;
+        let bystanders = Bystanders::once_quiet(&self.launch)?;
+        let is_optimized = parsed::<u8>(settings::CHECKPOINT_OPTIMIZE)?.is_some_and(|flag| flag != 0);
+        let (checkpoint, took) = Checkpoint::save(self.launch.context, is_optimized)?;
+        self.launch.costs.save_ns = took;
+        self.launch.costs.bytes =
+            allocations::within_reach(&self.launch).iter().map(|allocation| allocation.bytes).sum();
+        self.saved = Some((checkpoint, bystanders));
+        Ok(())
+    }
+
+    /// Finds an instrument that is ready for the next run, if any is.
+    fn prepare_run(&mut self, instruments: &mut Instruments) {
+        while let Some((place, run)) = self.turn.or_else(|| Some((self.waiting.pop_front()?, 0))) {
+            self.turn = Some((place, run));
+            match caught(|| instruments[place].before(&self.launch, run)) {
+                Ok(()) => return,
+                failure => self.end_turn(instruments, failure),
+            }
+        }
+    }
+
+    fn end_turn(&mut self, instruments: &mut Instruments, outcome: Outcome) {
+        let Some((place, _)) = self.turn.take() else { return };
+        let ended = caught(|| instruments[place].end(&self.launch, outcome.is_ok()));
+        if let Err(cause) = outcome.and(ended) {
+            skip(&self.launch, instruments[place].flag(), &cause);
+        }
+    }
+
+    fn give_up(&mut self, instruments: &mut Instruments, cause: &str) {
+        self.end_turn(instruments, Err(cause.into()));
+        self.waiting.drain(..).for_each(|place| skip(&self.launch, instruments[place].flag(), cause));
+    }
+
+    /// Call at the launch's exit, with its result.
+    pub fn finish(mut self, request: &Request, result: u32) {
+        let instruments = &mut instrument::all();
+        let outcome = self.wait_for_first_run(result).and_then(|()| self.take_turns(instruments, request));
+        if let Err(cause) = outcome {
+            self.give_up(instruments, &cause);
+        }
+        drop(self.saved);
+        drop(self.pause);
+    }
+
+    fn wait_for_first_run(&mut self, result: u32) -> Outcome {
+        driver::check(result).map_err(|cause| format!("the program's own launch failed with {cause}"))?;
+        if self.turn.is_none() || driver::drain(self.launch.context).map_err(|cause| format!("it failed: {cause}"))? {
+            return Ok(());
+        }
+        // To free memory is to wait for the GPU.
+        std::mem::forget(self.saved.take());
+        Err(format!(
+            "it was still running after {PATIENCE:?}, and may be waiting for something that the program has yet to do"
+        ))
+    }
+
+    fn take_turns(&mut self, instruments: &mut Instruments, request: &Request) -> Outcome {
+        while let Some((place, run)) = self.turn {
+            instrument::catch_up(instruments);
+            match caught(|| instruments[place].after(&self.launch, run)) {
+                Ok(Next::Again) => self.turn = Some((place, run + 1)),
+                outcome => self.end_turn(instruments, outcome.map(drop)),
+            }
+            if self.turn.is_none() && self.waiting.is_empty() {
+                break;
+            }
+            self.restore()?;
+            self.prepare_run(instruments);
+            if let Err(cause) = request.launch_again() {
+                // An instrument may be the cause, and the program needs this run.
+                self.give_up(instruments, &format!("it could not be launched again: {cause}"));
+                if request.launch_again().is_err() {
+                    host::warn("a kernel could not be launched after a restore, so the program's memory is now wrong");
+                }
+            }
+            // SAFETY: the call takes no argument.
+            unsafe { cu!(synchronize()) }.map_err(|cause| format!("it failed when run again: {cause}"))?;
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self) -> Outcome {
+        let (checkpoint, bystanders) = self.saved.as_mut().ok_or("it needs another run, and there is no checkpoint")?;
+        bystanders.check_unchanged(&self.launch)?;
+        self.launch.costs.restore_ns += checkpoint.restore()?;
+        self.launch.costs.restores += 1;
+        Ok(())
+    }
+}
+
+/// A panic in an instrument must not come between a restore and its run.
+fn caught<T>(hook: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    guard(hook).unwrap_or(Err("a fault in cuflow".into()))
+}
+
+pub fn skip_for_all(launch: &Launch, reason: &str) {
+    instrument::all().iter().for_each(|instrument| skip(launch, instrument.flag(), reason));
+}
+
+fn skip(launch: &Launch, flag: &str, reason: &str) {
+    let name = Name::new(&launch.name).short;
+    host::warn_once_of(&[flag, reason].concat(), &format!("{flag} skipped {}: {reason}", name.escape_debug()));
+    host::write(|rows| {
+        rows.push_with(|row| Skipped {
+            time: Interval::at(launch.time),
+            correlation: Some(launch.correlation),
+            name: launch.symbol,
+            instrument: row.text(flag),
+            reason: row.text(reason),
+        });
+    });
+}

@@ -1,0 +1,88 @@
+//! The stretches in which cuflow inspected a kernel or worked on a checkpoint, and the events that this distorted.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use cuflow_format::{Batch, Correlation, Event, Interval};
+
+use crate::catalog::Entry;
+use crate::{Process, Row, View};
+
+/// Times are on the process's own clock.
+#[derive(Default)]
+pub(crate) struct Inspections {
+    /// The end and the cause of each, by its start. They do not overlap.
+    by_start: BTreeMap<i64, (i64, String)>,
+    starts: BTreeMap<Correlation, i64>,
+}
+
+impl Inspections {
+    pub fn add(&mut self, row: cuflow_format::Inspection, cause: &str) {
+        let known = self.by_start.entry(row.time.start).or_insert_with(|| (row.time.start, cause.into()));
+        known.0 = known.0.max(row.time.end);
+        self.starts.extend(row.correlation.map(|id| (id, row.time.start)));
+    }
+
+    #[cold]
+    pub fn distortion(&self, row: Row) -> Option<&str> {
+        let of_launch = row.correlation().and_then(|id| self.by_start.get(self.starts.get(&id)?));
+        let found = match row {
+            // Other threads are held in their calls.
+            Row::Call(call) => of_launch.or_else(|| {
+                let (_, latest) = self.by_start.range(..call.time.end).next_back()?;
+                (call.time.start < latest.0).then_some(latest)
+            }),
+            _ => of_launch.filter(|_| row.queue().is_some()),
+        };
+        found.map(|(_, cause)| cause.as_str())
+    }
+}
+
+impl Process {
+    /// The timeline time and the cause of each, in order.
+    pub fn inspections(&self) -> impl Iterator<Item = (Interval, &str)> {
+        let all = self.inspections.by_start.iter().map(|(&start, (end, cause))| (Interval::new(start, *end), &**cause));
+        all.filter(|(time, _)| time.overlaps(self.extent)).map(|(time, cause)| (self.to_timeline(time), cause))
+    }
+
+    /// What distorted the time of a call or of GPU work, if anything did.
+    #[inline]
+    pub fn distortion(&self, row: Row) -> Option<&str> {
+        if self.inspections.by_start.is_empty() { None } else { self.inspections.distortion(row) }
+    }
+}
+
+impl View<'_> {
+    /// Without the events that have a [`Process::distortion`].
+    pub fn undistorted(mut self) -> Self {
+        for scope in &mut self.scopes {
+            let inspections = &self.timeline.processes[scope.process].inspections;
+            scope.hidden = Some(inspections.clone()).filter(|inspections| !inspections.by_start.is_empty());
+        }
+        self
+    }
+
+    /// Whether a moment or stretch of one of [`View::processes`], in timeline time, is selected.
+    pub fn reaches(&self, process: &Process, time: Interval) -> bool {
+        self.scopes.iter().any(|scope| std::ptr::eq(self.process(scope), process) && scope.holds_call("", time))
+    }
+
+    /// Shows `visit` a process's rows of any kind of event, selected or not, each with its timeline time.
+    /// With `ids`, only chunks that may hold one of them are read.
+    pub fn rows<E: Event>(
+        &self,
+        process: &Process,
+        ids: Option<RangeInclusive<Correlation>>,
+        mut visit: impl FnMut(&Batch<E>, &E, Interval),
+    ) {
+        let is_wanted = |Entry { header, .. }: &&Entry| {
+            let held = header.correlations();
+            header.kind == E::KIND
+                && ids.as_ref().is_none_or(|ids| ids.start() <= held.end() && held.start() <= ids.end())
+        };
+        let chunks = process.chunks.iter().chain(&process.unknown).filter(is_wanted);
+        for batch in chunks.filter_map(|entry| self.timeline.batch::<E>(entry)) {
+            batch.rows.iter().for_each(|row| visit(&batch, row, process.to_timeline(row.time())));
+        }
+    }
+}
