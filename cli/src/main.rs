@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::reading::{archive, check, convert, diff, open, report};
+use crate::reading::{archive, check, convert, diff, dump, open, report};
 use crate::recording::{Internal, doctor, env, record};
 use crate::steering::{ctl, suspend};
 
@@ -24,6 +24,7 @@ enum Command {
     Open(open::Args),
     Archive(archive::Args),
     Check(check::Args),
+    Dump(dump::Args),
     Report(report::Args),
     Diff(diff::Args),
     Suspend(suspend::Suspend),
@@ -45,6 +46,7 @@ fn main() -> ExitCode {
         Command::Open(args) => open::run(&args),
         Command::Archive(args) => archive::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Dump(args) => dump::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Diff(args) => diff::run(&args),
         Command::Suspend(args) => suspend::suspend(&args),

@@ -72,6 +72,8 @@ pub fn name<'a>(process: &'a Process, page: &'a Page, row: Row) -> Cow<'a, str> 
         Row::Span(span) => page.text(span.name).into(),
         Row::Counter(counter) => page.text(counter.name).into(),
         Row::Flow(flow) => page.text(flow.name).into(),
+        Row::Paging(paging) => crate::memory::paging_name(paging),
+        Row::Allocation(allocation) => crate::memory::allocation_name(allocation).into(),
     }
 }
 
@@ -130,6 +132,8 @@ pub fn own_fields(process: &Process, event: &Event, mut field: impl FnMut(&str, 
             range.payload.into_iter().for_each(|id| field("id", Field::Number(id)));
         }
         Row::Range(range) => range_fields(process, range, &mut field),
+        Row::Paging(paging) => crate::memory::paging_fields(event, paging, &mut field),
+        Row::Allocation(allocation) => crate::memory::allocation_fields(event, allocation, &mut field),
         _ => {}
     }
     if let Some(path) = event.captured_in() {

@@ -18,11 +18,14 @@
 mod chrome;
 mod fields;
 mod layout;
+mod listing;
+mod memory;
 mod parquet;
 mod perfetto;
 mod pipeline;
 mod spare;
 
+pub use listing::{Listed, Listing};
 pub use parquet::{Tables, TablesWritten};
 pub use pipeline::{Conversion, Written};
 

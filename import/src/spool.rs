@@ -6,8 +6,8 @@ use std::io::{self, BufWriter, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use cuflow_format::{
-    Builder, Call, Counter, Encoder, Event, Flow, Interval, Kernel, Label, Memcpy, Memset, NoteKind, Range, SourceId,
-    Span, Subject, TraceFile, Writer,
+    Allocation, Builder, Call, Counter, Encoder, Event, Flow, Interval, Kernel, Label, Memcpy, Memset, NoteKind,
+    Paging, Range, SourceId, Span, Subject, TraceFile, Writer,
 };
 
 use crate::Cause;
@@ -93,6 +93,8 @@ impl Spool {
                     free::<Span>,
                     free::<Counter>,
                     free::<Flow>,
+                    free::<Paging>,
+                    free::<Allocation>,
                 ];
                 kinds.iter().for_each(|free| free(encoder));
             }

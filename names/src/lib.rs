@@ -20,7 +20,7 @@ pub struct Name {
 
 impl Name {
     pub fn new(raw: &str) -> Self {
-        let full = demangle(raw).unwrap_or_else(|| raw.into());
+        let full = demangle(raw, DemangleOptions::new()).unwrap_or_else(|| raw.into());
         Self { short: shorten(&full).unwrap_or_else(|| full.clone()), full }
     }
 }
@@ -34,11 +34,23 @@ impl fmt::Write for Bounded {
     }
 }
 
-fn demangle(raw: &str) -> Option<String> {
+/// Of host code: with its namespaces, but no parameters, and no template arguments that would make it long.
+pub fn function_name(raw: &str) -> String {
+    let name = demangle(raw, DemangleOptions::new().no_params().no_return_type()).unwrap_or_else(|| raw.into());
+    let mut depth = 0;
+    let is_outside = |&character: &char| {
+        let before = depth;
+        depth = (depth + i32::from(character == '<') - i32::from(character == '>')).max(0);
+        before == 0 || depth == 0
+    };
+    if name.len() > 2 * SHORT_ARGUMENTS { name.chars().filter(is_outside).take(200).collect() } else { name }
+}
+
+fn demangle(raw: &str, options: DemangleOptions) -> Option<String> {
     // Without the prefix, a kernel named `f` would be read as the type `float`.
     let symbol = Symbol::new(raw.starts_with("_Z").then_some(raw)?).ok()?;
     let mut out = Bounded(String::new());
-    symbol.structured_demangle(&mut out, &DemangleOptions::new().hide_expression_literal_types()).ok()?;
+    symbol.structured_demangle(&mut out, &options.hide_expression_literal_types()).ok()?;
     Some(out.0)
 }
 

@@ -43,6 +43,11 @@ impl<'v> Owners<'v> {
         }
     }
 
+    /// None if there is only one, which then needs no name.
+    pub fn among_several(&self, place: usize) -> Option<String> {
+        (self.0.len() > 1).then(|| self.process(place))
+    }
+
     /// Such as `GPU 0`, or `rank 3, GPU 0` if there are several processes.
     pub fn gpu(&self, GpuId { process, device }: GpuId) -> String {
         if self.0.len() > 1 { format!("{}, GPU {device}", self.process(process)) } else { format!("GPU {device}") }

@@ -31,6 +31,7 @@ mod distribution;
 mod gpus;
 mod idle;
 mod occupancy;
+mod paging;
 mod pass;
 mod render;
 mod sections;

@@ -88,6 +88,8 @@ pub struct Table {
     pub(crate) if_empty: &'static str,
     /// It is on the first screen even with no rows.
     pub(crate) is_always_shown: bool,
+    /// With no rows it is left off the page too, unless it is alone there.
+    pub(crate) is_optional: bool,
     pub(crate) sequel: Option<&'static Section>,
     pub(crate) plots: Vec<Plot>,
 }
@@ -198,6 +200,12 @@ impl<'r, R> Builder<'r, R> {
     /// For a table whose having no rows is news. Other empty ones are left off the first screen.
     pub fn always_shown(mut self) -> Self {
         self.table.is_always_shown = true;
+        self
+    }
+
+    /// For a table of what most traces do not record.
+    pub fn only_with_rows(mut self) -> Self {
+        self.table.is_optional = true;
         self
     }
 

@@ -132,6 +132,14 @@ impl Timeline {
         entry.addresses().find_map(|at| self.files.keep(at, self.inputs[at.input].store.batch(at.place)))
     }
 
+    /// Those of one kind among some chunks, damaged ones left out.
+    pub(crate) fn batches<E: cuflow_format::Event>(
+        &self,
+        all: &[Entry],
+    ) -> impl Iterator<Item = cuflow_format::Batch<E>> {
+        all.iter().filter(|entry| entry.header.kind == E::KIND).filter_map(|entry| self.batch(entry))
+    }
+
     /// Checks a chunk whose rows are not needed.
     pub(crate) fn verify(&self, address: Address) {
         self.files.keep(address, self.inputs[address.input].store.read(address.place));

@@ -1,7 +1,8 @@
 //! Counts what a view holds. Chunks are counted one by one, in any order.
 
 use cuflow_format::{
-    Call, Counter, Event, Flow, GraphRun, Interval, Kernel, Kind, Memcpy, Memset, Pending, Range, RangeStyle, Span,
+    Allocation, Call, Counter, Event, Flow, GraphRun, Interval, Kernel, Kind, Memcpy, Memset, Paging, Pending, Range,
+    RangeStyle, Span,
 };
 use rayon::prelude::*;
 
@@ -21,6 +22,10 @@ pub struct Counts {
     pub api_calls: u64,
     pub ranges: u64,
     pub marks: u64,
+    /// Migrations, page faults and the like.
+    pub unified_events: u64,
+    /// Allocations, frees, their names and the sizes of pools.
+    pub memory_events: u64,
     /// Spans, counter samples and points of arrows.
     pub other: u64,
     /// Ranges, calls and spans that never ended.
@@ -40,7 +45,13 @@ pub type Census = Vec<Counts>;
 impl Counts {
     /// All that are on the timeline.
     pub fn events(&self) -> u64 {
-        self.gpu_work() + self.api_calls + self.ranges + self.marks + self.other
+        self.gpu_work()
+            + self.api_calls
+            + self.ranges
+            + self.marks
+            + self.unified_events
+            + self.memory_events
+            + self.other
     }
 
     pub fn gpu_work(&self) -> u64 {
@@ -56,6 +67,8 @@ impl Counts {
             GraphRun::KIND => &mut self.graph_runs,
             Call::KIND => &mut self.api_calls,
             Range::KIND => &mut self.ranges,
+            Paging::KIND => &mut self.unified_events,
+            Allocation::KIND => &mut self.memory_events,
             Span::KIND | Counter::KIND | Flow::KIND => &mut self.other,
             _ => &mut self.unknown,
         }
@@ -72,6 +85,8 @@ impl std::iter::Sum for Counts {
             api_calls: a.api_calls + b.api_calls,
             ranges: a.ranges + b.ranges,
             marks: a.marks + b.marks,
+            unified_events: a.unified_events + b.unified_events,
+            memory_events: a.memory_events + b.memory_events,
             other: a.other + b.other,
             open: a.open + b.open,
             untimed: a.untimed + b.untimed,
@@ -106,6 +121,8 @@ impl View<'_> {
         let of_scope = |scope: &Scope| {
             let nodes = self.process(scope).graph_nodes.iter().filter(|_| scope.is_all_time());
             nodes.flat_map(Entry::addresses).for_each(|address| self.timeline.verify(address));
+            let callers = self.process(scope).memory.chunks.iter().filter(|_| scope.is_all_time());
+            callers.flat_map(Entry::addresses).for_each(|address| self.timeline.verify(address));
             // Bridged, so that the threads work on neighbouring chunks and share the calls that they look up.
             let chunks = self.chunks(scope).par_bridge();
             chunks.inspect(|entry| progress(entry.header.rows.into())).map(|entry| self.count(scope, entry)).sum()

@@ -7,6 +7,7 @@ use cuflow_format::Correlation;
 pub(crate) type IdIndex = Overlaps<Correlation>;
 
 /// Chunks in order of their first id, read as a binary tree whose root is the middle one.
+#[derive(Default)]
 pub(crate) struct Overlaps<K>(Vec<Node<K>>);
 
 struct Node<K> {

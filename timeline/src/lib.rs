@@ -27,15 +27,18 @@
 //! ```
 
 mod align;
+mod aside;
 mod cache;
 mod catalog;
 mod census;
 mod clocks;
+mod code;
 mod ending;
 mod gaps;
 mod ids;
 mod inspections;
 mod links;
+mod memory;
 mod page;
 mod phases;
 mod plan;
@@ -45,10 +48,13 @@ mod select;
 mod slab;
 
 pub use align::{Alignment, Doubt, Estimate};
+pub use aside::Aside;
 pub use catalog::{Input, Timeline};
 pub use census::{Census, Counts};
 pub use cuflow_names::Name;
+pub use code::{Proof, locate_code};
 pub use ending::{Ending, Open, Queued, State, Stream, Thread};
+pub use memory::{Block, Ledger, Origin, PAGE_BYTES, Paged, Running, Share, Stock};
 pub use page::{Page, Row};
 pub use phases::{Attribution, Folded, Phase, PhaseId, PhaseTree, Visit};
 pub use plan::{Plan, SlabPlan};

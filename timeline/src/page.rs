@@ -3,8 +3,8 @@
 use std::sync::OnceLock;
 
 use cuflow_format::{
-    Api, Arg, Args, Batch, Call, Correlation, Counter, Damage, Event, Flow, GraphRun, Interval, Kernel, Kind, Memcpy,
-    Memset, Queue, Range, RangeStyle, Span, Store, Text,
+    Allocation, Api, Arg, Args, Batch, Call, Correlation, Counter, Damage, Event, Flow, GraphRun, Interval, Kernel,
+    Kind, Memcpy, Memset, Paging, Queue, Range, RangeStyle, Span, Store, Text,
 };
 
 macro_rules! kinds {
@@ -69,7 +69,7 @@ macro_rules! kinds {
     };
 }
 
-kinds!(Kernel, Memcpy, Memset, GraphRun, Call, Range, Span, Counter, Flow);
+kinds!(Kernel, Memcpy, Memset, GraphRun, Call, Range, Span, Counter, Flow, Paging, Allocation);
 
 /// Whether events of this kind run on a GPU because a call launched them.
 pub(crate) fn is_gpu_work(kind: Kind) -> bool {
@@ -142,6 +142,8 @@ impl Page {
             Row::Span(span) => self.text(span.category),
             Row::Flow(flow) => self.text(flow.category),
             Row::Counter(_) => "counter",
+            Row::Paging(_) => "unified_memory",
+            Row::Allocation(_) => "cuda_memory",
         }
     }
 
@@ -193,6 +195,8 @@ impl Row<'_> {
             | Self::GraphRun(GraphRun { args, .. })
             | Self::Call(Call { args, .. })
             | Self::Range(Range { args, .. })
+            | Self::Paging(Paging { args, .. })
+            | Self::Allocation(Allocation { args, .. })
             | Self::Span(Span { args, .. }) => *args,
             Self::Counter(_) | Self::Flow(_) => Args::default(),
         }

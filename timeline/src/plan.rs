@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use cuflow_format::Interval;
+use cuflow_format::{ChunkHeader, Interval};
 use rayon::prelude::*;
 
 use crate::catalog::Entry;
@@ -42,6 +42,11 @@ struct Run<'v> {
 }
 
 impl<'v> SlabPlan<'v> {
+    /// Of a slab with no events.
+    pub(crate) fn empty(timeline: &'v Timeline, scope: &'v Scope) -> Self {
+        Self { timeline, scope, starts: Interval::EMPTY, chunks: Vec::new(), events: 0, weight: 0, process_place: 0 }
+    }
+
     pub fn process(&self) -> &'v Process {
         &self.timeline.processes[self.scope.process]
     }
@@ -73,9 +78,14 @@ pub struct Plan<'v> {
 impl View<'_> {
     /// Reads every selected chunk. `progress` is told of rows as they are read.
     pub fn plan(&self, progress: &(dyn Fn(u64) + Sync)) -> Plan<'_> {
+        self.plan_of(&|_| true, progress)
+    }
+
+    /// Of only the events in the chunks that one `wants`. Their launches and phases are still found in any.
+    pub fn plan_of(&self, wants: &(dyn Fn(&ChunkHeader) -> bool + Sync), progress: &(dyn Fn(u64) + Sync)) -> Plan<'_> {
         let untimed = AtomicU64::new(0);
         let of_scope = |(place, scope)| {
-            let chunks: Vec<_> = self.chunks(scope).collect();
+            let chunks: Vec<_> = self.chunks(scope).filter(|chunk| wants(&chunk.header)).collect();
             let chunks = chunks.into_par_iter().inspect(|chunk| progress(chunk.header.rows.into()));
             self.cut(place, scope, chunks.flat_map_iter(|chunk| self.survey(scope, chunk, &untimed)).collect())
         };

@@ -45,6 +45,7 @@ pub struct Process {
     /// Chunks that say how its graphs were built, which are not events of the timeline.
     pub(crate) graph_nodes: Vec<Entry>,
     pub(crate) phases: crate::phases::Indexes,
+    pub(crate) memory: crate::memory::Indexes,
     /// What the reader calls its external ids.
     pub(crate) id_names: BTreeMap<u64, String>,
     /// Covers its events, on its own clock.
@@ -112,6 +113,7 @@ impl Process {
                     table.each(|batch, row: format::Inspection| inspections.add(row, batch.text(row.cause)));
                 }
                 format::GraphNode::KIND => process.graph_nodes.push(entry),
+                kind if crate::memory::Indexes::holds(kind) => process.memory.chunks.push(entry),
                 _ => process.unknown.push(entry),
             }
         }

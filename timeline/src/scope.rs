@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cuflow_format::{Call, Event, Interval, Kind};
+use cuflow_format::{Call, Direction, Event, Interval, Kind};
 
 use crate::inspections::Inspections;
 use crate::page::is_gpu_work;
@@ -68,6 +68,11 @@ impl Scope {
     pub fn holds(&self, page: &Page, row: Row, time: Interval) -> bool {
         let in_stretch = |stretch: &Stretch| match row {
             Row::Call(_) => Self::stretch_holds_call(stretch, time),
+            Row::Paging(_) if stretch.is_tile => stretch.holds(time.start),
+            // What brings pages to a GPU goes with the work that wanted them.
+            Row::Paging(row) if row.device().is_some() && row.direction != Direction::DeviceToHost => {
+                time.overlaps(stretch.gpu) || stretch.meets(time)
+            }
             // Beside a stream, yet timed with its call, as a wait or an allocation is.
             Row::Span(span) if span.correlation.is_some() => stretch.meets(time),
             Row::Span(span) if span.device.is_some() && !stretch.is_tile => match page.text(span.category) {

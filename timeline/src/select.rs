@@ -130,11 +130,14 @@ impl<'t> View<'t> {
 
     /// The selected time on the host, within the trace. Untimed if there is none.
     pub fn span(&self) -> Interval {
-        let of_scope = |scope: &Scope| {
-            let window = clip(scope.window, self.process(scope).span());
-            scope.stretches.iter().map(|stretch| stretch.host).fold(window, clip)
-        };
-        self.scopes.iter().map(of_scope).fold(Interval::EMPTY, Interval::cover)
+        (0..self.scopes.len()).map(|place| self.span_of(place)).fold(Interval::EMPTY, Interval::cover)
+    }
+
+    /// The same, of the process at one place in [`View::processes`].
+    pub fn span_of(&self, place: usize) -> Interval {
+        let scope = &self.scopes[place];
+        let window = clip(scope.window, self.process(scope).span());
+        scope.stretches.iter().map(|stretch| stretch.host).fold(window, clip)
     }
 
     /// What a viewer should show first, if less than all time is selected. Slices may reach far beyond it.

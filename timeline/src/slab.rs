@@ -8,7 +8,7 @@ use cuflow_format::{Api, Interval, Queue, RangeStyle, SpanStyle, Symbol};
 use crate::links::{Caller, Linker, Work};
 use crate::page::{call_category, work_category};
 use crate::scope::Scope;
-use crate::{Attribution, Page, Process, Row, SlabPlan, Timeline};
+use crate::{Attribution, Ledger, Page, Paged, Process, Row, SlabPlan, Timeline};
 
 /// Events are in order of start. Among those that start together the host's come before the GPU's, a slice comes
 /// before the slices inside it, and moments come last.
@@ -17,6 +17,7 @@ pub struct Slab<'v> {
     pub(crate) scope: &'v Scope,
     pub(crate) attribution: OnceLock<Attribution>,
     pub(crate) work_attribution: OnceLock<Attribution>,
+    pub(crate) paging: OnceLock<Vec<Paged>>,
     process: &'v Process,
     /// Each with the number of its first row.
     pages: Vec<(u64, Arc<Page>)>,
@@ -104,6 +105,17 @@ impl<'s> Event<'s> {
         self.row.node().and_then(|_| self.slab.phases_of_work().capture_path(self.row))
     }
 
+    /// What a Paging row was about.
+    pub fn paged(&self) -> Option<&'s Paged> {
+        let paging = self.slab.paging();
+        paging.get(paging.binary_search_by_key(&self.place, |paged| paged.place).ok()?)
+    }
+
+    /// Of its process.
+    pub fn ledger(&self) -> &'s Ledger {
+        self.slab.timeline.ledger(self.slab.process)
+    }
+
     /// In order of start.
     #[inline]
     pub fn launched(&self) -> &'s [Launched] {
@@ -130,6 +142,11 @@ impl<'v> Slab<'v> {
         (0..self.items.len()).map(|place| self.event(place))
     }
 
+    /// Whether any of its chunks holds a kind of row. It costs no look at the events.
+    pub(crate) fn has_kind(&self, is_of_kind: fn(Row) -> bool) -> bool {
+        self.pages.iter().any(|(_, page)| page.rows().next().is_some_and(is_of_kind))
+    }
+
     fn number(&self, item: &Item) -> u64 {
         self.pages[item.page as usize].0 + u64::from(item.row)
     }
@@ -145,6 +162,7 @@ impl<'v> SlabPlan<'v> {
             scope: self.scope,
             attribution: OnceLock::new(),
             work_attribution: OnceLock::new(),
+            paging: OnceLock::new(),
             process,
             pages: pages.collect(),
             items: Vec::new(),
@@ -225,7 +243,8 @@ fn order(row: Row) -> (Group, u8) {
     match row {
         Row::Range(range) if range.style == RangeStyle::Mark => (Group::Moment, 4),
         Row::Span(span) if span.style == SpanStyle::Instant => (Group::Moment, 4),
-        Row::Counter(_) => (Group::Moment, 4),
+        Row::Counter(_) | Row::Allocation(_) => (Group::Moment, 4),
+        Row::Paging(_) => (Group::Gpu, 1),
         // Before instants, so that it can bind to a slice of no length. A start comes before its end.
         Row::Flow(flow) => (Group::Moment, flow.step as u8),
         Row::Range(range) => (Group::Host, range.depth.saturating_add(1).try_into().unwrap_or(u8::MAX)),

@@ -14,6 +14,7 @@ use rustix::fs::{Advice, fadvise};
 
 use super::removal::Candidate;
 use super::summary::Summary;
+use super::symbols::Missing;
 use super::{inputs, output};
 use crate::steering::watch;
 use crate::terminal::{self, counted};
@@ -74,7 +75,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let unreadable = unreadable(&opened);
     let written = output::write(path, &opened.paths, |file| {
         let progress = terminal::progress("Archiving", rows);
-        let written = cuflow_archive::write(&sources, &unreadable, file, &|rows| progress.inc(rows))?;
+        let names = Missing::from(&sources);
+        let written = cuflow_archive::write(&names.after(&sources), &unreadable, file, &|rows| progress.inc(rows))?;
         if is_replacing && written.damage.iter().any(|damage| !damage.is_empty()) {
             return Err(std::io::Error::other(
                 "it may hold events that are now damaged in an input; choose another name",

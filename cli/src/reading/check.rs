@@ -62,7 +62,7 @@ fn describe(summary: &Summary) -> String {
 
 fn table(summary: &Summary) -> Vec<String> {
     type Column = (&'static str, fn(&Counts) -> u64);
-    const COLUMNS: [Column; 8] = [
+    const COLUMNS: [Column; 10] = [
         ("kernels", |counts| counts.kernels),
         ("copies", |counts| counts.copies),
         ("memsets", |counts| counts.memsets),
@@ -70,6 +70,8 @@ fn table(summary: &Summary) -> Vec<String> {
         ("API calls", |counts| counts.api_calls),
         ("ranges", |counts| counts.ranges),
         ("marks", |counts| counts.marks),
+        ("unified", |counts| counts.unified_events),
+        ("memory", |counts| counts.memory_events),
         ("other", |counts| counts.other),
     ];
     let processes = summary.processes.iter();

@@ -73,14 +73,14 @@ impl Reading {
         self.inputs.chunks(1).map(|input| self.open_these(input)).collect()
     }
 
-    fn start_threads(&self) -> Result<()> {
+    pub fn start_threads(&self) -> Result<()> {
         if let Some(threads) = self.threads {
             rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
         }
         Ok(())
     }
 
-    fn open_these(&self, paths: &[PathBuf]) -> Result<Opened> {
+    pub fn open_these(&self, paths: &[PathBuf]) -> Result<Opened> {
         let mut opened = inputs::open(paths)?;
         self.phase_names.iter().for_each(|PhaseNames(names)| opened.timeline.name_external_ids(names));
         if let Some(Align::Collectives) = self.align {

@@ -74,6 +74,8 @@ fn contents(counts: &Counts) -> String {
         (counts.graph_runs, "graph replay", "graph replays"),
         (counts.api_calls, "CUDA call", "CUDA calls"),
         (counts.ranges + counts.marks, "NVTX event", "NVTX events"),
+        (counts.unified_events, "unified-memory event", "unified-memory events"),
+        (counts.memory_events, "allocation event", "allocation events"),
     ];
     let parts: Vec<_> =
         kinds.into_iter().filter(|kind| kind.0 > 0).map(|(count, one, many)| counted(count, one, many)).collect();

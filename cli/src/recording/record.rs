@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
+use cuflow_timeline::Proof;
 
 use super::options::Recording;
 use super::{child, outcome};
-use crate::reading::open;
+use crate::reading::{open, symbols};
 use crate::steering::watch::Background;
 use crate::terminal;
 
@@ -63,6 +64,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
                 file.display()
             ));
         }
+        symbols::store(file, Proof::JustRan);
     }
     let earlier_count =
         earlier.iter().filter(|path| path.exists() || path.with_added_extension("zst").exists()).count();

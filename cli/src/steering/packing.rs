@@ -13,6 +13,7 @@ use cuflow_format::live::{is_live, salvage, slots_path};
 use cuflow_format::{Note, NoteKind, Store, TraceFile};
 
 use crate::reading::archive;
+use crate::reading::symbols::Missing;
 use crate::terminal;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -118,7 +119,7 @@ fn replace(path: &Path, sources: &[Source], original: &File) -> Result<()> {
     let (Some(folder), original) = (path.parent(), original.metadata()?) else { bail!("it has no folder") };
     let private = Permissions::from_mode(original.permissions().mode() & 0o666);
     let mut draft = tempfile::Builder::new().prefix(".cuflow-").permissions(private).tempfile_in(folder)?;
-    let written = cuflow_archive::write(sources, &[], draft.as_file_mut(), &|_| {})?;
+    let written = cuflow_archive::write(&Missing::from(sources).after(sources), &[], draft.as_file_mut(), &|_| {})?;
     ensure!(written.damage.iter().all(Vec::is_empty), "it is damaged, so it may hold more than could be read");
     // Segments are dropped in order of this time.
     draft.as_file().set_modified(original.modified()?)?;

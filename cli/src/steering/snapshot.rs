@@ -9,6 +9,7 @@ use cuflow_recorder::settings::Time;
 use cuflow_recorder::snapshot_stamp;
 use indicatif::HumanBytes;
 
+use crate::reading::symbols::Missing;
 use crate::reading::{archive, inputs, output};
 use crate::terminal::{self, counted};
 
@@ -32,7 +33,7 @@ pub fn take(folder: &Path, last: Time, output: Option<&Path>) -> Result<PathBuf>
     };
     let unreadable = archive::unreadable(&opened);
     let written = output::write(&path, &opened.paths, |file| {
-        cuflow_archive::write(&sources, &unreadable, file, &|_| {})
+        cuflow_archive::write(&Missing::from(&sources).after(&sources), &unreadable, file, &|_| {})
             .and_then(|written| file.sync_all().map(|()| written))
     })?;
     terminal::say(format_args!("Saved {}, {}", counted(written.events, "event", "events"), HumanBytes(written.bytes)));

@@ -31,7 +31,7 @@ struct Line {
 }
 
 /// A sum that goes up and down. It is kept in whole steps, so that it returns to exactly zero.
-struct Gauge {
+pub struct Gauge {
     line: Line,
     /// None for a count.
     steps_per_unit: Option<f64>,
@@ -106,6 +106,11 @@ impl Gauges {
         }
     }
 
+    /// A new one, thinned like the others.
+    pub(super) fn bytes(&self, device: Option<u32>, name: &str, canvas: &mut Canvas) -> Gauge {
+        Gauge::new(Line::new(device, name, "bytes", canvas), None, self.changes_per_sample)
+    }
+
     fn queue(&mut self, device: u32, canvas: &mut Canvas) -> &mut Gauge {
         self.queues.entry(device).or_insert_with(|| {
             Gauge::new(Line::new(Some(device), "queue depth", "ops", canvas), None, self.changes_per_sample)
@@ -146,7 +151,7 @@ impl Gauge {
 
     /// Changes come in time order. Those at one time count as one.
     #[inline]
-    fn add(&mut self, time: i64, change: i64, canvas: &mut Canvas) {
+    pub(super) fn add(&mut self, time: i64, change: i64, canvas: &mut Canvas) {
         if self.changes == 0 || time > self.last_change {
             if self.changes >= self.changes_per_sample || time - self.first_change > THINNED_TIME {
                 self.flush(canvas);
@@ -161,7 +166,7 @@ impl Gauge {
         self.value += i128::from(change);
     }
 
-    fn flush(&mut self, canvas: &mut Canvas) {
+    pub(super) fn flush(&mut self, canvas: &mut Canvas) {
         let samples = [(self.first_change, self.peak, 2), (self.last_change, self.value, 1)];
         for (time, value, changes_needed) in samples {
             if self.changes >= changes_needed && self.drawn.replace(value) != Some(value) {

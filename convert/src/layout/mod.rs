@@ -5,17 +5,19 @@
 mod arrows;
 mod gauges;
 mod lanes;
+mod memory;
 mod shadows;
 mod tracks;
 
 use std::sync::Arc;
 
-use cuflow_format::{Interval, NoteKind, Number, RangeStyle, SpanStyle};
+use cuflow_format::{Interval, NoteKind, Number, PagingKind, RangeStyle, SpanStyle};
 use cuflow_timeline::{Attribution, Event, Process, Row, Slab, SlabPlan, View, Visit};
 
 use self::arrows::Arrows;
 use self::gauges::Gauges;
 use self::lanes::Open;
+use self::memory::ByteCounters;
 pub use self::shadows::CATEGORY as PHASE_CATEGORY;
 use self::shadows::Shadows;
 use self::tracks::{Place, Tracks};
@@ -131,6 +133,7 @@ struct ProcessLayout<'v> {
     canvas: Canvas<'v>,
     shadows: Option<Shadows>,
     gauges: Gauges,
+    bytes: Option<ByteCounters<'v>>,
     arrows: Arrows,
     /// In JSON an arrow binds to the innermost slice at its time, so a launch must be that at its start.
     seals_launches: bool,
@@ -180,6 +183,10 @@ impl<'v> Layout<'v> {
             canvas,
             shadows: has_shadows.then(Shadows::default),
             gauges: Gauges::new(self.view.shows_category("counter"), events),
+            bytes: self.view.shows_category("counter").then(|| {
+                let window = self.view.span_of(plan.process_place());
+                ByteCounters::new(Box::new(self.view.timeline().ledger(process).changes(window)))
+            }),
             arrows: Arrows::new(plan.process_place()),
             seals_launches: self.format != Format::Perfetto,
         }
@@ -212,6 +219,16 @@ impl ProcessLayout<'_> {
                 self.arrows.point(event, flow, canvas);
                 return canvas.placed.slots.push(None);
             }
+            Row::Paging(row) => {
+                if let Some(bytes) = self.bytes.as_mut().filter(|_| row.kind == PagingKind::Migration) {
+                    bytes.migrate(time.start, row, &self.gauges, canvas);
+                }
+                memory::paging_place(row, canvas)
+            }
+            Row::Allocation(row) => {
+                self.bytes.iter_mut().for_each(|bytes| bytes.hold_until(time.start, &self.gauges, canvas));
+                memory::allocation_place(event, row, canvas)
+            }
             work => {
                 let queue = work.queue().unwrap_or_default();
                 Place::Stream { device: queue.device, stream: queue.stream }
@@ -235,6 +252,7 @@ impl ProcessLayout<'_> {
 
     fn finish(&mut self) {
         self.gauges.finish(&mut self.canvas);
+        self.bytes.iter_mut().for_each(|bytes| bytes.finish(&self.gauges, &mut self.canvas));
         self.arrows.finish(&mut self.canvas);
         self.shadows.iter_mut().for_each(|shadows| shadows.finish(&mut self.canvas));
     }
@@ -245,6 +263,8 @@ pub fn is_instant(row: Row) -> bool {
     match row {
         Row::Range(range) => range.style == RangeStyle::Mark,
         Row::Span(span) => span.style == SpanStyle::Instant,
+        Row::Paging(row) => row.kind != PagingKind::Migration && row.time.duration() == 0,
+        Row::Allocation(_) => true,
         _ => false,
     }
 }

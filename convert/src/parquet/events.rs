@@ -3,8 +3,8 @@
 use std::cell::OnceCell;
 
 use cuflow_format::{
-    Call, Counter, Flow, FlowStep, GraphRun, Kernel, Memcpy, Memset, Number, Range, RangeStyle, Span, SpanStyle,
-    Subject,
+    Allocation, Call, Change, Counter, Flow, FlowStep, GraphRun, Kernel, Memcpy, Memset, Number, Paging, Range,
+    RangeStyle, Span, SpanStyle, Subject,
 };
 use cuflow_timeline::{Attribution, Event, PhaseId, Row, Slab};
 use parquet::errors::Result;
@@ -12,6 +12,7 @@ use parquet::errors::Result;
 use super::columns::{Columns, RowGroup, known};
 use super::owner::{Owner, arguments};
 use crate::fields;
+use crate::memory::{Described, bytes_by_allocation};
 
 /// An event, with its row as the type that its table holds.
 struct Typed<'s, T> {
@@ -63,7 +64,7 @@ pub fn encode(owner: &Owner, slabs: &[Slab]) -> Result<Vec<RowGroup>> {
     }
     tables!(
         Kernel => kernels, Memcpy => copies, Memset => memsets, GraphRun => graph_runs, Call => calls,
-        Range => ranges, Span => spans, Counter => counters, Flow => flows
+        Range => ranges, Span => spans, Counter => counters, Flow => flows, Paging => paging, Allocation => allocations
     )
 }
 
@@ -187,6 +188,43 @@ fn flows<'s>(owner: &'s Owner, out: Table<'_, 's, Flow>) {
             FlowStep::EndAtNext => "end_at_next",
         })
     });
+}
+
+fn paging<'s>(owner: &'s Owner, out: Table<'_, 's, Paging>) {
+    named_moment(owner, out);
+    out.measure("duration_ns", |it| Some(it.event.time().duration()));
+    out.text("kind", |it| known(it.row.kind).map(|kind| kind.name().replace(' ', "_")));
+    out.text("allocation", |it| Some(&*it.event.paged()?.shares[0].title));
+    out.text("bytes_by_allocation", |it| bytes_by_allocation(it.event.paged()?, usize::MAX));
+    out.flag("ambiguous", |it| it.event.paged().is_some_and(|paged| paged.shares.iter().any(|it| it.is_ambiguous)));
+    out.int("address", |it| Some(it.row.address.cast_signed()));
+    out.int("bytes", |it| known(it.row.bytes.cast_signed()));
+    out.text("direction", |it| known(it.row.direction).map(cuflow_format::Direction::name));
+    out.text("cause", |it| known(it.row.cause).map(cuflow_format::MigrationCause::name));
+    out.int("source_device", |it| it.row.source_device);
+    out.int("destination_device", |it| it.row.destination_device);
+    out.int("faults", |it| known(it.row.faults.cast_signed()));
+    out.text("access", |it| known(it.row.access).map(cuflow_format::Access::name));
+    out.text("kernel", |it| Some(&*it.event.paged()?.kernel.as_ref()?.name));
+    out.measure("kernel_correlation", |it| Some(it.event.paged()?.kernel.as_ref()?.correlation?.0.cast_signed()));
+    out.text("host_code", |it| it.event.paged()?.code.as_deref());
+    free_arguments(out);
+}
+
+fn allocations<'s>(owner: &'s Owner, out: Table<'_, 's, Allocation>) {
+    let described = |it: &Typed<'s, Allocation>| Described::new(&it.event, it.row);
+    named_moment(owner, out);
+    out.text("allocation", |it| described(it).title);
+    out.text("memory", |it| Some(described(it).stock?.name()));
+    out.int("device", |it| described(it).stock?.device());
+    out.int("address", |it| known(it.row.address.cast_signed()));
+    out.int("bytes", |it| Some(described(it).bytes?.cast_signed()));
+    out.int("pool", |it| known(it.row.pool.cast_signed()));
+    correlation("correlation", out);
+    out.text("phase_path", |it| described(it).phase);
+    out.text("site", |it| described(it).site);
+    out.text("stack", |it| known(described(it).stack.join(";")).filter(|_| it.row.change == Change::Allocated));
+    free_arguments(out);
 }
 
 fn named_moment<'s, T>(owner: &'s Owner, out: Table<'_, 's, T>) {

@@ -68,6 +68,43 @@ event! {
     }
 }
 
+impl Paging {
+    /// The GPU that it is filed under. None is the host.
+    pub fn device(&self) -> Option<u32> {
+        match self.kind {
+            PagingKind::Migration | PagingKind::RemoteMap => self.destination_device.or(self.source_device),
+            PagingKind::HostFault => None,
+            _ => self.source_device,
+        }
+    }
+}
+
+impl PagingKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unknown => "unknown",
+            Self::Migration => "migration",
+            Self::HostFault => "host fault",
+            Self::DeviceFault => "device fault",
+            Self::Thrashing => "thrashing",
+            Self::Throttling => "throttling",
+            Self::RemoteMap => "remote map",
+        }
+    }
+}
+
+impl MigrationCause {
+    pub fn name(self) -> &'static str {
+        ["unknown", "user prefetch", "page fault", "speculative prefetch", "eviction", "access counters"][self as usize]
+    }
+}
+
+impl Access {
+    pub fn name(self) -> &'static str {
+        ["unknown", "read", "write", "atomic", "prefetch"][self as usize]
+    }
+}
+
 choice! {
     Change {
         Unknown = 0,
@@ -129,5 +166,21 @@ event! {
         5 => path: Text,
         /// In hexadecimal; empty if it has none.
         6 => build_id: Text,
+    }
+}
+
+event! {
+    /// What lies at an address of a [`Module`], as found after the run. Empty strings and a line of zero are unknown.
+    CodeLocation = 11 {
+        /// Its path.
+        1 => module: Text,
+        /// In the file. For a return address it is one less, which lies in the call.
+        2 => address: u64,
+        /// From 0, innermost first, where functions were inlined.
+        3 => depth: u32,
+        /// Mangled.
+        4 => function: Text,
+        5 => file: Text,
+        6 => line: u32,
     }
 }

@@ -20,12 +20,20 @@ pub trait Event: Copy + Default + Debug + Send + Sync + 'static {
         None
     }
 
+    /// Shows `visit` each field's name and value.
+    fn inspect(&self, visit: &mut dyn FnMut(&str, &dyn Inspect));
+
     #[doc(hidden)]
     fn write(rows: &[Self], out: &mut ColumnWriter);
 
     #[doc(hidden)]
     fn read(rows: &mut [Self], input: &mut ColumnReader) -> Result<(), Fault>;
 }
+
+/// The value of a field, of whatever type.
+pub trait Inspect: std::any::Any + Debug {}
+
+impl<T: std::any::Any + Debug> Inspect for T {}
 
 /// Defines a row type. `indexed by` names the fields whose range goes into the chunk's header.
 macro_rules! event {
@@ -55,6 +63,10 @@ macro_rules! event {
                     }
                 )?
             )?
+
+            fn inspect(&self, visit: &mut dyn FnMut(&str, &dyn $crate::Inspect)) {
+                $(visit(stringify!($field), &self.$field);)*
+            }
 
             fn write(rows: &[Self], out: &mut $crate::codec::ColumnWriter) {
                 $($crate::codec::Field::write($number, rows.iter().map(|row| row.$field), out);)*

@@ -1,5 +1,6 @@
 //! A file is a header, chunks, and if it was closed an index and a trailer.
 
+mod amend;
 pub(crate) mod frame;
 pub(crate) mod index;
 pub(crate) mod mapped;

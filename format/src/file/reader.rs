@@ -78,6 +78,11 @@ impl TraceFile {
         Ok(trace)
     }
 
+    /// None if some of its events are still in its hidden file.
+    pub(super) fn sole_file(&self) -> Option<&File> {
+        self.tail.is_empty().then_some(&self.file)
+    }
+
     fn ends_recovered(&self) -> bool {
         let last = self.headers.len().checked_sub(1).filter(|&last| self.headers[last].kind == Note::KIND);
         let notes = last.and_then(|last| self.decode::<Note>(last).ok());

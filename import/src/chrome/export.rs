@@ -101,6 +101,7 @@ fn on_gpu(name: &str) -> Option<(u32, &str)> {
 pub fn series<'a>(name: &'a str, key: &'a str) -> Option<(Option<u32>, &'a str, &'a str)> {
     let unit = if key == "value" { "" } else { key };
     let Some((device, name)) = on_gpu(name) else { return Some((None, name, unit)) };
-    let is_derived = (name, unit) == ("queue depth", "ops") || name.ends_with(" bandwidth") && unit == "GB/s";
+    let is_copy_rate = name.strip_suffix(" bandwidth").is_some_and(|it| it == "Unknown" || it.get(1..3) == Some("to"));
+    let is_derived = (name, unit) == ("queue depth", "ops") || is_copy_rate && unit == "GB/s";
     (!is_derived).then_some((Some(device), name, unit))
 }

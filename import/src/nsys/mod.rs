@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
 
-use cuflow_format::{Encoder, Interval, Symbol};
+use cuflow_format::{Encoder, Interval, Subject, Symbol};
 use foldhash::{HashMap, HashSet};
 
 use crate::spool::{Labelled, Slot, Spool};
@@ -142,6 +142,10 @@ impl Importer<'_> {
         if self.labels.get(&(id.process(), labelled)).is_none_or(|known| known != name) {
             self.labels.insert((id.process(), labelled), name.into());
         }
+    }
+
+    fn label_track(&mut self, process: GlobalId, device: u32, track: i64, name: impl AsRef<[u8]>) {
+        self.label(process, (Subject::Stream, track, Some(device)), name.as_ref());
     }
 
     /// Of a row whose first columns are its start and its end. With no end it is a moment.

@@ -86,6 +86,8 @@ pub fn lines(trace: &TraceFile) -> Vec<String> {
     printer.kind::<Span>(|row| row.args);
     printer.kind::<Counter>(|_| Args::default());
     printer.kind::<Flow>(|_| Args::default());
+    printer.kind::<Paging>(|row| row.args);
+    printer.kind::<Allocation>(|row| row.args);
     printer.kind::<Note>(|_| Args::default());
     printer.lines
 }

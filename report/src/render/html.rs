@@ -42,7 +42,8 @@ impl Report {
 <style>{REPORT_STYLE}</style>
 <header><h1>{title}</h1><nav>"#
         )?;
-        self.tables.iter().try_for_each(|Table { name, .. }| write!(out, r##"<a href="#{name}">{name}</a>"##))?;
+        let tables = self.tables.iter().filter(|table| table.rows > 0 || !table.is_optional || self.tables.len() == 1);
+        tables.clone().try_for_each(|Table { name, .. }| write!(out, r##"<a href="#{name}">{name}</a>"##))?;
         writeln!(out, "</nav></header>\n<main>")?;
         if !self.caveats.is_empty() {
             write!(out, "<aside><b>{CAVEAT}.</b>")?;
@@ -50,7 +51,7 @@ impl Report {
             writeln!(out, "</aside>")?;
         }
         self.left_out.iter().try_for_each(|line| writeln!(out, r#"<p class="note">Note: {}.</p>"#, Text(line)))?;
-        self.tables.iter().try_for_each(|table| table.section(out))?;
+        tables.clone().try_for_each(|table| table.section(out))?;
         writeln!(out, "</main>\n<script>{REPORT_SCRIPT}</script>")
     }
 }

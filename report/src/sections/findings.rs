@@ -7,6 +7,7 @@ use crate::collectives::Waits;
 use crate::gpus::Owners;
 use crate::idle::Idle;
 use crate::idle::blame::REPEATS;
+use crate::paging::{Array, Arrays};
 use crate::usage::{Gpu, Usage};
 use crate::waste::Waste;
 use crate::words::{self, count, counted, share, time};
@@ -19,12 +20,13 @@ pub const SECTION: Section = Section {
     needs: |pass| {
         pass.need::<Usage>();
         pass.need::<Idle>();
+        pass.need::<Arrays>();
     },
     table,
 };
 
-const RULES: [fn(&Evidence) -> Vec<Finding>; 6] =
-    [launch_bound, sync_in_loop, host_stall, pageable_copies, steady_allocation, communication];
+const RULES: [fn(&Evidence) -> Vec<Finding>; 7] =
+    [launch_bound, sync_in_loop, host_stall, pageable_copies, steady_allocation, ping_pong, communication];
 
 /// A finding wastes at least this share of the GPUs' recorded time less rare stalls, or this share of their busy
 /// time. So a long start-up does not hide what follows it.
@@ -35,6 +37,7 @@ const MAX_FINDINGS: usize = 10;
 struct Evidence<'a> {
     usage: &'a Usage,
     idle: &'a Idle,
+    arrays: &'a Arrays,
     waits: Waits,
     owners: Owners<'a>,
     /// The least waste that is a finding.
@@ -57,6 +60,7 @@ fn table(facts: &Facts) -> Table {
     let evidence = Evidence {
         usage,
         idle,
+        arrays: facts.get(),
         waits: Waits::of(usage),
         owners: Owners::of(facts.view()),
         threshold: ((settled * OF_RECORDED).min(busy * OF_BUSY) as i64).max(1),
@@ -197,6 +201,29 @@ fn steady_allocation(Evidence { idle, .. }: &Evidence) -> Vec<Finding> {
         ),
         cure: "Reuse buffers or use a pool (cudaMallocAsync). In PyTorch, drop empty_cache() and keep shapes fixed.",
     }]
+}
+
+fn ping_pong(Evidence { arrays, .. }: &Evidence) -> Vec<Finding> {
+    let finding = |((_, title), array): (&(_, std::sync::Arc<str>), &Array)| {
+        let bouncing = &array.bouncing;
+        let kernel = bouncing.kernel.as_ref().map(|kernel| format!(" The kernel {kernel} takes it to the GPU."));
+        let code = array.host_code().map(|code| format!(" The host touches it in {code}."));
+        Finding {
+            rule: "ping_pong",
+            title: format!("Unified memory goes back and forth: {title}"),
+            waste: bouncing.waste,
+            evidence: format!(
+                "Its pages made up to {} round trips, which after the first moved {}.{}{}",
+                count(bouncing.round_trips),
+                words::bytes(bouncing.bytes),
+                kernel.unwrap_or_default(),
+                code.unwrap_or_default()
+            ),
+            cure: "Keep it on one side: do the host's part in a kernel, or copy only what the host needs. If one side \
+                   only reads it, use cudaMemAdviseSetReadMostly; if it must move, cudaMemPrefetchAsync.",
+        }
+    };
+    arrays.all.iter().filter(|(_, array)| array.bouncing.round_trips >= REPEATS).map(finding).collect()
 }
 
 /// Stragglers, and the exposed communication that they do not explain.

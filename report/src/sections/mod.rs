@@ -7,9 +7,11 @@ mod gpu;
 mod idle;
 pub(crate) mod kernels;
 mod launches;
+mod memory;
 pub(crate) mod phases;
 mod ranks;
 mod replay;
+mod unified;
 
 use crate::{Facts, Pass, Table};
 
@@ -21,6 +23,9 @@ pub static SECTIONS: &[Section] = &[
     phases::SECTION,
     kernels::SECTION,
     copies::SECTION,
+    unified::SECTION,
+    unified::FAULTS,
+    memory::SECTION,
     api::SECTION,
     launches::SECTION,
     ranks::SECTION,

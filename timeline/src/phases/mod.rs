@@ -6,6 +6,7 @@
 mod capture;
 mod counters;
 mod external;
+mod moments;
 mod ranges;
 mod streams;
 mod sweep;

@@ -1,0 +1,171 @@
+//! Lists a running job's events by opening it again and again.
+//!
+//! A chunk stays the same chunk when its file is rotated, compressed or salvaged. So each event is listed once if
+//! each chunk is, and if those made from a running process's hidden file are left until it has written them.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use cuflow_convert::{Listed, Listing};
+use cuflow_format::folder::recordings;
+use cuflow_format::live::is_live;
+use cuflow_format::{ChunkHeader, Event, Segment, SourceId};
+use cuflow_timeline::{Moment, Selection, Timeline};
+
+use crate::reading::inputs::Opened;
+use crate::reading::options::Reading;
+use crate::terminal;
+
+const PAUSE: Duration = Duration::from_millis(50);
+/// A file that is being rotated is missing for a moment. So an end, or a failure, must be seen this often in a row.
+const CONFIRMATIONS: u32 = 3;
+
+#[derive(Default)]
+struct Follower {
+    selection: Selection,
+    listed: Listed,
+    /// The fingerprints of the chunks that have been listed.
+    seen: HashSet<u64>,
+    /// Time zero on the wall clock, and on each process's own. The timeline's moves as segments come and go.
+    wall_zero: Option<i64>,
+    zeros: HashMap<SourceId, i64>,
+    /// The last of each process that was read.
+    segments: HashMap<SourceId, u64>,
+}
+
+pub fn run(reading: &Reading, is_json: bool) -> Result<()> {
+    reading.start_threads()?;
+    wait_for_a_recording(&reading.inputs);
+    let mut follower = Follower { selection: reading.selection(), ..Follower::default() };
+    let (mut ends, mut failures) = (0, 0);
+    loop {
+        let began = Instant::now();
+        match reading.open_these(&Vec::from_iter(reading.inputs.iter().flat_map(|path| with_segments(path)))) {
+            Ok(opened) => {
+                let is_running = opened.timeline.inputs().iter().any(|input| input.store.health().live);
+                (ends, failures) = (if is_running { 0 } else { ends + 1 }, 0);
+                if follower.list_news(&opened, is_json, ends == CONFIRMATIONS)? {
+                    return Ok(());
+                }
+            }
+            Err(error) if failures + 1 == CONFIRMATIONS => return Err(error),
+            Err(_) => failures += 1,
+        }
+        // The job needs the cores more.
+        std::thread::sleep(PAUSE.max(began.elapsed()));
+    }
+}
+
+/// A folder may be followed before its job has started, or has made it.
+fn wait_for_a_recording(inputs: &[PathBuf]) {
+    let is_awaited = |path: &&PathBuf| match path.read_dir() {
+        Ok(_) => !has_files(path),
+        Err(_) => with_segments(path).iter().all(|path| !path.exists()),
+    };
+    if let Some(path) = inputs.iter().find(is_awaited) {
+        terminal::say(format_args!("Waiting for a recording in {}; Ctrl-C ends it", path.display()));
+    }
+    while inputs.iter().any(|path| is_awaited(&path)) {
+        std::thread::sleep(PAUSE);
+    }
+}
+
+/// Whether it holds a recording, or anything else that may be a trace.
+fn has_files(folder: &Path) -> bool {
+    let is_trace = |path: PathBuf| match path.symlink_metadata() {
+        Ok(found) if found.is_dir() => has_files(&path),
+        _ => ["cuflow", "zst", "sqlite", "json", "gz"].iter().any(|it| path.extension().is_some_and(|own| own == *it)),
+    };
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")).any(|entry| is_trace(entry.path()))
+}
+
+/// A recording goes on under other names when it is rotated or compressed.
+fn with_segments(path: &Path) -> Vec<PathBuf> {
+    let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix("cuflow")).filter(|_| !path.is_dir());
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let is_own = |name: &str| {
+        let rest = stem.and_then(|stem| name.strip_prefix(stem)).map(|rest| rest.trim_end_matches(".zst"));
+        rest.is_some_and(|rest| rest.matches('.').count() <= 1)
+    };
+    let files = stem.and_then(|_| recordings(folder).ok()).unwrap_or_default().into_iter().map(|file| file.path);
+    let mut found =
+        Vec::from_iter(files.filter(|file| file.file_name().and_then(|it| it.to_str()).is_some_and(is_own)));
+    if found.is_empty() || is_live(path) && !found.iter().any(|file| file.file_name() == path.file_name()) {
+        found.push(path.into());
+    }
+    found
+}
+
+impl Follower {
+    /// Returns `is_last`.
+    fn list_news(&mut self, opened: &Opened, is_json: bool, is_last: bool) -> Result<bool> {
+        let timeline = &opened.timeline;
+        self.fix_zeros(timeline);
+        self.warn_of_missed_segments(timeline);
+        let stores = || timeline.inputs().iter().map(|input| &input.store);
+        let tails = stores().filter(|store| store.health().live).flat_map(|store| &store.health().provisional);
+        let provisional: HashSet<_> = tails.flat_map(|tail| &tail.chunks).collect();
+        let events = stores().flat_map(|store| store.headers()).filter(|header| header.kind.is_event());
+        let news: HashSet<_> = events
+            .map(ChunkHeader::fingerprint)
+            .filter(|it| !self.seen.contains(it) && !provisional.contains(it))
+            .collect();
+        if news.is_empty() && !is_last {
+            return Ok(false);
+        }
+        let view = match timeline.select(&self.selection) {
+            // The window, range or rank may be yet to come.
+            Err(_) if !is_last => return Ok(false),
+            view => view?,
+        };
+        let listing = Listing {
+            is_json,
+            wants: &|header| news.contains(&header.fingerprint()),
+            shift: &|process| self.zeros.get(&process.source).map_or(0, |&zero| process.own_time(0).wrapping_sub(zero)),
+        };
+        super::print(&listing, &view, &mut self.listed)?;
+        self.seen.extend(&news);
+        if is_last {
+            super::warn(opened, &view, &self.listed);
+        }
+        Ok(is_last)
+    }
+
+    fn fix_zeros(&mut self, timeline: &Timeline) {
+        self.wall_zero = self.wall_zero.or(timeline.wall_start());
+        let moved = self.wall_zero.zip(timeline.wall_start()).map_or(0, |(first, now)| first.saturating_sub(now));
+        for process in timeline.processes().iter().filter(|process| process.span().is_timed()) {
+            self.zeros.entry(process.source).or_insert(process.own_time(moved));
+        }
+        for moment in [&mut self.selection.from, &mut self.selection.to].into_iter().flatten() {
+            if let (Moment::SinceStart(time), Some(zero)) = (*moment, self.wall_zero) {
+                *moment = Moment::Wall(zero.saturating_add(time));
+            }
+        }
+    }
+
+    fn warn_of_missed_segments(&mut self, timeline: &Timeline) {
+        let mut present = HashMap::<SourceId, (u64, u64)>::new();
+        for store in timeline.inputs().iter().map(|input| &input.store) {
+            let first = store.headers().iter().position(|header| header.kind == Segment::KIND);
+            let Some((place, batch)) = first.and_then(|at| Some((at, store.batch::<Segment>(at).ok()?))) else {
+                continue;
+            };
+            for &Segment { number, .. } in &batch.rows {
+                let (first, last) = present.entry(store.headers()[place].source).or_insert((number, number));
+                (*first, *last) = (number.min(*first), number.max(*last));
+            }
+        }
+        for (source, (first, last)) in present {
+            if let Some(read) = self.segments.insert(source, last).filter(|&read| read < first) {
+                terminal::warn(format_args!(
+                    "events of segments {read} to {} were dropped unread; raise --keep",
+                    first - 1
+                ));
+            }
+        }
+    }
+}

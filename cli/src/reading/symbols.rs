@@ -1,0 +1,87 @@
+//! Stores the names of host code with a recording, so that a machine without the binaries can show them.
+
+use std::fs::{File, TryLockError};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use cuflow_archive::Source;
+use cuflow_format::live::slots_path;
+use cuflow_format::{Chunk, ChunkHeader, Damage, Health, Store, TraceFile};
+use cuflow_timeline::{Proof, locate_code};
+
+use crate::terminal;
+
+/// Adds them to a recording whose process has ended. Any other file stays as it is.
+pub fn store(path: &Path, proof: Proof) {
+    if let Err(error) = try_to_store(path, proof)
+        && path.exists()
+    {
+        terminal::warn(format_args!("{}: its call sites have names only on this machine: {error:#}", path.display()));
+    }
+}
+
+fn try_to_store(path: &Path, proof: Proof) -> Result<()> {
+    let file = File::open(path)?;
+    if slots_path(path).exists() || !cuflow_format::is_trace(&file)? {
+        return Ok(());
+    }
+    // Another rank's command, or a packer, may have it or have replaced it.
+    let original = file.metadata()?;
+    if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) || path.metadata()?.ino() != original.ino() {
+        return Ok(());
+    }
+    let trace = TraceFile::from_file(file, path)?;
+    let tables = locate_code(&[&trace], proof);
+    if tables.is_empty() {
+        return Ok(());
+    }
+    // By rename, so that a reader never meets half of it.
+    let mut draft = tempfile::Builder::new().prefix(".cuflow-").tempfile_in(path.parent().context("no folder")?)?;
+    if trace.copy_with(&tables, draft.as_file_mut())? {
+        draft.as_file().set_permissions(original.permissions())?;
+        draft.as_file().set_modified(original.modified()?)?;
+        draft.as_file().sync_all()?;
+        draft.persist(path)?;
+    }
+    Ok(())
+}
+
+/// The names that some sources lack, as one more source for their archive.
+pub struct Missing {
+    headers: Vec<ChunkHeader>,
+    chunks: Vec<Chunk>,
+    health: Health,
+}
+
+impl Missing {
+    pub fn from(sources: &[Source]) -> Self {
+        let chunks = locate_code(&Vec::from_iter(sources.iter().map(|source| source.store)), Proof::BuildId);
+        let health = Health { finished: true, ..Health::default() };
+        Self { headers: chunks.iter().map(|chunk| *chunk.header()).collect(), chunks, health }
+    }
+
+    /// It comes last, so the places of the others stay the same.
+    pub fn after<'a>(&'a self, sources: &[Source<'a>]) -> Vec<Source<'a>> {
+        let own = (!self.chunks.is_empty()).then(|| Source { name: "names of host code".into(), store: self });
+        sources.iter().map(|source| Source { name: source.name.clone(), store: source.store }).chain(own).collect()
+    }
+}
+
+impl Store for Missing {
+    fn headers(&self) -> &[ChunkHeader] {
+        &self.headers
+    }
+
+    fn read(&self, place: usize) -> Result<Chunk, Damage> {
+        Ok(self.chunks[place].clone())
+    }
+
+    fn health(&self) -> &Health {
+        &self.health
+    }
+
+    fn offset(&self, _: usize) -> u64 {
+        0
+    }
+}

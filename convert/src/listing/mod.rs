@@ -1,0 +1,103 @@
+//! Writes a timeline as a line for each event, in time order.
+
+mod others;
+mod record;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::io;
+
+use cuflow_format::{ChunkHeader, Kind};
+use cuflow_timeline::{Process, SlabPlan, View};
+use rayon::prelude::*;
+
+use self::others::Other;
+use self::record::Record;
+
+/// How to list a view.
+pub struct Listing<'a> {
+    pub is_json: bool,
+    /// Only the events of these chunks are listed.
+    pub wants: &'a (dyn Fn(&ChunkHeader) -> bool + Sync),
+    /// What to add to a process's timeline times.
+    pub shift: &'a (dyn Fn(&Process) -> i64 + Sync),
+}
+
+#[derive(Default)]
+pub struct Listed {
+    pub events: u64,
+    pub untimed: u64,
+    /// The rows of each kind that has no line.
+    pub unlisted: BTreeMap<Kind, u64>,
+}
+
+/// Events of one process, which are read together.
+enum Piece<'v> {
+    Slab(SlabPlan<'v>),
+    Other(Other<'v>),
+}
+
+/// Each after its start.
+type Lines = Vec<(i64, String)>;
+
+impl Listing<'_> {
+    /// The lines come with no ending. In text, what is from the trace is as it was recorded, control characters and all.
+    pub fn write(
+        &self,
+        view: &View,
+        listed: &mut Listed,
+        out: &mut dyn FnMut(&str) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let (plan, views) = (view.plan_of(self.wants, &|_| {}), view.split_by_process());
+        listed.untimed += plan.untimed;
+        let others = others::find(&views, self.wants, &mut listed.unlisted).into_iter().map(Piece::Other);
+        let mut pieces = Vec::from_iter(plan.slabs.into_iter().map(Piece::Slab).chain(others));
+        pieces.sort_by_cached_key(|piece| self.start(piece));
+
+        // The next line of each piece that has begun, by its start and the piece's place.
+        let (mut next, mut rests) = (BinaryHeap::new(), Vec::new());
+        let mut waves = pieces.chunks(rayon::current_num_threads()).peekable();
+        while let Some(wave) = waves.next() {
+            for mut lines in wave.par_iter().map(|piece| self.lines(piece).into_iter()).collect::<Vec<_>>() {
+                next.extend(lines.next().map(|(start, line)| Reverse((start, rests.len(), line))));
+                rests.push(lines);
+            }
+            let limit = waves.peek().map(|wave| self.start(&wave[0]));
+            while next.peek().is_some_and(|Reverse((start, ..))| limit.is_none_or(|limit| *start <= limit)) {
+                let Some(Reverse((_, place, line))) = next.pop() else { break };
+                out(&line)?;
+                listed.events += 1;
+                match rests[place].next() {
+                    Some((start, line)) => next.push(Reverse((start, place, line))),
+                    None => rests[place] = Default::default(),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// No event of it starts earlier.
+    fn start(&self, piece: &Piece) -> i64 {
+        match piece {
+            Piece::Slab(plan) => plan.start().saturating_add((self.shift)(plan.process())),
+            Piece::Other(other) => other.start().saturating_add((self.shift)(other.process)),
+        }
+    }
+
+    fn lines(&self, piece: &Piece) -> Lines {
+        let mut lines = Lines::new();
+        let mut add = |mut record: Record| {
+            record.start = record.start.saturating_add((self.shift)(record.process));
+            lines.push((record.start, record.line()));
+        };
+        match piece {
+            Piece::Slab(plan) => {
+                let slab = plan.load();
+                slab.events().for_each(|event| add(Record::of(slab.process(), &event, self.is_json)));
+            }
+            Piece::Other(other) => other.each(self.is_json, &mut add),
+        }
+        lines.sort_by_key(|&(start, _)| start);
+        lines
+    }
+}

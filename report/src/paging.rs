@@ -1,0 +1,214 @@
+//! What unified memory's driver did for each allocation.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use cuflow_format::{Direction, Interval, MigrationCause, Paging, PagingKind};
+use cuflow_timeline::{PAGE_BYTES, Paged, Process, Row, Share, Slab, View};
+
+use crate::Gatherer;
+use crate::gpus::{GpuId, Union};
+use crate::waste::{Moment, Waste};
+
+/// Past this many, further allocations are summed as one.
+const MAX_ARRAYS: usize = 20_000;
+const OTHERS: &str = "(other allocations)";
+const MAX_CULPRITS: usize = 64;
+/// The first page of each migration is followed, and one in this many of the rest, up to a limit.
+const PAGE_STRIDE: u64 = 16;
+const MAX_PAGES_EACH: usize = 64;
+const MAX_PAGES: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Arrays {
+    /// By the place of their process, and their title.
+    pub all: BTreeMap<(usize, Arc<str>), Array>,
+    process: usize,
+    /// Of the current process, by block and page.
+    pages: foldhash::HashMap<(Option<usize>, u64), Travels>,
+    /// The time that has been charged to an array, so that none is charged twice.
+    charged: BTreeMap<u32, Union>,
+}
+
+#[derive(Default)]
+pub struct Array {
+    pub moves: BTreeMap<Direction, Moves>,
+    /// All but migrations, by kind and by the kernel or host code behind them.
+    pub incidents: BTreeMap<(PagingKind, Option<Arc<str>>), Incidents>,
+    pub bouncing: Bouncing,
+}
+
+#[derive(Default)]
+pub struct Moves {
+    pub total: Amount,
+    pub by_cause: BTreeMap<MigrationCause, Amount>,
+    /// Transfers that are counted for an allocation with a larger share of them.
+    pub shared_transfers: u64,
+    pub ambiguous_bytes: u64,
+    /// Its share of their durations.
+    pub time: i64,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Amount {
+    pub transfers: u64,
+    pub bytes: u64,
+}
+
+#[derive(Default)]
+pub struct Incidents {
+    pub count: u64,
+    pub faults: u64,
+    pub time: i64,
+    pub is_ambiguous: bool,
+}
+
+/// Pages that came back to where they had been.
+#[derive(Default)]
+pub struct Bouncing {
+    /// Of its most travelled page.
+    pub round_trips: u64,
+    /// The migrations, and the GPU's faults, of pages that had been there before.
+    pub waste: Waste,
+    pub bytes: u64,
+    /// The last to have taken it to a GPU.
+    pub kernel: Option<Arc<str>>,
+    /// The latest stretch of its waste, and what that cost.
+    burst: Option<(Moment, i64)>,
+}
+
+#[derive(Clone, Copy)]
+struct Travels {
+    /// None is the host.
+    place: Option<u32>,
+    legs: u32,
+}
+
+/// Waste that lies this close together is one case.
+const BURST_GAP: i64 = 200_000;
+
+impl Gatherer for Arrays {
+    fn new(_: &View) -> Self {
+        Self::default()
+    }
+
+    fn begin(&mut self, place: usize, _: &Process) {
+        self.process = place;
+        self.pages.clear();
+        self.charged.clear();
+    }
+
+    fn add(&mut self, slab: &Slab) {
+        for paged in slab.paging() {
+            let event = slab.event(paged.place);
+            match event.row {
+                Row::Paging(row) if row.kind == PagingKind::Migration => self.add_migration(row, event.time(), paged),
+                Row::Paging(row) => self.add_incident(row, event.time(), paged),
+                _ => {}
+            }
+        }
+    }
+
+    fn end(&mut self, _: &Process) {
+        self.all.range_mut((self.process, "".into())..).for_each(|(_, array)| array.bouncing.end_burst());
+    }
+}
+
+impl Arrays {
+    fn array(&mut self, share: &Share) -> &mut Array {
+        let key = (self.process, share.title.clone());
+        let has_room = self.all.len() < MAX_ARRAYS || self.all.contains_key(&key);
+        self.all.entry(if has_room { key } else { (self.process, OTHERS.into()) }).or_default()
+    }
+
+    fn add_migration(&mut self, row: &Paging, time: Interval, paged: &Paged) {
+        for (place, share) in paged.shares.iter().enumerate() {
+            let legs = self.follow(share, row.destination_device);
+            let Array { moves, bouncing, .. } = self.array(share);
+            let moves = moves.entry(row.direction).or_default();
+            for amount in [&mut moves.total, moves.by_cause.entry(row.cause).or_default()] {
+                amount.add(Amount { transfers: u64::from(place == 0), bytes: share.bytes });
+            }
+            moves.shared_transfers += u64::from(place > 0);
+            moves.ambiguous_bytes = moves.ambiguous_bytes.saturating_add(share.bytes * u64::from(share.is_ambiguous));
+            let own = i128::from(time.duration()) * i128::from(share.bytes.max(1)) / i128::from(row.bytes.max(1));
+            moves.time = moves.time.saturating_add(own as i64);
+
+            bouncing.round_trips = bouncing.round_trips.max(u64::from(legs / 2));
+            if legs > 2 {
+                bouncing.bytes = bouncing.bytes.saturating_add(share.bytes);
+                if let Some(kernel) = paged.kernel.as_ref().filter(|_| row.destination_device.is_some()) {
+                    bouncing.kernel = Some(kernel.name.clone());
+                }
+                self.charge(share, row, time);
+            }
+        }
+    }
+
+    fn add_incident(&mut self, row: &Paging, time: Interval, paged: &Paged) {
+        let share = &paged.shares[0];
+        let Array { incidents, bouncing, .. } = self.array(share);
+        let kernel = || Some(paged.kernel.as_ref()?.name.clone());
+        let key = (row.kind, if row.kind == PagingKind::HostFault { paged.code.clone() } else { kernel() });
+        let has_room = incidents.len() < MAX_CULPRITS || incidents.contains_key(&key);
+        let incidents = incidents.entry(if has_room { key } else { (row.kind, None) }).or_default();
+        incidents.count += 1;
+        incidents.faults =
+            incidents.faults.saturating_add(if row.kind == PagingKind::HostFault { 1 } else { row.faults });
+        incidents.time = incidents.time.saturating_add(time.duration());
+        incidents.is_ambiguous |= share.is_ambiguous;
+        if row.kind == PagingKind::DeviceFault && bouncing.round_trips > 0 {
+            self.charge(share, row, time);
+        }
+    }
+
+    /// Returns how often the most travelled of a share's pages has moved, now that they go to `place`.
+    fn follow(&mut self, share: &Share, place: Option<u32>) -> u32 {
+        let (first, end) = (share.address / PAGE_BYTES, share.address.saturating_add(share.bytes).div_ceil(PAGE_BYTES));
+        let rest = ((first + 1).next_multiple_of(PAGE_STRIDE)..end).step_by(PAGE_STRIDE as usize);
+        let mut most = 0;
+        for page in [first].into_iter().chain(rest).take(MAX_PAGES_EACH) {
+            let has_room = self.pages.len() < MAX_PAGES;
+            match self.pages.get_mut(&(share.block, page)) {
+                Some(travels) => {
+                    *travels = Travels { place, legs: travels.legs.saturating_add((travels.place != place).into()) };
+                    most = most.max(travels.legs);
+                }
+                None if has_room => _ = self.pages.insert((share.block, page), Travels { place, legs: 1 }),
+                None => {}
+            }
+        }
+        most
+    }
+
+    fn charge(&mut self, share: &Share, row: &Paging, time: Interval) {
+        let gpu = GpuId { process: self.process, device: row.device().unwrap_or(0) };
+        let cost = self.charged.entry(gpu.device).or_default().add(time).duration();
+        let bouncing = &mut self.array(share).bouncing;
+        if bouncing.burst.is_some_and(|(burst, _)| burst.gpu != gpu || time.start - burst.time.end > BURST_GAP) {
+            bouncing.end_burst();
+        }
+        let (burst, total) = bouncing.burst.get_or_insert((Moment { gpu, time }, 0));
+        (burst.time, *total) = (burst.time.cover(time), *total + cost);
+    }
+}
+
+impl Amount {
+    pub fn add(&mut self, other: Self) {
+        (self.transfers, self.bytes) = (self.transfers + other.transfers, self.bytes.saturating_add(other.bytes));
+    }
+}
+
+impl Bouncing {
+    fn end_burst(&mut self) {
+        self.burst.take().into_iter().for_each(|(at, cost)| self.waste.add(cost, at));
+    }
+}
+
+impl Array {
+    /// The host code that faulted on it most.
+    pub fn host_code(&self) -> Option<&str> {
+        let faults = self.incidents.iter().filter(|((kind, _), _)| *kind == PagingKind::HostFault);
+        faults.max_by_key(|(_, incidents)| incidents.count)?.0.1.as_deref()
+    }
+}

@@ -1,0 +1,51 @@
+//! Events that are not on the timeline, for a reader that wants every row.
+
+use cuflow_format::{Batch, ChunkHeader, Event, Interval};
+
+use crate::catalog::Address;
+use crate::{Page, Timeline, View};
+
+/// A chunk of such events.
+pub struct Aside<'t> {
+    pub header: &'t ChunkHeader,
+    /// In timeline time.
+    pub time: Interval,
+    timeline: &'t Timeline,
+    address: Address,
+}
+
+impl Aside<'_> {
+    /// None if it is damaged, which then shows in [`Timeline::damage`].
+    pub fn read<E: Event>(&self) -> Option<Batch<E>> {
+        let Address { input, place } = self.address;
+        self.timeline.files.keep(self.address, self.timeline.inputs[input].store.batch(place))
+    }
+}
+
+impl<'t> View<'t> {
+    /// Those that can hold a selected event. They are found from the inputs, so no kind can be forgotten.
+    pub fn asides(&self) -> Vec<Aside<'t>> {
+        let (timeline, mut seen, mut found) = (self.timeline, foldhash::HashSet::default(), Vec::new());
+        for scope in &self.scopes {
+            let process = self.process(scope);
+            for &input in &process.inputs {
+                for (place, header) in timeline.inputs[input].store.headers().iter().enumerate() {
+                    let is_aside = header.kind.is_event() && Page::row_bytes(header.kind).is_none();
+                    let time = process.to_timeline(header.time);
+                    let is_selected = || scope.is_all_time() || scope.may_hold(header.kind, time);
+                    if is_aside && header.source == process.source && is_selected() && seen.insert(header.identity()) {
+                        found.push(Aside { header, time, timeline, address: Address { input, place } });
+                    }
+                }
+            }
+        }
+        found
+    }
+
+    /// The timeline time of a row of the first process's, if that is selected. It goes by its start, like a call.
+    pub fn selected_time(&self, time: Interval) -> Option<Interval> {
+        let scope = self.scopes.first()?;
+        let time = self.process(scope).to_timeline(time);
+        (time.overlaps(scope.window) && scope.stretches.iter().all(|it| it.holds(time.start))).then_some(time)
+    }
+}

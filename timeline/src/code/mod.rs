@@ -1,0 +1,193 @@
+//! Gives names to addresses of host code: from what a recording has stored, or else from the binaries themselves.
+
+mod binary;
+mod site;
+
+use std::collections::BTreeMap;
+
+use cuflow_format::{Batch, Caller, Chunk, CodeLocation, Encoder, Event, Module, Paging, SourceId, Store};
+
+pub(crate) use self::site::Site;
+use crate::ids::Overlaps;
+use crate::{Process, Timeline};
+
+/// No program allocates from more places. Any others keep their offsets.
+const MAX_ADDRESSES: usize = 1 << 20;
+
+/// The code of one process.
+pub(crate) struct Code {
+    binaries: Vec<Binary>,
+    /// In order of time, each with its place in `binaries`.
+    modules: Vec<(Module, usize)>,
+    by_address: Overlaps<u64>,
+    /// The distinct times of `modules`.
+    changes: Vec<i64>,
+    /// Innermost first. There are several where code was inlined.
+    frames: foldhash::HashMap<Spot, Vec<Frame>>,
+}
+
+struct Binary {
+    path: String,
+    build_id: String,
+}
+
+/// An address in the file of one of [`Code::binaries`].
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Spot {
+    binary: usize,
+    address: u64,
+}
+
+/// Empty strings and a line of zero are unknown.
+#[derive(Clone, Default)]
+struct Frame {
+    /// Mangled.
+    function: String,
+    file: String,
+    line: u32,
+}
+
+/// A stretch of time in which no module was loaded, so that an address means one thing.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Epoch(usize);
+
+/// How to know that a file is the one that the program ran.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Proof {
+    BuildId,
+    /// The program ran here a moment ago, so a file that has no build id is taken on trust.
+    JustRan,
+}
+
+/// The tables that would let another machine name the code in some recordings, and that they do not hold yet.
+pub fn locate_code(stores: &[&dyn Store], proof: Proof) -> Vec<Chunk> {
+    let headers = stores.iter().flat_map(|store| store.headers());
+    let sources = headers.filter(|header| header.kind == Module::KIND).map(|header| header.source);
+    let of_source = |source| {
+        let mut code = Code::new(batches(stores, source), batches(stores, source));
+        let mut encoder = Encoder::new(source);
+        for spot in code.resolve(batches(stores, source), batches(stores, source), proof) {
+            for (Frame { function, file, line }, depth) in code.frames[&spot].iter().zip(0..) {
+                encoder.push_with(|rows| CodeLocation {
+                    module: rows.text(&code.binaries[spot.binary].path),
+                    address: spot.address,
+                    depth,
+                    function: rows.text(function),
+                    file: rows.text(file),
+                    line: *line,
+                });
+            }
+        }
+        encoder.take_chunks(true)
+    };
+    std::collections::BTreeSet::from_iter(sources).into_iter().flat_map(of_source).collect()
+}
+
+/// Damage is passed over here. Whoever reads or copies the events reports it.
+fn batches<E: Event>(stores: &[&dyn Store], source: SourceId) -> impl Iterator<Item = Batch<E>> {
+    stores.iter().flat_map(move |store| {
+        let wanted =
+            store.headers().iter().enumerate().filter(move |(_, it)| (it.kind, it.source) == (E::KIND, source));
+        wanted.filter_map(|(place, _)| store.batch(place).ok())
+    })
+}
+
+impl Timeline {
+    pub(crate) fn code<'t>(&'t self, process: &'t Process) -> &'t Code {
+        process.memory.code.get_or_init(|| {
+            let side = &process.memory.chunks;
+            let mut code = Code::new(self.batches(side), self.batches(side));
+            code.resolve(self.batches(side), self.batches(&process.chunks), Proof::BuildId);
+            code
+        })
+    }
+}
+
+impl Code {
+    fn new(loaded: impl Iterator<Item = Batch<Module>>, stored: impl Iterator<Item = Batch<CodeLocation>>) -> Self {
+        let (mut binaries, mut modules, mut places) = (Vec::new(), Vec::new(), foldhash::HashMap::default());
+        for batch in loaded {
+            for &module in &batch.rows {
+                let place = *places.entry(batch.text(module.path).to_owned()).or_insert_with_key(|path| {
+                    binaries.push(Binary { path: path.clone(), build_id: batch.text(module.build_id).into() });
+                    binaries.len() - 1
+                });
+                modules.push((module, place));
+            }
+        }
+        let key = |&(module, place): &(Module, usize)| (module.time, module.start, module.end, place);
+        modules.sort_by_key(key);
+        modules.dedup_by_key(|module| key(module));
+        let mut changes = Vec::from_iter(modules.iter().map(|(module, _)| module.time));
+        changes.dedup();
+
+        let mut known = BTreeMap::new();
+        for batch in stored {
+            for row in &batch.rows {
+                let Some(&binary) = places.get(batch.text(row.module)) else { continue };
+                let [function, file] = [row.function, row.file].map(|text| batch.text(text).into());
+                known.insert(
+                    (Spot { binary, address: row.address }, row.depth),
+                    Frame { function, file, line: row.line },
+                );
+            }
+        }
+        let mut frames = foldhash::HashMap::<_, Vec<_>>::default();
+        known.into_iter().for_each(|((spot, _), frame)| frames.entry(spot).or_default().push(frame));
+        let extents = modules.iter().map(|(module, _)| module.start..=module.end.saturating_sub(1));
+        Self { binaries, by_address: Overlaps::new(extents.enumerate()), modules, changes, frames }
+    }
+
+    /// `time` is on the process's own clock.
+    pub fn epoch(&self, time: i64) -> Epoch {
+        Epoch(self.changes.partition_point(|&change| change <= time))
+    }
+
+    /// In the last module to have been seen there by then. One may also be first seen just after its code has run.
+    fn spot(&self, address: u64, Epoch(epoch): Epoch) -> Option<Spot> {
+        let places = self.by_address.overlapping(&(address..=address)).into_iter();
+        let is_loaded = |&place: &usize| self.changes.get(epoch).is_none_or(|&next| self.modules[place].0.time < next);
+        let (module, binary) = self.modules[places.clone().filter(is_loaded).max().or(places.min())?];
+        Some(Spot { binary, address: address.wrapping_sub(module.bias) })
+    }
+
+    /// Looks in the binaries for the addresses that have no frames yet. Returns those that now do.
+    fn resolve(
+        &mut self,
+        callers: impl Iterator<Item = Batch<Caller>>,
+        paging: impl Iterator<Item = Batch<Paging>>,
+        proof: Proof,
+    ) -> Vec<Spot> {
+        if self.modules.is_empty() {
+            return Vec::new();
+        }
+        let calls = callers.flat_map(|batch| batch.rows).map(|row| (within_call(row.address), row.time));
+        let faults = paging.flat_map(|batch| batch.rows).map(|row| (row.instruction, row.time));
+        let mut addresses = foldhash::HashSet::default();
+        for (address, time) in calls.chain(faults) {
+            if addresses.len() < MAX_ADDRESSES {
+                addresses.insert((address, self.epoch(time.start)));
+            }
+        }
+        let mut wanted = Vec::from_iter(addresses.into_iter().filter_map(|(address, epoch)| self.spot(address, epoch)));
+        wanted.retain(|spot| {
+            let binary = &self.binaries[spot.binary];
+            let can_be_known = proof == Proof::JustRan || !binary.build_id.is_empty();
+            can_be_known && !self.frames.contains_key(spot) && !binary.is_cuda()
+        });
+        wanted.sort_unstable();
+        wanted.dedup();
+        for spots in wanted.chunk_by(|a, b| a.binary == b.binary) {
+            let addresses = Vec::from_iter(spots.iter().map(|spot| spot.address));
+            let found = self.binaries[spots[0].binary].frames_at(&addresses);
+            self.frames.extend(spots.iter().copied().zip(found.into_iter().flatten()));
+        }
+        wanted.retain(|spot| self.frames.contains_key(spot));
+        wanted
+    }
+}
+
+/// A return address may already belong to the next line, or function.
+fn within_call(return_address: u64) -> u64 {
+    return_address.wrapping_sub(1)
+}

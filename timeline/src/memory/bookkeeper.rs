@@ -1,0 +1,177 @@
+//! Makes a [`Ledger`] by walking a process's Allocation rows in time order.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use cuflow_format::{Allocation, Change, Event, Interval, Memory};
+
+use super::origins::{Making, Numbered, Origins};
+use super::{Block, Ledger, Origin, Stock};
+use crate::{Process, Timeline};
+
+/// Origins are looked up for this many allocations at once.
+const MAKINGS_AT_ONCE: usize = 1 << 14;
+const MAX_NAME_CHARACTERS: usize = 1000;
+
+struct Bookkeeper<'t> {
+    process: &'t Process,
+    ledger: Ledger,
+    origins: Origins<'t>,
+    texts: Numbered<Arc<str>>,
+    stocks: Numbered<Stock>,
+    /// By address, the places of the live ones in the ledger.
+    blocks: BTreeMap<u64, usize>,
+    parts: BTreeMap<u64, usize>,
+    pools: foldhash::HashMap<(u64, Option<u32>), usize>,
+    makings: Vec<Making>,
+}
+
+pub(super) fn read(timeline: &Timeline, process: &Process) -> Ledger {
+    let mut chunks = process.chunks.iter().filter(|entry| entry.header.kind == Allocation::KIND).peekable();
+    let mut keeper = Bookkeeper {
+        process,
+        ledger: Ledger::default(),
+        origins: Origins::new(timeline, process),
+        texts: Numbered::after("".into()),
+        stocks: Numbered::after(Stock::Other),
+        blocks: BTreeMap::new(),
+        parts: BTreeMap::new(),
+        pools: Default::default(),
+        makings: Vec::new(),
+    };
+    // Chunks are in order of start, so a row can be taken once the next chunk starts later.
+    let (mut waiting, mut sort_at) = (Vec::new(), 0);
+    while let Some(entry) = chunks.next() {
+        let Some(batch) = timeline.batch::<Allocation>(entry) else { continue };
+        for row in batch.rows.iter().filter(|row| row.time.is_timed()) {
+            let name = String::from_iter(batch.text(row.name).chars().take(MAX_NAME_CHARACTERS));
+            waiting.push((*row, if name.is_empty() { 0 } else { keeper.texts.number(name.into()) }));
+        }
+        if let Some(next) = chunks.peek().filter(|_| waiting.len() >= sort_at) {
+            keeper.take_before(next.header.time.start.into(), &mut waiting);
+            // Chunks that all overlap must not be sorted again and again.
+            sort_at = 2 * waiting.len();
+        }
+    }
+    keeper.take_before(i128::MAX, &mut waiting);
+    keeper.find_origins();
+    let (texts, stocks, sites) = (keeper.texts.all, keeper.stocks.all, keeper.origins.sites.all);
+    (keeper.ledger.texts, keeper.ledger.stocks, keeper.ledger.sites) = (texts, stocks, sites);
+    keeper.ledger.index()
+}
+
+impl Bookkeeper<'_> {
+    /// Each row comes with the number of its name.
+    fn take_before(&mut self, time: i128, rows: &mut Vec<(Allocation, u32)>) {
+        // A name has no call, and follows the allocation that it names.
+        rows.sort_by_key(|(row, _)| (row.time.start, row.change == Change::Named, row.correlation));
+        let count = rows.partition_point(|(row, _)| i128::from(row.time.start) < time);
+        rows.drain(..count).for_each(|(row, name)| self.take(&row, name));
+    }
+
+    fn take(&mut self, row: &Allocation, name: u32) {
+        let now = self.process.to_timeline(row.time).start;
+        let block = Block {
+            address: row.address,
+            bytes: row.bytes,
+            life: Interval::new(now, i64::MAX),
+            origin: Origin { name, ..Origin::default() },
+            stock: self.stocks.number(Stock::of(row)).try_into().unwrap_or(0),
+            twin: 0,
+            is_static: matches!(row.memory, Memory::DeviceStatic | Memory::ManagedStatic),
+        };
+        match row.change {
+            Change::Allocated => self.allocate(block, row),
+            Change::Freed => self.ledger.unknown_frees += u64::from(!self.free(row.address, now) && row.address != 0),
+            Change::Named if name != 0 => self.name(block),
+            Change::PoolResized => self.resize((row.pool, row.device), Block { address: row.pool, ..block }),
+            Change::Named | Change::Unknown => {}
+        }
+    }
+
+    fn allocate(&mut self, block: Block, row: &Allocation) {
+        // The address is in use again, so any earlier owner's free went unrecorded.
+        self.free(block.address, block.life.start);
+        self.clear_parts(&block);
+        let place = self.ledger.blocks.len();
+        self.blocks.insert(block.address, place);
+        self.ledger.blocks.push(block);
+        self.makings.extend(row.correlation.map(|id| Making::new(place, id, row.time.start)));
+        if self.makings.len() == MAKINGS_AT_ONCE {
+            self.find_origins();
+        }
+    }
+
+    fn free(&mut self, address: u64, now: i64) -> bool {
+        let Some(place) = self.blocks.remove(&address) else { return false };
+        self.ledger.blocks[place].life.end = now;
+        self.clear_parts(&Block { life: Interval::at(now), ..self.ledger.blocks[place] });
+        true
+    }
+
+    fn resize(&mut self, pool: (u64, Option<u32>), block: Block) {
+        let blocks = &mut self.ledger.blocks;
+        match self.pools.get(&pool).map(|&place| &mut blocks[place]) {
+            Some(old) if old.bytes == block.bytes => return,
+            Some(old) => old.life.end = block.life.start,
+            None => {}
+        }
+        self.pools.insert(pool, blocks.len());
+        blocks.push(block);
+    }
+
+    /// An allocation's first name is its name for life. Any other holds from now on, as the name of a part.
+    fn name(&mut self, mut part: Block) {
+        let before = self.blocks.range(..=part.address).next_back().map(|(_, &place)| place);
+        let mut key = None;
+        if let Some(place) = before.filter(|&place| part.address < self.ledger.blocks[place].end()) {
+            let whole = &mut self.ledger.blocks[place];
+            key = Some((whole.life.start, whole.address));
+            (part.stock, part.is_static) = (whole.stock, whole.is_static);
+            (part.address, part.bytes) = match part.bytes {
+                0 => (whole.address, whole.bytes),
+                bytes => (part.address, bytes.min(whole.end() - part.address)),
+            };
+            if part.bytes == whole.bytes && whole.origin.name == 0 {
+                whole.origin.name = part.origin.name;
+                return;
+            }
+        }
+        if part.bytes > 0 {
+            self.clear_parts(&part);
+            self.add_part(part, key);
+        }
+    }
+
+    fn last_part_in(&self, block: &Block) -> Option<usize> {
+        let last = self.parts.range(..block.end()).next_back().map(|(_, &place)| place);
+        last.filter(|&place| self.ledger.parts[place].end() > block.address && block.bytes > 0)
+    }
+
+    /// Ends the names on some bytes at the start of their block's life. What lies around them keeps its name.
+    fn clear_parts(&mut self, block: &Block) {
+        while let Some(place) = self.last_part_in(block) {
+            let old = Block { life: Interval::new(block.life.start, i64::MAX), ..self.ledger.parts[place] };
+            self.ledger.parts[place].life.end = block.life.start;
+            self.parts.remove(&old.address);
+            for (address, end) in [(old.address, block.address), (block.end(), old.end())] {
+                if address < end {
+                    self.add_part(Block { address, bytes: end - address, ..old }, self.ledger.wholes[place]);
+                }
+            }
+        }
+    }
+
+    fn add_part(&mut self, part: Block, whole: Option<(i64, u64)>) {
+        self.ledger.wholes.push(whole);
+        self.parts.insert(part.address, self.ledger.parts.len());
+        self.ledger.parts.push(part);
+    }
+
+    fn find_origins(&mut self) {
+        for (place, phase, site) in self.origins.find(std::mem::take(&mut self.makings)) {
+            let origin = &mut self.ledger.blocks[place].origin;
+            (origin.phase, origin.site) = (phase.map_or(0, |phase| self.texts.number(phase)), site);
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! Every allocation of one process, from its making to its free.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use cuflow_format::{Allocation, Change, Interval, Memory};
+
+use crate::code::Site;
+use crate::ids::Overlaps;
+
+/// Of unnamed allocations that are live at once and come from one place, this many are told apart.
+const MAX_TWINS: usize = 16;
+
+/// What is summed as one amount of memory. Some of it is a GPU's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Stock {
+    Device(Option<u32>),
+    /// What pools keep from the system. What they have handed out is in another stock too.
+    Pools(Option<u32>),
+    Managed,
+    Pinned,
+    Other,
+}
+
+/// An allocation, or a named part of one.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    pub address: u64,
+    pub bytes: u64,
+    /// In timeline time. It ends at `i64::MAX` if it was never freed.
+    pub life: Interval,
+    pub origin: Origin,
+    /// Its place in [`Ledger::stocks`].
+    pub(super) stock: u16,
+    /// Which of the allocations with its origin it is, from 0.
+    pub(super) twin: u8,
+    /// It is a variable of a module, which nobody frees.
+    pub is_static: bool,
+}
+
+/// What a block is called and where it was made. Each number is a place in a list of its [`Ledger`], or 0 for none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Origin {
+    pub(super) name: u32,
+    pub(super) phase: u32,
+    pub(super) site: u32,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    /// In order of making, then of address.
+    pub(super) blocks: Vec<Block>,
+    /// In order of naming. Those that are live at once do not overlap.
+    pub(super) parts: Vec<Block>,
+    /// For each part, when and where its allocation was made.
+    pub(super) wholes: Vec<Option<(i64, u64)>>,
+    pub(super) stocks: Vec<Stock>,
+    pub(super) texts: Vec<Arc<str>>,
+    pub(super) sites: Vec<Site>,
+    /// Frees of allocations that are not in the trace.
+    pub unknown_frees: u64,
+    /// Places in `blocks`, in order of free, then of address.
+    frees: Vec<u32>,
+    /// What can migrate, by its life. Parts are numbered after blocks.
+    pub(super) movable: Overlaps<i64>,
+}
+
+impl Stock {
+    pub fn of(row: &Allocation) -> Self {
+        match row.memory {
+            _ if row.change == Change::PoolResized => Self::Pools(row.device),
+            Memory::Device | Memory::Array | Memory::DeviceStatic => Self::Device(row.device),
+            Memory::Managed | Memory::ManagedStatic => Self::Managed,
+            Memory::Pinned => Self::Pinned,
+            Memory::Pageable | Memory::Host | Memory::Unknown => Self::Other,
+        }
+    }
+
+    pub fn device(self) -> Option<u32> {
+        match self {
+            Self::Device(device) | Self::Pools(device) => device,
+            _ => None,
+        }
+    }
+
+    /// As an adjective for memory.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Device(_) => "Device",
+            Self::Pools(_) => "Pool",
+            Self::Managed => "Managed",
+            Self::Pinned => "Pinned",
+            Self::Other => "Other",
+        }
+    }
+}
+
+impl Block {
+    pub fn end(&self) -> u64 {
+        self.address.saturating_add(self.bytes)
+    }
+
+    pub fn is_live(&self, time: i64) -> bool {
+        (self.life.start..self.life.end).contains(&time)
+    }
+}
+
+impl Ledger {
+    /// Call it once all blocks are there.
+    pub(super) fn index(mut self) -> Self {
+        self.blocks.sort_unstable_by_key(|block| (block.life.start, block.address, block.life.end, block.bytes));
+        self.blocks.shrink_to_fit();
+        let blocks = &self.blocks;
+        self.frees = (0..blocks.len() as u32).filter(|&at| blocks[at as usize].life.end != i64::MAX).collect();
+        self.frees.sort_unstable_by_key(|&at| (blocks[at as usize].life.end, blocks[at as usize].address, at));
+
+        // The system's own memory can migrate too, where the driver supports that.
+        let can_move = |block: &Block| matches!(self.stocks[block.stock as usize], Stock::Managed | Stock::Other);
+        let mut ends = foldhash::HashMap::<_, [i64; MAX_TWINS]>::default();
+        for block in self.blocks.iter_mut().filter(|block| can_move(block) && block.origin.name == 0) {
+            let place = &self.sites[block.origin.site as usize].place;
+            let ends = ends.entry((block.origin.phase, place)).or_default();
+            let twin = ends.iter().position(|&end| end <= block.life.start).inspect(|&at| ends[at] = block.life.end);
+            block.twin = twin.unwrap_or(MAX_TWINS) as u8;
+        }
+        let movable = self.blocks.iter().chain(&self.parts).enumerate().filter(|(_, it)| can_move(it) && it.bytes > 0);
+        self.movable = Overlaps::new(movable.map(|(number, block)| (number, block.life.start..=block.life.end)));
+        self
+    }
+
+    /// In order of making. A pool is one for each size that it had.
+    pub fn blocks(&self) -> &[Block] {
+        &self.blocks
+    }
+
+    /// The named parts of known allocations, each with its allocation.
+    pub fn parts(&self) -> impl Iterator<Item = (&Block, &Block)> {
+        let whole = |key: &Option<_>| self.made_at((*key)?);
+        self.parts.iter().zip(&self.wholes).filter_map(move |(part, key)| Some((part, whole(key)?)))
+    }
+
+    fn made_at(&self, time_and_address: (i64, u64)) -> Option<&Block> {
+        let at = self.blocks.binary_search_by_key(&time_and_address, |block| (block.life.start, block.address));
+        Some(&self.blocks[at.ok()?])
+    }
+
+    pub fn stock(&self, block: &Block) -> Stock {
+        self.stocks[block.stock as usize]
+    }
+
+    /// The one that a row made or freed. `time` is the row's, in timeline time.
+    pub fn block_of(&self, row: &Allocation, time: i64) -> Option<&Block> {
+        let (wanted, block) = ((time, row.address), |at: u32| &self.blocks[at as usize]);
+        match row.change {
+            Change::Allocated => self.made_at(wanted),
+            Change::Freed => {
+                let at = self.frees.binary_search_by_key(&wanted, |&at| (block(at).life.end, block(at).address));
+                Some(block(self.frees[at.ok()?]))
+            }
+            _ => None,
+        }
+    }
+
+    /// Each time, stock and change of its bytes, in time order. What is held as `window` opens comes at that time.
+    pub fn changes(&self, window: Interval) -> impl Iterator<Item = (i64, Stock, i64)> {
+        let made = self.blocks.iter().take_while(move |block| block.life.start <= window.end);
+        let freed = self.frees.iter().map(|&at| &self.blocks[at as usize]);
+        let is_seen = move |block: &&Block| block.life.end > window.start.max(block.life.start);
+        let mut made = made.filter(is_seen).peekable();
+        let mut freed = freed.take_while(move |block| block.life.end <= window.end).filter(is_seen).peekable();
+        let size = |block: &Block| i64::try_from(block.bytes).unwrap_or(i64::MAX);
+        std::iter::from_fn(move || {
+            match freed.next_if(|freed| made.peek().is_none_or(|made| freed.life.end <= made.life.start)) {
+                Some(block) => Some((block.life.end, self.stock(block), -size(block))),
+                None => made.next().map(|block| (block.life.start.max(window.start), self.stock(block), size(block))),
+            }
+        })
+    }
+
+    /// What the program called it.
+    pub fn name(&self, origin: Origin) -> Option<&str> {
+        (origin.name != 0).then(|| &*self.texts[origin.name as usize])
+    }
+
+    /// The path of the innermost phase in which it was made.
+    pub fn phase(&self, origin: Origin) -> Option<&str> {
+        (origin.phase != 0).then(|| &*self.texts[origin.phase as usize])
+    }
+
+    /// Such as `main (solver.cu:42)`.
+    pub fn site(&self, origin: Origin) -> Option<&str> {
+        self.sites[origin.site as usize].place.as_deref()
+    }
+
+    /// Innermost first. Empty unless whole stacks were recorded.
+    pub fn stack(&self, origin: Origin) -> &[String] {
+        &self.sites[origin.site as usize].stack
+    }
+
+    /// Its name, or else its call site and phase.
+    pub fn title(&self, origin: Origin) -> Cow<'_, str> {
+        self.name(origin).map_or_else(|| self.in_phase(self.site(origin).unwrap_or("(unnamed)"), origin), Cow::from)
+    }
+
+    /// As [`Ledger::title`], but it tells apart the arrays that one line of a program makes.
+    pub fn own_title(&self, block: &Block) -> Cow<'_, str> {
+        let title = self.title(block.origin);
+        match (self.site(block.origin), usize::from(block.twin)) {
+            _ if block.origin.name != 0 => title,
+            (None, _) => self.in_phase(&format!("{:#x}", block.address), block.origin).into_owned().into(),
+            (_, 0) => title,
+            (_, MAX_TWINS) => format!("{title} #{} and later", MAX_TWINS + 1).into(),
+            (_, twin) => format!("{title} #{}", twin + 1).into(),
+        }
+    }
+
+    fn in_phase<'a>(&self, place: &'a str, origin: Origin) -> Cow<'a, str> {
+        self.phase(origin).map_or(place.into(), |phase| format!("{place} in {phase}").into())
+    }
+}

@@ -1,0 +1,137 @@
+//! Finds the phase and the call site in which allocations were made.
+
+use std::hash::Hash;
+use std::sync::Arc;
+
+use cuflow_format::{Caller, Correlation, Event, NoteKind};
+
+use crate::code::{Epoch, Site};
+use crate::ids::IdIndex;
+use crate::links::{Linker, Work};
+use crate::{Process, Timeline};
+
+/// The text of the remark by which a recording says that its stacks are whole.
+const WHOLE_STACKS: &str = "whole call stacks of allocations are recorded";
+const MAX_DEPTH: usize = 256;
+/// One call makes a few allocations. A trace that gives them all one id must not take quadratic time.
+const MAX_PER_CALL: usize = 64;
+
+/// Distinct values, each with its place among them.
+pub(super) struct Numbered<T> {
+    pub all: Vec<T>,
+    numbers: foldhash::HashMap<T, u32>,
+}
+
+impl<T: Clone + Eq + Hash> Numbered<T> {
+    /// `first` gets the number 0.
+    pub fn after(first: T) -> Self {
+        Self { all: vec![first.clone()], numbers: [(first, 0)].into_iter().collect() }
+    }
+
+    pub fn number(&mut self, value: T) -> u32 {
+        *self.numbers.entry(value).or_insert_with_key(|value| {
+            self.all.push(value.clone());
+            self.all.len() as u32 - 1
+        })
+    }
+}
+
+/// The making of an allocation. Times here are on the process's own clock.
+pub(super) struct Making {
+    /// The asker's own name for it.
+    tag: usize,
+    id: Correlation,
+    time: i64,
+    thread: Option<i64>,
+    /// Depths and return addresses, from the use of its id that is nearest in time, and how near that is.
+    stack: Vec<(u32, u64)>,
+    distance: u64,
+}
+
+impl Making {
+    pub fn new(tag: usize, id: Correlation, time: i64) -> Self {
+        Self { tag, id, time, thread: None, stack: Vec::new(), distance: u64::MAX }
+    }
+
+    fn offer(&mut self, caller: &Caller) {
+        let distance = caller.time.start.abs_diff(self.time);
+        if distance < self.distance {
+            (self.distance, self.thread) = (distance, Some(caller.thread));
+            self.stack.clear();
+        }
+        if distance == self.distance && self.stack.len() < MAX_DEPTH {
+            self.stack.push((caller.depth, caller.address));
+        }
+    }
+}
+
+pub(super) struct Origins<'t> {
+    timeline: &'t Timeline,
+    process: &'t Process,
+    /// Of the process's chunks of callers.
+    callers: IdIndex,
+    has_whole_stacks: bool,
+    pub sites: Numbered<Site>,
+    known: foldhash::HashMap<(Epoch, Vec<u64>), u32>,
+}
+
+impl<'t> Origins<'t> {
+    pub fn new(timeline: &'t Timeline, process: &'t Process) -> Self {
+        let callers = process.memory.chunks.iter().enumerate().filter(|(_, entry)| entry.header.kind == Caller::KIND);
+        Self {
+            timeline,
+            process,
+            callers: IdIndex::new(callers.map(|(place, entry)| (place, entry.header.correlations()))),
+            has_whole_stacks: process.notes.iter().any(|it| it.kind == NoteKind::Remark && it.text == WHOLE_STACKS),
+            sites: Numbered::after(Site::default()),
+            known: Default::default(),
+        }
+    }
+
+    /// Each one's tag, the path of its phase, and the number of its site.
+    pub fn find(&mut self, mut makings: Vec<Making>) -> Vec<(usize, Option<Arc<str>>, u32)> {
+        makings.sort_by_key(|making| making.id);
+        self.find_stacks(&mut makings);
+        self.find_threads(&mut makings);
+        let moments = makings.iter().map(|making| Some((making.time, making.thread?)));
+        let phases = self.timeline.phase_paths(self.process, &Vec::from_iter(moments));
+        makings.into_iter().zip(phases).map(|(making, phase)| (making.tag, phase, self.site(making))).collect()
+    }
+
+    fn find_stacks(&self, makings: &mut [Making]) {
+        let Some((first, last)) = makings.first().zip(makings.last()) else { return };
+        let places = self.callers.overlapping(&(first.id..=last.id));
+        let chunks = places.into_iter().map(|place| &self.process.memory.chunks[place]);
+        for batch in chunks.filter_map(|entry| self.timeline.batch::<Caller>(entry)) {
+            for stack in batch.rows.chunk_by(|a, b| a.correlation == b.correlation) {
+                let Some(id) = stack[0].correlation else { continue };
+                let first = makings.partition_point(|making| making.id < id);
+                for making in makings[first..].iter_mut().take_while(|making| making.id == id).take(MAX_PER_CALL) {
+                    stack.iter().for_each(|caller| making.offer(caller));
+                }
+            }
+        }
+    }
+
+    /// Of those that have no stack, from their calls.
+    fn find_threads(&self, makings: &mut [Making]) {
+        let unknown = makings.iter().enumerate().filter(|(_, making)| making.thread.is_none());
+        let mut work = Vec::from_iter(unknown.map(|(place, making)| Work::new(making.id, making.time, place)));
+        let near = work.first().map_or(0, |work| work.start);
+        Linker { timeline: self.timeline, process: self.process, near }.find_launches(&mut work);
+        work.iter().for_each(|work| makings[work.tag].thread = work.launch().map(|call| call.thread));
+    }
+
+    fn site(&mut self, Making { mut stack, time, .. }: Making) -> u32 {
+        if stack.is_empty() {
+            return 0;
+        }
+        stack.sort_unstable();
+        let code = self.timeline.code(self.process);
+        let key = (code.epoch(time), stack.into_iter().map(|(_, address)| address).collect());
+        *self
+            .known
+            .entry(key)
+            .or_insert_with_key(|(epoch, returns)| self.sites.number(code.site(returns, *epoch, self.has_whole_stacks)))
+    }
+}

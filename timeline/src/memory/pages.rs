@@ -1,0 +1,185 @@
+//! Divides the bytes of some pages among the allocations that held them.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use cuflow_format::Interval;
+
+use super::{Block, Ledger};
+
+/// The least that the driver moves.
+pub const PAGE_BYTES: u64 = 4096;
+/// It moves whole pages of this size where it can, so bytes after an allocation's end go with it this far.
+const LARGE_PAGE_BYTES: u64 = 64 << 10;
+/// Clocks differ and the driver finishes what it began, so an allocation keeps its addresses this long after its free.
+const AFTERLIFE: i64 = 100_000_000;
+/// More than the driver's largest transfer holds of CUDA's smallest allocations.
+const MAX_HOLDERS: usize = 5000;
+const UNKNOWN: &str = "(no known allocation)";
+
+/// One allocation's part in an event.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Share {
+    /// [`Ledger::own_title`], or words that say that no allocation is known.
+    pub title: Arc<str>,
+    /// Tells apart the allocations of a process, whatever they are called.
+    pub block: Option<usize>,
+    pub address: u64,
+    pub bytes: u64,
+    /// One of the pages also held another array, which may be the one that was wanted.
+    pub is_ambiguous: bool,
+}
+
+/// Who holds which addresses, as time goes on.
+pub(super) struct Holders<'l> {
+    ledger: &'l Ledger,
+    /// The numbers of those that are yet to come, the latest first.
+    coming: Vec<usize>,
+    /// Allocations and named parts, by address. A freed one stays until another takes its place.
+    wholes: BTreeMap<u64, usize>,
+    parts: BTreeMap<u64, usize>,
+    now: i64,
+    titles: foldhash::HashMap<Option<usize>, Arc<str>>,
+}
+
+/// Addresses, with the number of their block.
+type Held = (Range<u64>, usize);
+
+impl Ledger {
+    fn numbered(&self, number: usize) -> &Block {
+        self.blocks.get(number).unwrap_or_else(|| &self.parts[number - self.blocks.len()])
+    }
+
+    /// The blocks of a map that reach into some addresses, in order.
+    fn reaching(&self, map: &BTreeMap<u64, usize>, addresses: &Range<u64>) -> impl Iterator<Item = Held> {
+        let held = |(_, &number): (_, &usize)| (self.numbered(number).address..self.numbered(number).end(), number);
+        let before = map.range(..addresses.start).next_back().map(held).filter(|it| it.0.end > addresses.start);
+        before.into_iter().chain(map.range(addresses.clone()).map(held))
+    }
+}
+
+impl<'l> Holders<'l> {
+    pub fn during(ledger: &'l Ledger, time: Interval) -> Self {
+        let mut coming = ledger.movable.overlapping(&(time.start - AFTERLIFE..=time.end));
+        coming.sort_unstable_by_key(|&number| std::cmp::Reverse((ledger.numbered(number).life.start, number)));
+        let (wholes, parts, now, titles) = Default::default();
+        Self { ledger, coming, wholes, parts, now, titles }
+    }
+
+    /// Time only goes forward.
+    pub fn move_to(&mut self, now: i64) {
+        let ledger = self.ledger;
+        self.now = now;
+        while let Some(number) = self.coming.pop_if(|&mut number| ledger.numbered(number).life.start <= now) {
+            let (block, is_whole) = (ledger.numbered(number), number < ledger.blocks.len());
+            let evict = |map: &mut BTreeMap<u64, usize>| {
+                let overlapped = Vec::from_iter(ledger.reaching(map, &(block.address..block.end())));
+                overlapped.iter().for_each(|(addresses, _)| _ = map.remove(&addresses.start));
+            };
+            evict(&mut self.parts);
+            if is_whole {
+                evict(&mut self.wholes);
+            }
+            if is_whole { &mut self.wholes } else { &mut self.parts }.insert(block.address, number);
+        }
+    }
+
+    /// The largest comes first, and together they are all of `bytes`. With no bytes, it is one share for the address.
+    pub fn divide(&mut self, address: u64, bytes: u64) -> Vec<Share> {
+        let page = address / PAGE_BYTES * PAGE_BYTES;
+        let wanted =
+            if bytes == 0 { page..page.saturating_add(PAGE_BYTES) } else { address..address.saturating_add(bytes) };
+        let mut shares = self.in_order(&wanted);
+        if bytes == 0 {
+            let holder = shares.drain(..).rfind(|share| share.address <= address);
+            return vec![Share { address, bytes, ..holder.unwrap_or_else(|| self.share(None, wanted)) }];
+        }
+        // What would lie beyond the last address.
+        let rest = bytes - (wanted.end - wanted.start);
+        shares.extend((rest > 0).then(|| self.share(None, 0..rest)));
+        shares.sort_by(|a, b| a.title.cmp(&b.title));
+        shares.dedup_by(|next, share| {
+            let is_same = next.title == share.title;
+            if is_same {
+                share.bytes += next.bytes;
+                share.is_ambiguous |= next.is_ambiguous;
+            }
+            is_same
+        });
+        shares.sort_by_key(|share| (std::cmp::Reverse(share.bytes), share.address));
+        shares
+    }
+
+    /// They tile `wanted`.
+    fn in_order(&mut self, wanted: &Range<u64>) -> Vec<Share> {
+        let held = self.held_around(wanted);
+        let round_up = |address: u64, unit| address.checked_next_multiple_of(unit).unwrap_or(u64::MAX);
+        let page_of = |address: u64| address / PAGE_BYTES * PAGE_BYTES;
+        let (mut shares, mut reached) = (Vec::new(), wanted.start);
+        for (place, (own, number)) in held.iter().enumerate() {
+            let next = held.get(place + 1).map_or(u64::MAX, |(next, _)| page_of(next.start));
+            // Padding goes with the array before it, but never a page in which only the next one lies.
+            let end =
+                if next < own.end { held[place + 1].0.start } else { round_up(own.end, LARGE_PAGE_BYTES).min(next) };
+            let end = end.min(wanted.end);
+            let start = page_of(own.start).max(reached);
+            if start >= end {
+                continue;
+            }
+            shares.extend((reached < start).then(|| self.share(None, reached..start)));
+            let mut share = self.share(Some(*number), start..end);
+            let mut is_shared = |pair: Option<&[Held]>| {
+                let Some([(before, a), (after, b)]) = pair else { return false };
+                let page = page_of(after.start);
+                let is_moved = page < wanted.end && wanted.start < page.saturating_add(PAGE_BYTES);
+                page < before.end && is_moved && self.title(Some(*a)) != self.title(Some(*b))
+            };
+            share.is_ambiguous =
+                is_shared(held.get(place.saturating_sub(1)..=place)) || is_shared(held.get(place..place + 2));
+            shares.push(share);
+            reached = end;
+        }
+        shares.extend((reached < wanted.end).then(|| self.share(None, reached..wanted.end)));
+        shares
+    }
+
+    /// In order and apart, with named parts laid over their allocations.
+    fn held_around(&self, wanted: &Range<u64>) -> Vec<Held> {
+        let ledger = self.ledger;
+        let around = wanted.start / LARGE_PAGE_BYTES * LARGE_PAGE_BYTES..wanted.end.saturating_add(PAGE_BYTES);
+        let lasting_until = |map, time: i64| {
+            let all = ledger.reaching(map, &around).take(MAX_HOLDERS);
+            Vec::from_iter(all.filter(|(_, number)| ledger.numbered(*number).life.end > time))
+        };
+        let mut found = [&self.wholes, &self.parts].map(|map| lasting_until(map, self.now));
+        if !found.iter().flatten().any(|(own, _)| own.start < wanted.end && wanted.start < own.end) {
+            found = [&self.wholes, &self.parts].map(|map| lasting_until(map, self.now - AFTERLIFE));
+        }
+        let [wholes, parts] = found;
+        let mut held = parts.clone();
+        for (own, number) in wholes {
+            let inside = &parts[parts.partition_point(|(part, _)| part.end <= own.start)..];
+            let mut start = own.start;
+            for (part, _) in inside.iter().take_while(|(part, _)| part.start < own.end) {
+                held.push((start..part.start, number));
+                start = part.end;
+            }
+            held.push((start..own.end, number));
+        }
+        held.retain(|(own, _)| !own.is_empty());
+        held.sort_unstable_by_key(|(own, _)| own.start);
+        held
+    }
+
+    fn share(&mut self, block: Option<usize>, addresses: Range<u64>) -> Share {
+        let (address, bytes) = (addresses.start, addresses.end - addresses.start);
+        Share { title: self.title(block), block, address, bytes, is_ambiguous: false }
+    }
+
+    fn title(&mut self, block: Option<usize>) -> Arc<str> {
+        let ledger = self.ledger;
+        let title = || block.map_or(UNKNOWN.into(), |number| ledger.own_title(ledger.numbered(number)).into());
+        self.titles.entry(block).or_insert_with(title).clone()
+    }
+}

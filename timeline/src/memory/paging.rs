@@ -1,0 +1,120 @@
+//! What a slab's Paging rows were about: which allocations, which kernel, and which host code.
+
+use std::sync::Arc;
+
+use cuflow_format::{Correlation, Event as _, GraphRun, Interval, Kernel, Paging, Value};
+
+use super::Share;
+use super::pages::Holders;
+use crate::ids::Overlaps;
+use crate::{Event, Row, Slab};
+
+/// What is known of a Paging row beyond the row itself.
+#[derive(Debug)]
+pub struct Paged {
+    /// In its slab.
+    pub place: usize,
+    /// At least one. The largest comes first, and their bytes add up to the row's.
+    pub shares: Vec<Share>,
+    /// Of those that its GPU was running halfway through it, the last to start.
+    pub kernel: Option<Running>,
+    /// The host code that faulted, such as `main (solver.cu:42)`.
+    pub code: Option<Arc<str>>,
+}
+
+/// A kernel, or a graph that was recorded whole.
+#[derive(Clone, Debug)]
+pub struct Running {
+    pub name: Arc<str>,
+    pub correlation: Option<Correlation>,
+}
+
+/// A moment on the process's own clock, a GPU or else any, and a place among the [`Paged`].
+type Question = (i64, Option<u32>, usize);
+
+impl Slab<'_> {
+    /// In the order of its events. They are found when first asked for.
+    pub fn paging(&self) -> &[Paged] {
+        self.paging.get_or_init(|| {
+            if !self.has_kind(|row| matches!(row, Row::Paging(_))) {
+                return Vec::new();
+            }
+            let rows = self.events().enumerate().filter_map(|(place, event)| match event.row {
+                Row::Paging(row) => Some((place, event, row)),
+                _ => None,
+            });
+            self.explain(&Vec::from_iter(rows))
+        })
+    }
+
+    fn explain(&self, rows: &[(usize, Event, &Paging)]) -> Vec<Paged> {
+        let Some((first, last)) = rows.first().zip(rows.last()) else { return Vec::new() };
+        let (timeline, process) = (self.timeline, self.process());
+        let starts = Interval::new(first.1.time().start, last.1.time().start);
+        let mut holders = Holders::during(timeline.ledger(process), starts);
+        let mut places = foldhash::HashMap::default();
+        let mut code = |row: &Paging| {
+            let code = (row.instruction != 0).then(|| timeline.code(process))?;
+            let key @ (instruction, epoch) = (row.instruction, code.epoch(row.time.start));
+            places.entry(key).or_insert_with(|| code.place(instruction, epoch).map(Arc::<str>::from)).clone()
+        };
+        let mut paged = Vec::from_iter(rows.iter().map(|(place, event, row)| {
+            holders.move_to(event.time().start);
+            let shares = holders.divide(row.address, row.bytes);
+            Paged { place: *place, shares, kernel: None, code: code(row).or_else(|| imported_code(event)) }
+        }));
+        let ask =
+            |(at, (.., row)): (usize, &(_, _, &Paging))| (row.time.start.midpoint(row.time.end), row.device(), at);
+        self.find_kernels(rows.iter().enumerate().map(ask).collect(), &mut paged);
+        paged
+    }
+
+    /// Wherever they are stored, and whether or not they are selected.
+    fn find_kernels(&self, mut questions: Vec<Question>, paged: &mut [Paged]) {
+        questions.sort_unstable();
+        let process = self.process();
+        let index = process.memory.kernels.get_or_init(|| {
+            let headers = process.chunks.iter().map(|entry| entry.header).enumerate();
+            let headers = headers.filter(|(_, header)| matches!(header.kind, Kernel::KIND | GraphRun::KIND));
+            Overlaps::new(headers.map(|(place, header)| (place, header.time.start..=header.time.end)))
+        });
+        let is_asked = |time: Interval| {
+            let next = questions.get(questions.partition_point(|question| question.0 < time.start));
+            next.is_some_and(|question| question.0 <= time.end)
+        };
+        let mut places = index.overlapping(&(questions[0].0..=questions[questions.len() - 1].0));
+        places.sort_unstable();
+        let chunks = places.into_iter().map(|place| &process.chunks[place]).filter(|entry| is_asked(entry.header.time));
+        let (mut kernels, mut names) = (Vec::new(), foldhash::HashMap::<_, Arc<str>>::default());
+        for page in chunks.filter_map(|entry| self.timeline.page(entry)) {
+            for (row, queue) in
+                page.rows().filter(|row| is_asked(row.time())).filter_map(|row| Some((row, row.queue()?)))
+            {
+                let name = match row {
+                    Row::Kernel(kernel) => {
+                        names.entry(kernel.name).or_insert_with(|| process.symbol(kernel.name).short[..].into()).clone()
+                    }
+                    _ => format!("Graph {}", queue.graph).into(),
+                };
+                kernels.push((row.time(), queue.device, Running { name, correlation: row.correlation() }));
+            }
+        }
+        kernels.sort_by_key(|(time, ..)| time.start);
+
+        let (mut coming, mut started) = (kernels.iter().peekable(), foldhash::HashMap::<_, Vec<_>>::default());
+        for &(now, device, at) in &questions {
+            while let Some(kernel) = coming.next_if(|(time, ..)| time.start <= now) {
+                [None, Some(kernel.1)].into_iter().for_each(|device| started.entry(device).or_default().push(kernel));
+            }
+            let started = started.entry(device).or_default();
+            while started.pop_if(|(time, ..)| time.end < now).is_some() {}
+            paged[at].kernel = started.last().map(|(.., running)| running.clone());
+        }
+    }
+}
+
+/// Other tools have named it already.
+fn imported_code(event: &Event) -> Option<Arc<str>> {
+    let arg = event.page.args(event.row.args()).iter().find(|arg| event.page.text(arg.key) == "function")?;
+    if let Value::Text(function) = arg.value { Some(event.page.text(function).into()) } else { None }
+}

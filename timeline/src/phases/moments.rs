@@ -1,0 +1,27 @@
+//! The phases of moments that are in no slab, such as the making of an allocation.
+
+use std::sync::Arc;
+
+use super::sweep::Sweep;
+use super::{About, Question, ranges};
+use crate::{Process, SlabPlan, Timeline};
+
+impl Timeline {
+    /// For each moment, on the process's own clock and with its thread, the path of the innermost phase.
+    pub(crate) fn phase_paths(&self, process: &Process, moments: &[Option<(i64, i64)>]) -> Vec<Option<Arc<str>>> {
+        // It is the question that a graph's node asks of its capture.
+        let ask = |(moment, node): (&Option<_>, u64)| {
+            moment.map(|(time, thread)| Question { time, thread, about: About::Capture { node } })
+        };
+        let mut questions = Vec::from_iter(moments.iter().zip(0..).filter_map(ask));
+        questions.sort_by_key(|question| question.time);
+        let view = self.everything();
+        let scope = view.scopes.iter().find(|scope| view.process(scope).source == process.source);
+        let Some(slab) = scope.map(|scope| SlabPlan::empty(self, scope).load()) else {
+            return vec![None; moments.len()];
+        };
+        let found = process.phases.ranges.get_or_init(|| ranges::Index::new(process)).around(&slab, &questions);
+        let mut paths = Sweep::new(&slab, &found).answer(&questions).captures;
+        (0..moments.len() as u64).map(|node| Some(paths.remove(&node)?.1)).collect()
+    }
+}
