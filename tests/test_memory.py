@@ -1,0 +1,79 @@
+"""Who holds memory: the report's section and the counters."""
+
+import pytest
+from exports import both_formats, convert
+from support import cuflow, report
+from synthetic import write
+from synthetic_memory import DEVICE, DEVICE_STATIC, KIB, MIB, PINNED, Program
+
+
+@pytest.fixture
+def file(tmp_path):
+    program = Program()
+    program.allocate(0, 90 * MIB, KIB, "constants", DEVICE_STATIC)
+    program.allocate(100, 0, 8 * MIB, "weights", DEVICE)
+    program.allocate(150, 50 * MIB, MIB, "staging", PINNED)
+    program.allocate(160, 60 * MIB, 3 * MIB, "replica", DEVICE, device=1)
+    program.pool(190, 32 * MIB)
+    for time, size in [(200, 2), (400, 6), (600, 4)]:
+        program.allocate(time, 10 * MIB, size * MIB, "activations", DEVICE)
+        program.free(time + 100, 10 * MIB)
+    program.pool(800, 0)
+    program.free(900, 50 * MIB)
+    program.free(950, 70 * MIB)
+    return write(tmp_path / "run.cuflow", program)
+
+
+def figures(rows, *keys):
+    return {row["allocation"]: tuple(row[key] for key in keys) for row in rows}
+
+
+def test_the_peak_what_made_it_up_and_what_was_never_freed(file):
+    peak = 14 * MIB + KIB
+    assert figures(report("memory", file), "device", "peak_bytes", "peak_ns", "bytes_at_peak", "unfreed_bytes", "count") == {
+        "weights": (0, peak, 400, 8 * MIB, 8 * MIB, 1),
+        "activations": (0, peak, 400, 6 * MIB, 0, 3),
+        "constants": (0, peak, 400, KIB, 0, 1),
+        "replica": (1, 3 * MIB, 160, 3 * MIB, 3 * MIB, 1),
+        "staging": (None, MIB, 150, MIB, 0, 1),
+    }
+    shown = cuflow("report", file).stdout
+    assert "Peak of GPU 0 memory: 14.0 MiB, at 400 ns; 8.00 MiB was never freed. Its pools kept up to 32.0 MiB." in shown
+    assert "1 allocation was freed but made outside the trace" in shown
+
+
+def test_a_window_counts_what_was_made_before_it(tmp_path, file):
+    window = "--from", "550ns", "--to", "650ns"
+    found = figures(report("memory", file, *window), "bytes_at_peak", "unfreed_bytes", "count")
+    assert (found["weights"], found["activations"]) == ((8 * MIB, 8 * MIB, 0), (4 * MIB, 4 * MIB, 1))
+    held = convert(tmp_path, ".json", file, *window).counter("GPU 0 Device memory")
+    assert held == [(550, 8 * MIB + KIB), (600, 12 * MIB + KIB)]
+
+
+@both_formats
+def test_counters_follow_what_is_held(tmp_path, file, suffix):
+    export = convert(tmp_path, suffix, file)
+    assert export.counter("Pinned memory") == [(150, MIB), (900, 0)]
+    assert export.counter("Pool memory") == [(190, 32 * MIB), (800, 0)]
+    held = [(time, value // MIB) for time, value in export.counter("Device memory")]
+    assert held == [(0, 0), (100, 8), (160, 3), (200, 10), (300, 8), (400, 14), (500, 8), (600, 12), (700, 8)]
+    assert export.args("Free") == {"allocation": "activations", "bytes": 2 * MIB, "memory": "Device", "address": "0x7f0000a00000"}
+
+
+def test_named_parts_are_taken_out_of_their_allocation(tmp_path):
+    program = Program()
+    program.allocate(0, 0, 8 * MIB, "arena", DEVICE)
+    program.name(10, MIB, "tensor", 3 * MIB)
+    program.allocate(20, 8 * MIB, MIB, "more", DEVICE)
+    found = figures(report("memory", write(tmp_path / "run.cuflow", program)), "bytes_at_peak")
+    assert found == {"arena": (5 * MIB,), "tensor": (3 * MIB,), "more": (MIB,)}
+
+
+def test_allocations_in_a_loop_are_one_row(tmp_path):
+    program = Program()
+    program.range(0, 10**9, "loop")
+    for call in range(20_000):
+        program.allocate(call * 100, 0, KIB + call % 7, memory=DEVICE, call=call, stack=[0x1001])
+        program.free(call * 100 + 50, 0)
+    found = figures(report("memory", write(tmp_path / "run.cuflow", program)), "count", "peak_bytes", "unfreed_count")
+    assert found == {"0x1000 in loop": (20_000, KIB + 6, 0)}
