@@ -66,6 +66,11 @@ def test_without_lines_it_is_the_function_and_offset(tmp_path):
     assert site(file) == f"solver::make_grid (app+{stack[3] - 1:#x})"
 
 
+def test_without_symbols_it_reaches_past_the_runtime(tmp_path):
+    app, stack = build(tmp_path, "-O0", "-s")
+    assert f"<{stack[3] - 1:#x}" in site(write(tmp_path / "run.cuflow", allocating(app, stack)))
+
+
 def test_a_fault_names_its_host_code(tmp_path, built):
     [row] = report("faults", write(tmp_path / "run.cuflow", allocating(*built)))
     assert row["code"] == "cudaMallocManaged<float> (cuda_runtime.h:6)"
@@ -73,7 +78,7 @@ def test_a_fault_names_its_host_code(tmp_path, built):
 
 @pytest.mark.parametrize("build_id", ["ff" * 8, ""])
 def test_another_build_gives_no_names(tmp_path, built, build_id):
-    assert re.fullmatch(r"app\+0x\w+", site(write(tmp_path / "run.cuflow", allocating(*built, build_id))))
+    assert re.fullmatch(r"app\+0x\w+(<0x\w+){4}", site(write(tmp_path / "run.cuflow", allocating(*built, build_id))))
 
 
 def test_a_module_that_takes_the_place_of_another_has_its_own_names(tmp_path):

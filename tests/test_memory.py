@@ -33,7 +33,7 @@ def test_the_peak_what_made_it_up_and_what_was_never_freed(file):
     assert figures(report("memory", file), "device", "peak_bytes", "peak_ns", "bytes_at_peak", "unfreed_bytes", "count") == {
         "weights": (0, peak, 400, 8 * MIB, 8 * MIB, 1),
         "activations": (0, peak, 400, 6 * MIB, 0, 3),
-        "constants": (0, peak, 400, KIB, 0, 1),
+        "(static variables)": (0, peak, 400, KIB, 0, 1),
         "replica": (1, 3 * MIB, 160, 3 * MIB, 3 * MIB, 1),
         "staging": (None, MIB, 150, MIB, 0, 1),
     }
@@ -67,6 +67,17 @@ def test_named_parts_are_taken_out_of_their_allocation(tmp_path):
     program.allocate(20, 8 * MIB, MIB, "more", DEVICE)
     found = figures(report("memory", write(tmp_path / "run.cuflow", program)), "bytes_at_peak")
     assert found == {"arena": (5 * MIB,), "tensor": (3 * MIB,), "more": (MIB,)}
+
+
+def test_a_context_s_end_frees_its_allocations_and_a_handle_may_be_used_again_at_once(tmp_path):
+    program = Program()
+    for address, name, columns in [(1, "own", {13: 1}), (2, "pooled", {13: 1, 11: 5}), (3, "another's", {13: 2})]:
+        program.change(address, 1, address, MIB, more={9: DEVICE, 12: name, **columns})
+    program.change(10, 5, 0, 0, more={13: 1})
+    program.change(20, 2, 3, 0, call=9)
+    program.change(20, 1, 3, 2 * MIB, call=8, more={9: DEVICE, 12: "grown"})
+    found = figures(report("memory", write(tmp_path / "run.cuflow", program)), "unfreed_bytes")
+    assert found == {"own": (0,), "pooled": (MIB,), "another's": (0,), "grown": (2 * MIB,)}
 
 
 def test_allocations_in_a_loop_are_one_row(tmp_path):

@@ -68,8 +68,8 @@ def test_a_migration_is_split_so_that_totals_stay_exact(tmp_path):
     program.to_device(100, 32 * KIB, 192 * KIB)
     rows = report("unified", write(tmp_path / "run.cuflow", program))
     assert [(row["allocation"], row["transfers"], row["shared_transfers"], row["bytes"]) for row in rows] == [
-        ("right", 1, 0, 128 * KIB),
-        (UNKNOWN, 0, 1, 32 * KIB),
+        ("right", 1, 0, 104 * KIB),
+        (UNKNOWN, 0, 1, 56 * KIB),
         ("left", 0, 1, 32 * KIB),
     ]
     assert not any(row["ambiguous_bytes"] for row in rows)
@@ -104,6 +104,14 @@ def test_parts_and_later_names_hold_from_when_they_are_given(moved):
     program.allocate(800, 0, MIB, "next")
     program.to_device(900, 64 * KIB, 4 * KIB)
     assert moved(program) == {"arena": 900 * KIB, "u": 224 * KIB, "v": 32 * KIB, "scratch": 8 * KIB, "next": 4 * KIB}
+
+
+def test_padding_takes_the_name_of_its_array(moved):
+    program = Program()
+    program.allocate(0, 0, 8 * KIB)
+    program.name(10, 0, "padded", 5000)
+    program.to_device(100, 0, 8 * KIB)
+    assert moved(program) == {"padded": 8 * KIB}
 
 
 def test_unnamed_arrays_go_by_phase_and_call_site(moved):
@@ -167,7 +175,7 @@ def test_exports_show_them_beside_their_kernel(tmp_path, bounce, suffix):
     names = Counter(name for name, *_ in export.of("unified_memory"))
     assert names == {"Migration HtoD": 11, "Migration DtoH": 5, "GPU page faults": 5, "CPU page fault": 5}
     args = export.args("Migration HtoD")
-    wanted = [args[key] for key in ("allocation", "bytes", "cause", "kernel", "kernel correlation".replace(" ", "_") if suffix == ".pftrace" else "kernel correlation", "address")]
+    wanted = [args[key] for key in ("allocation", "bytes", "cause", "kernel", "kernel correlation", "address")]
     assert wanted == ["field", 64 * KIB, "page fault", "relax", 1, "0x7f0000000000"]
     assert "kernel" not in export.args("Migration DtoH")
     assert [export.counter(f"{way} migrated")[-1][1] for way in ("HtoD", "DtoH")] == [7 * MIB, 5 * MIB]
@@ -213,7 +221,7 @@ def test_nsight_systems_gets_the_same():
         ("dtoh", 24, 4 * MIB),
     ]
     assert all(row["allocation"].startswith("0x7f822a000000") for row in rows)
-    assert sorted(row["faults"] for row in report("faults", file)) == [12, 12, 19]
+    assert sorted(row["faults"] for row in report("faults", file)) == [12, 12, 27]
     assert {row["memory"]: row["unfreed_bytes"] for row in report("memory", file)} == {
         "device": MIB,
         "pinned": MIB,

@@ -24,13 +24,13 @@ pub fn paging_name(row: &Paging) -> Cow<'static, str> {
     }
 }
 
-/// A free may not say what kind of memory it frees.
 pub fn allocation_name(row: &Allocation) -> &'static str {
     match row.change {
         Change::Allocated => "Allocate",
         Change::Freed => "Free",
         Change::Named => "Name",
         Change::PoolResized => "Resize pool",
+        Change::ContextEnded => "End context",
         Change::Unknown => "Memory event",
     }
 }
@@ -100,7 +100,7 @@ impl<'a> Described<'a> {
         let name = Some(event.page.text(row.name)).filter(|name| !name.is_empty());
         let has_bytes = row.bytes != 0 || row.change == Change::PoolResized;
         Self {
-            title: block.map(|block| ledger.own_title(block)).or(name.map(Cow::from)),
+            title: name.map(Cow::from).or(block.map(|block| ledger.own_title(block))),
             bytes: block.map(|block| block.bytes).or(has_bytes.then_some(row.bytes)),
             stock: block.map(|block| ledger.stock(block)).or(Some(Stock::of(row)).filter(|&it| it != Stock::Other)),
             phase: ledger.phase(origin),

@@ -14,17 +14,19 @@ use crate::waste::{Moment, Waste};
 const MAX_ARRAYS: usize = 20_000;
 const OTHERS: &str = "(other allocations)";
 const MAX_CULPRITS: usize = 64;
-/// The first page of each migration is followed, and one in this many of the rest, up to a limit.
-const PAGE_STRIDE: u64 = 16;
-const MAX_PAGES_EACH: usize = 64;
-const MAX_PAGES: usize = 1 << 20;
+/// Pages are followed in groups of this many: 16 GiB of them in all, and 16 MiB of one migration.
+const GROUP: u64 = 16;
+const MAX_GROUPS: usize = 1 << 18;
+const MAX_GROUPS_EACH: usize = 256;
+/// Waste that lies this close together is one case.
+const BURST_GAP: i64 = 200_000;
 
 #[derive(Default)]
 pub struct Arrays {
     /// By the place of their process, and their title.
     pub all: BTreeMap<(usize, Arc<str>), Array>,
     process: usize,
-    /// Of the current process, by block and page.
+    /// Of the current process, by block and group.
     pages: foldhash::HashMap<(Option<usize>, u64), Travels>,
     /// The time that has been charged to an array, so that none is charged twice.
     charged: BTreeMap<u32, Union>,
@@ -32,6 +34,8 @@ pub struct Arrays {
 
 #[derive(Default)]
 pub struct Array {
+    /// It is not the pages of no known allocation.
+    pub is_known: bool,
     pub moves: BTreeMap<Direction, Moves>,
     /// All but migrations, by kind and by the kernel or host code behind them.
     pub incidents: BTreeMap<(PagingKind, Option<Arc<str>>), Incidents>,
@@ -77,15 +81,12 @@ pub struct Bouncing {
     burst: Option<(Moment, i64)>,
 }
 
-#[derive(Clone, Copy)]
+/// Of a group of pages: where each is, or 0 if that is unknown, and how often it has moved.
+#[derive(Default)]
 struct Travels {
-    /// None is the host.
-    place: Option<u32>,
-    legs: u32,
+    places: [u8; GROUP as usize],
+    legs: [u32; GROUP as usize],
 }
-
-/// Waste that lies this close together is one case.
-const BURST_GAP: i64 = 200_000;
 
 impl Gatherer for Arrays {
     fn new(_: &View) -> Self {
@@ -118,7 +119,8 @@ impl Arrays {
     fn array(&mut self, share: &Share) -> &mut Array {
         let key = (self.process, share.title.clone());
         let has_room = self.all.len() < MAX_ARRAYS || self.all.contains_key(&key);
-        self.all.entry(if has_room { key } else { (self.process, OTHERS.into()) }).or_default()
+        let new = || Array { is_known: share.block.is_some(), ..Array::default() };
+        self.all.entry(if has_room { key } else { (self.process, OTHERS.into()) }).or_insert_with(new)
     }
 
     fn add_migration(&mut self, row: &Paging, time: Interval, paged: &Paged) {
@@ -165,17 +167,17 @@ impl Arrays {
     /// Returns how often the most travelled of a share's pages has moved, now that they go to `place`.
     fn follow(&mut self, share: &Share, place: Option<u32>) -> u32 {
         let (first, end) = (share.address / PAGE_BYTES, share.address.saturating_add(share.bytes).div_ceil(PAGE_BYTES));
-        let rest = ((first + 1).next_multiple_of(PAGE_STRIDE)..end).step_by(PAGE_STRIDE as usize);
+        let place = place.map_or(1, |device| device.saturating_add(2) as u8);
         let mut most = 0;
-        for page in [first].into_iter().chain(rest).take(MAX_PAGES_EACH) {
-            let has_room = self.pages.len() < MAX_PAGES;
-            match self.pages.get_mut(&(share.block, page)) {
-                Some(travels) => {
-                    *travels = Travels { place, legs: travels.legs.saturating_add((travels.place != place).into()) };
-                    most = most.max(travels.legs);
+        for group in (first / GROUP..end.div_ceil(GROUP)).take(MAX_GROUPS_EACH) {
+            if self.pages.len() < MAX_GROUPS || self.pages.contains_key(&(share.block, group)) {
+                let Travels { places, legs } = self.pages.entry((share.block, group)).or_default();
+                for page in (first.max(group * GROUP)..end.min((group + 1) * GROUP)).map(|page| (page % GROUP) as usize)
+                {
+                    legs[page] =
+                        legs[page].saturating_add((std::mem::replace(&mut places[page], place) != place).into());
+                    most = most.max(legs[page]);
                 }
-                None if has_room => _ = self.pages.insert((share.block, page), Travels { place, legs: 1 }),
-                None => {}
             }
         }
         most

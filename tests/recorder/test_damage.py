@@ -14,6 +14,7 @@ import synthetic
 from recorded import environment, record
 from support import ROOT, cuflow
 from test_format import columns
+from synthetic_memory import bouncing
 
 CASES = int(os.environ.get("CUFLOW_FUZZ_CASES", 60))
 COUNTS = "kernels", "copies", "memsets", "api_calls", "ranges", "marks", "other"
@@ -166,7 +167,7 @@ def hostile(chunk, rng):
     if rng.random() < 0.2:
         head[rng.randrange(3, 8)] = rng.choice(EXTREMES)
     if rng.random() < 0.1:
-        head[0] = rng.choice([*range(9), *range(64, 76)])
+        head[0] = rng.choice([*range(12), *range(64, 78)])
     kind, _, rows, source, *times = head[:6]
     return synthetic.seal(kind, source, rows, struct.unpack("<2q", struct.pack("<2Q", *times)), head[6:], payload)
 
@@ -180,7 +181,14 @@ def test_hostile_values_under_right_checksums_break_no_command(tmp_path, origina
     stuck.note(synthetic.LAST_SEEN, "", start=10**10, end=10**10)
     data = originals["recording"]["run.cuflow"]
     chunks = [*dict.fromkeys(data[start:end] for start, end in chunks_of(data)[:-1]), *stuck.chunks(4096)]
-    others = [["check"], ["report"], ["archive", "-o", tmp_path / "out.cuflow.zst"]]
+    moving = bouncing()
+    moving.module(0x1000, 0x2000, "/nowhere/app", "ab")
+    moving.allocate(20, 1 << 30, 5000, call=7, stack=[0x1010, 0x1020])
+    moving.name(30, 4096, "part", 9000)
+    moving.pool(40, 1 << 20)
+    moving.free(10**7, 0)
+    chunks += moving.chunks(4096)
+    others = [["check"], ["report"], ["dump"], ["archive", "-o", tmp_path / "out.cuflow.zst"]]
     for seed in range(CASES // 3):
         rng = random.Random(seed)
         print(seed)

@@ -32,6 +32,8 @@ const RULES: [fn(&Evidence) -> Vec<Finding>; 7] =
 /// time. So a long start-up does not hide what follows it.
 const OF_RECORDED: f64 = 0.01;
 const OF_BUSY: f64 = 0.1;
+/// It is a finding however little it is seen to waste, since most of its cost is in faults that may not be recorded.
+const PING_PONG: &str = "ping_pong";
 const MAX_FINDINGS: usize = 10;
 
 struct Evidence<'a> {
@@ -66,7 +68,7 @@ fn table(facts: &Facts) -> Table {
         threshold: ((settled * OF_RECORDED).min(busy * OF_BUSY) as i64).max(1),
     };
     let mut rows: Vec<_> = RULES.iter().flat_map(|rule| rule(&evidence)).collect();
-    rows.retain(|finding| finding.waste.time >= evidence.threshold);
+    rows.retain(|finding| finding.waste.time >= evidence.threshold || finding.rule == PING_PONG);
     rows.sort_by_key(|finding| Reverse(finding.waste.time));
     rows.truncate(MAX_FINDINGS);
 
@@ -209,7 +211,7 @@ fn ping_pong(Evidence { arrays, .. }: &Evidence) -> Vec<Finding> {
         let kernel = bouncing.kernel.as_ref().map(|kernel| format!(" The kernel {kernel} takes it to the GPU."));
         let code = array.host_code().map(|code| format!(" The host touches it in {code}."));
         Finding {
-            rule: "ping_pong",
+            rule: PING_PONG,
             title: format!("Unified memory goes back and forth: {title}"),
             waste: bouncing.waste,
             evidence: format!(
@@ -223,7 +225,10 @@ fn ping_pong(Evidence { arrays, .. }: &Evidence) -> Vec<Finding> {
                    only reads it, use cudaMemAdviseSetReadMostly; if it must move, cudaMemPrefetchAsync.",
         }
     };
-    arrays.all.iter().filter(|(_, array)| array.bouncing.round_trips >= REPEATS).map(finding).collect()
+    let bouncing = arrays.all.iter().filter(|(_, array)| array.bouncing.round_trips >= REPEATS);
+    // Unused pages travel with the array beside them.
+    let has_known = bouncing.clone().any(|(_, array)| array.is_known);
+    bouncing.filter(|(_, array)| array.is_known || !has_known).map(finding).collect()
 }
 
 /// Stragglers, and the exposed communication that they do not explain.

@@ -21,6 +21,8 @@ pub const SECTION: Section = Section {
 
 /// A job of many ranks has its peaks in the rows.
 const MAX_NOTES: usize = 8;
+/// To people. Programs get them all.
+const FRAMES_SHOWN: usize = 16;
 
 #[derive(Clone, Copy, Default)]
 struct Peak {
@@ -93,7 +95,7 @@ fn table(facts: &Facts) -> Table {
         .column("phase", "", Unit::Text, |row| row.ledger.phase(row.origin))
         .column("site", "", Unit::Text, |row| row.ledger.site(row.origin))
         .column("stack", "", Unit::Text, stack)
-        .column("", "Stack", Unit::Prose, |row| Some(stack(row).join(" < ")).filter(|stack| !stack.is_empty()))
+        .column("", "Stack", Unit::Prose, |row| brief(row.ledger.stack(row.origin)))
         .process(|row| owners.get(row.process))
         .column("device", "", Unit::Id, |row| row.stock.device())
         .preview_by(|row| Reverse(row.holding.at_peak.bytes))
@@ -140,6 +142,11 @@ fn holdings(ledger: &Ledger, window: Interval, peaks: &BTreeMap<Stock, Peak>) ->
     ledger.blocks().iter().for_each(|block| add(block, None));
     ledger.parts().for_each(|(part, whole)| add(part, Some(whole)));
     holdings
+}
+
+fn brief(stack: &[String]) -> Option<String> {
+    let rest = if stack.len() > FRAMES_SHOWN { " < …" } else { "" };
+    (!stack.is_empty()).then(|| stack[..stack.len().min(FRAMES_SHOWN)].join(" < ") + rest)
 }
 
 fn stock_name(stock: Stock) -> String {

@@ -9,6 +9,8 @@ const CUDA_LIBRARIES: [&str; 4] = ["libcuda.so", "libcudart", "libcupti", "libcu
 const STATIC_RUNTIME: [&str; 3] = ["libcudart_static_", "__cuda", "_ZN6cudart"];
 /// Headers whose containers allocate for the program.
 const CONTAINERS: [&str; 3] = ["/thrust/", "/cub/", "/include/c++/"];
+/// The most that a static runtime was seen to take.
+const RUNTIME_FRAMES: usize = 4;
 const MAX_FRAMES: usize = 256;
 
 /// Where a call was made from.
@@ -32,11 +34,14 @@ impl Code {
     /// `returns` are the return addresses of a stack, innermost first.
     pub fn site(&self, returns: &[u64], epoch: Epoch, with_stack: bool) -> Site {
         let steps = returns.iter().flat_map(|&address| self.steps(within_call(address), epoch));
+        let mut steps = steps.peekable();
+        let is_past_runtime = steps.peek().is_some_and(|step| step.is_runtime());
         let steps = Vec::from_iter(steps.skip_while(Step::is_cuda).take(MAX_FRAMES));
-        Site {
-            place: own_step(&steps).map(Step::words),
-            stack: steps.iter().filter(|_| with_stack).map(Step::words).collect(),
-        }
+        let place = match own_step(&steps) {
+            Some(step) if !step.is_named() && !is_past_runtime => Some(beyond_nameless(&steps)),
+            step => step.map(Step::words),
+        };
+        Site { place, stack: steps.iter().filter(|_| with_stack).map(Step::words).collect() }
     }
 
     /// Such as `main (solver.cu:42)`.
@@ -62,6 +67,15 @@ fn own_step<'s, 'c>(steps: &'s [Step<'c>]) -> Option<&'s Step<'c>> {
     steps.iter().find(|step| !step.frame.is_some_and(is_container)).or(steps.first())
 }
 
+/// A binary with no symbols may hold a static runtime, whose frames look like its own. So this is the first of its
+/// frames that has a name, such as a library's entry point, or else enough of them to reach past the runtime.
+fn beyond_nameless(steps: &[Step]) -> String {
+    let path = |step: &Step| step.binary.map(|binary| binary.path.clone());
+    let own = &steps[..steps.iter().take_while(|step| path(step) == path(&steps[0])).count()];
+    let further = own[1..].iter().take(RUNTIME_FRAMES).map(|step| format!("<{:#x}", step.address));
+    own.iter().find(|step| step.is_named()).map_or_else(|| steps[0].words() + &String::from_iter(further), Step::words)
+}
+
 impl Binary {
     pub(super) fn is_cuda(&self) -> bool {
         CUDA_LIBRARIES.iter().any(|library| file_name(&self.path).starts_with(library))
@@ -69,7 +83,15 @@ impl Binary {
 }
 
 impl Step<'_> {
+    fn is_named(&self) -> bool {
+        self.frame.is_some_and(|frame| !frame.function.is_empty())
+    }
+
     fn is_cuda(&self) -> bool {
+        self.binary.is_some_and(Binary::is_cuda) || self.is_runtime()
+    }
+
+    fn is_runtime(&self) -> bool {
         let is_runtime = |Frame { function, file, .. }: &Frame| {
             // The wrappers are templates, so their names are mangled.
             let unmangled = function.trim_start_matches(['_', 'Z', 'L']).trim_start_matches(|it: char| it.is_numeric());
@@ -78,7 +100,8 @@ impl Step<'_> {
             // A function of the program may have such a name too, but then it has a file of its own.
             if file.is_empty() { is_api || is_inner } else { file_name(file) == "cuda_runtime.h" }
         };
-        self.binary.is_some_and(Binary::is_cuda) || self.frame.is_some_and(is_runtime)
+        let is_shared = self.binary.is_some_and(|binary| file_name(&binary.path).starts_with("libcudart"));
+        is_shared || self.frame.is_some_and(is_runtime)
     }
 
     fn words(&self) -> String {

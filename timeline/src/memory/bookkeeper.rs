@@ -1,17 +1,20 @@
 //! Makes a [`Ledger`] by walking a process's Allocation rows in time order.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use cuflow_format::{Allocation, Change, Event, Interval, Memory};
 
 use super::origins::{Making, Numbered, Origins};
-use super::{Block, Ledger, Origin, Stock};
+use super::{Block, Ledger, Origin, PAGE_BYTES, Stock};
+use crate::names::function_name;
 use crate::{Process, Timeline};
 
 /// Origins are looked up for this many allocations at once.
 const MAKINGS_AT_ONCE: usize = 1 << 14;
 const MAX_NAME_CHARACTERS: usize = 1000;
+const SMALL_VARIABLE_BYTES: u64 = 1 << 20;
+const SMALL_VARIABLES: &str = "(static variables)";
 
 struct Bookkeeper<'t> {
     process: &'t Process,
@@ -22,6 +25,9 @@ struct Bookkeeper<'t> {
     /// By address, the places of the live ones in the ledger.
     blocks: BTreeMap<u64, usize>,
     parts: BTreeMap<u64, usize>,
+    /// The context of each live allocation that ends with it, and the reverse.
+    contexts: foldhash::HashMap<u64, u32>,
+    in_context: BTreeSet<(u32, u64)>,
     pools: foldhash::HashMap<(u64, Option<u32>), usize>,
     makings: Vec<Making>,
 }
@@ -36,6 +42,8 @@ pub(super) fn read(timeline: &Timeline, process: &Process) -> Ledger {
         stocks: Numbered::after(Stock::Other),
         blocks: BTreeMap::new(),
         parts: BTreeMap::new(),
+        contexts: Default::default(),
+        in_context: BTreeSet::new(),
         pools: Default::default(),
         makings: Vec::new(),
     };
@@ -44,7 +52,7 @@ pub(super) fn read(timeline: &Timeline, process: &Process) -> Ledger {
     while let Some(entry) = chunks.next() {
         let Some(batch) = timeline.batch::<Allocation>(entry) else { continue };
         for row in batch.rows.iter().filter(|row| row.time.is_timed()) {
-            let name = String::from_iter(batch.text(row.name).chars().take(MAX_NAME_CHARACTERS));
+            let name = name_of(row, batch.text(row.name));
             waiting.push((*row, if name.is_empty() { 0 } else { keeper.texts.number(name.into()) }));
         }
         if let Some(next) = chunks.peek().filter(|_| waiting.len() >= sort_at) {
@@ -60,11 +68,22 @@ pub(super) fn read(timeline: &Timeline, process: &Process) -> Ledger {
     keeper.ledger.index()
 }
 
+fn name_of(row: &Allocation, given: &str) -> String {
+    match row.memory {
+        // Libraries have thousands.
+        Memory::DeviceStatic if row.change == Change::Allocated && row.bytes < SMALL_VARIABLE_BYTES => {
+            SMALL_VARIABLES.into()
+        }
+        Memory::DeviceStatic | Memory::ManagedStatic => function_name(given),
+        _ => given.chars().take(MAX_NAME_CHARACTERS).collect(),
+    }
+}
+
 impl Bookkeeper<'_> {
     /// Each row comes with the number of its name.
     fn take_before(&mut self, time: i128, rows: &mut Vec<(Allocation, u32)>) {
-        // A name has no call, and follows the allocation that it names.
-        rows.sort_by_key(|(row, _)| (row.time.start, row.change == Change::Named, row.correlation));
+        // Stable: an address may be freed and allocated again in one moment.
+        rows.sort_by_key(|(row, _)| (row.time.start, row.change == Change::Named));
         let count = rows.partition_point(|(row, _)| i128::from(row.time.start) < time);
         rows.drain(..count).for_each(|(row, name)| self.take(&row, name));
     }
@@ -85,6 +104,12 @@ impl Bookkeeper<'_> {
             Change::Freed => self.ledger.unknown_frees += u64::from(!self.free(row.address, now) && row.address != 0),
             Change::Named if name != 0 => self.name(block),
             Change::PoolResized => self.resize((row.pool, row.device), Block { address: row.pool, ..block }),
+            Change::ContextEnded => {
+                while let Some(&(_, address)) = self.in_context.range((row.context, 0)..=(row.context, u64::MAX)).next()
+                {
+                    self.free(address, now);
+                }
+            }
             Change::Named | Change::Unknown => {}
         }
     }
@@ -96,6 +121,10 @@ impl Bookkeeper<'_> {
         let place = self.ledger.blocks.len();
         self.blocks.insert(block.address, place);
         self.ledger.blocks.push(block);
+        if row.context != 0 && row.pool == 0 {
+            self.contexts.insert(block.address, row.context);
+            self.in_context.insert((row.context, block.address));
+        }
         self.makings.extend(row.correlation.map(|id| Making::new(place, id, row.time.start)));
         if self.makings.len() == MAKINGS_AT_ONCE {
             self.find_origins();
@@ -104,6 +133,7 @@ impl Bookkeeper<'_> {
 
     fn free(&mut self, address: u64, now: i64) -> bool {
         let Some(place) = self.blocks.remove(&address) else { return false };
+        self.contexts.remove(&address).inspect(|&context| _ = self.in_context.remove(&(context, address)));
         self.ledger.blocks[place].life.end = now;
         self.clear_parts(&Block { life: Interval::at(now), ..self.ledger.blocks[place] });
         true
@@ -128,8 +158,11 @@ impl Bookkeeper<'_> {
             let whole = &mut self.ledger.blocks[place];
             key = Some((whole.life.start, whole.address));
             (part.stock, part.is_static) = (whole.stock, whole.is_static);
+            // As `--page-align` adds.
+            let is_all_but_padding =
+                part.address == whole.address && part.bytes.checked_next_multiple_of(PAGE_BYTES) == Some(whole.bytes);
             (part.address, part.bytes) = match part.bytes {
-                0 => (whole.address, whole.bytes),
+                bytes if bytes == 0 || is_all_but_padding => (whole.address, whole.bytes),
                 bytes => (part.address, bytes.min(whole.end() - part.address)),
             };
             if part.bytes == whole.bytes && whole.origin.name == 0 {

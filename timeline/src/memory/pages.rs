@@ -10,8 +10,6 @@ use super::{Block, Ledger};
 
 /// The least that the driver moves.
 pub const PAGE_BYTES: u64 = 4096;
-/// It moves whole pages of this size where it can, so bytes after an allocation's end go with it this far.
-const LARGE_PAGE_BYTES: u64 = 64 << 10;
 /// Clocks differ and the driver finishes what it began, so an allocation keeps its addresses this long after its free.
 const AFTERLIFE: i64 = 100_000_000;
 /// More than the driver's largest transfer holds of CUDA's smallest allocations.
@@ -87,7 +85,7 @@ impl<'l> Holders<'l> {
 
     /// The largest comes first, and together they are all of `bytes`. With no bytes, it is one share for the address.
     pub fn divide(&mut self, address: u64, bytes: u64) -> Vec<Share> {
-        let page = address / PAGE_BYTES * PAGE_BYTES;
+        let page = page_of(address);
         let wanted =
             if bytes == 0 { page..page.saturating_add(PAGE_BYTES) } else { address..address.saturating_add(bytes) };
         let mut shares = self.in_order(&wanted);
@@ -114,15 +112,11 @@ impl<'l> Holders<'l> {
     /// They tile `wanted`.
     fn in_order(&mut self, wanted: &Range<u64>) -> Vec<Share> {
         let held = self.held_around(wanted);
-        let round_up = |address: u64, unit| address.checked_next_multiple_of(unit).unwrap_or(u64::MAX);
-        let page_of = |address: u64| address / PAGE_BYTES * PAGE_BYTES;
         let (mut shares, mut reached) = (Vec::new(), wanted.start);
         for (place, (own, number)) in held.iter().enumerate() {
-            let next = held.get(place + 1).map_or(u64::MAX, |(next, _)| page_of(next.start));
-            // Padding goes with the array before it, but never a page in which only the next one lies.
-            let end =
-                if next < own.end { held[place + 1].0.start } else { round_up(own.end, LARGE_PAGE_BYTES).min(next) };
-            let end = end.min(wanted.end);
+            // The unused bytes of a page go with the array before them, or else with the one after.
+            let next = held.get(place + 1).map_or(u64::MAX, |(next, _)| next.start);
+            let end = end_of_page(own.end).min(next).min(wanted.end);
             let start = page_of(own.start).max(reached);
             if start >= end {
                 continue;
@@ -147,7 +141,7 @@ impl<'l> Holders<'l> {
     /// In order and apart, with named parts laid over their allocations.
     fn held_around(&self, wanted: &Range<u64>) -> Vec<Held> {
         let ledger = self.ledger;
-        let around = wanted.start / LARGE_PAGE_BYTES * LARGE_PAGE_BYTES..wanted.end.saturating_add(PAGE_BYTES);
+        let around = page_of(wanted.start)..end_of_page(wanted.end);
         let lasting_until = |map, time: i64| {
             let all = ledger.reaching(map, &around).take(MAX_HOLDERS);
             Vec::from_iter(all.filter(|(_, number)| ledger.numbered(*number).life.end > time))
@@ -182,4 +176,12 @@ impl<'l> Holders<'l> {
         let title = || block.map_or(UNKNOWN.into(), |number| ledger.own_title(ledger.numbered(number)).into());
         self.titles.entry(block).or_insert_with(title).clone()
     }
+}
+
+fn page_of(address: u64) -> u64 {
+    address / PAGE_BYTES * PAGE_BYTES
+}
+
+fn end_of_page(end: u64) -> u64 {
+    end.checked_next_multiple_of(PAGE_BYTES).unwrap_or(u64::MAX)
 }
