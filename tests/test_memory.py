@@ -1,5 +1,7 @@
 """Who holds memory: the report's section and the counters."""
 
+import json
+
 import pytest
 from exports import both_formats, convert
 from support import cuflow, report
@@ -30,7 +32,9 @@ def figures(rows, *keys):
 
 def test_the_peak_what_made_it_up_and_what_was_never_freed(file):
     peak = 14 * MIB + KIB
-    assert figures(report("memory", file), "device", "peak_bytes", "peak_ns", "bytes_at_peak", "unfreed_bytes", "count") == {
+    assert figures(
+        report("memory", file), "device", "peak_bytes", "peak_ns", "bytes_at_peak", "unfreed_bytes", "count"
+    ) == {
         "weights": (0, peak, 400, 8 * MIB, 8 * MIB, 1),
         "activations": (0, peak, 400, 6 * MIB, 0, 3),
         "(static variables)": (0, peak, 400, KIB, 0, 1),
@@ -38,7 +42,9 @@ def test_the_peak_what_made_it_up_and_what_was_never_freed(file):
         "staging": (None, MIB, 150, MIB, 0, 1),
     }
     shown = cuflow("report", file).stdout
-    assert "Peak of GPU 0 memory: 14.0 MiB, at 400 ns; 8.00 MiB was never freed. Its pools kept up to 32.0 MiB." in shown
+    assert (
+        "Peak of GPU 0 memory: 14.0 MiB, at 400 ns; 8.00 MiB was never freed. Its pools kept up to 32.0 MiB." in shown
+    )
     assert "1 allocation was freed but made outside the trace" in shown
 
 
@@ -57,7 +63,12 @@ def test_counters_follow_what_is_held(tmp_path, file, suffix):
     assert export.counter("Pool memory") == [(190, 32 * MIB), (800, 0)]
     held = [(time, value // MIB) for time, value in export.counter("Device memory")]
     assert held == [(0, 0), (100, 8), (160, 3), (200, 10), (300, 8), (400, 14), (500, 8), (600, 12), (700, 8)]
-    assert export.args("Free") == {"allocation": "activations", "bytes": 2 * MIB, "memory": "Device", "address": "0x7f0000a00000"}
+    assert export.args("Free") == {
+        "allocation": "activations",
+        "bytes": 2 * MIB,
+        "memory": "Device",
+        "address": "0x7f0000a00000",
+    }
 
 
 def test_named_parts_are_taken_out_of_their_allocation(tmp_path):
@@ -78,6 +89,23 @@ def test_a_context_s_end_frees_its_allocations_and_a_handle_may_be_used_again_at
     program.change(20, 1, 3, 2 * MIB, call=8, more={9: DEVICE, 12: "grown"})
     found = figures(report("memory", write(tmp_path / "run.cuflow", program)), "unfreed_bytes")
     assert found == {"own": (0,), "pooled": (MIB,), "another's": (0,), "grown": (2 * MIB,)}
+
+
+def test_torch_profiler_s_tensors_come_on_top_of_what_was_there(tmp_path):
+    events = [{"ph": "X", "cat": "user_annotation", "name": "forward", "pid": 9, "tid": 9, "ts": 15, "dur": 10}]
+    for time, address, size, total in [
+        (30, 512, -700, 1100),
+        (10, 64, -100, 900),
+        (20, 512, 700, 1600),
+        (22, 2048, 200, 1800),
+    ]:
+        args = {"Device Type": 1, "Device Id": 0, "Addr": address, "Bytes": size, "Total Allocated": total}
+        events.append({"ph": "i", "name": "[memory]", "pid": 9, "tid": 9, "ts": time, "args": args})
+    (tmp_path / "trace.json").write_text(json.dumps(events))
+    assert figures(report("memory", tmp_path / "trace.json"), "peak_bytes", "bytes_at_peak", "unfreed_bytes") == {
+        "(allocated before the trace)": (1800, 900, 900),
+        "(unnamed) in forward": (1800, 900, 200),
+    }
 
 
 def test_allocations_in_a_loop_are_one_row(tmp_path):

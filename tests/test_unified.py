@@ -38,7 +38,9 @@ def test_a_row_is_an_allocation_and_direction_with_its_causes(bounce):
         ("field", "dtoh", 5, 5 * MIB, 5 * MIB, 0, 0),
         ("table", "htod", 1, 2 * MIB, 0, 0, 2 * MIB),
     ]
-    faults = [(row["allocation"], row["kind"], row["count"], row["faults"], row["code"]) for row in report("faults", bounce)]
+    faults = [
+        (row["allocation"], row["kind"], row["count"], row["faults"], row["code"]) for row in report("faults", bounce)
+    ]
     assert faults == [("field", "device_fault", 5, 20, "relax"), ("field", "host_fault", 5, 5, None)]
     shown = cuflow("report", bounce, "--section", "unified").stdout
     assert "In all: 7.00 MiB HtoD in 11 transfers; 5.00 MiB DtoH in 5 transfers." in shown

@@ -13,8 +13,8 @@ import pytest
 import synthetic
 from recorded import environment, record
 from support import ROOT, cuflow
-from test_format import columns
 from synthetic_memory import bouncing
+from test_format import columns
 
 CASES = int(os.environ.get("CUFLOW_FUZZ_CASES", 60))
 COUNTS = "kernels", "copies", "memsets", "api_calls", "ranges", "marks", "other"

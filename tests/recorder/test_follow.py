@@ -13,7 +13,10 @@ from support import CUFLOW
 @contextmanager
 def following(path, out):
     """Gives the lines so far. The command must end by itself."""
-    with out.open("w") as file, subprocess.Popen([CUFLOW, "dump", path, "--follow", "--format", "json"], stdout=file) as command:
+    with (
+        out.open("w") as file,
+        subprocess.Popen([CUFLOW, "dump", path, "--follow", "--format", "json"], stdout=file) as command,
+    ):
         try:
             yield lambda: [json.loads(line) for line in out.read_text().split("\n")[:-1]]
             assert command.wait(30) == 0

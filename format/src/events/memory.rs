@@ -125,6 +125,8 @@ event! {
         1 => time: Interval,
         /// The call that did it.
         2 => correlation: Option<Correlation>,
+        /// Zero if only its call says.
+        3 => thread: i64,
         5 => args: Args,
         6 => change: Change,
         /// For memory that has none, such as a CUDA array or that of `cuMemCreate`, its handle.

@@ -86,12 +86,13 @@ impl Importer {
         Ok(())
     }
 
-    /// The totals in torch.profiler's `[memory]` events, which are easier read as a graph.
+    /// torch.profiler's `[memory]` events as allocations, and their totals, which are easier read as a graph.
     pub(super) fn memory_counters(&mut self, event: &Event, time: i64, args: &[Member]) -> Result<(), Cause> {
         if *event.name != *b"[memory]" || self.layout.is_export {
             return Ok(());
         }
-        let slot = self.layout.place(event, Side::Host, &mut self.spool)?.slot;
+        let Place { slot, track, .. } = self.layout.place(event, Side::Host, &mut self.spool)?;
+        self.tensors.add(slot, track, time, &mut Arguments::new(args));
         let args = &mut Arguments::new(args);
         let device = args.take("Device Id").filter(|_| args.take::<i64>("Device Type") != Some(0));
         let names = match device {

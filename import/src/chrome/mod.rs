@@ -10,6 +10,7 @@ mod metadata;
 mod owners;
 mod pairs;
 mod ranges;
+mod tensors;
 
 use std::fs::File;
 
@@ -93,6 +94,7 @@ struct Importer {
     pairs: Pairs,
     flows: flows::Flows,
     range_numbers: ranges::Numbers,
+    tensors: tensors::Tensors,
     /// GPU work or a call with no correlation id, which older ROCm traces give only in the flow event after it.
     unnumbered: Option<Held>,
     /// Of the events that do not start at zero.
@@ -166,6 +168,7 @@ impl Importer {
             pairs: Default::default(),
             flows: Default::default(),
             range_numbers: Default::default(),
+            tensors: Default::default(),
             unnumbered: None,
             covered: Interval::EMPTY,
             saw_zero: false,
@@ -180,6 +183,7 @@ impl Importer {
         let (pairs, stray_ends) = std::mem::take(&mut importer.pairs).finish();
         importer.spool.skip("end events with no beginning", stray_ends);
         pairs.iter().try_for_each(|pair| importer.held(pair))?;
+        std::mem::take(&mut importer.tensors).finish(&mut importer.spool)?;
         Ok(importer)
     }
 

@@ -125,7 +125,7 @@ impl Bookkeeper<'_> {
             self.contexts.insert(block.address, row.context);
             self.in_context.insert((row.context, block.address));
         }
-        self.makings.extend(row.correlation.map(|id| Making::new(place, id, row.time.start)));
+        self.makings.extend(Making::of(row, place));
         if self.makings.len() == MAKINGS_AT_ONCE {
             self.find_origins();
         }

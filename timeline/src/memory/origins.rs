@@ -3,7 +3,7 @@
 use std::hash::Hash;
 use std::sync::Arc;
 
-use cuflow_format::{Caller, Correlation, Event, NoteKind};
+use cuflow_format::{Allocation, Caller, Correlation, Event, NoteKind};
 
 use crate::code::{Epoch, Site};
 use crate::ids::IdIndex;
@@ -49,8 +49,11 @@ pub(super) struct Making {
 }
 
 impl Making {
-    pub fn new(tag: usize, id: Correlation, time: i64) -> Self {
-        Self { tag, id, time, thread: None, stack: Vec::new(), distance: u64::MAX }
+    /// None if nothing ties it to a thread.
+    pub fn of(row: &Allocation, tag: usize) -> Option<Self> {
+        let thread = (row.thread != 0).then_some(row.thread);
+        let id = row.correlation.or(thread.and(Some(Correlation(u64::MAX))))?;
+        Some(Self { tag, id, time: row.time.start, thread, stack: Vec::new(), distance: u64::MAX })
     }
 
     fn offer(&mut self, caller: &Caller) {
