@@ -12,7 +12,7 @@ from synthetic_memory import DEVICE, DEVICE_STATIC, KIB, MIB, PINNED, Program
 @pytest.fixture
 def file(tmp_path):
     program = Program()
-    program.allocate(0, 90 * MIB, KIB, "constants", DEVICE_STATIC)
+    program.allocate(0, 90 * MIB, KIB, memory=DEVICE_STATIC)
     program.allocate(100, 0, 8 * MIB, "weights", DEVICE)
     program.allocate(150, 50 * MIB, MIB, "staging", PINNED)
     program.allocate(160, 60 * MIB, 3 * MIB, "replica", DEVICE, device=1)

@@ -196,7 +196,7 @@ def test_selections_and_pieces_hold_each_event_once(tmp_path, bounce):
 def test_tables_hold_them(tmp_path, bounce):
     cuflow("convert", bounce, "-o", tmp_path / "run.parquet")
     tables = Tables(tmp_path / "run.parquet")
-    moved = "select allocation, direction, kernel, sum(bytes) from paging where kind = 'migration' group by all order by all"
+    moved = "select allocation, direction, kernel, sum(bytes) from paging where bytes > 0 group by all order by all"
     assert tables(moved) == [
         ("field", "DtoH", None, 5 * MIB),
         ("field", "HtoD", "relax", 5 * MIB),

@@ -12,9 +12,9 @@ from collections import defaultdict
 import pytest
 import synthetic
 from recorded import environment, record
+from specified import columns
 from support import ROOT, cuflow
 from synthetic_memory import bouncing
-from test_format import columns
 
 CASES = int(os.environ.get("CUFLOW_FUZZ_CASES", 60))
 COUNTS = "kernels", "copies", "memsets", "api_calls", "ranges", "marks", "other"
