@@ -16,6 +16,8 @@ use crate::fields::Field;
 static KINDS: &[Known] = &[
     Known::new::<Pending>("gpu_pending", "Unfinished GPU work"),
     Known::new::<GraphNode>("gpu_graph_node", "Graph node"),
+    Known::new::<cuflow_format::Replay>("inspection", "Replay"),
+    Known::new::<cuflow_format::Skipped>("inspection", "Skipped launch"),
 ];
 
 struct Known {
