@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use cuflow_format::{Api, Launch, Memory, Number, Queue, RangeStyle, Subject, Symbol, Value};
-use cuflow_timeline::{Event, Page, Process, Row};
+use cuflow_timeline::{Collective, Event, Line, Page, Process, Row};
 
 #[derive(Clone, Copy)]
 pub enum Field<'a> {
@@ -74,6 +74,7 @@ pub fn name<'a>(process: &'a Process, page: &'a Page, row: Row) -> Cow<'a, str> 
         Row::Flow(flow) => page.text(flow.name).into(),
         Row::Paging(paging) => crate::memory::paging_name(paging),
         Row::Allocation(allocation) => crate::memory::allocation_name(allocation).into(),
+        Row::Sample(sample) => process.frame(sample.frame).map(Line::title).unwrap_or_default().into(),
     }
 }
 
@@ -142,12 +143,29 @@ pub fn own_fields(process: &Process, event: &Event, mut field: impl FnMut(&str, 
     if let Some(cause) = process.distortion(event.row) {
         field("distorted by", Field::Text(cause));
     }
+    if let Some(collective) = event.launched_for() {
+        collective_fields(collective, &mut field);
+    }
     if event.row.is_open() {
         field("unfinished", Field::Bool(true));
     }
     for arg in event.page.args(event.row.args()) {
         field(event.page.text(arg.key), Field::of(arg.value, |text| event.page.text(text)));
     }
+}
+
+/// Under the keys that NCCL's range has.
+fn collective_fields(collective: &Collective, field: &mut impl FnMut(&str, Field)) {
+    field("collective", Field::Text(&collective.operation));
+    collective.communicator.iter().for_each(|communicator| field("communicator", Field::Text(communicator)));
+    collective.sequence.into_iter().for_each(|sequence| field("sequence", Field::count(sequence)));
+    collective.bytes.into_iter().for_each(|bytes| field("message bytes", Field::count(bytes)));
+}
+
+/// The name and arguments of a slice of a flame chart.
+pub fn frame(process: &Process, id: u64) -> (String, Vec<(&'static str, Field<'_>)>) {
+    let Some(line) = process.frame(id) else { return Default::default() };
+    (line.title(), vec![("file", Field::Text(&line.file)), ("line", Field::count(line.line))])
 }
 
 fn range_fields(process: &Process, range: &cuflow_format::Range, field: &mut impl FnMut(&str, Field)) {

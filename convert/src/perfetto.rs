@@ -8,7 +8,7 @@ use cuflow_format::Number;
 use cuflow_proto::schema::track_descriptor::ChildOrdering;
 use cuflow_proto::schema::{CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TrackDescriptor};
 use cuflow_proto::{ArgValue, EventBytes, EventType, Sequence, Table};
-use cuflow_timeline::{Event, Folded, Process, Slab, View};
+use cuflow_timeline::{Event, Folded, Process, SAMPLE_CATEGORY, Slab, View};
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
 
@@ -184,6 +184,11 @@ impl Encoder<'_> {
                 let Folded { name, counters } = visit.name(self.process);
                 named(EventType::SliceBegin, &name, PHASE_CATEGORY);
                 counters.into_iter().for_each(|(key, value)| put_arg(sequence, event, key, Field::counter(value)));
+            }
+            Mark::Frame(id) => {
+                let (name, fields) = fields::frame(self.process, *id);
+                named(EventType::SliceBegin, &name, SAMPLE_CATEGORY);
+                fields.into_iter().for_each(|(key, value)| put_arg(sequence, event, key, value));
             }
             Mark::End => _ = event.start(EventType::SliceEnd, track),
             Mark::Arrow { slice: Some(_), .. } => return,

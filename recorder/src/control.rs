@@ -64,8 +64,11 @@ impl Control {
         }
         let gpu = session.gpu.get();
         gpu.inspect(|gpu| if is_on { gpu.resume(session) } else { gpu.pause(session, linger) });
+        // So that no sample reaches into the gap.
+        session.pool.tell_sampler(false);
         let now = clock::now();
         gate::set(is_on);
+        session.pool.tell_sampler(is_on);
         self.gap_start = self.gap_start.or(Some(now));
         self.note_gap(&mut session.packer().events, now);
         self.gap_start.take_if(|_| is_on);

@@ -51,7 +51,7 @@ mod tests {
     fn structs_and_constants_match_the_headers() {
         let includes = std::env::var("CUFLOW_INCLUDE").unwrap();
         let mut source = String::from(
-            "#include <cstddef>\n#include <cupti_activity.h>\n#include <nvml.h>\n#include <nvtx3/nvToolsExt.h>\n",
+            "#include <cstddef>\n#include <cupti_activity.h>\n#include <nvml.h>\n#include <nvtx3/nvToolsExtPayload.h>\n",
         );
         // As a whole, this header compiles only with the cuda.h of its own release.
         let parameters = compile("#include <generated_cuda_meta.h>", &includes, "-E");

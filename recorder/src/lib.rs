@@ -20,6 +20,7 @@ mod nvtx;
 pub mod probe;
 mod process;
 mod pytorch;
+mod sampler;
 mod schedule;
 mod segments;
 mod session;
@@ -30,6 +31,7 @@ pub mod suspension;
 mod thread;
 mod writer;
 
+pub use clock::now;
 pub use identity::shell_quoted;
 pub use snapshot::snapshot_stamp;
 
@@ -59,6 +61,20 @@ unsafe extern "C" fn InitializeInjectionNvtx2(export_table: nvtx::GetExportTable
         process::set_up();
         // SAFETY: the caller's promise.
         unsafe { nvtx::install(export_table) };
+    });
+    1
+}
+
+/// Called once by each library for each extension of NVTX that it uses.
+///
+/// # Safety
+/// `extension` must be NVTX's.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn InitializeInjectionNvtxExtension(extension: &nvtx::Extension) -> c_int {
+    unnoticed(|| {
+        process::set_up();
+        // SAFETY: the caller's promise.
+        unsafe { nvtx::payloads::install(extension) };
     });
     1
 }

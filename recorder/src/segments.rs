@@ -4,10 +4,10 @@ use std::io;
 use std::path::Path;
 
 use cuflow_format::folder::{close_dead, prune, segment_path};
-use cuflow_format::live::{Packer, slots_path};
+use cuflow_format::live::{LIVE_FRAME_BYTES, Packer, slots_path};
 use cuflow_format::{
-    Chunk, Context, Device, Encoder, Event, Interval, Kind, Label, MappedFile, Module, NoteKind, Process, Segment,
-    SymbolName, Writer,
+    Chunk, Context, Device, Encoder, Event, Frame, Interval, Kind, Label, MappedFile, Module, NoteKind, Process,
+    Segment, SymbolName, Writer,
 };
 
 use crate::clock;
@@ -21,9 +21,10 @@ const LARGEST_DEFAULT_SEGMENT: u64 = 64 << 20;
 
 /// The tables that each segment needs, and the most bytes of each that are repeated. An encoder forgets its symbols
 /// long before their limit. Labels reach theirs in a program that keeps starting threads.
-const REPEATED: [(Kind, usize); 7] = [
+const REPEATED: [(Kind, usize); 8] = [
     (Process::KIND, usize::MAX),
     (SymbolName::KIND, 32 << 20),
+    (Frame::KIND, LIVE_FRAME_BYTES),
     (Label::KIND, 256 << 10),
     (Device::KIND, usize::MAX),
     (Context::KIND, 64 << 10),
@@ -80,7 +81,7 @@ impl Segments {
         tables.push(chunk.clone());
         while tables.iter().map(|table| table.bytes().len()).sum::<usize>() > REPEATED[place].1 && tables.len() > 2 {
             // The first labels are of domains and long-lived threads.
-            tables.remove(if kind == SymbolName::KIND { 0 } else { tables.len() / 2 });
+            tables.remove(if matches!(kind, SymbolName::KIND | Frame::KIND) { 0 } else { tables.len() / 2 });
         }
     }
 

@@ -95,6 +95,7 @@ impl Session {
                 errand_changed: Condvar::new(),
             }));
             let recording = Recording::begin(session, path.clone(), file, calibration, segments)?;
+            crate::sampler::invite(session, &path);
             guest::spawn(c"cuflow", move || {
                 session.writer_id.store(thread::system_id(), Relaxed);
                 recording.run();

@@ -1,18 +1,62 @@
 //! Who waits for whom in collectives.
 //!
 //! The ranks of a collective leave it together. So the one whose kernel is shortest came last, and each of the
-//! others waited for as long as its own is longer. That needs clocks only good enough to tell which kernels match.
+//! others waited for as long as its own is longer. That needs clocks only good enough to tell which kernels match,
+//! and none at all where the trace numbers them.
+
+use std::collections::BTreeSet;
 
 use cuflow_format::Interval;
 
 use crate::gpus::{GpuId, Pauses};
 use crate::usage::Usage;
+use crate::vocabulary::{Vocabulary, Word};
 use crate::waste::{Moment, Waste};
 use crate::words;
+
+/// A [`cuflow_timeline::Collective`], in few bytes.
+#[derive(Clone, Copy)]
+pub struct Identity {
+    operation: Word,
+    communicator: Option<Word>,
+    bytes: Option<u64>,
+    sequence: Option<u64>,
+}
+
+impl Identity {
+    pub fn new(collective: &cuflow_timeline::Collective, vocabulary: &mut Vocabulary) -> Self {
+        let communicator = collective.communicator.as_deref().map(|name| vocabulary.word(name));
+        let (bytes, sequence) = (collective.bytes, collective.sequence);
+        Self { operation: vocabulary.word(&collective.operation), communicator, bytes, sequence }
+    }
+
+    pub fn describe(self, vocabulary: &Vocabulary) -> String {
+        let (operation, communicator) = (vocabulary.text(self.operation).into(), self.communicator);
+        let communicator = communicator.map(|word| vocabulary.text(word).into());
+        cuflow_timeline::Collective { operation, communicator, bytes: self.bytes, sequence: self.sequence }.to_string()
+    }
+}
+
+/// All that one process has sent or received in collectives whose identity is known.
+#[derive(Default)]
+pub struct Traffic {
+    pub bytes: Option<u64>,
+    pub communicators: BTreeSet<Word>,
+    pub last: Option<Identity>,
+}
+
+impl Traffic {
+    pub fn add(&mut self, identity: Identity) {
+        self.bytes = identity.bytes.map(|bytes| bytes.saturating_add(self.bytes.unwrap_or(0))).or(self.bytes);
+        self.communicators.extend(identity.communicator);
+        self.last = Some(identity);
+    }
+}
 
 pub struct Collective {
     /// Equal for kernels that may be parts of one collective.
     pub kind: u64,
+    pub identity: Option<Identity>,
     pub time: Interval,
     /// How much of it no computing overlapped.
     pub exposed: i64,
@@ -29,6 +73,8 @@ pub struct Part {
     pub delayed: i64,
     /// Of that, what they did not spend computing.
     pub wasted: Waste,
+    /// The longest that they waited for it in one collective, and which that was.
+    pub worst: (i64, Option<Identity>),
 }
 
 pub struct Waits {
@@ -48,8 +94,18 @@ impl Waits {
             all.extend(gpu.collectives.iter().map(|collective| (id, collective)));
             counts[id.process] += gpu.collectives.len();
         }
+        // A process that is several ranks counts each collective once for each.
+        let mut owners =
+            Vec::from_iter(usage.gpus.iter().filter(|gpu| !gpu.1.collectives.is_empty()).map(|gpu| gpu.0.process));
+        let gpus = owners.len();
+        owners.dedup();
+        let number = |collective: &Collective| {
+            let identity = collective.identity.filter(|_| owners.len() == gpus)?;
+            identity.communicator.zip(identity.sequence)
+        };
+        let kind = |collective: &Collective| number(collective).ok_or(collective.kind);
         all.sort_unstable_by_key(|(id, collective)| {
-            (collective.kind, collective.time.end, **id, collective.time.start)
+            (kind(collective), collective.time.end, **id, collective.time.start)
         });
 
         let mut waits = Self { parts: vec![Part::default(); processes], excused: 0, notes: Vec::new() };
@@ -57,8 +113,8 @@ impl Waits {
         while let Some((_, first)) = rest.first() {
             members.clear();
             let is_member = |(id, other): &&(&GpuId, &Collective)| {
-                other.kind == first.kind
-                    && other.time.start <= first.time.end
+                kind(other) == kind(first)
+                    && (number(first).is_some() || other.time.start <= first.time.end)
                     && members.insert((id.process, id.device))
             };
             let (group, later) = rest.split_at(rest.iter().take_while(is_member).count());
@@ -89,7 +145,13 @@ impl Waits {
         if group.iter().all(|(id, _)| id.process == gpu.process) {
             return;
         }
-        let time = group.iter().fold(last.time, |time, (_, collective)| time.cover(collective.time));
+        // On the clock of the one that came last.
+        let longest = group.iter().map(|(_, collective)| collective.time.duration()).max().unwrap_or(0);
+        let on_one_clock = group.iter().all(|(_, collective)| collective.time.overlaps(last.time));
+        let time = match on_one_clock {
+            true => group.iter().fold(last.time, |time, (_, collective)| time.cover(collective.time)),
+            false => Interval::new((last.time.end - longest).max(0), last.time.end),
+        };
         let is_excused = pauses[gpu.process].disturb(Interval::new(time.start, last.time.start));
         let (mut delayed, mut wasted) = (0i64, 0i64);
         for (id, collective) in group {
@@ -107,6 +169,7 @@ impl Waits {
         } else if delayed > 0 {
             let part = &mut self.parts[gpu.process];
             part.last += 1;
+            part.worst = if delayed > part.worst.0 { (delayed, last.identity) } else { part.worst };
             part.delayed = part.delayed.saturating_add(delayed);
             part.wasted.add(wasted, Moment { gpu, time });
         }

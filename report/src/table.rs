@@ -90,6 +90,7 @@ pub struct Table {
     pub(crate) is_always_shown: bool,
     /// With no rows it is left off the page too, unless it is alone there.
     pub(crate) is_optional: bool,
+    pub(crate) is_aside: bool,
     pub(crate) sequel: Option<&'static Section>,
     pub(crate) plots: Vec<Plot>,
 }
@@ -206,6 +207,12 @@ impl<'r, R> Builder<'r, R> {
     /// For a table of what most traces do not record.
     pub fn only_with_rows(mut self) -> Self {
         self.table.is_optional = true;
+        self
+    }
+
+    /// Leaves it off the first screen, where it would say nothing new.
+    pub fn aside_if(mut self, is_aside: bool) -> Self {
+        self.table.is_aside = is_aside;
         self
     }
 

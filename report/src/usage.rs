@@ -1,5 +1,6 @@
 //! When each GPU was busy, and with what.
 
+use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 
 use cuflow_format::{Interval, Symbol, Value};
@@ -7,8 +8,9 @@ use cuflow_timeline::{Event, Process, Row, Slab, View};
 use foldhash::fast::FixedState;
 
 use crate::Gatherer;
-use crate::collectives::Collective;
+use crate::collectives::{Collective, Identity, Traffic};
 use crate::gpus::{self, ByGpu, GpuId, Pauses, Union};
+use crate::vocabulary::Vocabulary;
 use crate::waste::{Moment, Waste};
 
 /// The time of the view's GPU work is cut into this many, for plots.
@@ -25,6 +27,10 @@ pub struct Usage {
     pub max_collectives: usize,
     /// For each process.
     pub pauses: Vec<Pauses>,
+    /// By process.
+    pub traffic: BTreeMap<usize, Traffic>,
+    /// Of the names in an [`Identity`].
+    pub vocabulary: Vocabulary,
     process: usize,
     collectives: usize,
     /// For each kernel name of the process, its hash if it is a collective.
@@ -70,6 +76,8 @@ impl Gatherer for Usage {
             pauses: view.processes().map(Pauses::of).collect(),
             process: 0,
             collectives: 0,
+            traffic: BTreeMap::new(),
+            vocabulary: Vocabulary::default(),
             kinds: foldhash::HashMap::default(),
         }
     }
@@ -126,7 +134,9 @@ impl Usage {
         gpu.comm.add(time);
         let place = (self.collectives < self.max_collectives).then_some(gpu.collectives.len());
         self.collectives += 1;
-        gpu.collectives.extend(place.map(|_| Collective { kind: name ^ group_of(event), time, exposed: 0 }));
+        let identity = event.collective().map(|collective| Identity::new(&collective, &mut self.vocabulary));
+        identity.into_iter().for_each(|identity| self.traffic.entry(id.process).or_default().add(identity));
+        gpu.collectives.extend(place.map(|_| Collective { kind: name ^ group_of(event), identity, time, exposed: 0 }));
         if gpu.running.len() < MAX_RUNNING {
             gpu.running.push((time, place, gpu.compute.before(time.start)));
         }
@@ -138,12 +148,12 @@ impl Usage {
     }
 }
 
-/// A hash of the ranks that take part, where the trace names them.
+/// A hash of the ranks that take part or of their communicator, where the trace names them.
 fn group_of(event: &Event) -> u64 {
     let group = event.page.args(event.row.args()).iter().find(|arg| event.page.text(arg.key) == "Process Group Ranks");
     match group.map(|arg| arg.value) {
         Some(Value::Text(ranks) | Value::Json(ranks)) => FixedState::default().hash_one(event.page.text(ranks)),
-        _ => 0,
+        _ => event.launched_for().map_or(0, |collective| FixedState::default().hash_one(&collective.communicator)),
     }
 }
 

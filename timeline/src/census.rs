@@ -2,7 +2,7 @@
 
 use cuflow_format::{
     Allocation, Call, Counter, Event, Flow, GraphRun, Interval, Kernel, Kind, Memcpy, Memset, Paging, Pending, Range,
-    RangeStyle, Span,
+    RangeStyle, Sample, Span,
 };
 use rayon::prelude::*;
 
@@ -26,6 +26,8 @@ pub struct Counts {
     pub unified_events: u64,
     /// Allocations, frees, their names and the sizes of pools.
     pub memory_events: u64,
+    /// Samples of Python stacks.
+    pub stacks: u64,
     /// Spans, counter samples and points of arrows.
     pub other: u64,
     /// Ranges, calls and spans that never ended.
@@ -51,6 +53,7 @@ impl Counts {
             + self.marks
             + self.unified_events
             + self.memory_events
+            + self.stacks
             + self.other
     }
 
@@ -69,6 +72,7 @@ impl Counts {
             Range::KIND => &mut self.ranges,
             Paging::KIND => &mut self.unified_events,
             Allocation::KIND => &mut self.memory_events,
+            Sample::KIND => &mut self.stacks,
             Span::KIND | Counter::KIND | Flow::KIND => &mut self.other,
             _ => &mut self.unknown,
         }
@@ -87,6 +91,7 @@ impl std::iter::Sum for Counts {
             marks: a.marks + b.marks,
             unified_events: a.unified_events + b.unified_events,
             memory_events: a.memory_events + b.memory_events,
+            stacks: a.stacks + b.stacks,
             other: a.other + b.other,
             open: a.open + b.open,
             untimed: a.untimed + b.untimed,

@@ -4,8 +4,10 @@ use std::sync::OnceLock;
 
 use cuflow_format::{
     Allocation, Api, Arg, Args, Batch, Call, Correlation, Counter, Damage, Event, Flow, GraphRun, Interval, Kernel,
-    Kind, Memcpy, Memset, Paging, Queue, Range, RangeStyle, Span, Store, Text,
+    Kind, Memcpy, Memset, Paging, Queue, Range, RangeStyle, Sample, Span, Store, Text,
 };
+
+pub const SAMPLE_CATEGORY: &str = "python_sample";
 
 macro_rules! kinds {
     ($($kind:ident),*) => {
@@ -69,7 +71,7 @@ macro_rules! kinds {
     };
 }
 
-kinds!(Kernel, Memcpy, Memset, GraphRun, Call, Range, Span, Counter, Flow, Paging, Allocation);
+kinds!(Kernel, Memcpy, Memset, GraphRun, Call, Range, Span, Counter, Flow, Paging, Allocation, Sample);
 
 /// Whether events of this kind run on a GPU because a call launched them.
 pub(crate) fn is_gpu_work(kind: Kind) -> bool {
@@ -144,6 +146,7 @@ impl Page {
             Row::Counter(_) => "counter",
             Row::Paging(_) => "unified_memory",
             Row::Allocation(_) => "cuda_memory",
+            Row::Sample(_) => SAMPLE_CATEGORY,
         }
     }
 
@@ -198,7 +201,7 @@ impl Row<'_> {
             | Self::Paging(Paging { args, .. })
             | Self::Allocation(Allocation { args, .. })
             | Self::Span(Span { args, .. }) => *args,
-            Self::Counter(_) | Self::Flow(_) => Args::default(),
+            Self::Counter(_) | Self::Flow(_) | Self::Sample(_) => Args::default(),
         }
     }
 

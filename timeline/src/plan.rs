@@ -16,6 +16,8 @@ use crate::{Process, Row, Timeline, View};
 const SLAB_EVENTS: usize = 1 << 15;
 /// An output may repeat a kernel's name at each launch, so this many bytes of name weigh as much as an event.
 const NAME_BYTES: usize = 512;
+/// An output draws a slice for each frame that changes.
+const SLICES_PER_SAMPLE: usize = 16;
 const RUN_EVENTS: usize = 512;
 /// A run also ends at a gap longer than this part of its chunk's time.
 const GAP_SHARE: i64 = 16;
@@ -138,9 +140,11 @@ impl View<'_> {
         let (mut starts, mut name_bytes) = (Vec::with_capacity(page.len()), 0);
         let missed = self.visit(scope, chunk, &page, false, |row, time, _| {
             starts.push(time.start);
-            if let Row::Kernel(kernel) = row {
-                name_bytes += process.symbol(kernel.name).full.len();
-            }
+            name_bytes += match row {
+                Row::Kernel(kernel) => process.symbol(kernel.name).full.len(),
+                Row::Sample(_) => SLICES_PER_SAMPLE * NAME_BYTES,
+                _ => 0,
+            };
         });
         untimed.fetch_add(missed, Ordering::Relaxed);
         starts.sort_unstable();

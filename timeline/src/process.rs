@@ -51,6 +51,7 @@ pub struct Process {
     /// Covers its events, on its own clock.
     pub(crate) extent: Interval,
     pub(crate) inspections: Arc<Inspections>,
+    pub(crate) frames: crate::stacks::Frames,
     ids: OnceLock<IdIndex>,
     symbols: foldhash::HashMap<Symbol, (Box<str>, OnceLock<Name>)>,
     /// Each with the time that it was given.
@@ -112,6 +113,7 @@ impl Process {
                 format::Inspection::KIND => {
                     table.each(|batch, row: format::Inspection| inspections.add(row, batch.text(row.cause)));
                 }
+                format::Frame::KIND => table.each(|batch, row| process.frames.add(batch, row)),
                 format::GraphNode::KIND => process.graph_nodes.push(entry),
                 kind if crate::memory::Indexes::holds(kind) => process.memory.chunks.push(entry),
                 _ => process.unknown.push(entry),

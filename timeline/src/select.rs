@@ -161,6 +161,14 @@ impl<'t> View<'t> {
         self.scopes.iter().all(|scope| scope.shows_category(category))
     }
 
+    /// All of one of its processes within `window`, whatever time this view selects.
+    pub fn around(&self, place: usize, window: Interval) -> Self {
+        Self {
+            timeline: self.timeline,
+            scopes: vec![Scope { window, stretches: Vec::new(), ..self.scopes[place].clone() }],
+        }
+    }
+
     /// A view of each process.
     pub fn split_by_process(&self) -> Vec<Self> {
         self.scopes.iter().map(|scope| Self { timeline: self.timeline, scopes: vec![scope.clone()] }).collect()

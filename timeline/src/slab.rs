@@ -8,7 +8,7 @@ use cuflow_format::{Api, Interval, Queue, RangeStyle, SpanStyle, Symbol};
 use crate::links::{Caller, Linker, Work};
 use crate::page::{call_category, work_category};
 use crate::scope::Scope;
-use crate::{Attribution, Ledger, Page, Paged, Process, Row, SlabPlan, Timeline};
+use crate::{Attribution, Collective, Ledger, Page, Paged, Process, Row, SlabPlan, Timeline};
 
 /// Events are in order of start. Among those that start together the host's come before the GPU's, a slice comes
 /// before the slices inside it, and moments come last.
@@ -114,6 +114,24 @@ impl<'s> Event<'s> {
     /// Of its process.
     pub fn ledger(&self) -> &'s Ledger {
         self.slab.timeline.ledger(self.slab.process)
+    }
+
+    /// For GPU work, the collective that it carries out, if the trace says.
+    pub fn collective(&self) -> Option<Collective> {
+        Collective::of(self.page, self.row).or_else(|| self.launched_for().cloned())
+    }
+
+    /// The same, if it is known only from the range of NCCL's around its launch.
+    #[inline]
+    pub fn launched_for(&self) -> Option<&'s Collective> {
+        self.row.queue().and_then(|_| self.slab.phases_of_work().collective(self.place))
+    }
+
+    /// For GPU work, the thread whose phases it is in, if another launched it: as PyTorch's for backward does.
+    #[inline]
+    pub fn principal(&self) -> Option<i64> {
+        let outermost = self.slab.phases_of_work().visits(self.place).next()?;
+        Some(outermost.thread).filter(|&thread| self.launch().is_some_and(|launch| launch.thread != thread))
     }
 
     /// In order of start.
@@ -248,7 +266,7 @@ fn order(row: Row) -> (Group, u8) {
         // Before instants, so that it can bind to a slice of no length. A start comes before its end.
         Row::Flow(flow) => (Group::Moment, flow.step as u8),
         Row::Range(range) => (Group::Host, range.depth.saturating_add(1).try_into().unwrap_or(u8::MAX)),
-        Row::Span(_) => (Group::Host, 2),
+        Row::Span(_) | Row::Sample(_) => (Group::Host, 2),
         Row::Call(call) => (Group::Host, if call.api == Api::Runtime { 3 } else { 4 }),
         Row::Kernel(_) | Row::Memcpy(_) | Row::Memset(_) | Row::GraphRun(_) => (Group::Gpu, 0),
     }

@@ -62,7 +62,7 @@ fn describe(summary: &Summary) -> String {
 
 fn table(summary: &Summary) -> Vec<String> {
     type Column = (&'static str, fn(&Counts) -> u64);
-    const COLUMNS: [Column; 10] = [
+    const COLUMNS: [Column; 11] = [
         ("kernels", |counts| counts.kernels),
         ("copies", |counts| counts.copies),
         ("memsets", |counts| counts.memsets),
@@ -72,6 +72,7 @@ fn table(summary: &Summary) -> Vec<String> {
         ("marks", |counts| counts.marks),
         ("unified", |counts| counts.unified_events),
         ("memory", |counts| counts.memory_events),
+        ("stacks", |counts| counts.stacks),
         ("other", |counts| counts.other),
     ];
     let processes = summary.processes.iter();

@@ -11,6 +11,7 @@ mod options;
 mod outcome;
 mod pytorch;
 pub mod record;
+mod stacks;
 
 use std::process::ExitCode;
 

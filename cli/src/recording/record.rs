@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use cuflow_timeline::Proof;
 
 use super::options::Recording;
+use super::stacks::Sampler;
 use super::{child, outcome};
 use crate::reading::{open, symbols};
 use crate::steering::watch::Background;
@@ -29,6 +30,10 @@ pub struct Args {
     #[arg(long)]
     open: bool,
 
+    /// Sample Python stacks 100 times a second, so that the report can name the lines that keep the GPU waiting
+    #[arg(long)]
+    host_stacks: bool,
+
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     program: Vec<OsString>,
@@ -45,7 +50,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let earlier: Vec<_> = before.iter().filter(|path| !cuflow_format::live::is_live(path)).collect();
 
     let packing = args.recording.bounds.needs_packing().then(|| Background::start(folder)).transpose()?;
+    let sampler = args.host_stacks.then(Sampler::start).transpose()?;
     let mut command = Command::new(&args.program[0]);
+    command.envs(sampler.as_ref().map(Sampler::variable));
     let ended = child::run(command.args(&args.program[1..]).envs(set_up.variables.iter().cloned()));
     child::let_signals_end_us();
     let status = ended.with_context(|| format!("cannot run {}", args.program[0].display())).inspect_err(|_| {
@@ -54,6 +61,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
     })?;
 
+    sampler.into_iter().for_each(Sampler::finish);
     packing.into_iter().for_each(Background::finish);
     let is_new = |path: &PathBuf| !before.contains(path) && !before.contains(&path.with_extension(""));
     let files: Vec<_> = recordings_in(folder).into_iter().filter(is_new).collect();

@@ -4,7 +4,7 @@ mod header;
 pub mod json;
 
 use cuflow_format::{Number, Queue, Span};
-use cuflow_timeline::{Event, Folded, Process, Row, Slab};
+use cuflow_timeline::{Event, Folded, Process, Row, SAMPLE_CATEGORY, Slab};
 
 pub use self::header::opening;
 use self::json::Json;
@@ -101,7 +101,7 @@ impl Encoder<'_> {
     fn extra(&mut self, Extra { slot, time, mark }: &Extra) {
         self.move_to(*slot, *time);
         let phase = match mark {
-            Mark::Begin { .. } | Mark::Phase(_) => b'B',
+            Mark::Begin { .. } | Mark::Phase(_) | Mark::Frame(_) => b'B',
             Mark::End => b'E',
             Mark::Sample { .. } => b'C',
             Mark::Arrow { phase, .. } => *phase,
@@ -115,6 +115,12 @@ impl Encoder<'_> {
                 let Folded { name, counters } = visit.name(self.process);
                 json.raw(",\"cat\":").string(PHASE_CATEGORY).raw(",\"name\":").string(&name).raw(",\"args\":{");
                 counters.into_iter().for_each(|(key, value)| _ = json.field(key, Field::counter(value)));
+                json.raw("}")
+            }
+            Mark::Frame(id) => {
+                let (name, fields) = fields::frame(self.process, *id);
+                json.raw(",\"cat\":").string(SAMPLE_CATEGORY).raw(",\"name\":").string(&name).raw(",\"args\":{");
+                fields.into_iter().for_each(|(key, value)| _ = json.field(key, value));
                 json.raw("}")
             }
             Mark::End => json,

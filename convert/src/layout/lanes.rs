@@ -8,7 +8,7 @@ use cuflow_format::Interval;
 /// Lanes that are tried one by one. Further ones hold a slice at a time, so the first to be free is found at once.
 const SEARCHED_LANES: usize = 8;
 /// Perfetto drops slices that lie 255 deep.
-const MAX_DEPTH: usize = 240;
+pub const MAX_DEPTH: usize = 240;
 
 pub struct Lanes {
     max_depth: usize,

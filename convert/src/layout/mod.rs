@@ -3,6 +3,7 @@
 //! This is the one step that carries state from slab to slab, so it does as little as it can.
 
 mod arrows;
+mod flames;
 mod gauges;
 mod lanes;
 mod memory;
@@ -15,6 +16,7 @@ use cuflow_format::{Interval, NoteKind, Number, PagingKind, RangeStyle, SpanStyl
 use cuflow_timeline::{Attribution, Event, Process, Row, Slab, SlabPlan, View, Visit};
 
 use self::arrows::Arrows;
+use self::flames::Flames;
 use self::gauges::Gauges;
 use self::lanes::Open;
 use self::memory::ByteCounters;
@@ -30,7 +32,7 @@ pub struct Placed {
     /// Its process's pid in the output.
     pub pid: u32,
     pub tracks: Vec<Track>,
-    /// For each event. Counter samples and points of arrows are drawn as extras instead.
+    /// For each event. Samples and points of arrows are drawn as extras instead.
     slots: Vec<Option<Slot>>,
     /// Each after the number of events that go before it.
     extras: Vec<(usize, Extra)>,
@@ -77,6 +79,8 @@ pub enum Mark {
     },
     /// Begins a phase over its work, in the same way.
     Phase(Visit),
+    /// Begins a sampled frame, in the same way.
+    Frame(u64),
     End,
     Sample {
         series: Arc<Series>,
@@ -135,6 +139,7 @@ struct ProcessLayout<'v> {
     gauges: Gauges,
     bytes: Option<ByteCounters<'v>>,
     arrows: Arrows,
+    flames: Flames,
     /// In JSON an arrow binds to the innermost slice at its time, so a launch must be that at its start.
     seals_launches: bool,
 }
@@ -188,6 +193,7 @@ impl<'v> Layout<'v> {
                 ByteCounters::new(Box::new(self.view.timeline().ledger(process).changes(window)))
             }),
             arrows: Arrows::new(plan.process_place()),
+            flames: Flames::default(),
             seals_launches: self.format != Format::Perfetto,
         }
     }
@@ -229,6 +235,10 @@ impl ProcessLayout<'_> {
                 self.bytes.iter_mut().for_each(|bytes| bytes.hold_until(time.start, &self.gauges, canvas));
                 memory::allocation_place(event, row, canvas)
             }
+            Row::Sample(sample) => {
+                self.flames.sample(canvas.tracks.process, time, sample, canvas);
+                return canvas.placed.slots.push(None);
+            }
             work => {
                 let queue = work.queue().unwrap_or_default();
                 Place::Stream { device: queue.device, stream: queue.stream }
@@ -254,6 +264,7 @@ impl ProcessLayout<'_> {
         self.gauges.finish(&mut self.canvas);
         self.bytes.iter_mut().for_each(|bytes| bytes.finish(&self.gauges, &mut self.canvas));
         self.arrows.finish(&mut self.canvas);
+        self.flames.finish(&mut self.canvas);
         self.shadows.iter_mut().for_each(|shadows| shadows.finish(&mut self.canvas));
     }
 }

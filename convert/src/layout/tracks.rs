@@ -16,6 +16,10 @@ pub enum Place {
     FreeRanges(i64),
     /// CUPTI's external ids, by the thread whose calls they tagged.
     ExternalIds(i64),
+    /// The flame chart of a thread.
+    Stacks(i64),
+    /// That of a data loader's process, by its pid.
+    Worker(i64),
     Async {
         category: u32,
     },
@@ -89,7 +93,7 @@ const FIRST_HOST_TID: u32 = 900_000_000;
 const FIRST_GPU_TID: u32 = 1_000_000_000;
 
 pub struct Tracks<'v> {
-    process: &'v Process,
+    pub process: &'v Process,
     root: u32,
     pub next_uuid: u32,
     /// Those not yet handed to an encoder.
@@ -182,7 +186,7 @@ impl<'v> Tracks<'v> {
                 // Viewers add the id themselves, if it is one that they can hold.
                 (Role::Thread { id }, if tid.is_some() { name.clone() } else { format!("{name} {id}") }, tid)
             }
-            (Place::Thread(id) | Place::FreeRanges(id) | Place::ExternalIds(id), _) => {
+            (Place::Thread(id) | Place::FreeRanges(id) | Place::ExternalIds(id) | Place::Stacks(id), _) => {
                 let thread = self.slot(Place::Thread(id), |_| 0).uuid;
                 (Role::BesideThread { id, thread }, format!("{name} of thread {id}"), None)
             }
@@ -238,6 +242,8 @@ impl<'v> Tracks<'v> {
                 self.process.label(Subject::Thread, id, None).unwrap_or(role).into()
             }
             Place::FreeRanges(_) => "start/end ranges".into(),
+            Place::Stacks(_) => "Python stacks".into(),
+            Place::Worker(pid) => format!("DataLoader worker {pid}"),
             Place::ExternalIds(_) => "external ids".into(),
             Place::Async { category } if word(category).is_empty() => "async".into(),
             Place::Async { category } => word(category).into(),
@@ -273,10 +279,10 @@ fn position(place: Place) -> (Option<u32>, i32) {
     let of_stream = |stream: i64, row| ((if stream < 0 { LAST } else { stream.min(LAST) }) * 5 + row) as i32;
     match place {
         Place::Recording => (None, i32::MIN),
-        Place::Thread(id) | Place::FreeRanges(id) | Place::ExternalIds(id) => {
+        Place::Thread(id) | Place::FreeRanges(id) | Place::ExternalIds(id) | Place::Stacks(id) => {
             (None, id.clamp(0, LAST) as i32 - LAST as i32)
         }
-        Place::Async { .. } => (None, 1),
+        Place::Async { .. } | Place::Worker(_) => (None, 1),
         Place::Counter { device: None, .. } => (None, 2),
         Place::Shadows { device, stream, family } => (Some(device), of_stream(stream.into(), family as i64)),
         Place::DeviceSpans { device, stream, .. } => (Some(device), of_stream(stream, 3)),

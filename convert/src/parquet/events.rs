@@ -4,9 +4,9 @@ use std::cell::OnceCell;
 
 use cuflow_format::{
     Allocation, Call, Change, Counter, Flow, FlowStep, GraphRun, Kernel, Memcpy, Memset, Number, Paging, Range,
-    RangeStyle, Span, SpanStyle, Subject,
+    RangeStyle, Sample, Span, SpanStyle, Subject,
 };
-use cuflow_timeline::{Attribution, Event, PhaseId, Row, Slab};
+use cuflow_timeline::{Attribution, Event, Line, PhaseId, Row, Slab};
 use parquet::errors::Result;
 
 use super::columns::{Columns, RowGroup, known};
@@ -64,7 +64,8 @@ pub fn encode(owner: &Owner, slabs: &[Slab]) -> Result<Vec<RowGroup>> {
     }
     tables!(
         Kernel => kernels, Memcpy => copies, Memset => memsets, GraphRun => graph_runs, Call => calls,
-        Range => ranges, Span => spans, Counter => counters, Flow => flows, Paging => paging, Allocation => allocations
+        Range => ranges, Span => spans, Counter => counters, Flow => flows, Paging => paging, Allocation => allocations,
+        Sample => stacks
     )
 }
 
@@ -225,6 +226,22 @@ fn allocations<'s>(owner: &'s Owner, out: Table<'_, 's, Allocation>) {
     out.text("site", |it| described(it).site);
     out.text("stack", |it| known(described(it).stack.join(";")).filter(|_| it.row.change == Change::Allocated));
     free_arguments(out);
+}
+
+fn stacks<'s>(owner: &'s Owner, out: Table<'_, 's, Sample>) {
+    named_moment(owner, out);
+    out.measure("duration_ns", |it| Some(it.event.time().duration()));
+    thread(owner, out, |sample| Some(sample.thread));
+    out.flag("of_worker", |it| it.row.of_worker);
+    let lines = |sample: &Sample| owner.process.stack(sample.frame).map(|(_, line)| line);
+    out.text("function", |it| Some(&*Line::telling(lines(it.row))?.function));
+    out.text("file", |it| Some(&*Line::telling(lines(it.row))?.file));
+    out.int("line", |it| known(Line::telling(lines(it.row))?.line));
+    out.text("stack", |it| {
+        let mut titles = Vec::from_iter(lines(it.row).map(Line::title));
+        titles.reverse();
+        Some(titles.join(";"))
+    });
 }
 
 fn named_moment<'s, T>(owner: &'s Owner, out: Table<'_, 's, T>) {

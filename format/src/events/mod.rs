@@ -127,6 +127,7 @@ mod gpu;
 mod host;
 mod inspection;
 mod memory;
+mod stacks;
 mod tables;
 
 pub use generic::*;
@@ -134,4 +135,5 @@ pub use gpu::*;
 pub use host::*;
 pub use inspection::*;
 pub use memory::*;
+pub use stacks::*;
 pub use tables::*;

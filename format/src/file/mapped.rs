@@ -11,7 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use memmap2::{Advice, MmapMut, MmapOptions};
+use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
 
 use super::Sink;
 use crate::chunk::MARK;
@@ -107,6 +107,21 @@ pub fn shared_words(map: MmapMut) -> &'static [AtomicU64] {
     let map = Box::leak(Box::new(map));
     // SAFETY: the mapping starts on a page boundary, is never unmapped, and is reached only through these atomics.
     unsafe { std::slice::from_raw_parts(map.as_mut_ptr().cast(), map.len() / 8) }
+}
+
+/// All of a file whose words another process reads and writes at the same time.
+pub struct SharedFile(MmapRaw);
+
+impl SharedFile {
+    /// The file must never get shorter.
+    pub fn map(file: &File) -> io::Result<Self> {
+        MmapRaw::map_raw(file).map(Self)
+    }
+
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping starts on a page boundary, outlives the borrow, and is reached only through atomics.
+        unsafe { std::slice::from_raw_parts(self.0.as_mut_ptr().cast(), self.0.len() / 8) }
+    }
 }
 
 /// Zeros that take no memory until they are written, and that a forked child does not inherit.

@@ -5,18 +5,22 @@
 //! checkpoint in the hidden file says how far it got, so a reader can take over from there.
 
 mod checkpoint;
+mod collective;
 mod open;
 mod packer;
 mod pool;
 mod recover;
+mod samples;
 mod slot;
 
 use std::path::{Path, PathBuf};
 
+pub use collective::NcclCall;
 pub use packer::{Packer, Pass, TickRate};
 pub use pool::{Answer, Cursor, Owner, Pool};
 pub(crate) use recover::{Tail, read_tail};
 pub use recover::{answer, is_live, salvage};
+pub use samples::{LIVE_FRAME_BYTES, SampleWriter, SampledFile, StackFrame};
 pub use slot::{Attributes, EXTERNAL_KINDS, MAX_DEPTH, MAX_DOMAIN, Slot, Tag};
 
 /// The hidden file of a recording.

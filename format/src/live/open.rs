@@ -1,5 +1,6 @@
 //! Ranges and calls that have begun and not ended, kept as the slots that began them.
 
+use super::NcclCall;
 use super::slot::{Attributes, Slot, Tag, Word};
 use crate::{Api, Call, Correlation, Encoder, Interval, Range, RangeStyle};
 
@@ -84,6 +85,8 @@ pub fn emit(events: &mut Encoder, thread: i64, begun: &Slot, ending: Ending) {
     events.push_with(|ranges| {
         let (name, domain) = (ranges.text(begun.text), if begun.is_external() { 0 } else { begun.domain });
         let depth = if begun.is_external() { begun.depth } else { 0 };
+        let has_nccl_call = begun.extras.len() == Attributes::WORDS + NcclCall::WORDS;
+        let args = has_nccl_call.then(|| NcclCall::describe(begun, ranges)).map(|()| ranges.take_args());
         Range {
             time,
             thread,
@@ -96,7 +99,7 @@ pub fn emit(events: &mut Encoder, thread: i64, begun: &Slot, ending: Ending) {
             payload,
             color,
             end_thread,
-            ..Range::default()
+            args: args.unwrap_or_default(),
         }
     });
 }

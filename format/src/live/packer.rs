@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::checkpoint::Checkpoint;
 use super::open::{Ending, Stack, emit};
 use super::pool::{Header, Pool};
+use super::samples::{self, SAMPLER};
 use super::slot::{Attributes, Slot, Tag, Word};
 use crate::values::Widener;
 use crate::{Allocation, Change, Correlation, Encoder, GraphNode, Interval, Label, NoteKind, Subject};
@@ -73,6 +74,7 @@ pub struct Packer {
     noted_drops: u64,
     packed_buffers: u64,
     last_pass_time: i64,
+    last_sample_time: i64,
     pub(super) met_garbage: bool,
 }
 
@@ -88,6 +90,7 @@ impl Packer {
             noted_drops: 0,
             packed_buffers: 0,
             last_pass_time: time,
+            last_sample_time: time,
             met_garbage: false,
         }
     }
@@ -179,7 +182,7 @@ impl Packer {
 
     /// The last moment that any slot or pass has told of.
     pub(super) fn latest(&self) -> i64 {
-        self.threads.values().map(|thread| thread.latest).fold(self.last_pass_time, i64::max)
+        self.threads.values().map(|thread| thread.latest).fold(self.last_pass_time.max(self.last_sample_time), i64::max)
     }
 
     /// Makes events of the ranges and calls that are still open.
@@ -222,6 +225,9 @@ impl Packer {
     }
 
     fn pack(&mut self, id: i64, mut words: &[Word], rate: TickRate) {
+        if id == SAMPLER {
+            self.last_sample_time = self.last_sample_time.max(samples::pack(&mut self.events, &mut words));
+        }
         if words.is_empty() {
             return;
         }

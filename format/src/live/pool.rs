@@ -43,12 +43,19 @@ pub(super) enum Header {
     Paused,
     /// Blocks of the file that have a ticket, so that one that was wiped is missed.
     Held,
+    /// How many blocks, at the end of this file, are the sampler's.
+    SamplerBlocks,
+    /// For the sampler: counts the starts and stops, and is odd while recording is on.
+    Switches,
 }
 
 const HEADER_WORDS: usize = 512;
 const CHECKPOINT_WORDS: usize = 32_768;
 const FIRST_BLOCK: usize = HEADER_WORDS + 2 * CHECKPOINT_WORDS;
 const FILE_BLOCKS: usize = 384;
+const SAMPLER_BLOCKS: usize = 64;
+/// The sampler counts its tickets from here.
+const SAMPLER_TICKETS: u64 = 1 << 62;
 
 const BLOCK_WORDS: usize = 2048;
 const USED: usize = 0;
@@ -144,6 +151,35 @@ impl<'a> Pool<'a> {
         Some(pool)
     }
 
+    /// Over the hidden file of another process. Only the blocks that were left for the sampler are ever free in it.
+    pub(super) fn for_sampler(file: &'a [AtomicU64]) -> Option<Self> {
+        let pool = Self::from_copy(file).filter(|pool| !pool.sampler_blocks().is_empty())?;
+        pool.last_ticket.store(SAMPLER_TICKETS, Relaxed);
+        Some(pool)
+    }
+
+    /// Call before any block is taken.
+    pub fn reserve_for_sampler(&self) {
+        self.header(Header::SamplerBlocks).store(SAMPLER_BLOCKS.min(self.file_blocks() / 2) as u64, Release);
+        self.sampler_blocks().for_each(|index| _ = self.taken[index / 64].fetch_or(1 << (index % 64), Release));
+    }
+
+    pub fn tell_sampler(&self, is_on: bool) {
+        let switches = self.header(Header::Switches);
+        switches.fetch_add((switches.load(Relaxed) % 2) ^ u64::from(is_on), Release);
+    }
+
+    fn sampler_blocks(&self) -> std::ops::Range<usize> {
+        self.file_blocks().saturating_sub(self.header(Header::SamplerBlocks).load(Acquire) as usize)..self.file_blocks()
+    }
+
+    /// For the sampler, which learns only from its ticket that a block has been freed.
+    pub(super) fn reclaim_sampler_blocks(&self) {
+        for index in self.sampler_blocks().filter(|&index| self.block(index)[TICKET].load(Acquire) == 0) {
+            self.taken[index / 64].fetch_and(!(1 << (index % 64)), Release);
+        }
+    }
+
     pub(super) fn header(&self, word: Header) -> &AtomicU64 {
         &self.file[word as usize]
     }
@@ -222,7 +258,7 @@ impl<'a> Pool<'a> {
         let mut blocks: Vec<_> = (0..self.block_count())
             .filter(|index| self.taken[index / 64].load(Acquire) >> (index % 64) & 1 != 0)
             .map(|index| Taken { index, ticket: self.block(index)[TICKET].load(Acquire), words: self.block(index) })
-            .filter(|block| (1..=last_ticket).contains(&block.ticket))
+            .filter(|block| (1..=last_ticket).contains(&block.ticket) || block.ticket > SAMPLER_TICKETS)
             .collect();
         blocks.sort_by_key(|block| block.ticket);
         blocks
@@ -239,7 +275,9 @@ impl<'a> Pool<'a> {
     pub(super) fn free(&self, index: usize) {
         self.block(index)[TICKET].store(0, Release);
         self.header(Header::Held).fetch_sub((index < self.file_blocks()).into(), Relaxed);
-        self.taken[index / 64].fetch_and(!(1 << (index % 64)), Release);
+        if !self.sampler_blocks().contains(&index) {
+            self.taken[index / 64].fetch_and(!(1 << (index % 64)), Release);
+        }
     }
 }
 

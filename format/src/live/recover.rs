@@ -54,7 +54,7 @@ fn open_hidden(recording: &Path, to_lock: bool) -> Option<File> {
     File::options().read(true).write(to_lock).open(path).ok()
 }
 
-fn is_locked(file: &File) -> bool {
+pub(super) fn is_locked(file: &File) -> bool {
     matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
 }
 

@@ -20,7 +20,7 @@ pub const MAX_TEXT: usize = (1 << 26) - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tag {
-    /// Extras: [`Attributes`], if any.
+    /// Extras: [`Attributes`], if any, and then any [`super::NcclCall`].
     Push = 1,
     /// Extras: 1 if the range is not wanted, having passed while recording was off.
     Pop = 2,

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_void};
 
 use cuflow_format::Number;
-use cuflow_format::live::Attributes;
+use cuflow_format::live::{Attributes, NcclCall};
 
 crate::layout::c_structs! {
     EventAttributes = "nvtxEventAttributes_t" {
@@ -26,7 +26,49 @@ crate::layout::c_structs! {
         messageType: i32,
         message: *const c_void,
     }
+    ModuleInfo = "nvtxExtModuleInfo_t" {
+        nvtxVer: u16,
+        structSize: u16,
+        moduleId: u16,
+        compatId: u16,
+        segmentsCount: usize,
+        segments: *const ModuleSegment,
+    }
+    ModuleSegment = "nvtxExtModuleSegment_t" {
+        segmentId: usize,
+        slotCount: usize,
+        functionSlots: *mut *const c_void,
+    }
+    PayloadData = "nvtxPayloadData_t" {
+        schemaId: u64,
+        size: usize,
+        payload: *const c_void,
+    }
+    SchemaAttributes = "nvtxPayloadSchemaAttr_t" {
+        fieldMask: u64,
+        name: Ascii,
+        _type: u64,
+        flags: u64,
+        entries: *const SchemaEntry,
+        numEntries: usize,
+        payloadStaticSize: usize,
+        packAlign: usize,
+        schemaId: u64,
+    }
+    SchemaEntry = "nvtxPayloadSchemaEntry_t" {
+        flags: u64,
+        _type: u64,
+        name: Ascii,
+        description: Ascii,
+        arrayOrUnionDetail: u64,
+        offset: u64,
+        semantics: *const c_void,
+        reserved: *const c_void,
+    }
 }
+
+/// The `payloadType` of an event whose `payload` points at `reserved0` of [`PayloadData`].
+const STRUCTURED: u32 = 0xDFBD_0009;
 
 /// A registered string's handle points at one of these, which lives for ever, in forked children too.
 pub struct Registered(pub &'static [u8]);
@@ -34,6 +76,11 @@ pub struct Registered(pub &'static [u8]);
 /// Safe to read because only NVTX's callers make one, and they promise null or a valid value.
 pub trait Message: Copy {
     fn read<T>(self, body: impl FnOnce(&[u8], Attributes) -> T) -> T;
+
+    #[inline(always)]
+    fn nccl_call(self) -> Option<NcclCall> {
+        None
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -79,6 +126,16 @@ impl Message for Wide {
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Attributed(*const EventAttributes);
+
+impl Attributed {
+    pub fn first_payload(self) -> Option<PayloadData> {
+        // SAFETY: it is null or a whole struct, whose type and count say that it points at a payload.
+        unsafe {
+            let event = self.0.as_ref().filter(|it| it.payloadType as u32 == STRUCTURED && it.reserved0 > 0)?;
+            (event.payload as *const PayloadData).as_ref().copied()
+        }
+    }
+}
 
 impl Message for Attributed {
     #[inline(always)]

@@ -37,7 +37,15 @@ fn is_captured(message: impl Message) -> bool {
 fn with_slot<T>(tag: Tag, domain: Domain, message: impl Message, body: impl FnOnce(Slot) -> T) -> T {
     message.read(|text, attributes| {
         let words = attributes.to_words();
-        let extras = if attributes == Attributes::default() { &[] } else { &words[..] };
+        let with_call = message.nccl_call().map(|call| {
+            let ([a, b, c], [d, e, f, g]) = (words, call.to_words());
+            [a, b, c, d, e, f, g]
+        });
+        let extras = match &with_call {
+            Some(all) => &all[..],
+            None if attributes == Attributes::default() => &[],
+            None => &words[..],
+        };
         body(Slot { domain: domain.id(), extras, text, ..Slot::new(tag, ticks()) })
     })
 }

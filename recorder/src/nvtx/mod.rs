@@ -3,6 +3,8 @@
 mod abi;
 mod events;
 mod names;
+mod nccl;
+pub mod payloads;
 
 use std::ffi::{c_int, c_uint, c_void};
 
@@ -13,6 +15,7 @@ pub use abi::{Ascii, Message, Wide};
 pub use events::{pop, pop_in, push, push_in, range_since};
 pub use names::{Domain, Names, create_domain};
 
+pub type Extension = abi::ModuleInfo;
 pub type GetExportTable = unsafe extern "C" fn(table: u32) -> *const Callbacks;
 
 /// `NvtxExportTableCallbacks`.
@@ -56,7 +59,7 @@ pub unsafe fn install(export_table: GetExportTable) {
             CORE2,
             functions![
                 1 => mark_in::<Attributed>, 2 => start_in::<Attributed>, 3 => end_in,
-                4 => push_in::<Attributed>, 5 => pop_in, 6 => name_resource,
+                4 => nccl::push_in_any, 5 => pop_in, 6 => name_resource,
                 8 => name_category_in::<Ascii>, 9 => name_category_in::<Wide>,
                 10 => register::<Ascii>, 11 => register::<Wide>,
                 12 => create_domain::<Ascii>, 13 => create_domain::<Wide>,

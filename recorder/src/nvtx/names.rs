@@ -7,16 +7,23 @@ use cuflow_format::live::{MAX_DOMAIN, Slot, Tag};
 use cuflow_format::{Encoder, Label, Subject};
 
 use super::abi::{Message, Registered, ResourceAttributes};
+use super::payloads::Schemas;
 use crate::process::{self, with_names};
 use crate::{clock, guard, thread};
 
-/// The handle is the domain's number.
+/// The handle is the domain's number, and above that whether it is NCCL's.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
 pub struct Domain(usize);
 
 impl Domain {
     pub const DEFAULT: Self = Self(0);
+    const NCCL: usize = 1 << 32;
+
+    #[inline(always)]
+    pub fn is_nccl(self) -> bool {
+        self.0 & Self::NCCL != 0
+    }
 
     #[inline(always)]
     pub fn id(self) -> u32 {
@@ -32,10 +39,19 @@ pub struct Names {
     categories: BTreeMap<(u32, u32), Vec<u8>>,
     /// Some clients register a string again for each use.
     strings: BTreeMap<&'static [u8], &'static Registered>,
+    pub(super) schemas: Schemas,
+    /// How many each of NCCL's communicators has had.
+    pub(super) collectives: BTreeMap<u64, u64>,
 }
 
 impl Names {
-    pub const NONE: Self = Self { domains: BTreeMap::new(), categories: BTreeMap::new(), strings: BTreeMap::new() };
+    pub const NONE: Self = Self {
+        domains: BTreeMap::new(),
+        categories: BTreeMap::new(),
+        strings: BTreeMap::new(),
+        schemas: BTreeMap::new(),
+        collectives: BTreeMap::new(),
+    };
 
     pub fn describe(&self, events: &mut Encoder) {
         let domains = self.domains.iter().map(|(name, &id)| (Subject::Domain, id, None, name));
@@ -73,7 +89,7 @@ pub extern "C" fn create_domain<M: Message>(name: M) -> Domain {
             if is_new {
                 label_if_recording(Subject::Domain, id, None, name);
             }
-            Domain(id as usize)
+            Domain(id as usize | if name == b"NCCL" { Domain::NCCL } else { 0 })
         })
     })
 }

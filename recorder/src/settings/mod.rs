@@ -32,6 +32,8 @@ pub const COOLDOWN: &str = "CUFLOW_COOLDOWN";
 pub const OLD_ORDER: &str = "CUFLOW_OLD_ORDER";
 /// Asks for the library that inspects kernels, which reads this and its other variables for itself.
 pub(crate) const KERNEL: &str = "CUFLOW_KERNEL";
+/// The folder in which `record --host-stacks` looks for processes to sample.
+pub const SAMPLER: &str = "CUFLOW_SAMPLER";
 const MEMORY_KIB: &str = "CUFLOW_MEMORY_KIB";
 pub(crate) const CUPTI: &str = "CUFLOW_CUPTI";
 pub(crate) const HOST: &str = "CUFLOW_HOST";

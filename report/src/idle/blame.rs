@@ -10,6 +10,7 @@ use cuflow_format::Interval;
 use cuflow_timeline::Launch;
 
 use super::periods::Periods;
+use super::sites::Site;
 use super::{Activity, Cause};
 use crate::gpus::{ByGpu, GpuId};
 use crate::vocabulary::Word;
@@ -35,6 +36,50 @@ pub struct Wait {
     pub time: Interval,
     pub activity: Activity,
     pub is_pageable: bool,
+    /// By imported frames.
+    pub site: Option<Site>,
+}
+
+impl Wait {
+    pub fn topic(&self) -> Topic {
+        match self.activity.cause {
+            _ if self.is_pageable => Topic::Pageable,
+            Cause::Allocation => Topic::Allocation,
+            _ => Topic::Wait(self.activity),
+        }
+    }
+}
+
+/// A kind of waste, whose lines a finding can quote.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Topic {
+    Wait(Activity),
+    /// The stalls that follow such a wait.
+    Behind(Activity),
+    Stall(Option<Word>),
+    Pace,
+    Pageable,
+    Allocation,
+}
+
+/// What a gap was charged to.
+#[derive(Default)]
+pub struct Verdict {
+    pub owed: Option<Owed>,
+    pub is_stall: bool,
+    /// How much of it the code that ran in it wasted, and how.
+    pub topics: [Option<(Topic, i64)>; 4],
+}
+
+/// The part of a gap that a wait answers for.
+#[derive(Clone, Copy)]
+pub struct Owed {
+    pub wait: Wait,
+    /// Before the wait returned, and after.
+    pub within: i64,
+    pub after: i64,
+    /// No earlier gap was charged to the wait.
+    pub is_first: bool,
 }
 
 /// What came before an operation. It has no pieces if the GPU was busy.
@@ -111,7 +156,7 @@ impl Blame {
     }
 
     #[inline]
-    pub(super) fn add_work(&mut self, id: GpuId, launch: Option<Launch>, gap: &Gap) {
+    pub(super) fn add_work(&mut self, id: GpuId, launch: Option<Launch>, gap: &Gap) -> Option<Verdict> {
         let wait = launch.and_then(|launch| self.longest_wait(launch, gap.time.start));
         let gpu = self.gpus.entry(id).or_default();
         gpu.operations += 1;
@@ -137,9 +182,8 @@ impl Blame {
             let old = std::mem::replace(&mut gpu.debt, new.filter(|debt| is_seen && is_repeat(debt.wait)));
             old.into_iter().for_each(|debt| self.settle(id, debt));
         }
-        if gap.pieces.iter().any(|(activity, _)| activity.cause < Cause::Queued) {
-            self.charge(id, gap, is_pageable);
-        }
+        let is_the_hosts = gap.pieces.iter().any(|(activity, _)| activity.cause < Cause::Queued);
+        is_the_hosts.then(|| self.charge(id, gap, is_pageable))
     }
 
     /// Of the waits that a launch came after, the one that was longest while the GPU was busy, and that time.
@@ -151,8 +195,9 @@ impl Blame {
         before.map(busy).max_by_key(|(_, busy)| *busy)
     }
 
-    fn charge(&mut self, id: GpuId, gap: &Gap, is_pageable: bool) {
-        let Some(gpu) = self.gpus.get_mut(&id) else { return };
+    fn charge(&mut self, id: GpuId, gap: &Gap, is_pageable: bool) -> Verdict {
+        let Some(gpu) = self.gpus.get_mut(&id) else { return Verdict::default() };
+        let charged_before = gpu.debt.as_ref().map_or(0, |debt| debt.charged);
         let at = Moment { gpu: id, time: gap.time };
         let (mut allocating, mut copying, mut late, mut longest) = (0, 0, 0, (0, None));
         for &(activity, length) in gap.pieces {
@@ -173,15 +218,21 @@ impl Blame {
         if copying > 0 {
             self.pageable.add(copying, at);
         }
-        let is_stall = late > STALL;
+        let (is_stall, mut paid) = (late > STALL, 0);
         if let Some(debt) = gpu.debt.as_mut().filter(|debt| debt.left > 0) {
-            let paid = late.min(debt.left);
+            paid = late.min(debt.left);
             (debt.left, debt.charged, debt.until) = (debt.left - paid, debt.charged + paid, gap.time.end);
             late -= paid;
         }
+        let owed = gpu.debt.as_ref().filter(|debt| debt.charged > charged_before).map(|debt| {
+            let within = debt.charged - charged_before - paid;
+            Owed { wait: debt.wait, within, after: paid, is_first: charged_before == 0 }
+        });
+        let mut topic = Topic::Pace;
         if late > 0 && is_stall {
             let phase =
                 longest.1.filter(|&phase| gpu.stalls.len() < MAX_SITES || gpu.stalls.contains_key(&Some(phase)));
+            topic = Topic::Stall(phase);
             gpu.stalls.entry(phase).or_default().at(gpu.operations).add(late, at);
         } else if late > 0 {
             let is_apart = gpu.stretch.gaps == 0 || gap.time.start - gpu.stretch.time.end > STRETCH_BREAK;
@@ -192,6 +243,10 @@ impl Blame {
             gpu.stretch.idle += late;
             ended.into_iter().for_each(|stretch| self.end_stretch(id, stretch));
         }
+        let behind = owed.filter(|_| is_stall).map(|owed| (Topic::Behind(owed.wait.activity), paid));
+        let topics =
+            [Some((topic, late)), Some((Topic::Allocation, allocating)), Some((Topic::Pageable, copying)), behind];
+        Verdict { owed, is_stall, topics: topics.map(|topic| topic.filter(|&(_, time)| time > 0)) }
     }
 
     fn settle(&mut self, gpu: GpuId, Debt { wait, charged, until, operation, .. }: Debt) {

@@ -4,13 +4,19 @@
 //! to what that thread was doing until then.
 
 pub mod blame;
+mod code;
+mod ledger;
 mod periods;
+mod places;
+mod sites;
 mod threads;
 
 use cuflow_format::{Direction, Interval, Memcpy, Memory, Symbol};
 use cuflow_timeline::{Event, Launch, Process, Row, Slab, View};
 
 use self::blame::{Blame, Gap, Wait};
+use self::ledger::Ledger;
+pub use self::places::{Place, places_within};
 pub use self::threads::Doing;
 use self::threads::Thread;
 use crate::Gatherer;
@@ -103,6 +109,9 @@ pub struct Idle {
     /// Over all GPUs.
     pub activities: foldhash::HashMap<Activity, i64>,
     pub blame: Blame,
+    pub ledger: Ledger,
+    /// Gaps are cut to it.
+    focus: Option<Interval>,
     host: Host,
     /// Of the current gap.
     pieces: Vec<(Activity, i64)>,
@@ -122,13 +131,15 @@ struct Host {
     pauses: Pauses,
     calls: foldhash::HashMap<Symbol, (Word, Cause)>,
     threads: foldhash::HashMap<i64, Thread>,
-    /// The last two threads to launch work from inside a phase, the later first.
-    leaders: [Option<i64>; 2],
 }
 
 impl Gatherer for Idle {
     fn new(_: &View) -> Self {
         Self::default()
+    }
+
+    fn reads_phases(&self) -> bool {
+        true
     }
 
     fn begin(&mut self, place: usize, process: &Process) {
@@ -143,6 +154,12 @@ impl Gatherer for Idle {
             match event.row {
                 Row::Call(call) => self.add_call(slab.process(), &event, call),
                 Row::Range(range) => self.add_range(slab.process(), &event, range.thread),
+                Row::Sample(sample) => {
+                    self.ledger.code.add_sample(&mut self.ledger.sites, slab.process(), event.time(), sample);
+                }
+                Row::Span(span) if event.page.text(span.category) == "python_function" => {
+                    self.ledger.code.add_frame(&mut self.ledger.sites, &event, span);
+                }
                 Row::Span(span) => self.add_range(slab.process(), &event, span.track),
                 row => row.queue().into_iter().for_each(|queue| self.add_work(slab.process(), &event, queue.device)),
             }
@@ -152,10 +169,12 @@ impl Gatherer for Idle {
         let mut idle_since: Vec<_> = own.map(|(_, gpu)| gpu.busy_until).collect();
         idle_since.sort_unstable();
         self.host.threads.retain(|_, thread| thread.forget(now, &idle_since));
+        self.ledger.code.forget(now, &idle_since);
     }
 
     fn end(&mut self, _: &Process) {
         self.blame.end_process();
+        self.ledger.end_process();
     }
 }
 
@@ -179,11 +198,11 @@ impl Idle {
         let doing = Doing { call: Some((name, cause)), ..around };
         thread.enter(time, doing);
         if matches!(cause, Cause::Sync | Cause::Allocation) {
-            self.blame.add_wait(call.thread, Wait { time, activity: doing.into(), is_pageable: false });
+            let site = self.ledger.code.frame_at(call.thread, time.start);
+            self.blame.add_wait(call.thread, Wait { time, activity: doing.into(), is_pageable: false, site });
         }
-        let leaders = &mut self.host.leaders;
-        if around.phase.is_some() && leaders[0] != Some(call.thread) && !event.launched().is_empty() {
-            *leaders = [Some(call.thread), leaders[0]];
+        if !event.launched().is_empty() {
+            self.ledger.code.add_launch(call.thread);
         }
     }
 
@@ -210,32 +229,40 @@ impl Idle {
         gpu.busy_until = gpu.busy_until.max(time.end);
 
         self.pieces.clear();
-        if gap.duration() > 0 {
+        let cut = self.focus.map_or(gap, |focus| Interval::new(gap.start.max(focus.start), gap.end.min(focus.end)));
+        let principal = (cut.duration() > 0).then(|| event.principal()).flatten();
+        if cut.duration() > 0 {
             // What the program was about to launch as recording stopped is unknown, and so is why it had not yet.
             match (launch, self.host.pauses.hidden(gap)) {
-                (Some(launch), 0) => self.host.explain(gap, launch, &mut self.pieces),
-                (_, paused) => self.pieces.push((Activity::bare(Cause::Unknown), gap.duration() - paused)),
+                (Some(launch), 0) => self.host.explain(cut, launch, principal, &mut self.pieces),
+                (_, paused) => self.pieces.push((Activity::bare(Cause::Unknown), (cut.duration() - paused).max(0))),
             }
         }
-        for &(activity, length) in &self.pieces {
-            gpu.by_cause[activity.cause as usize] += length;
-            let has_room = self.activities.len() < MAX_ACTIVITIES || self.activities.contains_key(&activity);
-            let sum =
-                self.activities.entry(if has_room { activity } else { Activity::bare(activity.cause) }).or_default();
-            *sum = sum.saturating_add(length);
+        for (activity, length) in &mut self.pieces {
+            gpu.by_cause[activity.cause as usize] += *length;
+            if self.activities.len() >= MAX_ACTIVITIES && !self.activities.contains_key(activity) {
+                *activity = Activity::bare(activity.cause);
+            }
+            let sum = self.activities.entry(*activity).or_default();
+            *sum = sum.saturating_add(*length);
         }
 
         let is_pageable = gpus::is_pageable_copy(event.row);
-        self.blame.add_work(id, launch, &Gap { time: gap, pieces: &self.pieces, is_pageable });
+        let verdict = self.blame.add_work(id, launch, &Gap { time: gap, pieces: &self.pieces, is_pageable });
+        if let Some((verdict, launch)) = verdict.zip(launch) {
+            let launcher = self.ledger.code.launcher(process, launch.thread, principal);
+            self.ledger.charge(cut.start, &mut self.pieces, launcher, verdict);
+        }
         if let (Row::Memcpy(copy), Some(launch)) = (event.row, launch)
             && (is_pageable || (launch.end >= time.end && may_block(copy, &process.symbol(launch.name).full)))
             && let (name, Cause::Copy) = self.call(process, launch.name)
         {
             let phase = self.host.threads.get_mut(&launch.thread).and_then(|thread| thread.doing(time.start).phase);
             let activity = Activity { cause: Cause::Copy, phase, name: Some(name) };
+            let site = self.ledger.code.frame_at(launch.thread, time.start);
             // It waits for the work before its copy. The copy's own time is not a wait.
             let time = Interval::new(launch.start, gap.start.min(time.start).clamp(launch.start, launch.end));
-            self.blame.add_wait(launch.thread, Wait { time, activity, is_pageable });
+            self.blame.add_wait(launch.thread, Wait { time, activity, is_pageable, site });
         }
     }
 }
@@ -246,13 +273,12 @@ fn may_block(copy: &Memcpy, call: &str) -> bool {
 }
 
 impl Host {
-    /// Cuts a gap into pieces whose lengths add up to its own.
+    /// Cuts a gap into pieces whose lengths add up to its own. `leader` is the work's [`Event::principal`].
     #[inline]
-    fn explain(&mut self, gap: Interval, launch: Launch, pieces: &mut Vec<(Activity, i64)>) {
+    fn explain(&mut self, gap: Interval, launch: Launch, leader: Option<i64>, pieces: &mut Vec<(Activity, i64)>) {
         let launched = launch.end.clamp(gap.start, gap.end);
         let mut rest = gap.end - launched;
         if launched > gap.start {
-            let leader = self.leaders.into_iter().flatten().find(|&leader| leader != launch.thread);
             for thread in [launch.thread].into_iter().chain(leader) {
                 self.threads.entry(thread).or_default().doing(gap.end);
             }

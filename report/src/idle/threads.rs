@@ -1,6 +1,7 @@
 //! What each host thread was doing, back to when a GPU that is still idle fell idle.
 
 use std::cmp::Reverse;
+use std::hash::Hash;
 
 use cuflow_format::Interval;
 
@@ -24,17 +25,17 @@ pub struct Doing {
 }
 
 #[derive(Default)]
-pub struct Thread {
+pub struct Thread<T = Doing> {
     /// Each with its end, from the outside in.
-    open: Vec<(i64, Doing)>,
+    open: Vec<(i64, T)>,
     /// Each with its start. It lasts until the next.
-    history: Vec<(i64, Doing)>,
+    history: Vec<(i64, T)>,
 }
 
-impl Thread {
+impl<T: Copy + Default + Ord + Hash> Thread<T> {
     /// Moments come in order.
     #[inline]
-    pub fn doing(&mut self, now: i64) -> Doing {
+    pub fn doing(&mut self, now: i64) -> T {
         while let Some((end, _)) = self.open.pop_if(|(end, _)| *end <= now) {
             self.note(end);
         }
@@ -42,7 +43,7 @@ impl Thread {
     }
 
     #[inline]
-    pub fn enter(&mut self, time: Interval, doing: Doing) {
+    pub fn enter(&mut self, time: Interval, doing: T) {
         if self.open.len() >= MAX_DEPTH {
             self.open.retain(|(end, _)| *end > time.start);
             self.open.truncate(MAX_DEPTH - 1);
@@ -52,8 +53,8 @@ impl Thread {
     }
 
     #[inline]
-    fn innermost(&self) -> Doing {
-        self.open.last().map_or_else(Doing::default, |(_, doing)| *doing)
+    fn innermost(&self) -> T {
+        self.open.last().map_or_else(T::default, |(_, doing)| *doing)
     }
 
     #[inline]
@@ -67,7 +68,7 @@ impl Thread {
 
     /// Cuts `time` into stretches in which it did one thing. [`Thread::doing`] must have been asked of its end.
     #[inline]
-    pub fn during(&self, time: Interval, mut each: impl FnMut(Interval, Doing)) {
+    pub fn during(&self, time: Interval, mut each: impl FnMut(Interval, T)) {
         // Most gaps are short, so their start is near the end of the history.
         let near = self.history.len().saturating_sub(8);
         let from = if self.history.get(near).is_some_and(|(start, _)| *start <= time.start) { near } else { 0 };
@@ -102,7 +103,7 @@ impl Thread {
         let bounds: Vec<_> = [first].into_iter().chain(inside).chain([last]).collect();
         let mut summed = Vec::new();
         for pair in bounds.windows(2) {
-            let mut sums = foldhash::HashMap::<Doing, i64>::default();
+            let mut sums = foldhash::HashMap::<T, i64>::default();
             self.during(Interval::new(pair[0], pair[1]), |time, doing| {
                 *sums.entry(doing).or_default() += time.duration()
             });
@@ -113,7 +114,7 @@ impl Thread {
                 summed.push((start, doing));
                 start += length;
             }
-            summed.extend((start < pair[1]).then_some((start, Doing::default())));
+            summed.extend((start < pair[1]).then_some((start, T::default())));
         }
         self.history.splice(..recent, summed);
     }

@@ -2,11 +2,13 @@
 
 use std::cmp::Reverse;
 
+use cuflow_timeline::Line;
+
 use super::idle::describe;
 use crate::collectives::Waits;
 use crate::gpus::Owners;
 use crate::idle::Idle;
-use crate::idle::blame::REPEATS;
+use crate::idle::blame::{REPEATS, Topic};
 use crate::paging::{Array, Arrays};
 use crate::usage::{Gpu, Usage};
 use crate::waste::Waste;
@@ -35,6 +37,9 @@ const OF_BUSY: f64 = 0.1;
 /// It is a finding however little it is seen to waste, since most of its cost is in faults that may not be recorded.
 const PING_PONG: &str = "ping_pong";
 const MAX_FINDINGS: usize = 10;
+const LINES_QUOTED: usize = 3;
+/// The least share of a finding's waste that a quoted line has.
+const QUOTED_SHARE: f64 = 0.05;
 
 struct Evidence<'a> {
     usage: &'a Usage,
@@ -52,6 +57,28 @@ struct Finding {
     waste: Waste,
     evidence: String,
     cure: &'static str,
+    /// The code that most of it is at.
+    line: Option<Line>,
+}
+
+impl Finding {
+    /// Names the lines that the waste is at, if the trace has any.
+    fn quoting(mut self, idle: &Idle, topic: Topic) -> Self {
+        let lines = idle.ledger.quotes(topic);
+        if let Some((line, _)) = lines.first().filter(|(_, share)| *share > 0.5) {
+            self.title += &format!(", at {}", line.place());
+        }
+        self.line = lines.first().map(|&(line, _)| line.clone());
+        self.evidence += &sentence("It is at", &lines);
+        self
+    }
+}
+
+/// Such as ` It is at load (loader.py:88), 90.0%; main (train.py:12), 10.0%.`
+fn sentence(lead: &str, lines: &[(&Line, f64)]) -> String {
+    let worst = lines.iter().take(LINES_QUOTED).filter(|(_, part)| *part >= QUOTED_SHARE);
+    let parts = Vec::from_iter(worst.map(|(line, part)| format!("{}, {}", line.title(), share(*part))));
+    if parts.is_empty() { String::new() } else { format!(" {lead} {}.", parts.join("; ")) }
 }
 
 fn table(facts: &Facts) -> Table {
@@ -85,6 +112,9 @@ fn table(facts: &Facts) -> Table {
         .column("count", "", Unit::Count, |finding| finding.waste.count)
         .column("evidence", "Why", Unit::Prose, |finding| &*finding.evidence)
         .column("cure", "Cure", Unit::Prose, |finding| finding.cure)
+        .column("function", "", Unit::Text, |finding| finding.line.as_ref().map(|line| &*line.function))
+        .column("file", "", Unit::Text, |finding| finding.line.as_ref().map(|line| &*line.file))
+        .column("line", "", Unit::Id, |finding| finding.line.as_ref().map(|line| line.line).filter(|&line| line > 0))
         .column("", "Worst", Unit::Prose, |finding| window(finding.waste) + &place(finding))
         .column("start_ns", "", Unit::Time, |finding| finding.waste.worst.time.start)
         .column("end_ns", "", Unit::Time, |finding| finding.waste.worst.time.end)
@@ -116,24 +146,28 @@ fn mean(waste: Waste) -> String {
     time(waste.time / waste.count.max(1) as i64)
 }
 
-fn launch_bound(Evidence { idle: Idle { blame, .. }, .. }: &Evidence) -> Vec<Finding> {
+fn launch_bound(Evidence { idle: idle @ Idle { blame, .. }, .. }: &Evidence) -> Vec<Finding> {
     let (waste, gaps) = (blame.launch_bound, blame.launch_bound_gaps);
-    vec![Finding {
-        rule: "launch_bound",
-        title: "Launch-bound: the GPU finishes work faster than the host issues it".into(),
-        waste,
-        evidence: format!(
-            "In {} lasting {}, the GPU waited for {} operations, {} for each.",
-            counted(waste.count, "stretch", "stretches"),
-            time(blame.launch_bound_length),
-            count(gaps),
-            mean(Waste { count: gaps, ..waste })
-        ),
-        cure: "Launch fewer, larger kernels: CUDA graphs, torch.compile, fused operators or a bigger batch.",
-    }]
+    vec![
+        Finding {
+            rule: "launch_bound",
+            title: "Launch-bound: the GPU finishes work faster than the host issues it".into(),
+            waste,
+            evidence: format!(
+                "In {} lasting {}, the GPU waited for {} operations, {} for each.",
+                counted(waste.count, "stretch", "stretches"),
+                time(blame.launch_bound_length),
+                count(gaps),
+                mean(Waste { count: gaps, ..waste })
+            ),
+            cure: "Launch fewer, larger kernels: CUDA graphs, torch.compile, fused operators or a bigger batch.",
+            line: None,
+        }
+        .quoting(idle, Topic::Pace),
+    ]
 }
 
-fn sync_in_loop(Evidence { idle: Idle { blame, vocabulary, .. }, .. }: &Evidence) -> Vec<Finding> {
+fn sync_in_loop(Evidence { idle: idle @ Idle { blame, vocabulary, .. }, .. }: &Evidence) -> Vec<Finding> {
     // The first of each was not charged.
     let habits = blame.syncs.iter().filter(|(_, waste)| waste.count + 1 >= REPEATS);
     let finding = |(&activity, &waste): (_, &Waste)| Finding {
@@ -146,11 +180,17 @@ fn sync_in_loop(Evidence { idle: Idle { blame, vocabulary, .. }, .. }: &Evidence
             mean(waste)
         ),
         cure: "Keep results on the GPU (no .item(), .cpu() or print each step), or read them a step later.",
+        line: None,
     };
-    habits.map(finding).collect()
+    let quoting = |habit @ (&activity, _)| {
+        let mut finding = finding(habit).quoting(idle, Topic::Wait(activity));
+        finding.evidence += &sentence("The empty GPU then waited for", &idle.ledger.quotes(Topic::Behind(activity)));
+        finding
+    };
+    habits.map(quoting).collect()
 }
 
-fn host_stall(Evidence { idle: Idle { blame, vocabulary, .. }, .. }: &Evidence) -> Vec<Finding> {
+fn host_stall(Evidence { idle: idle @ Idle { blame, vocabulary, .. }, .. }: &Evidence) -> Vec<Finding> {
     let finding = |(phase, &waste): (&Option<_>, &Waste)| Finding {
         rule: "host_stall",
         title: format!(
@@ -166,28 +206,33 @@ fn host_stall(Evidence { idle: Idle { blame, vocabulary, .. }, .. }: &Evidence) 
             time(waste.most)
         ),
         cure: "Do that work ahead or elsewhere: prefetch data, add loader workers, log and save in the background.",
+        line: None,
     };
-    blame.stalls.iter().map(finding).collect()
+    blame.stalls.iter().map(|stall| finding(stall).quoting(idle, Topic::Stall(*stall.0))).collect()
 }
 
 fn pageable_copies(Evidence { usage, idle, .. }: &Evidence) -> Vec<Finding> {
     let copies: Waste = usage.gpus.values().map(Gpu::exposed_pageable).sum();
     let bytes = usage.gpus.values().map(|gpu| gpu.pageable_bytes).fold(0, u64::saturating_add);
     let copying: f64 = usage.gpus.values().map(|gpu| gpu.pageable_time as f64).sum();
-    vec![Finding {
-        rule: "pageable_copies",
-        title: "Copies to or from pageable memory".into(),
-        waste: Waste { count: copies.count, ..[copies, idle.blame.pageable].into_iter().sum() },
-        evidence: format!(
-            "{} moved {} at {} GB/s: {} with no kernel running, and {} idle while the host was held up.",
-            counted(copies.count, "copy", "copies"),
-            words::bytes(bytes),
-            words::number(bytes as f64 / copying.max(1.0)),
-            time(copies.time),
-            time(idle.blame.pageable.time)
-        ),
-        cure: "Pin the memory (pin_memory=True, cudaMallocHost) and copy on another stream (non_blocking=True).",
-    }]
+    vec![
+        Finding {
+            rule: "pageable_copies",
+            title: "Copies to or from pageable memory".into(),
+            waste: Waste { count: copies.count, ..[copies, idle.blame.pageable].into_iter().sum() },
+            evidence: format!(
+                "{} moved {} at {} GB/s: {} with no kernel running, and {} idle while the host was held up.",
+                counted(copies.count, "copy", "copies"),
+                words::bytes(bytes),
+                words::number(bytes as f64 / copying.max(1.0)),
+                time(copies.time),
+                time(idle.blame.pageable.time)
+            ),
+            cure: "Pin the memory (pin_memory=True, cudaMallocHost) and copy on another stream (non_blocking=True).",
+            line: None,
+        }
+        .quoting(idle, Topic::Pageable),
+    ]
 }
 
 fn steady_allocation(Evidence { idle, .. }: &Evidence) -> Vec<Finding> {
@@ -202,7 +247,8 @@ fn steady_allocation(Evidence { idle, .. }: &Evidence) -> Vec<Finding> {
             mean(waste)
         ),
         cure: "Reuse buffers or use a pool (cudaMallocAsync). In PyTorch, drop empty_cache() and keep shapes fixed.",
-    }]
+        line: None,
+    }.quoting(idle, Topic::Allocation)]
 }
 
 fn ping_pong(Evidence { arrays, .. }: &Evidence) -> Vec<Finding> {
@@ -223,6 +269,7 @@ fn ping_pong(Evidence { arrays, .. }: &Evidence) -> Vec<Finding> {
             ),
             cure: "Keep it on one side: do the host's part in a kernel, or copy only what the host needs. If one side \
                    only reads it, use cudaMemAdviseSetReadMostly; if it must move, cudaMemPrefetchAsync.",
+            line: None,
         }
     };
     let bouncing = arrays.all.iter().filter(|(_, array)| array.bouncing.round_trips >= REPEATS);
@@ -255,6 +302,7 @@ fn communication(Evidence { usage, waits, owners, threshold, .. }: &Evidence) ->
                     share(own)
                 ),
                 cure: "Compare it with another rank: uneven batches, slow data loading, a throttled GPU or busy CPU.",
+                line: None,
             });
         }
     }
@@ -271,6 +319,7 @@ fn communication(Evidence { usage, waits, owners, threshold, .. }: &Evidence) ->
             share(all_exposed as f64 / comm)
         ),
         cure: "Overlap them (async_op=True, smaller DDP buckets, FSDP prefetch), or send less, or less often.",
+        line: None,
     });
     findings
 }

@@ -1,6 +1,7 @@
 //! One module a section. To add one, write its module and list it here.
 
 mod api;
+mod blame;
 mod copies;
 mod findings;
 mod gpu;
@@ -19,6 +20,7 @@ use crate::{Facts, Pass, Table};
 pub static SECTIONS: &[Section] = &[
     gpu::SECTION,
     findings::SECTION,
+    blame::SECTION,
     idle::SECTION,
     phases::SECTION,
     kernels::SECTION,
@@ -48,6 +50,7 @@ impl Section {
     }
 
     pub(crate) fn make(&self, facts: &Facts) -> Table {
-        Table { name: self.name, about: self.about, preview: self.preview, ..(self.table)(facts) }
+        let table = (self.table)(facts);
+        Table { name: self.name, about: self.about, preview: if table.is_aside { 0 } else { self.preview }, ..table }
     }
 }

@@ -128,8 +128,12 @@ fn table(facts: &Facts) -> Table {
     let slowest = waits.parts.iter().enumerate().max_by_key(|(_, part)| part.delayed).filter(|_| delayed > 0.0);
     let verdict = slowest.map(|(place, part)| {
         let share = words::share(part.delayed as f64 / delayed);
-        format!("Of the waiting in collectives, {share} is for {}.", owners.process(place))
+        let worst = part.worst.1.map(|worst| {
+            format!(" The most at once, {}, was in {}.", words::time(part.worst.0), worst.describe(&usage.vocabulary))
+        });
+        format!("Of the waiting in collectives, {share} is for {}.{}", owners.process(place), worst.unwrap_or_default())
     });
+    let traffic = |rank: &Rank| usage.traffic.get(&rank.place);
     let is_ahead = |rank: &Rank| {
         let typical = rank.step.and_then(|(_, times)| Some(times.median()?.saturating_mul(times.count as i64)));
         typical.is_some_and(|typical| rank.gpus.iter().any(|gpu| typical < gpu.busy.total / 2))
@@ -154,6 +158,10 @@ fn table(facts: &Facts) -> Table {
         .column("came_last", "came last", Unit::Count, |rank| rank.part.map(|part| part.last))
         .column("waited_ns", "waited", Unit::Time, |rank| rank.part.map(|part| part.waited))
         .column("waited_for_ns", "others waited", Unit::Time, |rank| rank.part.map(|part| part.delayed))
+        .column("worst_collective", "", Unit::Text, |rank| Some(rank.part?.worst.1?.describe(&usage.vocabulary)))
+        .column("communicators", "", Unit::Count, |rank| traffic(rank).map(|traffic| traffic.communicators.len()))
+        .column("collective_bytes", "messages", Unit::Bytes, |rank| traffic(rank)?.bytes)
+        .column("last_collective", "", Unit::Text, |rank| Some(traffic(rank)?.last?.describe(&usage.vocabulary)))
         .notes(verdict.into_iter().chain(waits.notes.iter().cloned()).chain(steps.durations.note()))
         .notes(rows.iter().any(is_ahead).then(|| ahead.into()))
         .notes(steps.is_disturbed.then(|| disturbed.into()))

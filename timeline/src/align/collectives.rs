@@ -58,7 +58,9 @@ impl Collectives {
                         let Row::Kernel(kernel) = row else { continue };
                         let name = &slab.process().symbol(kernel.name).short;
                         if name.starts_with("nccl") || name.starts_with("rccl") {
-                            let details = hash_args(&event, &KERNEL_KEYS).or(from_annotation);
+                            let details = hash_args(&event, &KERNEL_KEYS)
+                                .or_else(|| event.launched_for().map(details_of))
+                                .or(from_annotation);
                             all.push(Collective {
                                 end: event.time().end,
                                 name: FixedState::default().hash_one(name),
@@ -92,6 +94,12 @@ impl Collectives {
         };
         (shared(self, other), shared(other, self))
     }
+}
+
+/// A send has another name and size on its other side.
+fn details_of(collective: &crate::Collective) -> u64 {
+    let is_pair = matches!(&*collective.operation, "Send" | "Recv");
+    FixedState::default().hash_one((&collective.communicator, (!is_pair).then_some(collective)))
 }
 
 /// None if it has none of them.

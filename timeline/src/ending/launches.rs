@@ -44,10 +44,12 @@ impl End<'_> {
         // A copy or memset may rightly have no work: one of no bytes, or from host to host.
         let first = launches.iter().position(|call| self.name(call).contains("Launch"))?;
         let (oldest, last) = (&launches[first], launches.last()?);
+        let (launched_in, collective) = self.ranges_around(oldest);
         let stream = Stream {
             name: self.name(oldest).into(),
             waited_ns: Some(self.since(oldest.time.start.max(busy.end))),
-            launched_in: self.ranges_around(oldest),
+            launched_in,
+            collective,
             queued: tally(launches[first + 1..].iter().map(|call| self.name(call))),
             ..Stream::default()
         };

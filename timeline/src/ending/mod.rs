@@ -2,8 +2,10 @@
 //!
 //! Times here are on the process's own clock.
 
+mod collectives;
 mod failure;
 mod launches;
+mod stacks;
 mod threads;
 mod work;
 
@@ -15,7 +17,7 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::catalog::Entry;
-use crate::{Page, Process, Timeline, View};
+use crate::{Collective, Line, Page, Process, Timeline, View};
 
 const SECOND: i64 = 1_000_000_000;
 
@@ -34,8 +36,10 @@ pub struct Ending {
     pub cuda_error: Option<u32>,
     /// Those with unfinished work, oldest first. Work on any but the first may have ended unseen.
     pub streams: Vec<Stream>,
-    /// Those in a call or a range.
+    /// Those in a call, a range or the user's Python code.
     pub threads: Vec<Thread>,
+    /// The last that it called on each communicator.
+    pub last_collectives: Vec<Collective>,
     #[serde(skip)]
     pub uses_cuda: bool,
 }
@@ -65,6 +69,8 @@ pub struct Stream {
     pub launched_by: Option<String>,
     /// The NVTX ranges around its launch, outermost first. Only the first stream has them.
     pub launched_in: Vec<String>,
+    /// Only the first stream has one.
+    pub collective: Option<Collective>,
     /// In order of each name's first launch.
     pub queued: Vec<Queued>,
 }
@@ -83,6 +89,17 @@ pub struct Thread {
     pub call: Option<Open>,
     /// Outermost first.
     pub ranges: Vec<Open>,
+    /// Its last sample, outermost first.
+    pub stack: Vec<Line>,
+    /// It is a data loader's process that this one waits for.
+    pub is_worker: bool,
+}
+
+impl Thread {
+    /// The line that its owner would look for.
+    pub fn line(&self) -> Option<&Line> {
+        Line::telling(self.stack.iter().rev())
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -146,6 +163,7 @@ impl<'t> End<'t> {
                 || chunks.iter().any(|entry| !entry.header.correlations().is_empty()),
             streams,
             threads: self.threads(),
+            last_collectives: self.last_collectives(),
         }
     }
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use cuflow_format::{Call, Event, Interval, Range, RangeStyle, Subject};
 
 use super::{End, Open, SECOND, Thread};
-use crate::Row;
+use crate::{Author, Collective, Row};
 
 /// Closing a recording takes a moment. What was cut off earlier than this went with its thread.
 const CLOSING: i64 = SECOND / 4;
@@ -38,33 +38,46 @@ impl End<'_> {
         open.dedup();
 
         let mut threads = BTreeMap::new();
+        let new = |id| Thread {
+            id,
+            name: self.process.label(Subject::Thread, id, None).map(String::from),
+            ..Thread::default()
+        };
         for (start, id, is_call, name) in open {
-            let label = || self.process.label(Subject::Thread, id, None).map(String::from);
-            let thread = threads.entry(id).or_insert_with(|| Thread { id, name: label(), ..Thread::default() });
+            let thread = threads.entry(id).or_insert_with(|| new(id));
             let open = Open { name, waited_ns: self.since(start) };
             if is_call { _ = thread.call.get_or_insert(open) } else { thread.ranges.push(open) }
+        }
+        for (id, last) in self.last_stacks() {
+            // Libraries keep threads that always wait.
+            let is_users = last.lines.iter().any(|line| line.author == Author::User);
+            if is_users || last.of_worker || id == self.process.pid || threads.contains_key(&id) {
+                let thread = threads.entry(id).or_insert_with(|| new(id));
+                (thread.stack, thread.is_worker) = (last.lines, last.of_worker);
+            }
         }
         let mut threads: Vec<_> = threads.into_values().collect();
         threads.sort_by_key(|thread| thread.call.is_none());
         threads
     }
 
-    /// On the call's thread, outermost first.
-    pub(super) fn ranges_around(&self, call: &Call) -> Vec<String> {
+    /// On the call's thread, outermost first, and the collective that the innermost of NCCL's names.
+    pub(super) fn ranges_around(&self, call: &Call) -> (Vec<String>, Option<Collective>) {
         let holds = |time: Interval| time.overlaps(call.time) && time.cover(call.time) == time;
         let chunks = self.process.chunks.iter().filter(|it| it.header.kind == Range::KIND && holds(it.header.time));
         let mut around = Vec::new();
         for page in self.pages(chunks) {
             around.extend(page.rows().filter_map(|row| match row {
                 Row::Range(range) if is_nvtx(range) && range.thread == call.thread && holds(range.time) => {
-                    Some((range.time, page.text(range.name).to_owned()))
+                    Some((range.time, page.text(range.name).to_owned(), Collective::of(&page, row)))
                 }
                 _ => None,
             }));
         }
-        around.sort_by_key(|(time, _)| (time.start, Reverse(time.end)));
+        around.sort_by_key(|(time, ..)| (time.start, Reverse(time.end)));
         around.dedup_by(|a, b| (a.0.start, &a.1) == (b.0.start, &b.1));
-        around.into_iter().map(|(_, name)| name).collect()
+        let collective = around.iter_mut().rev().find_map(|(.., collective)| collective.take());
+        (around.into_iter().map(|(_, name, _)| name).collect(), collective)
     }
 }
 

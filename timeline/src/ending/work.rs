@@ -67,6 +67,8 @@ impl<'t> End<'t> {
             let (first, launch) = (&operations[places[0]], self.launch(operations[places[0]].identity.0));
             let began = launch.map(|call| call.time.start).or(first.seen);
             let began = began.max(finished.get(&first.stream()).map(|&(_, end)| end).filter(|_| began.is_some()));
+            let around = launch.filter(|_| places[0] == 0).map(|call| self.ranges_around(&call));
+            let (launched_in, collective) = around.unwrap_or_default();
             Stream {
                 device: Some(first.queue.device),
                 stream: Some(first.queue.stream),
@@ -74,10 +76,8 @@ impl<'t> End<'t> {
                 in_graph: first.identity.1 != 0,
                 waited_ns: began.map(|began| self.since(began)),
                 launched_by: launch.map(|call| self.process.symbol(call.name).short.clone()),
-                launched_in: launch
-                    .filter(|_| places[0] == 0)
-                    .map(|call| self.ranges_around(&call))
-                    .unwrap_or_default(),
+                launched_in,
+                collective,
                 queued: tally(places[1..].iter().map(|&place| operations[place].name)),
             }
         };

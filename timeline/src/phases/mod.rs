@@ -20,7 +20,7 @@ pub use self::counters::Folded;
 use self::streams::Stream;
 use self::sweep::Sweep;
 pub use self::tree::{Phase, PhaseId, PhaseTree};
-use crate::{Page, Process, Row, Slab};
+use crate::{Collective, Page, Process, Row, Slab};
 
 /// What lookups have learnt of one process, a few words for each chunk.
 #[derive(Default)]
@@ -39,6 +39,7 @@ pub struct Visit {
     pub time: Interval,
     /// The [`crate::Event::number`] of its range.
     pub number: u64,
+    pub(crate) thread: i64,
     page: Arc<Page>,
     row: u16,
     /// The visit around it.
@@ -63,6 +64,8 @@ pub struct Attribution {
     stacks: Vec<Stack>,
     /// By node, each with the path of its innermost phase.
     captures: foldhash::HashMap<u64, (Stack, Arc<str>)>,
+    /// By the number of a range of NCCL's.
+    collectives: foldhash::HashMap<u64, Collective>,
 }
 
 /// A stretch of [`Attribution::stacked`].
@@ -121,6 +124,14 @@ impl Attribution {
     #[inline]
     pub fn capture_path(&self, work: Row) -> Option<&str> {
         Some(&self.captures.get(&work.node()?)?.1)
+    }
+
+    #[inline]
+    pub(crate) fn collective(&self, place: usize) -> Option<&Collective> {
+        if self.collectives.is_empty() {
+            return None;
+        }
+        self.visits(place).rev().find_map(|visit| self.collectives.get(&visit.number))
     }
 
     /// The phase of the last of some visits, which is an innermost one. A range goes before an external id.

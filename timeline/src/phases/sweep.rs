@@ -10,7 +10,7 @@ use cuflow_format::{Interval, Subject};
 use super::ranges::{Found, Range, Style};
 use super::streams::{Stream, Users};
 use super::{About, Attribution, Folded, PhaseId, Question, Stack, Visit};
-use crate::Slab;
+use crate::{Collective, Slab};
 
 /// Deeper ranges, as from a push without a pop in a loop, count only for those around them.
 const MAX_DEPTH: u32 = 64;
@@ -175,10 +175,14 @@ impl<'a> Sweep<'a> {
             phase: self.answers.tree.child(parent_phase, &name, is_external),
             time: process.to_timeline(row.time()),
             number: range.number,
+            thread: range.thread,
             page: page.clone(),
             row: range.row,
             parent: parent.map(|parent| parent.visit),
         });
+        if name.starts_with("nccl") {
+            self.answers.collectives.extend(Collective::of(page, row).map(|collective| (range.number, collective)));
+        }
         let says_backward = says_backward(&name);
         self.threads[thread].push(Open { time, first_end: time.end, visit, is_external, says_backward, principal });
         if !std::mem::replace(&mut self.threads[thread].is_active, true) {

@@ -1,6 +1,6 @@
 //! A hang in one line: `63 ranks (0-16, 18-63) wait in ncclDevKernel_AllReduce; rank 17 never launched it`.
 
-use cuflow_timeline::{Ending, State, Stream};
+use cuflow_timeline::{Collective, Ending, State, Stream};
 
 use super::{Group, brief, named_ranks, who};
 
@@ -15,9 +15,20 @@ pub(super) fn of(groups: &[Group], missing_ranks: &[u32]) -> String {
     let mut awaited = all().filter(|it| it.stalled).map(|it| collective(&it.streams[0]));
     let has_one_collective = awaited.next().flatten().is_some_and(|first| awaited.all(|other| other == Some(first)));
 
+    let mut identities = all().filter(|it| it.stalled).map(|it| it.streams[0].collective.as_ref());
+    let identity = identities.next().flatten().filter(|first| {
+        first.identity().is_some() && identities.all(|other| other.and_then(Collective::identity) == first.identity())
+    });
+    let is_numbered =
+        all().any(|it| it.stalled && it.streams[0].collective.as_ref().is_some_and(|it| it.identity().is_some()));
+
     let mut clauses = Vec::<(Predicate, Vec<&Ending>)>::new();
     for ending in all() {
-        let predicate = predicate(ending, has_one_collective);
+        let predicate = identity
+            .and_then(|awaited| progress(ending, awaited))
+            .unwrap_or_else(|| predicate(ending, has_one_collective && !is_numbered));
+        let place = whereabouts(ending).filter(|_| ending.streams.is_empty()).unwrap_or_default();
+        let predicate = predicate.map(|said| said + &place);
         match clauses.iter_mut().find(|(other, _)| *other == predicate) {
             Some((_, subjects)) => subjects.push(ending),
             None => clauses.push((predicate, vec![ending])),
@@ -45,6 +56,30 @@ fn clause([one, many]: &Predicate, subjects: &[&Ending]) -> String {
     }
 }
 
+/// Of a process with no stalled work, by the number of its last collective on the communicator that the others wait on.
+fn progress(ending: &Ending, awaited: &Collective) -> Option<Predicate> {
+    if !ending.streams.is_empty() || ending.cuda_error.is_some() || ending.state == State::Paused {
+        return None;
+    }
+    let last = ending.last_collectives.iter().find(|last| last.communicator == awaited.communicator);
+    let exited = if ending.state == State::Exited { "exited and " } else { "" };
+    Some(match last.and_then(|last| last.sequence) {
+        None => ["has", "have"].map(|has| format!("{exited}{has} no recent call on that communicator")),
+        Some(last) if Some(last) < awaited.sequence => {
+            ["its", "their"].map(|its| format!("{exited}never launched it ({its} last was #{last})"))
+        }
+        Some(_) => ["has", "have"].map(|has| format!("{exited}{has} called it, with no stalled GPU work")),
+    })
+}
+
+/// Such as `, at loader.py:88`: where a worker that it waits for is, or else its main thread.
+fn whereabouts(ending: &Ending) -> Option<String> {
+    let worker = ending.threads.iter().find(|thread| thread.is_worker);
+    let thread = worker.or_else(|| ending.threads.iter().find(|thread| thread.id == ending.pid))?;
+    let place = thread.line().filter(|_| ending.state != State::Exited)?.place();
+    Some(format!(", at {}{}", brief(&place), if thread.is_worker { " in a DataLoader worker" } else { "" }))
+}
+
 fn predicate(ending: &Ending, has_one_collective: bool) -> Predicate {
     let both = |said: &str| [said.into(), said.into()];
     if let Some(code) = ending.cuda_error {
@@ -61,6 +96,7 @@ fn predicate(ending: &Ending, has_one_collective: bool) -> Predicate {
         };
     };
     let what = match collective(oldest) {
+        _ if let Some(identity) = &oldest.collective => brief(&identity.to_string()),
         _ if oldest.stream.is_none() => format!("work launched by {}", brief(&oldest.name)),
         Some(name) if oldest.in_graph => format!("a graph replay that holds {}", brief(name)),
         _ if oldest.in_graph => format!("a graph replay, at or after {}", brief(&oldest.name)),

@@ -6,7 +6,7 @@ mod table;
 
 use std::collections::{BTreeSet, HashMap};
 
-use cuflow_timeline::{Ending, Thread, View};
+use cuflow_timeline::{Ending, Line, Thread, View};
 use serde::Serialize;
 
 /// A larger world size is not believed.
@@ -62,7 +62,7 @@ fn grouped(endings: Vec<Ending>) -> Vec<Group> {
         }
         let streams = ending.streams.iter().map(|stream| {
             let ranges = Vec::from_iter(stream.launched_in.iter().map(|name| numbers::masked(name)));
-            (stream.name.clone(), stream.in_graph, ranges)
+            (stream.name.clone(), stream.in_graph, ranges, stream.collective.clone())
         });
         let threads = Vec::from_iter(ending.threads.iter().map(thread_state));
         let state = (ending.state, ending.stalled, ending.cuda_error, Vec::from_iter(streams), threads);
@@ -78,9 +78,14 @@ fn grouped(endings: Vec<Ending>) -> Vec<Group> {
     groups
 }
 
-fn thread_state(thread: &Thread) -> (Option<String>, Vec<String>) {
+fn thread_state(thread: &Thread) -> (Option<String>, Vec<String>, bool, Option<String>) {
     let ranges = thread.ranges.iter().map(|range| numbers::masked(&range.name));
-    (thread.call.as_ref().map(|call| call.name.clone()), ranges.collect())
+    (
+        thread.call.as_ref().map(|call| call.name.clone()),
+        ranges.collect(),
+        thread.is_worker,
+        thread.line().map(Line::title),
+    )
 }
 
 fn missing_ranks(view: &View) -> Vec<u32> {

@@ -78,6 +78,7 @@ impl Group {
         if stream.in_graph && place == 0 {
             lines.push("  a node of a graph: the replay is unfinished, but may be at a later node".into());
         }
+        lines.extend(stream.collective.iter().map(|collective| format!("  {}", brief(&collective.to_string()))));
         let by = stream.launched_by.as_ref().map(|call| format!(" by {}", brief(call))).unwrap_or_default();
         let path = self.path(stream.launched_in.len(), |it, depth| &it.streams[place].launched_in[depth]);
         if !path.is_empty() {
@@ -110,7 +111,14 @@ impl Group {
             let waited = self.spread(|it| Some(it.threads[place].call.as_ref()?.waited_ns));
             format!("in {} for {waited}", brief(&call.name))
         });
-        let mut lines = vec![format!("thread {}{name}: {doing}", thread.id)];
+        let mut lines = vec![match thread.is_worker {
+            true => format!("DataLoader worker {}: making a batch", thread.id),
+            false => format!("thread {}{name}: {doing}", thread.id),
+        }];
+        if let Some((line, innermost)) = thread.line().zip(thread.stack.last()) {
+            let within = if line == innermost { String::new() } else { format!(", in {}", brief(&innermost.title())) };
+            lines.push(format!("  at {}{within}", brief(&line.title())));
+        }
         let path = self.path(thread.ranges.len(), |it, depth| &it.threads[place].ranges[depth].name);
         if !path.is_empty() {
             let waited = self.spread(|it| Some(it.threads[place].ranges.last()?.waited_ns));

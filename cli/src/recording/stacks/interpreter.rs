@@ -1,0 +1,90 @@
+//! The stacks of one Python interpreter, under the system's thread ids.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use anyhow::Result;
+use cuflow_format::MAX_STACK_FRAMES;
+use cuflow_format::live::StackFrame;
+use py_spy::config::LockingStrategy;
+use py_spy::{Config, Frame, PythonSpy, StackTrace};
+
+/// A stack that changes while it is read may lead nowhere.
+const READ_ATTEMPTS: usize = 3;
+/// The C library keeps a thread's id within this many bytes of where its `pthread_t` points.
+const THREAD_BYTES: usize = 1024;
+
+pub struct Interpreter {
+    spy: PythonSpy,
+    pid: u32,
+    memory: File,
+    /// Where in those bytes.
+    id_offset: Option<u64>,
+}
+
+pub struct Stack {
+    pub thread: i64,
+    /// From the innermost out, and never empty.
+    pub inner_first: Vec<Frame>,
+}
+
+impl Stack {
+    /// From the outermost in.
+    pub fn frames(&self) -> impl Iterator<Item = StackFrame<'_>> + Clone {
+        self.inner_first.iter().take(MAX_STACK_FRAMES).rev().map(|frame| StackFrame {
+            function: &frame.name,
+            file: &frame.filename,
+            line: frame.line.try_into().unwrap_or(0),
+        })
+    }
+}
+
+impl Interpreter {
+    pub fn attach(pid: u32) -> Result<Self> {
+        let config = Config {
+            blocking: LockingStrategy::NonBlocking,
+            full_filenames: true,
+            collect_thread_names: false,
+            ..Config::default()
+        };
+        let spy = PythonSpy::new(pid as py_spy::Pid, &config)?;
+        Ok(Self { spy, pid, memory: File::open(format!("/proc/{pid}/mem"))?, id_offset: None })
+    }
+
+    /// Of the threads that run Python code. `pid` is the attached process or a fork of it, which has the same addresses.
+    pub fn stacks(&mut self, pid: u32) -> Option<Vec<Stack>> {
+        self.spy.process.pid = pid as py_spy::Pid;
+        let mut read = || catch_unwind(AssertUnwindSafe(|| self.spy.get_stack_traces())).ok()?.ok();
+        let traces = (0..READ_ATTEMPTS).find_map(|_| read())?;
+        let is_own = pid == self.pid;
+        if is_own && self.id_offset.is_none() {
+            self.id_offset = traces.iter().filter_map(|trace| self.offset_of_pid(trace)).min();
+        }
+        let stack = |trace: StackTrace| {
+            let thread = if is_own { self.system_id(&trace)? } else { pid.into() };
+            Some(Stack { thread, inner_first: trace.frames })
+        };
+        Some(traces.into_iter().filter(|trace| !trace.frames.is_empty()).filter_map(stack).collect())
+    }
+
+    pub fn descendants(&mut self) -> impl Iterator<Item = u32> {
+        self.spy.process.pid = self.pid as py_spy::Pid;
+        self.spy.process.child_processes().into_iter().flatten().map(|(pid, _)| pid as u32)
+    }
+
+    /// Python knows the id only from 3.11, and at first kept the parent's after a fork.
+    fn system_id(&self, trace: &StackTrace) -> Option<i64> {
+        let Some(offset) = self.id_offset else { return trace.os_thread_id.map(|id| id as i64) };
+        let mut id = [0; 4];
+        self.memory.read_exact_at(&mut id, trace.thread_id.checked_add(offset)?).ok()?;
+        Some(u32::from_ne_bytes(id).into())
+    }
+
+    /// The main thread's id is the pid, which shows where ids are kept.
+    fn offset_of_pid(&self, trace: &StackTrace) -> Option<u64> {
+        let mut bytes = [0; THREAD_BYTES];
+        self.memory.read_at(&mut bytes, trace.thread_id).ok()?;
+        bytes.as_chunks().0.iter().position(|word| *word == self.pid.to_ne_bytes()).map(|word| 4 * word as u64)
+    }
+}

@@ -1,0 +1,66 @@
+//! Draws each thread's sampled stacks as a flame chart: a slice for as long as a line stays on the stack.
+
+use std::collections::BTreeMap;
+
+use cuflow_format::{Interval, Sample};
+use cuflow_timeline::Process;
+
+use super::lanes::MAX_DEPTH;
+use super::tracks::{Place, Slot};
+use super::{Canvas, Mark};
+
+#[derive(Default)]
+pub struct Flames {
+    /// By thread, and whether that is a worker.
+    charts: BTreeMap<(i64, bool), Chart>,
+    stack: Vec<u64>,
+}
+
+struct Chart {
+    slot: Slot,
+    /// Frames, from the outermost in.
+    open: Vec<u64>,
+    innermost: u64,
+    /// When its last sample was read.
+    until: i64,
+}
+
+impl Flames {
+    pub fn sample(&mut self, process: &Process, time: Interval, sample: &Sample, canvas: &mut Canvas) {
+        let chart = self.charts.entry((sample.thread, sample.of_worker)).or_insert_with(|| {
+            let place = if sample.of_worker { Place::Worker(sample.thread) } else { Place::Stacks(sample.thread) };
+            Chart { slot: canvas.tracks.slot(place, |_| 0), open: Vec::new(), innermost: 0, until: i64::MIN }
+        });
+        // It changed at some moment since the sample before.
+        let change = time.start.midpoint(time.end).max(chart.until);
+        if change >= time.end {
+            return;
+        }
+        if time.start > chart.until {
+            chart.close_from(0, chart.until, canvas);
+        }
+        chart.until = time.end;
+        if std::mem::replace(&mut chart.innermost, sample.frame) == sample.frame && !chart.open.is_empty() {
+            return;
+        }
+        self.stack.clear();
+        self.stack.extend(process.stack(sample.frame).map(|(id, _)| id));
+        let stack = self.stack.iter().rev().take(MAX_DEPTH);
+        let kept = stack.clone().zip(&chart.open).take_while(|(new, old)| new == old).count();
+        chart.close_from(kept, change, canvas);
+        for &frame in stack.skip(kept) {
+            canvas.draw(chart.slot, change, Mark::Frame(frame));
+            chart.open.push(frame);
+        }
+    }
+
+    pub fn finish(&mut self, canvas: &mut Canvas) {
+        self.charts.values_mut().for_each(|chart| chart.close_from(0, chart.until, canvas));
+    }
+}
+
+impl Chart {
+    fn close_from(&mut self, depth: usize, time: i64, canvas: &mut Canvas) {
+        self.open.drain(depth..).for_each(|_| canvas.draw(self.slot, time, Mark::End));
+    }
+}

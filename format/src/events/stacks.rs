@@ -1,0 +1,32 @@
+//! Python stacks, sampled from outside the process.
+
+use crate::{Interval, Text};
+
+/// No writer keeps more frames of one stack, and no reader follows more.
+pub const MAX_STACK_FRAMES: usize = 1024;
+
+event! {
+    /// A line of Python code under the frame that called it. So a stack is its innermost frame.
+    Frame = 15 {
+        /// From 1, and above its caller's.
+        1 => id: u64,
+        /// Zero for the outermost.
+        2 => caller: u64,
+        3 => function: Text,
+        4 => file: Text,
+        /// Zero if unknown.
+        5 => line: u32,
+    }
+}
+
+event! {
+    /// The stack of one thread, read at the end of `time`. It stands for all of `time`.
+    Sample = 90, indexed by time {
+        1 => time: Interval,
+        3 => thread: i64,
+        /// The innermost.
+        6 => frame: u64,
+        /// It is of a data loader's process that this one was waiting for. `thread` is then its pid.
+        7 => of_worker: bool,
+    }
+}

@@ -1,0 +1,26 @@
+//! Asks `cuflow record --host-stacks` to sample this process. It then writes into the hidden file by itself.
+
+use std::path::Path;
+
+use cuflow_format::NoteKind;
+
+use crate::gate;
+use crate::guest::say;
+use crate::session::Session;
+use crate::settings::{SAMPLER, variable};
+
+/// Call before any thread has a block.
+pub fn invite(session: &Session, recording: &Path) {
+    let Some(folder) = variable(SAMPLER) else { return };
+    session.pool.reserve_for_sampler();
+    session.pool.tell_sampler(gate::is_open());
+    let link = Path::new(&folder).join(format!("{:x}", session.packer().events.source().0));
+    if let Err(error) = std::os::unix::fs::symlink(recording, link) {
+        let text = format!(
+            "no Python stacks were sampled, since `cuflow record` is out of reach: {error}. Run it on each host, \
+             and inside any container"
+        );
+        say(&text);
+        session.note(NoteKind::Remark, 0, &text);
+    }
+}

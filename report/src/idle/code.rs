@@ -1,0 +1,168 @@
+//! Which Python code the threads of one process were running: by samples, or by torch.profiler's frames.
+
+use std::collections::VecDeque;
+
+use cuflow_format::{Interval, Sample, Span, Text};
+use cuflow_timeline::{Author, Event, Line, Process, waits_for_workers};
+
+use super::sites::{LineId, Site, Sites};
+use super::threads::Thread;
+use crate::gpus::shared;
+
+/// Over ten minutes of a few threads. What a longer gap began with is not named.
+const MAX_SAMPLES: usize = 1 << 18;
+
+/// A thread, and the one that it works for when it runs no code of its own.
+#[derive(Clone, Copy)]
+pub struct Launcher {
+    pub thread: i64,
+    pub leader: Option<i64>,
+}
+
+/// Some of a stretch of time.
+#[derive(Clone, Copy)]
+pub struct Share {
+    pub site: Site,
+    /// The time that it stands for.
+    pub weight: i64,
+    pub samples: u64,
+}
+
+#[derive(Default)]
+pub struct Code {
+    rounds: VecDeque<Round>,
+    samples: usize,
+    /// By the id of a sample's frame, with whether it waits for workers.
+    stacks: foldhash::HashMap<u64, (Option<Site>, bool)>,
+    frames: foldhash::HashMap<i64, Thread<Option<Site>>>,
+    /// By the address of a page, and a name in it.
+    imported: foldhash::HashMap<(usize, Text), Option<LineId>>,
+    /// Threads that have run more than Python's and PyTorch's own code.
+    drivers: foldhash::HashSet<i64>,
+    /// The last two of those to launch work, the later first.
+    launchers: [Option<i64>; 2],
+}
+
+/// The samples that were read at one moment.
+struct Round {
+    time: Interval,
+    /// Each with whether it waits for the workers.
+    threads: Vec<(i64, Site, bool)>,
+    workers: Vec<Site>,
+}
+
+impl Code {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.rounds.is_empty() && self.drivers.is_empty() && self.frames.is_empty()
+    }
+
+    /// Whether its shares are estimates.
+    pub fn is_sampled(&self) -> bool {
+        !self.rounds.is_empty()
+    }
+
+    pub fn add_sample(&mut self, sites: &mut Sites, process: &Process, time: Interval, sample: &Sample) {
+        let (site, waits) = *self.stacks.entry(sample.frame).or_insert_with(|| {
+            let stack = Vec::from_iter(process.stack(sample.frame).map(|(_, line)| line));
+            let called = |site, line: &&Line| sites.id(line).map(|line| sites.called(site, line)).or(site);
+            (stack.iter().rev().fold(None, called), stack.iter().any(|line| waits_for_workers(&line.function)))
+        });
+        let Some(site) = site else { return };
+        let until = self.rounds.back().map_or(i64::MIN, |last| last.time.end);
+        if time.end > until {
+            let time = Interval::new(time.start.max(until), time.end);
+            self.rounds.push_back(Round { time, threads: Vec::new(), workers: Vec::new() });
+        }
+        let Some(round) = self.rounds.back_mut() else { return };
+        if sample.of_worker {
+            round.workers.push(site);
+        } else {
+            round.threads.push((sample.thread, site, waits));
+            self.drivers.extend(drives(Some(site)).then_some(sample.thread));
+        }
+        self.samples += 1;
+        while let Some(oldest) = self.rounds.pop_front_if(|_| self.samples > MAX_SAMPLES) {
+            self.samples -= oldest.threads.len() + oldest.workers.len();
+        }
+    }
+
+    pub fn add_frame(&mut self, sites: &mut Sites, event: &Event, span: &Span) {
+        let key = (std::sync::Arc::as_ptr(event.page).addr(), span.name);
+        let line = self.imported.entry(key).or_insert_with(|| sites.id(&Line::imported(event.page.text(span.name))?));
+        let Some(line) = *line else { return };
+        let (time, thread) = (event.time(), self.frames.entry(span.track).or_default());
+        let site = Some(sites.called(thread.doing(time.start), line));
+        thread.enter(time, site);
+        self.drivers.extend(drives(site).then_some(span.track));
+    }
+
+    /// Call after each slab. As [`Thread::forget`].
+    pub fn forget(&mut self, now: i64, idle_since: &[i64]) {
+        self.imported.clear();
+        self.frames.retain(|_, thread| thread.forget(now, idle_since));
+    }
+
+    #[inline]
+    pub fn add_launch(&mut self, thread: i64) {
+        if !self.drivers.is_empty() && self.launchers[0] != Some(thread) && self.drivers.contains(&thread) {
+            self.launchers = [Some(thread), self.launchers[0]];
+        }
+    }
+
+    /// Where no phase says whom a thread works for, that is the last to launch from Python, or else the main thread.
+    pub fn launcher(&self, process: &Process, thread: i64, principal: Option<i64>) -> Launcher {
+        let others = principal.into_iter().chain(self.launchers.into_iter().flatten()).chain([process.pid]);
+        Launcher { thread, leader: { others }.find(|&other| other != thread) }
+    }
+
+    /// By imported frames. Moments come in order.
+    #[inline]
+    pub fn frame_at(&mut self, thread: i64, now: i64) -> Option<Site> {
+        if self.frames.is_empty() { None } else { self.frames.get_mut(&thread)?.doing(now) }
+    }
+
+    /// Adds what the launcher ran during `time`, which has passed. Returns how much of `time` it was watched.
+    pub fn during(&mut self, time: Interval, launcher: Launcher, shares: &mut Vec<Share>) -> i64 {
+        if self.is_sampled() { self.sampled(time, launcher, shares) } else { self.imported(time, launcher, shares) }
+    }
+
+    /// Only a sample that was read within `time` tells of it. Its neighbours may be of a GPU that was busy.
+    pub fn sampled(&self, time: Interval, launcher: Launcher, shares: &mut Vec<Share>) -> i64 {
+        let first = self.rounds.partition_point(|round| round.time.end <= time.start);
+        let mut watched = 0;
+        for round in self.rounds.range(first..).take_while(|round| round.time.start < time.end) {
+            let of = |thread| round.threads.iter().find(|sample| Some(sample.0) == thread);
+            let own = of(Some(launcher.thread));
+            let chosen = own.filter(|own| drives(Some(own.1))).or_else(|| of(launcher.leader)).or(own);
+            let Some(&(_, site, waits)) = chosen else { continue };
+            watched += shared(round.time, time);
+            if round.time.end <= time.end {
+                let sites = if waits && !round.workers.is_empty() { &round.workers[..] } else { &[site] };
+                let weight = (round.time.duration() / sites.len() as i64).max(1);
+                shares.extend(sites.iter().map(|&site| Share { site, weight, samples: 1 }));
+            }
+        }
+        watched
+    }
+
+    fn imported(&mut self, time: Interval, Launcher { thread, leader }: Launcher, shares: &mut Vec<Share>) -> i64 {
+        for thread in [thread].into_iter().chain(leader) {
+            self.frames.entry(thread).or_default().doing(time.end);
+        }
+        let mut watched = 0;
+        let mut add = |time: Interval, site: Option<Site>| {
+            shares.extend(site.map(|site| Share { site, weight: time.duration(), samples: 0 }));
+            watched += site.map_or(0, |_| time.duration());
+        };
+        self.frames[&thread].during(time, |time, own| match leader.filter(|_| !drives(own)) {
+            Some(leader) => self.frames[&leader].during(time, |time, led| add(time, led.or(own))),
+            None => add(time, own),
+        });
+        watched
+    }
+}
+
+fn drives(site: Option<Site>) -> bool {
+    site.is_some_and(|site| site.author > Author::PyTorch)
+}

@@ -1,0 +1,235 @@
+//! Charges idle time to lines of Python code.
+//!
+//! A long gap is shared among the samples inside it. A short one seldom holds a sample, so short gaps are summed, and
+//! the sum is shared among the samples that fell in any of them. What no sample or frame speaks for stays with its range.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::hash::Hash;
+
+use cuflow_format::Interval;
+use cuflow_timeline::Line;
+
+use super::blame::{Owed, Topic, Verdict};
+use super::code::{Code, Launcher, Share};
+use super::periods::Periods;
+use super::sites::{LineId, Site, Sites};
+use super::{Activity, Cause};
+use crate::waste::Moment;
+
+/// Longer than the time between two samples.
+const LONG_GAP: i64 = 15_000_000;
+/// Summed gaps are charged to a sample up to this many times what it stands for.
+const MOST_PER_SAMPLE: i64 = 3;
+/// Limits on what a trace can make us keep.
+const MAX_CHARGES: usize = 200_000;
+const MAX_QUOTES: usize = 4096;
+
+#[derive(Clone, Copy, Default)]
+pub struct Charge {
+    pub idle: i64,
+    /// The idle time that followed its waits for the GPU, and that the host would else have been ahead of.
+    pub wait_cost: i64,
+    pub samples: u64,
+}
+
+impl Charge {
+    pub fn add(&mut self, other: Self) {
+        self.idle = self.idle.saturating_add(other.idle);
+        self.wait_cost = self.wait_cost.saturating_add(other.wait_cost);
+        self.samples += other.samples;
+    }
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    pub sites: Sites,
+    pub named: foldhash::HashMap<Site, Charge>,
+    /// What to add to the idle time of each activity, to leave what is charged to no line.
+    pub corrections: foldhash::HashMap<Activity, Charge>,
+    quotes: BTreeMap<(Topic, LineId), i64>,
+    /// The rest is of the current process.
+    pub(super) code: Code,
+    /// Stalls have a pool of their own, which keeps the many tiny gaps from blurring them.
+    pools: [Pool; 2],
+    waits: foldhash::HashMap<Activity, Waits>,
+    unsettled_quotes: foldhash::HashMap<(Topic, LineId), Periods>,
+    gaps: u64,
+    shares: Vec<Share>,
+}
+
+#[derive(Default)]
+struct Pool {
+    time: foldhash::HashMap<Activity, i64>,
+    weights: foldhash::HashMap<Site, i64>,
+}
+
+/// Of one call in one phase. Those too short to hold a sample are taken to be where the others were.
+#[derive(Default)]
+struct Waits {
+    unseen: Charge,
+    samples: foldhash::HashMap<Site, i64>,
+}
+
+impl Ledger {
+    /// The lines that most of a finding's waste is at, the worst first, each with its share.
+    pub fn quotes(&self, topic: Topic) -> Vec<(&Line, f64)> {
+        let mut lines = Vec::from_iter(self.quotes.iter().filter(|(key, time)| key.0 == topic && **time > 0));
+        lines.sort_by_key(|(_, time)| Reverse(**time));
+        let total: f64 = lines.iter().map(|(_, time)| **time as f64).sum();
+        lines.into_iter().map(|(key, &time)| (self.sites.line(key.1), time as f64 / total)).collect()
+    }
+
+    /// `pieces` follow each other from `start`, and lose what is charged to a wait.
+    #[inline]
+    pub(super) fn charge(&mut self, start: i64, pieces: &mut [(Activity, i64)], launcher: Launcher, verdict: Verdict) {
+        self.gaps += 1;
+        let before_queueing = pieces.iter().filter(|(activity, _)| activity.cause != Cause::Queued);
+        let time = Interval::new(start, start + before_queueing.map(|(_, length)| length).sum::<i64>());
+        if let Some(owed) = verdict.owed {
+            self.charge_wait(owed, verdict.is_stall, pieces, launcher);
+        }
+        if !self.code.is_empty() && time.duration() > 0 {
+            self.charge_code(time, pieces, launcher, &verdict);
+        }
+    }
+
+    /// Refilling the queue is the wait's doing. A stall is that of its own code too, which keeps it.
+    fn charge_wait(&mut self, owed: Owed, is_stall: bool, pieces: &mut [(Activity, i64)], launcher: Launcher) {
+        let (mut charge, mut refill) = (Charge::default(), if is_stall { 0 } else { owed.after });
+        for (activity, length) in pieces.iter_mut().filter(|(activity, _)| activity.cause < Cause::Queued) {
+            let is_within = activity.cause == Cause::Sync;
+            let moved = (*length).min(if is_within { owed.within } else { refill });
+            if moved > 0 {
+                refill -= if is_within { 0 } else { moved };
+                (*length, charge.idle) = (*length - moved, charge.idle + moved);
+                self.correct(*activity, Charge { idle: -moved, ..Charge::default() });
+            }
+        }
+        charge.wait_cost = owed.within + owed.after;
+
+        self.shares.clear();
+        self.code.sampled(owed.wait.time, launcher, &mut self.shares);
+        let site = self.shares.get(self.shares.len() / 2).map(|share| share.site).or(owed.wait.site);
+        let waits = self.waits.entry(owed.wait.activity).or_default();
+        let Some(site) = site else { return waits.unseen.add(charge) };
+        if owed.is_first {
+            charge.samples = self.shares.len() as u64;
+            *waits.samples.entry(site).or_default() += charge.samples as i64;
+        }
+        self.name(site, charge);
+        self.quote(owed.wait.topic(), site.line, charge.wait_cost);
+    }
+
+    fn charge_code(&mut self, time: Interval, pieces: &[(Activity, i64)], launcher: Launcher, verdict: &Verdict) {
+        let mut shares = std::mem::take(&mut self.shares);
+        shares.clear();
+        let watched = self.code.during(time, launcher, &mut shares);
+        let is_pooled = self.code.is_sampled() && (time.duration() < LONG_GAP || shares.is_empty());
+        let (pool, mut amount) = (usize::from(verdict.is_stall), 0);
+        for &(activity, length) in pieces.iter().filter(|(activity, _)| activity.cause < Cause::Queued) {
+            let length = part(length, watched, time.duration());
+            amount += length;
+            if is_pooled {
+                add(&mut self.pools[pool].time, activity, length);
+            } else {
+                self.correct(activity, Charge { idle: -length, ..Charge::default() });
+            }
+        }
+        let amounts = apportion(amount, shares.iter().map(|share| share.weight));
+        for (share, exact) in shares.iter().zip(amounts).filter(|_| amount > 0) {
+            let estimate = if is_pooled { part(share.weight, amount, watched) } else { exact };
+            if is_pooled {
+                add(&mut self.pools[pool].weights, share.site, estimate);
+            }
+            self.name(
+                share.site,
+                Charge { idle: if is_pooled { 0 } else { exact }, wait_cost: 0, samples: share.samples },
+            );
+            for (topic, wasted) in verdict.topics.into_iter().flatten() {
+                self.quote(topic, share.site.line, part(estimate, wasted.min(amount), amount));
+            }
+        }
+        self.shares = shares;
+    }
+
+    fn name(&mut self, site: Site, charge: Charge) {
+        let site = if self.named.len() < MAX_CHARGES { site } else { Site { inside: None, ..site } };
+        self.named.entry(site).or_default().add(charge);
+    }
+
+    fn correct(&mut self, activity: Activity, charge: Charge) {
+        self.corrections.entry(activity).or_default().add(charge);
+    }
+
+    fn quote(&mut self, topic: Topic, line: LineId, time: i64) {
+        if self.unsettled_quotes.len() < MAX_QUOTES || self.unsettled_quotes.contains_key(&(topic, line)) {
+            self.unsettled_quotes.entry((topic, line)).or_default().at(self.gaps).add(time, Moment::default());
+        }
+    }
+
+    pub(super) fn end_process(&mut self) {
+        for Pool { time, weights } in std::mem::take(&mut self.pools) {
+            let (time, weights) = (in_order(time), in_order(weights));
+            let amount = sum(&time).min(sum(&weights).saturating_mul(MOST_PER_SAMPLE));
+            for (activity, idle) in share_out(amount, &time) {
+                self.correct(activity, Charge { idle: -idle, ..Charge::default() });
+            }
+            share_out(amount, &weights).for_each(|(site, idle)| self.name(site, Charge { idle, ..Charge::default() }));
+        }
+        for (activity, Waits { unseen, samples }) in in_order(std::mem::take(&mut self.waits)) {
+            let samples = in_order(samples);
+            if sum(&samples) == 0 {
+                self.correct(activity, unseen);
+            }
+            for ((site, idle), (_, wait_cost)) in
+                share_out(unseen.idle, &samples).zip(share_out(unseen.wait_cost, &samples))
+            {
+                self.name(site, Charge { idle, wait_cost, samples: 0 });
+            }
+        }
+        // As for stalls, a first quarter that outweighs the rest is warm-up.
+        for (key, mut periods) in self.unsettled_quotes.drain() {
+            let [first, later @ ..] = periods.quarters(self.gaps).map(|quarter| quarter.time);
+            let habit = later.into_iter().fold(0, i64::saturating_add);
+            let total = self.quotes.entry(key).or_default();
+            *total = total.saturating_add(habit).saturating_add(if first <= habit { first } else { 0 });
+        }
+        (self.code, self.gaps) = Default::default();
+    }
+}
+
+fn add<K: Eq + Hash>(sums: &mut foldhash::HashMap<K, i64>, key: K, time: i64) {
+    let sum = sums.entry(key).or_default();
+    *sum = sum.saturating_add(time);
+}
+
+/// So that rounding does not depend on a hash.
+fn in_order<K: Ord + Copy, V>(map: foldhash::HashMap<K, V>) -> Vec<(K, V)> {
+    let mut all = Vec::from_iter(map);
+    all.sort_unstable_by_key(|(key, _)| *key);
+    all
+}
+
+fn sum<K>(weights: &[(K, i64)]) -> i64 {
+    weights.iter().map(|(_, weight)| *weight).fold(0, i64::saturating_add)
+}
+
+fn share_out<K: Copy>(amount: i64, weights: &[(K, i64)]) -> impl Iterator<Item = (K, i64)> {
+    weights.iter().map(|(key, _)| *key).zip(apportion(amount, weights.iter().map(|(_, weight)| *weight)))
+}
+
+/// `some` of `all` parts of `whole`.
+fn part(whole: i64, some: i64, all: i64) -> i64 {
+    (i128::from(whole) * i128::from(some.min(all)) / i128::from(all.max(1))) as i64
+}
+
+/// In proportion, and adding up to `amount` exactly, unless there is no weight.
+fn apportion(amount: i64, weights: impl Iterator<Item = i64> + Clone) -> impl Iterator<Item = i64> {
+    let all = weights.clone().fold(0, i64::saturating_add);
+    weights.scan((0i64, 0), move |(weighed, given), weight| {
+        *weighed = weighed.saturating_add(weight);
+        let due = part(amount, *weighed, all);
+        Some(due - std::mem::replace(given, due))
+    })
+}

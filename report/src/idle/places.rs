@@ -1,0 +1,96 @@
+//! The places in the host's code that idle time is charged to, for people.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use cuflow_format::Interval;
+use cuflow_timeline::{Line, View};
+
+use super::ledger::Charge;
+use super::{Activity, Cause, Idle};
+use crate::Pass;
+
+/// How far around a stretch of time the work is looked for that bounds its gaps, if the stretch is shorter.
+const MARGIN: i64 = 100_000_000;
+
+pub struct Place {
+    /// A Python function, or else a range, operator or call.
+    pub function: String,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub idle: i64,
+    /// See [`Charge::wait_cost`].
+    pub wait_cost: i64,
+    pub samples: u64,
+    /// The library code, operators or calls that it was in, with their idle time, most first.
+    pub inside: Vec<(String, i64)>,
+    brief: String,
+}
+
+impl Place {
+    /// Such as `loader.py:88`, or a range's name.
+    pub fn brief(&self) -> String {
+        self.brief.clone()
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Owner<'a> {
+    Code(&'a Line),
+    Name(&'a str),
+}
+
+impl Idle {
+    /// Most idle first.
+    pub fn places(&self) -> Vec<Place> {
+        let (ledger, text) = (&self.ledger, |word| self.vocabulary.text(word));
+        let mut owners = BTreeMap::<Owner, (Charge, BTreeMap<String, i64>)>::new();
+        let mut add = |owner, inside: Option<String>, charge: Charge| {
+            let (total, insides) = owners.entry(owner).or_default();
+            total.add(charge);
+            if let Some(inside) = inside.filter(|_| charge.idle > 0) {
+                let idle = insides.entry(inside).or_default();
+                *idle = idle.saturating_add(charge.idle);
+            }
+        };
+        for (site, &charge) in &ledger.named {
+            let inside = site.inside.map(|inside| ledger.sites.line(inside).title());
+            add(Owner::Code(ledger.sites.line(site.line)), inside, charge);
+        }
+        let mut unnamed = ledger.corrections.clone();
+        for (&activity, &idle) in self.activities.iter().filter(|(activity, _)| activity.cause < Cause::Queued) {
+            unnamed.entry(activity).or_default().add(Charge { idle, ..Charge::default() });
+        }
+        for (Activity { cause, phase, name }, charge) in unnamed {
+            let unknown = if cause == Cause::Host { "(host code)" } else { "(a CUDA call)" };
+            add(
+                Owner::Name(phase.or(name).map_or(unknown, text)),
+                phase.and(name).map(|name| text(name).into()),
+                charge,
+            );
+        }
+
+        let place = |(owner, (Charge { idle, wait_cost, samples }, inside)): (Owner, (Charge, BTreeMap<_, i64>))| {
+            let mut inside = Vec::from_iter(inside);
+            inside.sort_by_key(|(_, idle)| Reverse(*idle));
+            let (function, file, line, brief) = match owner {
+                Owner::Code(it) => (&*it.function, Some(it.file.to_string()), Some(it.line), it.place()),
+                Owner::Name(name) => (name, None, None, name.into()),
+            };
+            let line = line.filter(|&line| line > 0);
+            Place { function: function.into(), file, line, idle, wait_cost, samples, inside, brief }
+        };
+        let mut places = Vec::from_iter(owners.into_iter().map(place).filter(|it| it.idle > 0 || it.wait_cost > 0));
+        places.sort_by_key(|place| Reverse(place.idle));
+        places
+    }
+}
+
+/// Of the idle time within `time` alone. `process` is a place in [`View::processes`].
+pub fn places_within(view: &View, process: usize, time: Interval) -> Vec<Place> {
+    let margin = time.duration().max(MARGIN);
+    let view = view.around(process, Interval::new(time.start.saturating_sub(margin), time.end.saturating_add(margin)));
+    let mut pass = Pass::new(&view);
+    pass.need_this(Idle { focus: Some(time), ..Idle::default() });
+    pass.run(&view.plan(&|_| {}), &|_| {}).get::<Idle>().places()
+}

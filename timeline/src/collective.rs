@@ -1,0 +1,85 @@
+//! Which collective some GPU work is part of: by NCCL's range around its launch, or by torch.profiler's arguments.
+
+use std::fmt;
+
+use cuflow_format::{Number, Value};
+use serde::Serialize;
+
+use crate::{Page, Row};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+pub struct Collective {
+    /// Such as `AllReduce`.
+    pub operation: String,
+    /// As NCCL counts them: what each rank sends to an all-gather, and receives from a reduce-scatter.
+    pub bytes: Option<u64>,
+    pub communicator: Option<String>,
+    /// Among those of its communicator. A send or a receive has none.
+    pub sequence: Option<u64>,
+}
+
+impl Collective {
+    /// From the row's own arguments.
+    pub(crate) fn of(page: &Page, row: Row) -> Option<Self> {
+        let args = Some(page.args(row.args())).filter(|args| !args.is_empty())?;
+        let value = |key: &str| args.iter().find(|arg| page.text(arg.key) == key).map(|arg| arg.value);
+        let text = |key| if let Value::Text(text) = value(key)? { Some(page.text(text)) } else { None };
+        let number = |key| match value(key)? {
+            Value::Number(Number::Uint(number)) => Some(number),
+            Value::Number(Number::Int(number)) => number.try_into().ok(),
+            _ => None,
+        };
+        if let Some(operation) = text("collective") {
+            let (communicator, sequence) = (text("communicator").map(String::from), number("sequence"));
+            return Some(Self { operation: operation.into(), bytes: number("message bytes"), communicator, sequence });
+        }
+        if let Some(operation) = text("Collective name") {
+            let counts = [number("In msg nelems"), number("Out msg nelems")];
+            let elements = counts.into_iter().flatten().filter(|&count| count > 0).min();
+            let is_pair = ["send", "recv", "coalesced"].contains(&operation);
+            return Some(Self {
+                operation: operation.into(),
+                bytes: elements.zip(text("dtype").and_then(bytes_of)).and_then(|(count, size)| count.checked_mul(size)),
+                communicator: text("Process Group Name").map(String::from),
+                sequence: number("Seq").filter(|_| !is_pair),
+            });
+        }
+        let (Row::Range(range), Value::Json(data)) = (row, value("data")?) else { return None };
+        Self::of_nsys(page.text(range.name), page.text(data))
+    }
+
+    /// Nsight Systems gives a payload as JSON, under the names of its schema.
+    fn of_nsys(function: &str, data: &str) -> Option<Self> {
+        let operation = function.strip_prefix("nccl")?.into();
+        let data: serde_json::Value = serde_json::from_str(data).ok()?;
+        let communicator = data["NCCL communicator ID"].as_u64().map(|id| format!("{id:#018x}"));
+        Some(Self { operation, bytes: Some(data["Message size [bytes]"].as_u64()?), communicator, sequence: None })
+    }
+
+    /// The same on all of its ranks, and for no other collective of the job.
+    pub fn identity(&self) -> Option<(&str, u64)> {
+        self.communicator.as_deref().zip(self.sequence)
+    }
+}
+
+/// Such as `AllReduce #41 of 1048576 bytes on communicator 0x5f0c3e1d2b4a6978`.
+impl fmt::Display for Collective {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.operation)?;
+        self.sequence.iter().try_for_each(|sequence| write!(out, " #{sequence}"))?;
+        self.bytes.iter().try_for_each(|bytes| write!(out, " of {bytes} bytes"))?;
+        self.communicator.iter().try_for_each(|communicator| write!(out, " on communicator {communicator}"))
+    }
+}
+
+/// Of one of PyTorch's scalar types.
+fn bytes_of(dtype: &str) -> Option<u64> {
+    match dtype {
+        "Byte" | "Char" | "Bool" => Some(1),
+        "Short" | "Half" | "BFloat16" | "UInt16" => Some(2),
+        "Int" | "Float" | "ComplexHalf" | "UInt32" => Some(4),
+        "Long" | "Double" | "ComplexFloat" | "UInt64" => Some(8),
+        "ComplexDouble" => Some(16),
+        _ => dtype.starts_with("Float8").then_some(1),
+    }
+}

@@ -1,0 +1,40 @@
+//! The Python code that a process's threads were last seen in.
+
+use std::collections::BTreeMap;
+
+use cuflow_format::{Event, Sample};
+
+use super::{End, SECOND};
+use crate::{Line, Row};
+
+/// A process that has no sample this near to its end was not being sampled.
+const RECENT: i64 = SECOND;
+
+pub(super) struct LastStack {
+    pub of_worker: bool,
+    /// Outermost first.
+    pub lines: Vec<Line>,
+}
+
+impl End<'_> {
+    /// By thread, from the last time that the process was sampled.
+    pub(super) fn last_stacks(&self) -> BTreeMap<i64, LastStack> {
+        let from = self.now.saturating_sub(RECENT).max(self.last_pause().unwrap_or(i64::MIN));
+        let chunks =
+            self.process.chunks.iter().filter(|it| it.header.kind == Sample::KIND && it.header.time.end > from);
+        let mut samples = Vec::new();
+        for page in self.pages(chunks) {
+            samples.extend(page.rows().filter_map(|row| if let Row::Sample(it) = row { Some(*it) } else { None }));
+        }
+        // A live process may be caught between two threads of one round, so the round before counts too.
+        let last_round = samples.iter().map(|sample| sample.time.start).max();
+        samples.retain(|sample| Some(sample.time.end) >= last_round);
+        samples.sort_by_key(|sample| sample.time.end);
+        let stack = |sample: Sample| {
+            let mut lines = Vec::from_iter(self.process.stack(sample.frame).map(|(_, line)| line.clone()));
+            lines.reverse();
+            (sample.thread, LastStack { of_worker: sample.of_worker, lines })
+        };
+        samples.into_iter().map(stack).collect()
+    }
+}
