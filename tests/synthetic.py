@@ -8,8 +8,12 @@ MASK = 2**64 - 1
 PROCESS, ANCHOR, SYMBOL, LABEL, DEVICE, NOTE = 2, 3, 4, 5, 6, 8
 KERNEL, MEMCPY, MEMSET, GRAPH_RUN, CALL, RANGE, SPAN = range(64, 71)
 PENDING, GRAPH_NODE = 73, 74
+FRAME, SAMPLE = 15, 90
 DROPPED, INCOMPLETE, SKIPPED, GAP, LAST_SEEN = 1, 2, 3, 4, 7
 FREE, MARK, EXTERNAL = 1, 2, 3
+
+# The column whose value is a dictionary of texts and unsigned numbers.
+ARGS = 5, None
 
 sources = itertools.count(1)
 
@@ -40,8 +44,12 @@ def chunk(kind, source, rows):
             return strings.setdefault(value.encode() if isinstance(value, str) else value, len(strings) + 1)
         return value & MASK
 
-    ids = sorted({key for *_, columns in rows for key in columns})
+    ids = sorted({key for *_, columns in rows for key in columns} - {ARGS})
     payload = b"".join(column(*key, 0, [varint(bits(row[3].get(key, 0))) for row in rows]) for key in ids)
+    if args := [arg for row in rows for arg in row[3].get(ARGS, {}).items()]:
+        counts, types = [len(row[3].get(ARGS, {})) for row in rows], [5 if isinstance(it, str) else 2 for _, it in args]
+        for part, values in enumerate([counts, [key for key, _ in args], types, [value for _, value in args]]):
+            payload += column(ARGS[0], part, 0, [varint(bits(value)) for value in values])
     if strings:
         payload += column(0, 0, 1, [varint(len(text)) + text for text in strings])
     timed = [(start, end) for start, end, *_ in rows if start <= end]
@@ -59,6 +67,7 @@ def seal(kind, source, rows, time, ids, payload):
 class Process:
     def __init__(self, pid=100, host="", rank=None, clock=0, wall=None, world_size=None, producer=""):
         self.source, self.pid, self.rows, self.symbols = next(sources), pid, {}, {}
+        self.frames = {}
         self.table(
             PROCESS, {1: host, 2: pid, 3: optional(rank), 4: optional(world_size), 5: "app", 9: clock, 10: producer}
         )
@@ -106,6 +115,17 @@ class Process:
         self.event(
             RANGE, start, end, None, {3: thread or self.pid, 4: unfinished, 6: name, 7: style, **(columns or {})}
         )
+
+    def sample(self, start, end, *stack, thread=None, of_worker=False):
+        """Each frame is a file, line and function, from the outermost in."""
+        frame = 0
+        for file, line, function in stack:
+            caller, key = frame, (frame, file, line, function)
+            if key not in self.frames:
+                self.frames[key] = len(self.frames) + 1
+                self.table(FRAME, {1: self.frames[key], 2: caller, 3: function, 4: file, 5: line})
+            frame = self.frames[key]
+        self.event(SAMPLE, start, end, None, {3: thread or self.pid, 6: frame, 7: of_worker})
 
     def launch(self, start, correlation, kernel_start, kernel_end, name="work", thread=None, stream=7):
         self.call(start, start + 5, correlation, thread=thread)
