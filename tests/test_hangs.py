@@ -67,6 +67,7 @@ def test_a_stuck_kernel_is_named_with_its_queue_call_and_ranges(report):
         "waited_ns": 598 * S - 2,
         "launched_by": "cudaLaunchKernel",
         "launched_in": ["step 41", "backward"],
+        "collective": None,
         "queued": [{"name": "adam", "count": 2}],
     }
     assert [stream["name"] for stream in process["streams"][1:]] == ["gemm"]
@@ -76,8 +77,25 @@ def test_a_stuck_kernel_is_named_with_its_queue_call_and_ranges(report):
             "name": "python",
             "call": {"name": "cudaStreamSynchronize", "waited_ns": 596 * S},
             "ranges": [{"name": "step 41", "waited_ns": 599 * S}, {"name": "optimizer", "waited_ns": 597 * S}],
+            "stack": [],
+            "is_worker": False,
         }
     ]
+
+
+def test_the_line_that_a_late_rank_or_its_worker_is_at_is_quoted(report):
+    main, get = ("/job/train.py", 20, "main"), ("/usr/lib/python3.12/queue.py", 180, "Queue.get")
+    waiting, late = stuck(recorded(0)), killed(recorded(1), 600 * S)
+    for start in 599_980 * MS, 599_990 * MS:
+        waiting.sample(start, start + 10 * MS, ("/job/train.py", 31, "main"))
+        late.sample(start, start + 10 * MS, main, get)
+        late.sample(start, start + 10 * MS, get, thread=7)
+    summary = report(waiting, late)
+    assert summary["waiting"]["summary"].endswith("; rank 1 never launched it, at train.py:20")
+    assert "at main (train.py:31)\n" in summary["table"] and "thread 7" not in summary["table"]
+    assert "at main (train.py:20), in Queue.get (queue.py:180)" in summary["table"]
+    late.sample(599_990 * MS, 600 * S, ("/job/loader.py", 88, "load"), thread=2000, of_worker=True)
+    assert report(waiting, late)["waiting"]["summary"].endswith(" it, at loader.py:88 in a DataLoader worker")
 
 
 def test_64_ranks_read_as_two_groups(report):

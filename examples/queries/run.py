@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 TABLES = ["processes", "gpus", "notes", "kernels", "copies", "memsets", "graph_runs"]
-TABLES += ["calls", "ranges", "spans", "counters", "flows", "paging", "allocations"]
+TABLES += ["calls", "ranges", "spans", "counters", "flows", "paging", "allocations", "stacks"]
 
 
 def with_duckdb(tables: str) -> Any:

@@ -14,7 +14,17 @@ from ._names import name
 from ._phases import phase
 from ._tables import IncompleteTraceWarning, load
 
-__all__ = ["CheckpointError", "IncompleteTraceWarning", "checkpoint", "get_include", "load", "name", "phase", "start", "stop"]
+__all__ = [
+    "CheckpointError",
+    "IncompleteTraceWarning",
+    "checkpoint",
+    "get_include",
+    "load",
+    "name",
+    "phase",
+    "start",
+    "stop",
+]
 
 
 def start() -> None:

@@ -30,7 +30,11 @@ def test_a_reduction_repeats_exactly_and_an_atomic_sum_does_not(recorded, option
     run = recorded("printing", "--replay", 10, *options)
     assert run.done.stdout == "run 1048576\n" * 10 + "sum 1048576\n"
     reduction, atomic = report("replay", run.folder)
-    assert (reduction["short_name"], reduction["deterministic"], reduction["skipped"]) == ("reduce_in_place", True, None)
+    assert (reduction["short_name"], reduction["deterministic"], reduction["skipped"]) == (
+        "reduce_in_place",
+        True,
+        None,
+    )
     assert (len(reduction["durations_ns"]), reduction["checkpoint_bytes"]) == (10, (8 << 20) + 64)
     assert (atomic["short_name"], atomic["deterministic"], atomic["offset"] // 4) == ("atomic_sum", False, 10)
     assert atomic["allocation"] == "sums"

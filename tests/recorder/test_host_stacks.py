@@ -151,7 +151,9 @@ def test_a_pause_has_no_samples(sampled, run):
 def test_every_segment_and_archive_has_its_frames(sampled, run, tmp_path):
     sampled("begin()\ntime.sleep(1.5)  # long", "--rotate", "300ms", "--keep", "1MiB")
     middle = sorted(run.glob("*.zst"))[-2]
-    assert {it["line"] for it in table("stacks", shutil.copy(middle, tmp_path / "one"))} == {line_of("# long", tmp_path)}
+    assert {it["line"] for it in table("stacks", shutil.copy(middle, tmp_path / "one"))} == {
+        line_of("# long", tmp_path)
+    }
     cuflow("archive", run, "-o", tmp_path / "all.cuflow.zst")
     assert table("stacks", tmp_path / "all.cuflow.zst") == table("stacks", run)
 
@@ -202,8 +204,8 @@ def test_a_system_that_forbids_it_is_told_how_to_allow_it(run, script):
     command += [CUFLOW, "record", "-o", run, "--host-stacks", "--", PYTHON, script(code)]
     done = subprocess.run(command, env=environment(PYTHONPATH=ROOT / "python"), capture_output=True, text=True)
     summary = check(run)
-    assert (done.returncode, done.stderr.count("forbids"), summary["stacks"], summary["ranges"]) == (0, 1, 0, 1)
-    assert "CAP_SYS_PTRACE" in done.stderr and "forbids" in str(summary["notes"])
+    assert (done.returncode, done.stderr.count("system forbids"), summary["stacks"], summary["ranges"]) == (0, 1, 0, 1)
+    assert "CAP_SYS_PTRACE" in done.stderr and "system forbids" in str(summary["notes"])
 
 
 def test_a_program_that_is_not_python_is_recorded_as_ever(run, client):
