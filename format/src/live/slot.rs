@@ -81,7 +81,10 @@ impl<'a> Slot<'a> {
         self.extras.iter().for_each(|&word| put(u64::from_le_bytes(word)));
         whole.iter().for_each(|&word| put(u64::from_le_bytes(word)));
         if !rest.is_empty() {
-            put(rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)));
+            put(match self.text.last_chunk() {
+                Some(&last) => u64::from_le_bytes(last) >> (64 - 8 * rest.len()),
+                None => rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)),
+            });
         }
     }
 

@@ -9,7 +9,7 @@ use cuflow_format::live::{Attributes, Slot, Tag};
 use super::abi::Message;
 use super::names::Domain;
 use crate::clock::ticks;
-use crate::settings::Capture;
+use crate::settings::{Capture, RangeName};
 use crate::thread::{self, Ranges};
 use crate::{control, gate, guard, process};
 
@@ -26,10 +26,15 @@ const FIRST_RANGE: u64 = CAPTURED << 1;
 
 #[inline(always)]
 fn is_captured(message: impl Message) -> bool {
-    guard(|| match process::current().or_else(process::start).map(|session| &session.settings.capture) {
-        Some(Some(Capture::Range(wanted))) => message.read(|name, _| wanted.matches(name)),
+    match process::current().or_else(|| guard(process::start)).map(|session| &session.settings.capture) {
+        Some(Some(Capture::Range(wanted))) => is_named(message, wanted),
         _ => false,
-    })
+    }
+}
+
+#[cold]
+fn is_named(message: impl Message, wanted: &RangeName) -> bool {
+    guard(|| message.read(|name, _| wanted.matches(name)))
 }
 
 /// Shows `body` the slot of a push or mark. Attributes take room only if there are some.
