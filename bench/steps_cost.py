@@ -1,0 +1,100 @@
+"""What cuflow, CUPTI's floor, torch.profiler and Nsight Systems cost PyTorch steps. Needs a GPU, nvcc and PyTorch.
+
+Whole processes differ by more than the effect. So each tracer has a process, and they take turns in shuffled order. In
+a turn it times two blocks of steps with CUPTI detached, whose ratio is the control, and then a traced block. Nsight
+Systems cannot detach, so it is compared with the other processes' untraced blocks, and its interval is too narrow.
+"""
+
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import tracers
+
+ROUNDS = {"launch-bound": 40, "GPU-bound": 5, "decoding": 8}
+NSYS = "Nsight Systems"
+
+
+class Worker:
+    def __init__(self, replies: Path, arguments: list[Any], wrapper: list[str] | None = None) -> None:
+        os.mkfifo(replies)
+        command: list[Any] = [*(wrapper or []), sys.executable, tracers.HERE / "steps_worker.py", replies, *arguments]
+        variables = os.environ | {"PYTHONPATH": str(tracers.HERE.parent / "python")}
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=variables)
+        self.path, self.counts = replies, ""
+
+    def wait_until_ready(self) -> None:
+        self.replies = self.path.open()
+        self.replies.readline()
+
+    def ask(self, line: str) -> Any:
+        """None if it has died."""
+        assert self.process.stdin is not None
+        if self.process.poll() is not None:
+            return None
+        os.write(self.process.stdin.fileno(), f"{line}\n".encode())
+        return json.loads(self.replies.readline() or "null")
+
+
+def compare(workers: dict[str, Worker], workload: str, rounds: int) -> None:
+    ratios, untraced = defaultdict(list), []
+    controls: dict[str, list[float]] = defaultdict(list)
+    for _ in range(rounds):
+        answers = {name: workers[name].ask(workload) for name in random.sample(list(workers), len(workers))}
+        answers = {name: answer for name, answer in answers.items() if answer}
+        untraced.append(statistics.median(plain[1] for plain, _, _ in answers.values() if plain))
+        for name, (plain, traced, counts) in answers.items():
+            ratios[name].append(traced / (plain[1] if plain else untraced[-1]))
+            controls[name] += [plain[1] / plain[0]] if plain else []
+            workers[name].counts = counts
+    print(f"\n{workload}: {statistics.median(untraced) * 1e3:.2f} ms untraced")
+    for name in filter(ratios.get, workers):
+        control = f"control {tracers.with_interval(controls[name])}" if controls[name] else "unpaired"
+        print(f"  {name:24}{tracers.with_interval(ratios[name])}  {control}  {len(ratios[name])} turns", flush=True)
+
+
+def main() -> None:
+    options = tracers.parser(__doc__)
+    options.add_argument("--rounds", type=float, default=1, help="as a multiple of the usual number")
+    args = options.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        kinds: dict[str, list[Any]] = {
+            "cuflow": ["cuflow", args.cuflow, folder / "nodes", "nodes"],
+            "cuflow, whole graphs": ["cuflow", args.cuflow, folder / "whole", "whole"],
+            "floor": ["floor", folder / "floor.so", "nodes"],
+            "floor, whole graphs": ["floor", folder / "floor.so", "whole"],
+            "torch.profiler": ["torch.profiler"],
+        }
+        workers = {name: Worker(folder / f"{name}.replies", arguments) for name, arguments in kinds.items()}
+        workers[NSYS] = Worker(folder / "nsys.replies", ["nsys"], tracers.under_nsys(args.nsys, folder / "nsys"))
+        tracers.build_floor(folder)
+        for worker in workers.values():
+            worker.wait_until_ready()
+        for name, worker in workers.items():
+            if seconds := worker.ask("attach"):
+                print(f"{name} attaches to a running PyTorch in {seconds * 1e3:.0f} ms")
+
+        for workload, rounds in ROUNDS.items():
+            chosen = {name: it for name, it in workers.items() if workload == "decoding" or "whole" not in name}
+            compare(chosen, workload, max(round(rounds * args.rounds), 2))
+        for worker in workers.values():
+            worker.process.communicate()
+
+        print("\nRecorded, in the same number of steps. Nsight Systems also has those of the warm-up.")
+        traces = {"cuflow": folder / "nodes", "cuflow, whole graphs": folder / "whole"}
+        traces[NSYS] = tracers.export_nsys(args.nsys, folder / "nsys")
+        for name, worker in workers.items():
+            held = tracers.contents(args.cuflow, traces[name]) if name in traces else worker.counts
+            print(f"  {name:24}{held}; exit status {worker.process.returncode}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""One process of steps_cost.py, which holds one tracer and times steps with it and without it when told to."""
+
+import contextlib
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import workloads
+
+# For each workload: its step, and how many are timed in a row.
+WORKLOADS = {"launch-bound": (workloads.launch_bound, 12), "GPU-bound": (workloads.gpu_bound, 3)}
+WORKLOADS["decoding"] = (workloads.decoding, 40)
+# The recorder stays attached this long after a stop, in case of another start.
+LINGER_SECONDS = 1.05
+
+
+class Tracer:
+    """As it is, it stands for Nsight Systems, which cannot be taken out of a process."""
+
+    counts = ""
+    attach_seconds = 0.0
+    detached_at = 0.0
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        yield
+
+
+class Cuflow(Tracer):
+    def __init__(self, cuflow: str, folder: str, graphs: str) -> None:
+        command = [cuflow, "env", "-o", folder, "--paused", "--graphs", graphs, "--format", "plain"]
+        lines = subprocess.check_output(command, text=True).splitlines()
+        os.environ.update(line.partition("=")[::2] for line in lines)
+        start = time.perf_counter()
+        ctypes.CDLL(os.environ["CUDA_INJECTION64_PATH"]).InitializeInjection()
+        self.attach_seconds = time.perf_counter() - start
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        import cuflow
+
+        cuflow.start()
+        yield
+        cuflow.stop()
+        self.detached_at = time.monotonic() + LINGER_SECONDS
+
+
+class Floor(Tracer):
+    def __init__(self, library: str, graphs: str) -> None:
+        os.environ["FLOOR_GRAPHS"], self.library = graphs, library
+        start = time.perf_counter()
+        with self.tracing():
+            self.attach_seconds = time.perf_counter() - start
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        floor, totals = ctypes.CDLL(self.library), (ctypes.c_uint64 * 3)()
+        floor.InitializeInjection()
+        yield
+        floor.detach(totals)
+        self.counts = "{} kernels, {} graph_runs, calls from {} threads".format(*totals)
+
+
+class Profiler(Tracer):
+    def __init__(self) -> None:
+        os.environ["TEARDOWN_CUPTI"], self.kernels, self.calls = "1", 0, 0
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            yield
+        events: Any = profile.profiler and profile.profiler.kineto_results.events()
+        on_gpu = [event for event in events if event.device_type() == torch.autograd.DeviceType.CUDA]
+        self.kernels += sum(not event.name().startswith(("Memcpy", "Memset")) for event in on_gpu)
+        self.calls += len(events) - len(on_gpu)
+        self.counts = f"{self.kernels} kernels, {self.calls} api_calls"
+
+
+def timed(step: workloads.Step, count: int) -> float:
+    """The mean, so that a tracer's rare slow steps count. The first steps let it come or go."""
+    for _ in range(1 + count // 6):
+        step()
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    return (time.perf_counter() - start) / count
+
+
+def main(replies: str, kind: str, *settings: str) -> None:
+    steps = {name: (make(), count) for name, (make, count) in WORKLOADS.items()}
+    for step, count in steps.values():
+        timed(step, count)
+    # Only one process runs at a time, so all get the same cores.
+    cores = sorted(os.sched_getaffinity(0))[-4:]
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), cores)
+    with open(replies, "w", buffering=1) as output:
+        print(file=output)
+        sys.stdin.readline()
+        kinds: dict[str, Any] = {"cuflow": Cuflow, "floor": Floor, "torch.profiler": Profiler, "nsys": Tracer}
+        tracer = kinds[kind](*settings)
+        print(json.dumps(tracer.attach_seconds), file=output)
+        for name in sys.stdin:
+            step, count = steps[name.strip()]
+            time.sleep(max(tracer.detached_at - time.monotonic(), 0))
+            plain = [] if kind == "nsys" else [timed(step, count), timed(step, count)]
+            with tracer.tracing():
+                traced = timed(step, count)
+            print(json.dumps([plain, traced, tracer.counts]), file=output)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,50 @@
+"""PyTorch steps for the benchmarks of recording. Each returns once the GPU has finished it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+Step = Callable[[], None]
+
+
+def training(width: int, layers: int, sequences: int, tokens: int) -> Step:
+    layer = nn.TransformerEncoderLayer(width, 8, 4 * width, batch_first=True, device="cuda", dtype=torch.bfloat16)
+    model = nn.TransformerEncoder(layer, layers)
+    optimizer = torch.optim.AdamW(model.parameters())
+    batch = torch.randn(sequences, tokens, width, device="cuda", dtype=torch.bfloat16)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+        torch.cuda.synchronize()
+
+    return step
+
+
+def launch_bound() -> Step:
+    return training(width=256, layers=6, sequences=8, tokens=64)
+
+
+def gpu_bound() -> Step:
+    return training(width=2048, layers=4, sequences=16, tokens=1024)
+
+
+def decoding() -> Step:
+    """One token of each of 8 sequences through 1.2 billion parameters, replayed from a graph."""
+    layer = nn.TransformerEncoderLayer(2048, 16, 8192, batch_first=True, device="cuda", dtype=torch.bfloat16)
+    model = nn.TransformerEncoder(layer, 24).eval()
+    tokens = torch.randn(8, 1, 2048, device="cuda", dtype=torch.bfloat16)
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        model(tokens)
+        with torch.cuda.graph(graph):
+            model(tokens)
+
+    def step(weights: nn.Module = model, inputs: torch.Tensor = tokens) -> None:
+        # The defaults keep alive what the graph reads.
+        graph.replay()
+        torch.cuda.synchronize()
+
+    return step
