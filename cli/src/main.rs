@@ -1,5 +1,6 @@
 //! The `cuflow` command.
 
+mod completions;
 mod reading;
 mod recording;
 mod steering;
@@ -7,7 +8,7 @@ mod terminal;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::reading::{archive, check, convert, diff, dump, open, report};
 use crate::recording::{Internal, doctor, env, record};
@@ -15,7 +16,14 @@ use crate::steering::{ctl, suspend};
 
 /// Traces CUDA programs cheaply, and shows the result in Perfetto.
 #[derive(Parser)]
-#[command(name = "cuflow", version)]
+#[command(
+    name = "cuflow",
+    version,
+    after_help = "Examples:
+  cuflow record -o run -- python train.py
+  cuflow report run
+  cuflow open run"
+)]
 enum Command {
     Record(record::Args),
     Env(env::Args),
@@ -30,6 +38,7 @@ enum Command {
     Suspend(suspend::Suspend),
     Resume(suspend::Resume),
     Doctor(doctor::Args),
+    Completions(completions::Args),
     #[command(name = "__internal", hide = true, subcommand)]
     Internal(Internal),
 }
@@ -52,6 +61,7 @@ fn main() -> ExitCode {
         Command::Suspend(args) => suspend::suspend(&args),
         Command::Resume(args) => suspend::resume(&args),
         Command::Doctor(args) => doctor::run(&args),
+        Command::Completions(args) => completions::run(&args, &Command::command()),
         Command::Internal(internal) => internal.run(),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,0 +1,27 @@
+//! `cuflow completions`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap_complete::Shell;
+
+use crate::terminal;
+
+/// Print a script that makes a shell complete cuflow's commands and options
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  cuflow completions bash > ~/.local/share/bash-completion/completions/cuflow
+  cuflow completions zsh > ~/.zfunc/_cuflow
+  cuflow completions fish > ~/.config/fish/completions/cuflow.fish")]
+pub struct Args {
+    shell: Shell,
+}
+
+pub fn run(args: &Args, all: &clap::Command) -> Result<ExitCode> {
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let mut command = clap::Command::new("cuflow").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut command, "cuflow", &mut script);
+    terminal::print(String::from_utf8_lossy(&script).trim_end())?;
+    Ok(ExitCode::SUCCESS)
+}
