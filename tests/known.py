@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from support import report
+
 LAUNCHES = Counter(
     {
         ("cudaLaunchKernel", "by_chevrons"): 10,
@@ -42,3 +44,12 @@ def assert_launches_and_graph(recording):
     assert [(s["args"]["bytes"], s["args"]["value"]) for s in recording.slices("gpu_memset")] == [(4096, 7), (8192, 0)]
     assert recording.check()["processes"][0]["gpus"][0].startswith("NVIDIA ")
     assert recording.names("overhead")
+
+
+def assert_bounce(trace):
+    """Of `memory.cu bounce`, recorded with --unified."""
+    moved = {(row["allocation"], row["direction"]): row["bytes"] >> 10 for row in report("unified", trace)}
+    assert moved == {("bounced", "htod"): 10240, ("bounced", "dtoh"): 10240, ("resident", "htod"): 4096}
+    [finding] = [str(row) for row in report("findings", trace) if "ping_pong" in row.values()]
+    assert all(word in finding for word in ("bounced", "add_one", "Array::add_on_host (memory.cu:"))
+    assert "resident" not in finding

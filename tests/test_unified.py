@@ -3,9 +3,10 @@
 import random
 from collections import Counter
 
+import known
 import pytest
 from exports import both_formats, convert
-from support import check, corpus, cuflow, report
+from support import ROOT, check, corpus, cuflow, report
 from synthetic import write
 from synthetic_memory import KIB, MIB, MS, Program, bouncing
 from test_parquet import Tables
@@ -228,4 +229,13 @@ def test_nsight_systems_gets_the_same():
         "device": MIB,
         "pinned": MIB,
         "managed": 4 * MIB,
+    }
+
+
+def test_a_real_recording():
+    recording = ROOT / "tests/fixtures/unified.cuflow"
+    known.assert_bounce(recording)
+    assert {row["allocation"]: row["bytes_at_peak"] for row in report("memory", recording)} == {
+        "resident": 4 * MIB,
+        "bounced": 2 * MIB,
     }

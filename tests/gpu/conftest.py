@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -50,3 +51,8 @@ def production(request, build):
 @pytest.fixture(scope="session", params=listed("CUFLOW_TEST_MEMORY") or ["built"], ids=short)
 def memory(request, build):
     return build("memory", "-g", "-lcuda") if request.param == "built" else request.param
+
+
+@pytest.fixture(scope="session")
+def nsys():
+    return os.environ.get("CUFLOW_TEST_NSYS") or shutil.which("nsys") or pytest.skip("needs nsys, or CUFLOW_TEST_NSYS")

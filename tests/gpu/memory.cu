@@ -33,7 +33,7 @@ struct Array {
   size_t count;
 
   __attribute__((noinline)) Array(size_t bytes, const char* name) : count(bytes / sizeof(int)) {
-    MUST(cudaMallocManaged(&values, bytes));  // Array's call site
+    MUST(cudaMallocManaged(&values, bytes));  // the call site
     if (name) cuflow_name(values, 0, name);
     for (size_t i = 0; i < count; i++) values[i] = 0;
   }
@@ -138,6 +138,8 @@ void every_kind() {
   MUST(cuMemCreate(&physical, 12 * MIB, &place, 0));
   MUST(cuMemAddressReserve(&mapped, 12 * MIB, 0, 0, 0));
   MUST(cuMemMap(mapped, 12 * MIB, 0, physical, 0));
+  CUmemAccessDesc access = {place.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  MUST(cuMemSetAccess(mapped, 12 * MIB, &access, 1));
   // The mapping keeps it.
   MUST(cuMemRelease(physical));
   usleep(10'000);

@@ -1,8 +1,7 @@
 """PyTorch kernels that work in place, and a training step that is rolled back, for test_replays.py."""
 
-import torch
-
 import cuflow
+import torch
 
 torch.manual_seed(0)
 pinned = torch.ones(1 << 20).pin_memory()

@@ -17,12 +17,12 @@ gpu = Gpu(before_start=list_functions)
 gpu.ids["cuMemAllocManaged"] = DRIVER, 371
 gpu.cupti.double_context(1, 1)
 
-def allocate(address, size, memory=5, operation=1, pool=0, pool_size=0):
+def allocate(address, size, memory=5, operation=1, pool=0, pool_size=0, context=1):
     parameters = (ctypes.c_size_t * 3)(0, size)
     gpu.cupti.double_pass(parameters)
     id = gpu.called("cuMemAllocManaged")
     now = time.monotonic_ns()
-    head = struct.pack("<4I3Q8x4I16x", 49, operation, memory, id, address, parameters[1], now, 0, 0, 1, 0)
+    head = struct.pack("<4I3Q8x4I16x", 49, operation, memory, id, address, parameters[1], now, 0, 0, context, 0)
     gpu.record(head + struct.pack("<2Q8xQ8x", bool(pool), pool, pool_size))
 
 def page(counter, value, source=0, destination=0, flags=0):
@@ -91,6 +91,7 @@ def test_pools_graph_memory_and_the_end_of_a_context(with_memory):
 for address in 0x100, 0x200:
     allocate(address, 10, memory=3, pool=0x100, pool_size=64)
 allocate(0, 32, memory=3); allocate(0, 96, memory=3); allocate(0, 128, memory=3, operation=2)
+allocate(0x300, 20, memory=3, context=2**32 - 1)  # a mapping, which holds no memory of its own
 gpu.cupti.double_context(2, 1)
 """
     rows = sorted(with_memory(code, "--memory").rows("Allocation"), key=lambda row: row.start)

@@ -30,6 +30,8 @@ pub struct Suspend {
 
 /// Move a suspended process's state back to its GPU, and let it run on
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  cuflow resume 4242")]
 pub struct Resume {
     #[command(flatten)]
     target: Target,

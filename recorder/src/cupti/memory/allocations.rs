@@ -8,6 +8,8 @@ use super::abi::{MemoryRecord, PoolRecord};
 use crate::cupti::abi::*;
 use crate::cupti::records::Destination;
 
+const NO_CONTEXT: u32 = u32::MAX;
+
 #[derive(Default)]
 pub struct Sizes {
     /// By address, which may be used again once a pool is destroyed.
@@ -42,6 +44,10 @@ impl Sizes {
         };
         if row.address == 0 {
             return self.resize_graph_memory(row, record.deviceId, to);
+        }
+        // A mapping of memory from `cuMemCreate`, which may have several or none. `super::mappings` counts it once.
+        if record.contextId == NO_CONTEXT && pool.is_none() {
+            return;
         }
         if let Some(pool) = pool.filter(|pool| pool.kind == ACTIVITY_MEMORY_POOL_TYPE_LOCAL) {
             self.resize_pool(Allocation { bytes: pool.size, ..row }, to);

@@ -1,4 +1,4 @@
-//! Memory from `cuMemCreate`, of which CUPTI makes no records. PyTorch's expandable segments and NCCL use it.
+//! Memory from `cuMemCreate`, of which CUPTI records only mappings. PyTorch's expandable segments and NCCL use it.
 //!
 //! It lives until its handle has been released and its last mapping is gone, in either order.
 
