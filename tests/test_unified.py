@@ -89,7 +89,7 @@ def test_arrays_that_share_a_page_are_ambiguous(tmp_path):
     rows = {row["allocation"]: (row["bytes"], row["ambiguous_bytes"]) for row in report("unified", file)}
     assert rows == {"a": (512, 512), "b": (3584, 3584), "alone": (4096, 0)}
     assert "--page-align" in cuflow("report", file).stdout
-    assert "--page-align" in convert(tmp_path, ".json", file).args("Migration HtoD")["ambiguous"]
+    assert "--page-align" in convert(tmp_path, ".json", file).args("Migration HtoD (b)")["ambiguous"]
 
 
 def test_parts_and_later_names_hold_from_when_they_are_given(moved):
@@ -176,11 +176,17 @@ def test_an_array_that_streams_through_once_is_no_finding(tmp_path):
 def test_exports_show_them_beside_their_kernel(tmp_path, bounce, suffix):
     export = convert(tmp_path, suffix, bounce)
     names = Counter(name for name, *_ in export.of("unified_memory"))
-    assert names == {"Migration HtoD": 11, "Migration DtoH": 5, "GPU page faults": 5, "CPU page fault": 5}
-    args = export.args("Migration HtoD")
+    assert names == {
+        "Migration HtoD (field)": 10,
+        "Migration HtoD (table)": 1,
+        "Migration DtoH (field)": 5,
+        "GPU page faults (field)": 5,
+        "CPU page fault (field)": 5,
+    }
+    args = export.args("Migration HtoD (field)")
     wanted = [args[key] for key in ("allocation", "bytes", "cause", "kernel", "kernel correlation", "address")]
     assert wanted == ["field", 64 * KIB, "page fault", "relax", 1, "0x7f0000000000"]
-    assert "kernel" not in export.args("Migration DtoH")
+    assert "kernel" not in export.args("Migration DtoH (field)")
     assert [export.counter(f"{way} migrated")[-1][1] for way in ("HtoD", "DtoH")] == [7 * MIB, 5 * MIB]
     assert export.counter("Managed memory") == [(0, MIB), (10, 3 * MIB)]
     assert len(export.links()) == 5
@@ -189,7 +195,9 @@ def test_exports_show_them_beside_their_kernel(tmp_path, bounce, suffix):
 def test_selections_and_pieces_hold_each_event_once(tmp_path, bounce):
     assert check(bounce, "--range", "step:2")["unified_events"] == 5
     assert check(bounce, "--exclude", "unified_memory,cuda_memory")["unified_events"] == 0
-    assert convert(tmp_path, ".json", bounce, "--exclude", "kernel").args("GPU page faults")["kernel"] == "relax"
+    assert (
+        convert(tmp_path, ".json", bounce, "--exclude", "kernel").args("GPU page faults (field)")["kernel"] == "relax"
+    )
     cuflow("convert", bounce, "--split", "1020us", "-o", tmp_path / "part.json")
     assert sum(part.read_text().count('"unified_memory"') for part in tmp_path.glob("part-*")) == 26
 

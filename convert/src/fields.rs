@@ -78,6 +78,16 @@ pub fn name<'a>(process: &'a Process, page: &'a Page, row: Row) -> Cow<'a, str> 
     }
 }
 
+/// Its [`name`] on a slice. Viewers colour by name, so that of a migration or fault says whose it is.
+#[inline]
+pub fn caption<'a>(process: &'a Process, event: &Event<'a>) -> Cow<'a, str> {
+    let name = name(process, event.page, event.row);
+    match matches!(event.row, Row::Paging(_)).then(|| event.paged()).flatten().map(|paged| &paged.shares[0]) {
+        Some(share) if share.block.is_some() => format!("{name} ({})", share.title).into(),
+        _ => name,
+    }
+}
+
 /// The keys are torch.profiler's where it has one, so that tools written for it carry on working.
 pub fn common_fields(process: &Process, row: Row, mut field: impl FnMut(&str, Field)) {
     if let Row::Kernel(kernel) = row {

@@ -143,7 +143,7 @@ impl Encoder<'_> {
         }
         let Self { process, sequence, event: bytes, common, imported, .. } = self;
         let mut describe = |bytes: &mut EventBytes| {
-            bytes.name(sequence.intern(Table::Name, &fields::name(process, event.page, event.row)));
+            bytes.name(sequence.intern(Table::Name, &fields::caption(process, event)));
             bytes.category(sequence.intern(Table::Category, event.page.category(event.row)));
             fields::common_fields(process, event.row, |key, value| put_arg(sequence, bytes, key, value));
         };

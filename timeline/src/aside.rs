@@ -29,11 +29,12 @@ impl<'t> View<'t> {
         for scope in &self.scopes {
             let process = self.process(scope);
             for &input in &process.inputs {
-                for (place, header) in timeline.inputs[input].store.headers().iter().enumerate() {
+                let headers = timeline.inputs[input].store.headers().iter().enumerate();
+                for (place, header) in headers.filter(|(_, header)| header.source == process.source) {
                     let is_aside = header.kind.is_event() && Page::row_bytes(header.kind).is_none();
                     let time = process.to_timeline(header.time);
                     let is_selected = || scope.is_all_time() || scope.may_hold(header.kind, time);
-                    if is_aside && header.source == process.source && is_selected() && seen.insert(header.identity()) {
+                    if is_aside && is_selected() && seen.insert(header.identity()) {
                         found.push(Aside { header, time, timeline, address: Address { input, place } });
                     }
                 }

@@ -141,7 +141,7 @@ impl Encoder<'_> {
 /// Leaves the arguments open.
 fn describe(json: &mut Json, process: &Process, event: &Event) {
     json.raw(",\"cat\":").string(event.page.category(event.row));
-    json.raw(",\"name\":").string(&fields::name(process, event.page, event.row)).raw(",\"args\":{");
+    json.raw(",\"name\":").string(&fields::caption(process, event)).raw(",\"args\":{");
     if let Some(Queue { device, context, stream, .. }) = event.row.queue() {
         json.raw("\"device\":").int(device).raw(",\"context\":").int(context).raw(",\"stream\":").int(stream);
     } else if let Row::Span(Span { device: Some(device), track, category, .. }) = event.row

@@ -65,10 +65,10 @@ fn table(facts: &Facts) -> Table {
             let pools = peaks.get(&Stock::Pools(stock.device())).copied().filter(|_| stock.device().is_some());
             Line { process, ledger, stock, origin, holding, peak: peaks[&stock], pools }
         }));
-        let owner = owners.among_several(process).map(|owner| format!("{owner}: ")).unwrap_or_default();
+        let owner = || owners.among_several(process).map(|owner| format!("{owner}: ")).unwrap_or_default();
         let is_to_the_end = window.end == owners.get(process).span().end;
         let summaries = rows[first..].chunk_by(|a, b| a.stock == b.stock).map(|rows| summary(rows, is_to_the_end));
-        notes.extend(summaries.chain(unknown_frees(ledger)).map(|note| format!("{owner}{note}")));
+        notes.extend(summaries.chain(unknown_frees(ledger)).map(|note| owner() + &note));
     }
     if notes.len() > MAX_NOTES {
         notes.splice(MAX_NOTES.., ["The other peaks are under peak_bytes in JSON and CSV.".into()]);

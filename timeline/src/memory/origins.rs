@@ -93,6 +93,9 @@ impl<'t> Origins<'t> {
 
     /// Each one's tag, the path of its phase, and the number of its site.
     pub fn find(&mut self, mut makings: Vec<Making>) -> Vec<(usize, Option<Arc<str>>, u32)> {
+        if makings.is_empty() {
+            return Vec::new();
+        }
         makings.sort_by_key(|making| making.id);
         self.find_stacks(&mut makings);
         self.find_threads(&mut makings);

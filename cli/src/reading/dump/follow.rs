@@ -19,8 +19,9 @@ use crate::reading::options::Reading;
 use crate::terminal;
 
 const PAUSE: Duration = Duration::from_millis(50);
-/// A file that is being rotated is missing for a moment. So an end, or a failure, must be seen this often in a row.
-const CONFIRMATIONS: u32 = 3;
+/// A file that is being made or rotated is empty or missing for a moment. So these must be seen several times in a row.
+const ENDS: u32 = 3;
+const FAILURES: u32 = 20;
 
 #[derive(Default)]
 struct Follower {
@@ -46,11 +47,12 @@ pub fn run(reading: &Reading, is_json: bool) -> Result<()> {
             Ok(opened) => {
                 let is_running = opened.timeline.inputs().iter().any(|input| input.store.health().live);
                 (ends, failures) = (if is_running { 0 } else { ends + 1 }, 0);
-                if follower.list_news(&opened, is_json, ends == CONFIRMATIONS)? {
+                follower.list_news(&opened, is_json, ends == ENDS)?;
+                if ends == ENDS {
                     return Ok(());
                 }
             }
-            Err(error) if failures + 1 == CONFIRMATIONS => return Err(error),
+            Err(error) if failures + 1 == FAILURES => return Err(error),
             Err(_) => failures += 1,
         }
         // The job needs the cores more.
@@ -100,8 +102,7 @@ fn with_segments(path: &Path) -> Vec<PathBuf> {
 }
 
 impl Follower {
-    /// Returns `is_last`.
-    fn list_news(&mut self, opened: &Opened, is_json: bool, is_last: bool) -> Result<bool> {
+    fn list_news(&mut self, opened: &Opened, is_json: bool, is_last: bool) -> Result<()> {
         let timeline = &opened.timeline;
         self.fix_zeros(timeline);
         self.warn_of_missed_segments(timeline);
@@ -114,11 +115,11 @@ impl Follower {
             .filter(|it| !self.seen.contains(it) && !provisional.contains(it))
             .collect();
         if news.is_empty() && !is_last {
-            return Ok(false);
+            return Ok(());
         }
         let view = match timeline.select(&self.selection) {
             // The window, range or rank may be yet to come.
-            Err(_) if !is_last => return Ok(false),
+            Err(_) if !is_last => return Ok(()),
             view => view?,
         };
         let listing = Listing {
@@ -131,7 +132,7 @@ impl Follower {
         if is_last {
             super::warn(opened, &view, &self.listed);
         }
-        Ok(is_last)
+        Ok(())
     }
 
     fn fix_zeros(&mut self, timeline: &Timeline) {
