@@ -125,6 +125,15 @@ void differences() {
   CHECK(cudaDeviceSynchronize());
 }
 
+void large() {
+  float *values = varied(), *sums;
+  size_t count = size_t(2) << 30;
+  CHECK(cudaMalloc(&sums, count * sizeof(float)));
+  CHECK(cudaMemset(sums, 0, count * sizeof(float)));
+  atomic_sum<<<COUNT / THREADS, THREADS>>>(values, sums + count - 1);
+  CHECK(cudaDeviceSynchronize());
+}
+
 void unsafe() {
   int* number = zero();
   cudaStream_t stream;
@@ -193,6 +202,7 @@ int main(int, char** arguments) {
   if (mode == "verdicts" || mode == "printing") verdicts(mode == "printing");
   if (mode == "kinds") kinds();
   if (mode == "differences") differences();
+  if (mode == "large") large();
   if (mode == "unsafe") unsafe();
   if (mode == "threads") threads();
   if (mode == "by_hand") by_hand();

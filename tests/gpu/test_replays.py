@@ -10,6 +10,8 @@ import pytest
 from recorded import environment, record
 from support import ROOT, cuflow, report
 
+OPTIMIZED, ON_HOST = ("--checkpoint-optimize",), ("--checkpoint-reserve-device", "all")
+
 
 @pytest.fixture(scope="session")
 def replay(build):
@@ -23,8 +25,8 @@ def recorded(tmp_path, replay, cupti):
 
 @pytest.mark.parametrize(
     "options",
-    [(), ("--checkpoint-optimize",), ("--checkpoint-reserve-device", "all")],
-    ids=["plain", "optimized", "on_host"],
+    [(), OPTIMIZED, ON_HOST, (*ON_HOST, "--checkpoint-reserve-host", "all")],
+    ids=["plain", "optimized", "on_host", "on_disk"],
 )
 def test_a_reduction_repeats_exactly_and_an_atomic_sum_does_not(recorded, options):
     run = recorded("printing", "--replay", 10, *options)
@@ -54,6 +56,13 @@ def test_a_difference_is_found_in_a_variable_a_pool_and_a_mapping(recorded):
     rows = report("replay", recorded("differences", "--replay", 10, "--kernel-count", 2).folder)
     assert [(row["deterministic"], row["offset"] // 4) for row in rows] == [(False, 0), (False, 100_000), (False, 2)]
     assert rows[0]["allocation"] == "total"
+
+
+@pytest.mark.parametrize("options", [(), OPTIMIZED, ON_HOST], ids=["plain", "optimized", "on_host"])
+def test_the_last_word_of_eight_gibibytes_is_compared(recorded, options):
+    [row] = report("replay", recorded("large", "--replay", 5, *options).folder)
+    assert (row["runs"], row["deterministic"], row["offset"] // 4) == (5, False, (2 << 30) - 1)
+    print({key: row[key] for key in ("checkpoint_bytes", "save_ns", "restore_ns")})
 
 
 def test_captures_and_collectives_are_skipped(recorded):

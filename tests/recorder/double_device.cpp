@@ -119,6 +119,7 @@ int cuGetErrorName(int, const char**) { return 1; }
 int cuCtxGetCurrent(void** context) { return *context = failure("cuCtxGetCurrent") ? nullptr : CONTEXT, 0; }
 int cuModuleGetFunction(const char** function, void*, const char* name) { return *function = name, 0; }
 int cuFuncGetParamInfo(void*, size_t place, size_t*, size_t* size) { return *size = sizeof(void*), place > 0; }
+int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = 700 << 20, 0; }
 int cuPointerGetAttribute() { return 1; }
 
 #define SUCCEEDS(name) int name() { return failure(#name); }

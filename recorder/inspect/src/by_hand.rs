@@ -11,7 +11,7 @@ use crate::checkpoint::Checkpoint;
 use crate::driver::{Handle, cu};
 use crate::inspection::Pause;
 use crate::instrument::Outcome;
-use crate::{host, lock};
+use crate::{hazards, host, lock};
 
 /// As in `cuflow.h`.
 const SAVE: u32 = 0;
@@ -74,6 +74,9 @@ fn restore(id: u64) -> Outcome {
 }
 
 fn free(id: u64) -> Outcome {
+    if hazards::is_capturing() {
+        return Err(hazards::CAPTURE.into());
+    }
     let saved = lock(&SAVED).remove(&id);
     saved.map(drop).ok_or(UNKNOWN.into())
 }

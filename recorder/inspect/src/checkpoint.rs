@@ -53,12 +53,20 @@ impl Checkpoint {
     /// Only a checkpoint that is always restored after the same work can be `optimized`.
     pub fn save(context: Handle, is_optimized: bool) -> Outcome<(Self, i64)> {
         let functions = FUNCTIONS.as_ref()?;
+        // CUPTI refuses to reserve more than there is, and so also the -1 that its header offers.
+        let reserve = |name, default, free: usize| {
+            Outcome::Ok(parsed::<Reserve>(name)?.unwrap_or(default).mebibytes.min(free >> 20))
+        };
         let raw = Box::new(Raw {
             size: size_of::<Raw>(),
             // The header allows null for the current one, with which saving fails.
             context,
-            reserve_device_mebibytes: parsed(settings::CHECKPOINT_RESERVE_DEVICE)?.unwrap_or(DEVICE_RESERVE).mebibytes,
-            reserve_host_mebibytes: parsed(settings::CHECKPOINT_RESERVE_HOST)?.unwrap_or(HOST_RESERVE).mebibytes,
+            reserve_device_mebibytes: reserve(
+                settings::CHECKPOINT_RESERVE_DEVICE,
+                DEVICE_RESERVE,
+                free_device_bytes()?,
+            )?,
+            reserve_host_mebibytes: reserve(settings::CHECKPOINT_RESERVE_HOST, HOST_RESERVE, free_host_bytes())?,
             allow_overwrite: 0,
             optimizations: if is_optimized { OPTIMIZE_TRANSFER } else { 0 },
             private: std::ptr::null_mut(),
@@ -93,4 +101,15 @@ impl Drop for Checkpoint {
         // SAFETY: its context is alive, and CUPTI refuses one that holds nothing.
         host::slice(CATEGORY, "Checkpoint free", || unsafe { (self.functions.free)(&mut *self.raw) });
     }
+}
+
+fn free_device_bytes() -> Outcome<usize> {
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: both places are valid to write.
+    unsafe { cu!(memory_info(&mut free, &mut total)) }.map(|()| free)
+}
+
+fn free_host_bytes() -> usize {
+    // SAFETY: the calls take plain values.
+    unsafe { libc::sysconf(libc::_SC_AVPHYS_PAGES) as usize * libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

@@ -32,6 +32,7 @@ functions! {
         module_variable = "cuModuleGetGlobal_v2": fn(*mut u64, *mut u64, Handle, *const c_char);
         launch = "cuLaunchKernel": fn(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *mut Handle, *mut Handle);
         allocate = "cuMemAlloc_v2": fn(*mut u64, usize);
+        memory_info = "cuMemGetInfo_v2": fn(*mut usize, *mut usize);
         free = "cuMemFree_v2": fn(u64);
         copy_to_device = "cuMemcpyHtoD_v2": fn(u64, *const c_void, usize);
         copy_to_host = "cuMemcpyDtoH_v2": fn(*mut c_void, u64, usize);

@@ -1,5 +1,6 @@
 //! Hashes of memory, block by block. The GPU makes them, so that comparing runs copies next to nothing.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::ptr::null_mut;
@@ -58,8 +59,7 @@ impl Fingerprint {
             }
         }
         if !table.is_empty() {
-            hash_on_gpu(&mut table, launch.context)
-                .map_err(|cause| format!("its memory cannot be compared: {cause}"))?;
+            hash_on_gpu(&mut table, launch).map_err(|cause| format!("its memory cannot be compared: {cause}"))?;
         }
         places.into_iter().zip(table).for_each(|(place, entry)| blocks[place].1 = entry.sum);
         Ok(Self(blocks))
@@ -86,19 +86,47 @@ impl Block {
     }
 }
 
-/// Its memory is freed at once, so that no checkpoint holds it.
-fn hash_on_gpu(table: &mut [Entry], context: Handle) -> Outcome {
-    let (kernel, bytes, mut address) = (kernel_of(context)?, size_of_val(table), 0);
+/// Device memory for the kernel's table. An optimized checkpoint fails if any is allocated between its restores.
+#[derive(Default)]
+pub struct Scratch {
+    address: Cell<u64>,
+    bytes: Cell<usize>,
+}
+
+impl Scratch {
+    fn of_at_least(&self, bytes: usize) -> Outcome<u64> {
+        if self.bytes.get() < bytes {
+            self.free();
+            // SAFETY: the place is valid to write.
+            unsafe { cu!(allocate(self.address.as_ptr(), bytes))? };
+            self.bytes.set(bytes);
+        }
+        Ok(self.address.get())
+    }
+
+    fn free(&self) {
+        if self.bytes.take() > 0 {
+            // SAFETY: it was allocated above, and nothing uses it between two hashes.
+            let _ = unsafe { cu!(free(self.address.get())) };
+        }
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        self.free();
+    }
+}
+
+fn hash_on_gpu(table: &mut [Entry], launch: &Launch) -> Outcome {
+    let (kernel, bytes) = (kernel_of(launch.context)?, size_of_val(table));
+    let mut address = launch.scratch.of_at_least(bytes)?;
+    let (blocks, mut arguments) = (table.len() as u32, [(&raw mut address).cast()]);
     // SAFETY: both copies are of the whole table, and the kernel reads only the blocks that it lists.
     unsafe {
-        cu!(allocate(&mut address, bytes))?;
-        let (blocks, mut arguments) = (table.len() as u32, [(&raw mut address).cast()]);
-        let outcome = cu!(copy_to_device(address, table.as_ptr().cast(), bytes))
-            .and_then(|()| {
-                cu!(launch(kernel, blocks, 1, 1, THREADS, 1, 1, 0, null_mut(), arguments.as_mut_ptr(), null_mut()))
-            })
-            .and_then(|()| cu!(copy_to_host(table.as_mut_ptr().cast(), address, bytes)));
-        outcome.and(cu!(free(address)))
+        cu!(copy_to_device(address, table.as_ptr().cast(), bytes))?;
+        cu!(launch(kernel, blocks, 1, 1, THREADS, 1, 1, 0, null_mut(), arguments.as_mut_ptr(), null_mut()))?;
+        cu!(copy_to_host(table.as_mut_ptr().cast(), address, bytes))
     }
 }
 

@@ -18,13 +18,14 @@ use crate::turnstile::{self, Alone};
 use crate::{allocations, guard, host};
 
 pub struct Inspection {
-    launch: Launch,
     /// The instruments whose turn is yet to come, by place.
     waiting: VecDeque<usize>,
     /// Whose turn it is, and at which of its runs.
     turn: Option<(usize, u32)>,
     saved: Option<(Checkpoint, Bystanders)>,
-    pause: Pause,
+    launch: Launch,
+    /// Last, so that it outlasts the freeing of the others' memory.
+    _pause: Pause,
 }
 
 /// A stretch in which the GPU is ours alone. The file marks it, so that readers can leave it out.
@@ -74,7 +75,7 @@ impl Inspection {
         let pause = Pause::begin(launch.context, Some(launch.correlation), flags.join(" "));
         let pause = pause.and_then(|pause| launch.load(request).map(|()| pause));
         let pause = pause.inspect_err(|cause| skip_for_all(&launch, cause)).ok()?;
-        let mut inspection = Self { launch, waiting: VecDeque::new(), turn: None, saved: None, pause };
+        let mut inspection = Self { launch, waiting: VecDeque::new(), turn: None, saved: None, _pause: pause };
         let instruments = &mut instrument::all();
         inspection.plan(instruments);
         inspection.prepare_run(instruments);
@@ -144,8 +145,6 @@ impl Inspection {
         if let Err(cause) = outcome {
             self.give_up(instruments, &cause);
         }
-        drop(self.saved);
-        drop(self.pause);
     }
 
     fn wait_for_first_run(&mut self, result: u32) -> Outcome {
@@ -154,7 +153,7 @@ impl Inspection {
             return Ok(());
         }
         // To free memory is to wait for the GPU.
-        std::mem::forget(self.saved.take());
+        std::mem::forget((self.saved.take(), std::mem::take(&mut self.launch.scratch)));
         Err(format!(
             "it was still running after {PATIENCE:?}, and may be waiting for something that the program has yet to do"
         ))

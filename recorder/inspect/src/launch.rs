@@ -7,6 +7,7 @@ use cuflow_format::{Correlation, Symbol};
 
 use crate::abi::Call;
 use crate::driver::{self, Handle, cu};
+use crate::fingerprint::Scratch;
 use crate::host;
 use crate::instrument::Outcome;
 
@@ -34,6 +35,7 @@ pub struct Launch {
     /// Its arguments, cut into words. Some are pointers.
     pub(crate) words: Vec<u64>,
     pub(crate) costs: Costs,
+    pub(crate) scratch: Scratch,
 }
 
 /// Of a launch's checkpoint, so far.
@@ -214,6 +216,7 @@ impl Launch {
             block: request.shape.block,
             words: Vec::new(),
             costs: Costs::default(),
+            scratch: Scratch::default(),
         }
     }
 
