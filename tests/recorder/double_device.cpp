@@ -139,8 +139,11 @@ int cuptiCheckpointSave(Checkpoint* checkpoint) {
 
 int cuptiCheckpointRestore(Checkpoint* checkpoint) {
   if (int result = failure("cuptiCheckpointRestore")) return result;
+  // As in CUPTI, an optimized one can be restored once.
+  if (checkpoint->flags >> 8 & 1 && checkpoint->saved->empty()) return 999;
   if (!getenv("DOUBLE_RESTORES_NOTHING"))
     for (auto& [address, bytes] : *checkpoint->saved) bytes.copy(address, bytes.size());
+  if (checkpoint->flags >> 8 & 1) checkpoint->saved->clear();
   return 0;
 }
 

@@ -112,7 +112,9 @@ def test_a_restore_that_misses_memory_is_caught(on_device):
 
 def test_the_checkpoints_options_reach_cupti(on_device):
     options = "--checkpoint-optimize", "--checkpoint-reserve-device", "all", "--checkpoint-reserve-host", "8MiB"
-    assert "options 700 8 1\n" in on_device(ONE_LAUNCH, "--replay", 2, *options, DOUBLE_SHOWS_OPTIONS=1).done.stderr
+    run = on_device(ONE_LAUNCH, "--replay", 4, *options, DOUBLE_SHOWS_OPTIONS=1)
+    assert "options 700 8 1\n" in run.done.stderr
+    assert (run.done.stdout, report("replay", run.folder)[0]["runs"]) == ("1\n", 4)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ pub struct Inspecting {
     #[arg(long, value_name = "N", value_parser = checked::<Runs>)]
     replay: Option<String>,
 
-    /// Restore only what the first run changed: faster, but wrong for a kernel that writes to other places each time
+    /// Have CUPTI restore only what a run has changed; this takes a new checkpoint for each run
     #[arg(long)]
     checkpoint_optimize: bool,
 

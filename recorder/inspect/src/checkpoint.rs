@@ -50,10 +50,10 @@ unsafe impl Send for Checkpoint {}
 impl Checkpoint {
     /// The context must be current and idle. Also returns how long it took.
     ///
-    /// Only a checkpoint that is always restored after the same work can be `optimized`.
+    /// One that `is_optimized` can be restored only once: CUPTI fails the second time if any allocation was unchanged.
     pub fn save(context: Handle, is_optimized: bool) -> Outcome<(Self, i64)> {
         let functions = FUNCTIONS.as_ref()?;
-        // CUPTI refuses to reserve more than there is, and so also the -1 that its header offers.
+        // CUPTI refuses the -1 that its header offers for all.
         let reserve = |name, default, free: usize| {
             Outcome::Ok(parsed::<Reserve>(name)?.unwrap_or(default).mebibytes.min(free >> 20))
         };
@@ -82,6 +82,10 @@ impl Checkpoint {
         }
         host::check(result).map_err(|cause| format!("CUPTI could not save a checkpoint ({cause})"))?;
         Ok((checkpoint, took))
+    }
+
+    pub fn is_optimized(&self) -> bool {
+        self.raw.optimizations != 0
     }
 
     /// The context must be current and idle. Returns how long it took.

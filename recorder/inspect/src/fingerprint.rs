@@ -86,7 +86,7 @@ impl Block {
     }
 }
 
-/// Device memory for the kernel's table. An optimized checkpoint fails if any is allocated between its restores.
+/// Device memory for the kernel's table. It lasts for one launch, so that no checkpoint by hand holds it.
 #[derive(Default)]
 pub struct Scratch {
     address: Cell<u64>,

@@ -189,6 +189,17 @@ impl Inspection {
         bystanders.check_unchanged(&self.launch)?;
         self.launch.costs.restore_ns += checkpoint.restore()?;
         self.launch.costs.restores += 1;
+        if let Some((spent, bystanders)) = self.saved.take_if(|(checkpoint, _)| checkpoint.is_optimized()) {
+            drop(spent);
+            // The run must follow whatever happens here.
+            match Checkpoint::save(self.launch.context, true) {
+                Ok((checkpoint, took)) => {
+                    self.launch.costs.restore_ns += took;
+                    self.saved = Some((checkpoint, bystanders));
+                }
+                Err(cause) => host::warn(&cause),
+            }
+        }
         Ok(())
     }
 }

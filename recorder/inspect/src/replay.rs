@@ -92,10 +92,7 @@ impl Instrument for Replay {
         let memory = allocations[block.allocation].describe();
         Err(match run {
             0 => format!("something else is writing to {memory}"),
-            _ => format!(
-                "the checkpoint did not bring back {memory}, so the program's memory may now be wrong. \
-                 --checkpoint-optimize does that to a kernel that writes to other places each time"
-            ),
+            _ => format!("the checkpoint did not bring back {memory}, so the program's memory may now be wrong"),
         })
     }
 
