@@ -57,7 +57,7 @@ def test_statistics_leave_distorted_times_out_and_say_so():
 
 def test_nothing_counts_as_lost():
     summary = check(RECORDING)
-    assert [summary[key] for key in ("unlinked", "dropped", "untimed")] == [0, 0, 0]
+    assert [summary[key] for key in ("unlinked", "dropped", "untimed", "unknown")] == [0] * 4
 
 
 def test_a_window_and_an_archive_keep_a_replay_whole(tmp_path):

@@ -50,7 +50,7 @@ unsafe impl Send for Checkpoint {}
 impl Checkpoint {
     /// The context must be current and idle. Also returns how long it took.
     ///
-    /// One that `is_optimized` can be restored only once: CUPTI fails the second time if any allocation was unchanged.
+    /// One that `is_optimized` must be restored only once: CUPTI 12.8 and 13.0 often fail the second time.
     pub fn save(context: Handle, is_optimized: bool) -> Outcome<(Self, i64)> {
         let functions = FUNCTIONS.as_ref()?;
         // CUPTI refuses the -1 that its header offers for all.
