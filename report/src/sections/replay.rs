@@ -169,5 +169,6 @@ fn table(facts: &Facts) -> Table {
         .column("skipped", "", Unit::Text, |(launch, _)| launch.skipped.as_deref())
         .column("", "detail", Unit::Prose, |(launch, _)| launch.detail())
         .preview_by(|(launch, _)| (launch.difference.is_none(), launch.replay.is_none()))
+        .only_with_rows()
         .or_say("No launch was replayed. Record with --replay N.")
 }
