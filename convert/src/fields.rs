@@ -156,6 +156,9 @@ pub fn own_fields(process: &Process, event: &Event, mut field: impl FnMut(&str, 
     if let Some(collective) = event.launched_for() {
         collective_fields(collective, &mut field);
     }
+    if let Some(metrics) = event.metrics() {
+        metric_fields(&metrics, &mut field);
+    }
     if event.row.is_open() {
         field("unfinished", Field::Bool(true));
     }
@@ -176,6 +179,15 @@ fn collective_fields(collective: &Collective, field: &mut impl FnMut(&str, Field
 pub fn frame(process: &Process, id: u64) -> (String, Vec<(&'static str, Field<'_>)>) {
     let Some(line) = process.frame(id) else { return Default::default() };
     (line.title(), vec![("file", Field::Text(&line.file)), ("line", Field::count(line.line))])
+}
+
+#[cold]
+fn metric_fields(metrics: &[(&str, Number)], field: &mut impl FnMut(&str, Field)) {
+    let value_of = |wanted: &str| metrics.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value.to_f64());
+    if let Some(bound) = cuflow_format::metrics::bound(value_of) {
+        field("bound", Field::Text(bound));
+    }
+    metrics.iter().for_each(|&(name, value)| field(name, Field::Number(value)));
 }
 
 fn range_fields(process: &Process, range: &cuflow_format::Range, field: &mut impl FnMut(&str, Field)) {

@@ -32,6 +32,7 @@ mod events;
 mod file;
 pub mod folder;
 pub mod live;
+pub mod metrics;
 mod values;
 
 pub use batch::Batch;

@@ -92,6 +92,16 @@ pub enum Number {
     Float(f64),
 }
 
+impl Number {
+    pub fn to_f64(self) -> f64 {
+        match self {
+            Self::Int(number) => number as f64,
+            Self::Uint(number) => number as f64,
+            Self::Float(number) => number,
+        }
+    }
+}
+
 /// The value of a free argument.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Value {

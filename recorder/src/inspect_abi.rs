@@ -35,6 +35,8 @@ pub struct Host {
     /// CUPTI's correlation id, as the file has it.
     pub correlation: extern "C" fn(id: u32) -> u64,
     pub append: extern "C" fn(chunk: Bytes),
+    /// Returns a `CUptiResult`. To ask CUPTI directly would look like another profiler starting.
+    pub trace_kernels: extern "C" fn(is_on: bool) -> u32,
     /// On stderr.
     pub say: extern "C" fn(line: Bytes),
 }

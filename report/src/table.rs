@@ -53,6 +53,22 @@ pub(crate) enum Plot {
     /// The keys of the columns that are stacked in each bar.
     Bars(&'static [&'static str]),
     Chart(Chart),
+    Roofline(Roofline),
+}
+
+pub struct Roofline(pub Vec<RooflinePoint>);
+
+/// A kernel. Its figures are positive, and its rates are by the second.
+pub struct RooflinePoint {
+    pub label: String,
+    /// Of arithmetic, which decides the `peak` rate.
+    pub kind: &'static str,
+    /// Operations a byte.
+    pub intensity: f64,
+    pub rate: f64,
+    pub peak: f64,
+    /// The peak, in bytes.
+    pub bandwidth: f64,
 }
 
 /// Shares over time, which is cut into equal steps.
@@ -88,7 +104,7 @@ pub struct Table {
     pub(crate) if_empty: &'static str,
     /// It is on the first screen even with no rows.
     pub(crate) is_always_shown: bool,
-    /// With no rows it is left off the page too, unless it is alone there.
+    /// With no rows it is left off the page too, unless it or the table before it was asked for.
     pub(crate) is_optional: bool,
     pub(crate) is_aside: bool,
     pub(crate) sequel: Option<&'static Section>,
@@ -189,6 +205,11 @@ impl<'r, R> Builder<'r, R> {
 
     pub fn chart(mut self, chart: Chart) -> Self {
         self.table.plots.push(Plot::Chart(chart));
+        self
+    }
+
+    pub fn roofline(mut self, roofline: Roofline) -> Self {
+        self.table.plots.push(Plot::Roofline(roofline));
         self
     }
 

@@ -59,6 +59,7 @@ int allocate(const char* name, char** place, size_t bytes) {
 void run(std::string_view kernel, uint32_t blocks, void* argument) {
   static int runs;
   int* numbers = (int*)argument;
+  if (kernel == "cuflow_evict") return;
   if (kernel == "cuflow_fingerprint") {
     for (auto* entry = (uint64_t*)argument; blocks--; entry += 3)
       entry[2] = std::hash<std::string_view>()({(char*)entry[0], entry[1]});
@@ -125,7 +126,8 @@ int cuPointerGetAttribute() { return 1; }
 #define SUCCEEDS(name) int name() { return failure(#name); }
 SUCCEEDS(cuCtxGetDevice) SUCCEEDS(cuCtxSynchronize) SUCCEEDS(cuKernelGetFunction) SUCCEEDS(cuFuncGetAttribute)
 SUCCEEDS(cuFuncGetModule) SUCCEEDS(cuModuleLoadData) SUCCEEDS(cuModuleGetGlobal_v2) SUCCEEDS(cuEventCreate)
-SUCCEEDS(cuCtxRecordEvent) SUCCEEDS(cuEventQuery) SUCCEEDS(cuEventDestroy_v2)
+SUCCEEDS(cuCtxRecordEvent) SUCCEEDS(cuEventQuery) SUCCEEDS(cuEventDestroy_v2) SUCCEEDS(cuDeviceGetAttribute)
+SUCCEEDS(cuModuleUnload)
 
 struct Checkpoint { size_t size, context, reserves[2], flags; Memory* saved; };
 

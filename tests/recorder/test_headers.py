@@ -8,12 +8,20 @@ import pytest
 from support import ROOT
 
 
-@pytest.mark.parametrize("version", nvidia.CUPTI)
-def test_record_layouts_match_the_headers(version):
-    packages = [nvidia.CUPTI[version], nvidia.NVTX, *nvidia.CUDA_HEADERS]
+def assert_passes(crate, test, packages):
     include = ":".join(str(nvidia.package(package) / "include") for package in packages)
-    command = ["cargo", "test", "-p", "cuflow-recorder", "--lib", "--", "--ignored", "match_the_headers"]
+    command = ["cargo", "test", "-p", crate, "--lib", "--", "--ignored", test]
     done = subprocess.run(
         command, cwd=ROOT, env=os.environ | {"CUFLOW_INCLUDE": include}, capture_output=True, text=True
     )
     assert "1 passed" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("version", nvidia.CUPTI)
+def test_record_layouts_match_the_headers(version):
+    assert_passes("cuflow-recorder", "match_the_headers", [nvidia.CUPTI[version], nvidia.NVTX, *nvidia.CUDA_HEADERS])
+
+
+@pytest.mark.parametrize("version", ["12.8", "13.0", "13.5"])
+def test_profiling_structs_match_the_headers(version):
+    assert_passes("cuflow-inspect", "profiling_structs", [nvidia.CUPTI[version], *nvidia.CUDA_HEADERS])

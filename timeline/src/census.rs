@@ -105,6 +105,7 @@ impl std::iter::Sum for Counts {
 /// These only say something about another event.
 fn is_counted(kind: Kind) -> bool {
     ![Pending::KIND, cuflow_format::Replay::KIND, cuflow_format::Skipped::KIND].contains(&kind)
+        && !crate::counters::is_counters(kind)
 }
 
 impl View<'_> {

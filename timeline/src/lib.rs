@@ -34,6 +34,7 @@ mod census;
 mod clocks;
 mod code;
 mod collective;
+mod counters;
 mod ending;
 mod gaps;
 mod ids;

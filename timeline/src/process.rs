@@ -52,6 +52,7 @@ pub struct Process {
     pub(crate) extent: Interval,
     pub(crate) inspections: Arc<Inspections>,
     pub(crate) frames: crate::stacks::Frames,
+    pub(crate) metrics: OnceLock<crate::counters::Metrics>,
     ids: OnceLock<IdIndex>,
     symbols: foldhash::HashMap<Symbol, (Box<str>, OnceLock<Name>)>,
     /// Each with the time that it was given.

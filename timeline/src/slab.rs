@@ -134,6 +134,14 @@ impl<'s> Event<'s> {
         Some(outermost.thread).filter(|&thread| self.launch().is_some_and(|launch| launch.thread != thread))
     }
 
+    /// For a kernel, the hardware counters of its launch.
+    #[inline]
+    pub fn metrics(&self) -> Option<Vec<(&'s str, cuflow_format::Number)>> {
+        let (Row::Kernel(kernel), process) = (self.row, self.slab.process) else { return None };
+        let all = process.metrics.get_or_init(|| crate::counters::Metrics::read(self.slab.timeline, process));
+        kernel.correlation.filter(|_| !all.is_empty()).map(|id| all.of((id, kernel.name)))
+    }
+
     /// In order of start.
     #[inline]
     pub fn launched(&self) -> &'s [Launched] {

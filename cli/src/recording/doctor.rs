@@ -1,11 +1,14 @@
 //! `cuflow doctor`. It records a real kernel, in another process, rather than guess from versions.
 
+use std::ffi::OsStr;
 use std::path::Path;
-use std::process::{ExitCode, Stdio};
+use std::process::{ExitCode, ExitStatus, Stdio};
 
 use super::options::essential_variables;
 use anyhow::{Context, Result, bail, ensure};
-use cuflow_format::{Note, NoteKind, Store, TraceFile};
+use cuflow_format::{Metric, Note, NoteKind, Store, TraceFile};
+use cuflow_inspect::counters::settings as counters;
+use cuflow_inspect::settings as inspect;
 use cuflow_recorder::settings;
 
 use super::library::Location;
@@ -13,23 +16,40 @@ use super::{Internal, options, record};
 use crate::reading::summary::Summary;
 use crate::terminal;
 
+const INSTRUMENTS: [&str; 6] = [
+    inspect::KERNEL,
+    inspect::KERNEL_SKIP,
+    inspect::REPLAY,
+    counters::METRICS,
+    counters::PC_INTERVAL,
+    counters::SASS_METRICS,
+];
+
 /// Say whether this machine can record, and if not, why
 #[derive(clap::Args)]
 #[command(after_help = "It runs one empty kernel on the first GPU. The exit status is 1 if that cannot be recorded.")]
 pub struct Args {
+    /// Also read a hardware counter, and list the presets and metrics that `record --metrics` takes on this GPU
+    #[arg(long)]
+    metrics: bool,
+
     #[command(flatten)]
     library: Location,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let mut lines = Vec::new();
-    let outcome = examine(args, &mut |subject, fact| lines.push(format!("ok       {subject:9} {fact}")));
+    let mut outcome = examine(args, &mut |subject, fact| lines.push(format!("ok       {subject:9} {fact}")));
     if let Some((name, library)) = options::other_tool() {
         lines.push(format!("warning  {name} names another tool, {}; cuflow takes its place", library.display()));
     }
     match &outcome {
         Ok(()) => lines.push("This machine can record.".into()),
         Err(error) => lines.extend([format!("problem  {error:#}"), "This machine cannot record GPU work.".into()]),
+    }
+    if args.metrics && outcome.is_ok() {
+        outcome = metrics_offered(args).map(|offered| lines.extend(offered));
+        lines.extend(outcome.as_ref().err().map(|error| format!("problem  it cannot read counters: {error:#}")));
     }
     let lines: Vec<_> = lines.iter().map(|line| terminal::plain(line)).collect();
     terminal::print(lines.join("\n"))?;
@@ -42,17 +62,9 @@ fn examine(args: &Args, fine: &mut dyn FnMut(&str, &str)) -> Result<()> {
     fine("NVTX", "needs no GPU");
 
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
-    let mut probe = Internal::command("probe")?;
-    // A shell that has run `cuflow env` may say to record nothing.
-    settings::OPTIONS.iter().for_each(|name| _ = probe.env_remove(name));
-    let probe = probe.envs(essential_variables(&library, folder.path())).stdin(Stdio::null()).output()?;
-    let stderr = String::from_utf8_lossy(&probe.stderr);
-    let last_words = stderr.lines().last().unwrap_or_default().trim_start_matches("cuflow: ");
-    if probe.status.code().is_none() {
-        bail!("CUDA or CUPTI crashed ({}); the CUPTI found may not suit the driver", probe.status);
-    }
+    let (status, last_words) = probe(&library, folder.path(), &[])?;
     let files = Vec::from_iter(record::recordings_in(folder.path()));
-    ensure!(probe.status.success() && (last_words.is_empty() || !files.is_empty()), "{last_words}");
+    ensure!(status.success() && (last_words.is_empty() || !files.is_empty()), "{last_words}");
     let file = files.first().context("the driver ran the kernel without loading the recorder")?;
 
     for (kind, text) in notes(file)? {
@@ -68,6 +80,38 @@ fn examine(args: &Args, fine: &mut dyn FnMut(&str, &str)) -> Result<()> {
     ensure!(counts.untimed + counts.unlinked == 0, "CUPTI reported the kernel without its times or its launch");
     fine("kernel", "recorded with its times and its launch");
     Ok(())
+}
+
+/// Records one kernel into `folder`. Returns how that ended, and its last line on stderr.
+fn probe(library: &Path, folder: &Path, variables: &[(&str, &OsStr)]) -> Result<(ExitStatus, String)> {
+    let mut probe = Internal::command("probe")?;
+    // A shell that has run `cuflow env` may say to record nothing, or to inspect.
+    settings::OPTIONS.iter().chain(&INSTRUMENTS).for_each(|name| _ = probe.env_remove(name));
+    probe.envs(essential_variables(library, folder)).envs(variables.iter().copied());
+    let probe = probe.stdin(Stdio::null()).output()?;
+    if probe.status.code().is_none() {
+        bail!("CUDA or CUPTI crashed ({}); the CUPTI found may not suit the driver", probe.status);
+    }
+    let stderr = String::from_utf8_lossy(&probe.stderr);
+    Ok((probe.status, stderr.lines().last().unwrap_or_default().trim_start_matches("cuflow: ").into()))
+}
+
+/// Lines for people. Only measuring shows that this user may, and that no other profiler is in the way.
+fn metrics_offered(args: &Args) -> Result<Vec<String>> {
+    let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
+    let listing = folder.path().join("metrics.txt");
+    let variables = [
+        (inspect::KERNEL, ".".as_ref()),
+        (counters::METRICS, cuflow_format::metrics::DURATION.as_ref()),
+        (counters::LISTING, listing.as_os_str()),
+    ];
+    let (_, last_words) = probe(&args.library.unpack()?, folder.path(), &variables)?;
+    let file = record::recordings_in(folder.path()).into_iter().next().context("the probe left no recording")?;
+    let cause = last_words.trim_start_matches("--metrics skipped doctor: ");
+    ensure!(!TraceFile::open(&file)?.read_all::<Metric>()?.is_empty(), "{cause}");
+    let heading =
+        ["It can read counters. `record --metrics` takes these, and other suffixes as in Nsight Compute:", ""];
+    Ok(heading.into_iter().chain(std::fs::read_to_string(listing)?.lines()).map(String::from).collect())
 }
 
 fn notes(file: &Path) -> Result<Vec<(NoteKind, String)>> {

@@ -1,8 +1,10 @@
 //! The options that look inside chosen kernels.
 
+use cuflow_inspect::counters;
 use cuflow_inspect::settings::{self, Pattern, Reserve, Runs};
 
 use super::bounds::checked;
+use super::counters::Counters;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Inside a kernel")]
@@ -23,6 +25,9 @@ pub struct Inspecting {
     #[arg(long, value_name = "N", value_parser = checked::<Runs>)]
     replay: Option<String>,
 
+    #[command(flatten)]
+    counters: Counters,
+
     /// Have CUPTI restore only what a run has changed; this takes a new checkpoint for each run
     #[arg(long)]
     checkpoint_optimize: bool,
@@ -39,7 +44,7 @@ pub struct Inspecting {
 impl Inspecting {
     /// Whether any instrument is.
     fn is_asked(&self) -> bool {
-        self.replay.is_some()
+        self.replay.is_some() || self.counters.is_asked()
     }
 
     /// Fails for options that would do nothing.
@@ -47,8 +52,9 @@ impl Inspecting {
         let chooses = self.kernel.is_some() || self.kernel_skip.is_some() || self.kernel_count.is_some();
         anyhow::ensure!(
             self.is_asked() || !(chooses || self.checkpoint_optimize),
-            "--kernel and --checkpoint-optimize are for inspecting launches; say how, as with --replay 10"
+            "--kernel and --checkpoint-optimize are for inspecting launches; say how, as with --replay 10, --metrics roofline or --pc-sampling"
         );
+        anyhow::ensure!(!(self.checkpoint_optimize && self.counters.is_asked()), counters::settings::NOT_OPTIMIZED);
         Ok(())
     }
 
@@ -64,5 +70,6 @@ impl Inspecting {
             (settings::CHECKPOINT_RESERVE_HOST, self.checkpoint_reserve_host.clone()),
         ]
         .into_iter()
+        .chain(self.counters.variables())
     }
 }

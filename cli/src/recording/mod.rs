@@ -2,6 +2,7 @@
 
 mod bounds;
 mod child;
+mod counters;
 pub mod doctor;
 pub mod env;
 mod inspect;

@@ -122,6 +122,7 @@ macro_rules! choice {
 
 pub(crate) use {choice, event};
 
+mod counters;
 mod generic;
 mod gpu;
 mod host;
@@ -130,6 +131,7 @@ mod memory;
 mod stacks;
 mod tables;
 
+pub use counters::*;
 pub use generic::*;
 pub use gpu::*;
 pub use host::*;

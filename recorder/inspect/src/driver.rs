@@ -23,11 +23,13 @@ functions! {
         error_name = "cuGetErrorName": fn(u32, *mut *const c_char);
         current_context = "cuCtxGetCurrent": fn(*mut Handle);
         current_device = "cuCtxGetDevice": fn(*mut u32);
+        device_attribute = "cuDeviceGetAttribute": fn(*mut i32, u32, u32);
         synchronize = "cuCtxSynchronize": fn();
         function_of_kernel = "cuKernelGetFunction": fn(*mut Handle, Handle);
         function_attribute = "cuFuncGetAttribute": fn(*mut i32, u32, Handle);
         module_of_function = "cuFuncGetModule": fn(*mut Handle, Handle);
         load_module = "cuModuleLoadData": fn(*mut Handle, *const c_char);
+        unload_module = "cuModuleUnload": fn(Handle);
         module_function = "cuModuleGetFunction": fn(*mut Handle, Handle, *const c_char);
         module_variable = "cuModuleGetGlobal_v2": fn(*mut u64, *mut u64, Handle, *const c_char);
         launch = "cuLaunchKernel": fn(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *mut Handle, *mut Handle);

@@ -90,6 +90,10 @@ pub(crate) fn warn_once_of(subject: &str, text: &str) {
     }
 }
 
+pub(crate) fn trace_kernels(is_on: bool) -> Outcome {
+    check((host().trace_kernels)(is_on))
+}
+
 /// The copy that the recorder uses.
 pub fn cupti() -> &'static Library {
     &both().1

@@ -63,6 +63,7 @@ fn chosen() -> Outcome<Vec<Box<dyn Instrument>>> {
     let mut all = Vec::new();
     // First, since readers take a launch's first runs for the replay's.
     all.extend(Replay::from_variables()?.map(boxed));
+    all.extend(crate::counters::chosen()?);
     Ok(all)
 }
 

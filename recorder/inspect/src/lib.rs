@@ -13,6 +13,7 @@ mod by_hand;
 mod calls;
 mod checkpoint;
 mod choice;
+pub mod counters;
 pub mod driver;
 mod fingerprint;
 mod hazards;

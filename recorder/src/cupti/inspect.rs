@@ -52,7 +52,7 @@ fn load(session: &Session, gpu: &Gpu) -> Result<(), String> {
     let path = inspector_beside(&own_path());
     let source = session.packer().events.source().0;
     let (cupti, cupti_version) = (gpu.cupti.handle, gpu.version);
-    let host = Host { cupti, cupti_version, source, now, symbol, correlation, append, say: say_line };
+    let host = Host { cupti, cupti_version, source, now, symbol, correlation, append, trace_kernels, say: say_line };
     // SAFETY: the library was built with this one, and is never unloaded.
     let inspector = unsafe {
         let library = Library::open(Some(&path), RTLD_LAZY | RTLD_LOCAL).map_err(|error| cause_of(&error))?;
@@ -211,6 +211,12 @@ extern "C" fn append(chunk: Bytes) {
         session.packer().events.push_chunk(Chunk::parse(chunk.get().into()).ok()?);
         Some(())
     });
+}
+
+extern "C" fn trace_kernels(is_on: bool) -> u32 {
+    let Some((_, Gpu { cupti, .. })) = attached() else { return SUCCESS };
+    // SAFETY: a plain value. CUPTI stays attached while the inspector is in a call.
+    unsafe { (if is_on { cupti.enable } else { cupti.disable })(ACTIVITY_KIND_CONCURRENT_KERNEL) }
 }
 
 extern "C" fn say_line(line: Bytes) {

@@ -42,7 +42,7 @@ impl Report {
 <style>{REPORT_STYLE}</style>
 <header><h1>{title}</h1><nav>"#
         )?;
-        let tables = self.tables.iter().filter(|table| table.rows > 0 || !table.is_optional || self.tables.len() == 1);
+        let tables = self.tables.iter().filter(|table| table.rows > 0 || !table.is_optional || self.tables.len() <= 2);
         tables.clone().try_for_each(|Table { name, .. }| write!(out, r##"<a href="#{name}">{name}</a>"##))?;
         writeln!(out, "</nav></header>\n<main>")?;
         if !self.caveats.is_empty() {
@@ -65,6 +65,7 @@ impl Table {
             self.plots.iter().try_for_each(|plot| match plot {
                 Plot::Bars(keys) => self.bars(keys, out),
                 Plot::Chart(chart) => chart.draw(out),
+                Plot::Roofline(roofline) => roofline.draw(out),
             })?;
             self.table(out)?;
         }

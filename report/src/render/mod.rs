@@ -3,6 +3,7 @@
 mod data;
 mod html;
 mod plots;
+mod roofline;
 mod terminal;
 
 use crate::{Cell, Unit, words};

@@ -9,9 +9,13 @@ mod idle;
 pub(crate) mod kernels;
 mod launches;
 mod memory;
+mod metrics;
 pub(crate) mod phases;
 mod ranks;
 mod replay;
+mod roofline;
+mod skipped;
+mod stalls;
 mod unified;
 
 use crate::{Facts, Pass, Table};
@@ -24,6 +28,11 @@ pub static SECTIONS: &[Section] = &[
     idle::SECTION,
     phases::SECTION,
     kernels::SECTION,
+    roofline::SECTION,
+    metrics::SECTION,
+    stalls::SECTION,
+    stalls::REASONS,
+    stalls::INSTRUCTIONS,
     copies::SECTION,
     unified::SECTION,
     unified::FAULTS,

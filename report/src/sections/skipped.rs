@@ -1,0 +1,28 @@
+//! Why chosen launches are missing from a section.
+
+use std::collections::BTreeMap;
+
+use cuflow_format::Skipped;
+use cuflow_timeline::View;
+
+use crate::words;
+
+const MAX_NOTES: usize = 16;
+
+/// A note for each reason that the instruments with these options gave.
+pub fn notes(view: &View, flags: &[&str]) -> Vec<String> {
+    let mut launches = BTreeMap::new();
+    view.counters::<Skipped>(|process, batch| {
+        for row in batch.rows.iter().filter(|row| flags.contains(&batch.text(row.instrument))) {
+            let cause = (batch.text(row.instrument).to_owned(), words::cut(batch.text(row.reason), 1000));
+            if launches.len() < MAX_NOTES || launches.contains_key(&cause) {
+                launches.entry(cause).or_insert((0, process.symbol(row.name))).0 += 1;
+            }
+        }
+    });
+    let note = |((flag, reason), (count, first)): ((String, String), (u64, &cuflow_timeline::Name))| {
+        let launches = words::counted(count, "launch", "launches");
+        format!("{flag} skipped {launches}, first of {}: {reason}.", words::cut(&first.short, 100))
+    };
+    launches.into_iter().map(note).collect()
+}
