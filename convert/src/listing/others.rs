@@ -18,6 +18,8 @@ static KINDS: &[Known] = &[
     Known::new::<GraphNode>("gpu_graph_node", "Graph node"),
     Known::new::<cuflow_format::Replay>("inspection", "Replay"),
     Known::new::<cuflow_format::Skipped>("inspection", "Skipped launch"),
+    Known::new::<cuflow_format::Metric>("inspection", "Metric"),
+    Known::new::<cuflow_format::Instruction>("inspection", "Instruction"),
 ];
 
 struct Known {
