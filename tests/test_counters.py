@@ -45,7 +45,7 @@ def test_recorded_verdicts_and_operations():
 
 def test_recorded_stalls_need_no_gpu_sources_or_tools():
     counted.assert_the_slow_line_is_on_top(STALLS)
-    counted.assert_executions(STALLS, launches=1)
+    assert report("instructions", STALLS)[0]["instruction"].startswith("IMAD")
     sums = {sum(row["samples"] for row in report(name, STALLS)) for name in ("stalls", "instructions", "reasons")}
     assert len(sums) == 1 and min(sums) > 100_000
     assert "// the slow line" in cuflow("report", STALLS, "--section", "stalls", env={}).stdout
@@ -125,6 +125,17 @@ def test_a_line_sums_its_instructions_and_code_without_lines_stays_apart(tmp_pat
     ]
     shown = cuflow("report", trace, "--section", "stalls").stdout
     assert "1,234 samples were dropped" in shown and "-lineinfo" in shown
+
+
+def test_executions_and_branches_join_the_samples_of_their_line(tmp_path):
+    app = Process()
+    count(app, 0, 7, "wait", 5)
+    count(app, 0, 7, columns={16: 10, 17: 320})
+    count(app, 16, 7, columns={16: 10, 17: 80, 18: 6, 19: 4})
+    count(app, 32, 8, "drain", 1)
+    rows = report("stalls", write(tmp_path / "a.cuflow", app))
+    keys = "line", "samples", "executed", "active_threads", "branches", "divergent_branches"
+    assert [[row[key] for key in keys] for row in rows] == [[7, 5, 20, 20, 10, 4], [8, 1, 0, None, 0, 0]]
 
 
 def test_hostile_names_and_values_stay_harmless(tmp_path):

@@ -10,8 +10,12 @@ from support import cuflow, report
 PROGRAM = """
 from device import *
 x = allocate()
-launch('add', x, 3)
-print(x[0], ctypes.CDLL('libcupti.so.13').double_is_profiling() & 1)
+cupti = ctypes.CDLL('libcupti.so.13')
+launch('add', x, 2)
+if 'RESETS' in os.environ:
+    cupti.double_context(2, 1)
+launch('add', x)
+print(x[0], cupti.double_is_profiling() & 1)
 """
 
 
@@ -70,6 +74,18 @@ def test_a_failure_is_said_once_with_its_cure_and_the_program_runs_on(measure, o
     assert run.done.stderr.count(cure) == 1
     shown = cuflow("report", run.folder, "--section", "metrics" if "=" in option else "stalls").stdout
     assert "skipped 2 launches, first of add" in shown and cure in shown
+
+
+def test_instructions_are_counted_until_their_context_ends(measure):
+    run = measure("--sass-metrics", "--kernel-count", 3, RESETS=1)
+    [row] = report("instructions", run.folder)
+    executed, threads, divergent = (
+        len(f"smsp__sass_{name}")
+        for name in ("inst_executed", "thread_inst_executed", "branch_targets_threads_divergent")
+    )
+    assert (row["offset"], row["executed"], row["divergent_branches"]) == (16, 2 * executed, 2 * divergent)
+    assert row["active_threads"] == threads / executed
+    assert run.done.stderr.count("only one context") == 1
 
 
 def test_an_old_cupti_is_named(measure):

@@ -21,6 +21,7 @@ fn shown(cell: &Cell, unit: Unit) -> String {
         (&Cell::Integer(number), Unit::Time) => words::time(number as i64),
         (&Cell::Integer(number), Unit::Bytes) => words::bytes(number as u64),
         (Cell::Integer(number), _) => number.to_string(),
+        (&Cell::Float(number), Unit::Count) if number.fract() == 0.0 => words::count(number as u64),
         (&Cell::Float(number), Unit::Time) => words::time(number as i64),
         (&Cell::Float(number), Unit::Share) => words::share(number),
         (&Cell::Float(number), Unit::Rate) => format!("{} GB/s", words::number(number)),

@@ -42,7 +42,7 @@ macro_rules! parameters {
         )*
 
         #[cfg(test)]
-        const LAYOUTS: &[(&str, &[(&str, usize, usize)])] =
+        const LAYOUTS: &[(&str, &[tests::Field])] =
             &[$(($c_name, &[$((stringify!($field), std::mem::offset_of!($name, $field), size_of::<$type>())),*])),*];
     };
 }
@@ -301,10 +301,13 @@ mod tests {
 
     use super::*;
 
+    /// Name, offset and size.
+    pub type Field = (&'static str, usize, usize);
+
     #[test]
     #[ignore = "needs NVIDIA's headers in CUFLOW_INCLUDE; tests/run runs it against several versions"]
     fn profiling_structs_agree_with_the_headers() {
-        let headers = ["activity", "target", "range_profiler", "profiler_host", "pcsampling", "sass_metrics"];
+        let headers = ["version", "target", "range_profiler", "profiler_host", "pcsampling", "sass_metrics"];
         let mut source: String = headers.map(|header| format!("#include <cupti_{header}.h>\n")).concat();
         let mut expect = |left: String, right: usize| source += &format!("static_assert({left} == {right});\n");
         for (name, fields) in LAYOUTS {
@@ -329,6 +332,14 @@ mod tests {
             SassDetails = "CUpti_SassMetrics_MetricDetails" [metricId]
             SassChoice = "CUpti_SassMetrics_Config" [metricId, outputGranularity]
             SassValue = "CUpti_SassMetrics_InstanceValue" [metricId, value]
+        }
+        // CUPTI knows a struct's version by its exact size, and these are as in 12.8.
+        for (name, fields) in LAYOUTS.iter().filter(|(name, _)| !name.contains("FlushData")) {
+            let (_, offset, size) = fields[fields.len() - 1];
+            for theirs in ["_STRUCT_SIZE", "Size"].map(|suffix| [name, suffix].concat()) {
+                let condition = format!("#if defined({theirs}) && CUPTI_API_VERSION == 26");
+                source += &format!("{condition}\nstatic_assert({theirs} == {offset} + {size});\n#endif\n");
+            }
         }
         let includes = std::env::var("CUFLOW_INCLUDE").unwrap();
         let mut command = Command::new("g++");
