@@ -32,10 +32,9 @@ WINDOW_SECONDS = 0.3
 
 
 def measure(seconds: float) -> None:
+    import cuflow
     import torch
     from torch import nn
-
-    import cuflow
 
     layer = nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True)
     model = nn.TransformerEncoder(layer, 6).to("cuda", torch.bfloat16)

@@ -66,7 +66,7 @@ def blame(path):
     rows = report("blame", path)
     hosts = sum(row["idle_ns"] for row in report("idle", path) if row["cause"] not in ("queued", "unknown", "profiler"))
     assert sum(row["idle_ns"] for row in rows) == hosts
-    assert rows == sorted(rows, key=lambda row: -row["idle_ns"])
+    assert rows == sorted(rows, key=lambda row: row["warm_up_ns"] - row["idle_ns"])
     return {(row["file"], row["line"]) if row["file"] else row["function"]: row for row in rows}
 
 
@@ -100,6 +100,17 @@ def test_a_wait_on_a_busy_gpu_is_not_charged_with_the_gap_beside_it(saved):
     assert (list(rows)[0], ("/job/train.py", 40) in rows) == (LOAD[:2], False)
     [finding] = report("findings", path)
     assert (finding["rule"], finding["line"]) == ("host_stall", 88)
+
+
+def test_start_up_comes_after_habits(saved):
+    script, start_up = Script(), ("/job/train.py", 3, "main")
+    for step in range(41):
+        script.kernels(1, MS)
+        script.at(LOAD if step else start_up)
+        script.work(20 * MS if step else 5000 * MS)
+    rows = blame(saved(script.sampled()))
+    assert (list(rows)[0], rows[LOAD[:2]]["warm_up_ns"]) == (LOAD[:2], 0)
+    assert rows[start_up[:2]]["warm_up_ns"] == pytest.approx(5000 * MS, rel=0.01)
 
 
 def test_the_workers_that_are_waited_for_share_the_time(saved):

@@ -71,11 +71,14 @@ impl SampleWriter<'_> {
         self.pool.header(Header::Pid).load(Relaxed) as u32
     }
 
-    /// Whether the process still runs the same program, and will still write what it is given.
+    /// Whether its process still has it. On a network file system this asks the server.
     pub fn is_live(&self) -> bool {
-        use std::os::unix::fs::MetadataExt;
-        let is_there = self.file.metadata().is_ok_and(|file| file.nlink() > 0);
-        is_there && self.pool.header(Header::Signature).load(Relaxed) != 0 && super::recover::is_locked(self.file)
+        super::recover::is_locked(self.file)
+    }
+
+    /// Whether its process has given up recording.
+    pub fn is_retired(&self) -> bool {
+        self.pool.header(Header::Signature).load(Relaxed) == 0
     }
 
     /// Odd while recording is on. It changes with each switch.

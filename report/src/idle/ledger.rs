@@ -47,6 +47,8 @@ pub struct Ledger {
     pub named: foldhash::HashMap<Site, Charge>,
     /// What to add to the idle time of each activity, to leave what is charged to no line.
     pub corrections: foldhash::HashMap<Activity, Charge>,
+    /// Of lines that wasted more in the first quarter of a process's gaps than later: what they wasted then.
+    pub warm_up: foldhash::HashMap<LineId, i64>,
     quotes: BTreeMap<(Topic, LineId), i64>,
     /// The rest is of the current process.
     pub(super) code: Code,
@@ -194,6 +196,9 @@ impl Ledger {
             let habit = later.into_iter().fold(0, i64::saturating_add);
             let total = self.quotes.entry(key).or_default();
             *total = total.saturating_add(habit).saturating_add(if first <= habit { first } else { 0 });
+            if first > habit && !matches!(key.0, Topic::Wait(_)) {
+                add(&mut self.warm_up, key.1, first);
+            }
         }
         (self.code, self.gaps) = Default::default();
     }

@@ -19,6 +19,8 @@ pub struct Place {
     pub file: Option<String>,
     pub line: Option<u32>,
     pub idle: i64,
+    /// The part of `idle` that is no habit. See [`Ledger::warm_up`](super::ledger::Ledger::warm_up).
+    pub warm_up: i64,
     /// See [`Charge::wait_cost`].
     pub wait_cost: i64,
     pub samples: u64,
@@ -70,15 +72,18 @@ impl Idle {
             );
         }
 
+        let warm_ups = BTreeMap::from_iter(ledger.warm_up.iter().map(|(&id, &time)| (ledger.sites.line(id), time)));
         let place = |(owner, (Charge { idle, wait_cost, samples }, inside)): (Owner, (Charge, BTreeMap<_, i64>))| {
             let mut inside = Vec::from_iter(inside);
             inside.sort_by_key(|(_, idle)| Reverse(*idle));
+            let warm_up =
+                if let Owner::Code(line) = owner { warm_ups.get(line).map_or(0, |&it| it.min(idle)) } else { 0 };
             let (function, file, line, brief) = match owner {
                 Owner::Code(it) => (&*it.function, Some(it.file.to_string()), Some(it.line), it.place()),
                 Owner::Name(name) => (name, None, None, name.into()),
             };
             let line = line.filter(|&line| line > 0);
-            Place { function: function.into(), file, line, idle, wait_cost, samples, inside, brief }
+            Place { function: function.into(), file, line, idle, warm_up, wait_cost, samples, inside, brief }
         };
         let mut places = Vec::from_iter(owners.into_iter().map(place).filter(|it| it.idle > 0 || it.wait_cost > 0));
         places.sort_by_key(|place| Reverse(place.idle));

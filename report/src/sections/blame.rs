@@ -17,7 +17,9 @@ const INSIDES_KEPT: usize = 5;
 
 fn table(facts: &Facts) -> Table {
     let idle = facts.get::<Idle>();
-    let (rows, activities) = (idle.places(), &idle.activities);
+    let (mut rows, activities) = (idle.places(), &idle.activities);
+    // Importing and compiling would otherwise head the list of any short run.
+    rows.sort_by_key(|place| Reverse(place.idle - place.warm_up));
     let total: f64 = activities.values().map(|&time| time as f64).sum();
     let blameless = activities.iter().filter(|(activity, _)| activity.cause >= Cause::Queued);
     let blameless = blameless.map(|(_, &time)| time).fold(0, i64::saturating_add);
@@ -38,12 +40,14 @@ fn table(facts: &Facts) -> Table {
         .column("line", "", Unit::Id, |place| place.line)
         .column("idle_ns", "idle", Unit::Time, |place| place.idle)
         .column("share", "share", Unit::Share, |place| place.idle as f64 / total)
+        .column("warm_up_ns", "", Unit::Time, |place| place.warm_up)
+        .column("", "in warm-up", Unit::Time, |place| Some(place.warm_up).filter(|&time| time > 0))
         .column("wait_cost_ns", "", Unit::Time, |place| place.wait_cost)
         .column("", "its waits cost", Unit::Time, |place| Some(place.wait_cost).filter(|&cost| cost > 0))
         .column("samples", if has_samples { "samples" } else { "" }, Unit::Count, |place| place.samples)
         .column("inside", "", Unit::Text, inside)
         .notes(notes.into_iter().flatten())
-        .preview_by(|place| Reverse(place.idle.max(place.wait_cost)))
+        .preview_by(|place| Reverse((place.idle - place.warm_up).max(place.wait_cost)))
         .aside_if(!has_lines)
         .bars(&["idle_ns"])
         .or_say("No GPU waited for the host.")

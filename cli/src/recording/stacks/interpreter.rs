@@ -1,5 +1,6 @@
 //! The stacks of one Python interpreter, under the system's thread ids.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -10,7 +11,7 @@ use cuflow_format::live::StackFrame;
 use py_spy::config::LockingStrategy;
 use py_spy::{Config, Frame, PythonSpy, StackTrace};
 
-/// A stack that changes while it is read may lead nowhere.
+/// A stack that changes while it is read may lead nowhere, or stop short.
 const READ_ATTEMPTS: usize = 3;
 /// The C library keeps a thread's id within this many bytes of where its `pthread_t` points.
 const THREAD_BYTES: usize = 1024;
@@ -21,6 +22,8 @@ pub struct Interpreter {
     memory: File,
     /// Where in those bytes.
     id_offset: Option<u64>,
+    /// The outermost function and file of each stack, as last read.
+    roots: HashSet<(String, String)>,
 }
 
 pub struct Stack {
@@ -49,15 +52,32 @@ impl Interpreter {
             ..Config::default()
         };
         let spy = PythonSpy::new(pid as py_spy::Pid, &config)?;
-        Ok(Self { spy, pid, memory: File::open(format!("/proc/{pid}/mem"))?, id_offset: None })
+        Ok(Self { spy, pid, memory: File::open(format!("/proc/{pid}/mem"))?, id_offset: None, roots: HashSet::new() })
     }
 
     /// Of the threads that run Python code. `pid` is the attached process or a fork of it, which has the same addresses.
     pub fn stacks(&mut self, pid: u32) -> Option<Vec<Stack>> {
         self.spy.process.pid = pid as py_spy::Pid;
         let mut read = || catch_unwind(AssertUnwindSafe(|| self.spy.get_stack_traces())).ok()?.ok();
-        let traces = (0..READ_ATTEMPTS).find_map(|_| read())?;
         let is_own = pid == self.pid;
+        let roots = |traces: &[StackTrace]| -> HashSet<_> {
+            traces
+                .iter()
+                .filter_map(|trace| trace.frames.last())
+                .map(|it| (it.name.clone(), it.filename.clone()))
+                .collect()
+        };
+        let mut traces = None;
+        // A stack that begins somewhere new has more often been cut short than not.
+        for attempt in (0..READ_ATTEMPTS).filter_map(|_| read()) {
+            if roots(traces.insert(attempt)).is_subset(&self.roots) || !is_own {
+                break;
+            }
+        }
+        let traces = traces?;
+        if is_own {
+            self.roots = roots(&traces);
+        }
         if is_own && self.id_offset.is_none() {
             self.id_offset = traces.iter().filter_map(|trace| self.offset_of_pid(trace)).min();
         }
@@ -66,6 +86,11 @@ impl Interpreter {
             Some(Stack { thread, inner_first: trace.frames })
         };
         Some(traces.into_iter().filter(|trace| !trace.frames.is_empty()).filter_map(stack).collect())
+    }
+
+    /// Its memory reads as empty once it has ended or become another program, whoever has its pid by then.
+    pub fn is_running(&self) -> bool {
+        !matches!(self.memory.read_at(&mut [0], self.spy.addresses.interpreter_address as u64), Ok(0))
     }
 
     pub fn descendants(&mut self) -> impl Iterator<Item = u32> {

@@ -116,8 +116,9 @@ impl Job {
     /// None if it never runs Python.
     fn attach(&self, writer: &SampleWriter, recording: &Path) -> Result<Option<Interpreter>> {
         let mut failures = 0;
-        while self.goes_on(writer) {
-            if access::runs_python(writer.pid(), recording)? {
+        for turn in (0u64..).take_while(|_| !self.has_ended.load(Relaxed)) {
+            // To list a large program's memory holds up its own allocations, so that gets rarer.
+            if (turn < 20 || turn.is_multiple_of(20)) && access::runs_python(writer.pid(), recording)? {
                 failures += 1;
                 match Interpreter::attach(writer.pid()) {
                     Err(_) if failures < ATTACH_ATTEMPTS => {}
@@ -133,7 +134,7 @@ impl Job {
     fn sample_until_end(&self, mut interpreter: Interpreter, writer: &mut SampleWriter) -> bool {
         let mut workers = Workers::of(writer.pid());
         let (mut last_read, mut last_switches, mut has_read, mut failures) = (now(), 0, false, 0u64);
-        while self.goes_on(writer) {
+        while !self.has_ended.load(Relaxed) && interpreter.is_running() && !writer.is_retired() {
             let (switches, began) = (writer.switches(), now());
             if std::mem::replace(&mut last_switches, switches) != switches || switches.is_multiple_of(2) {
                 last_read = now();
@@ -160,10 +161,6 @@ impl Job {
             thread::sleep(Duration::from_nanos((next_period() - spent).max(spent.min(LONGEST_PERIOD / 2)) as u64));
         }
         has_read || failures < 100
-    }
-
-    fn goes_on(&self, writer: &SampleWriter) -> bool {
-        !self.has_ended.load(Relaxed) && writer.is_live()
     }
 
     fn complain(&self, writer: &mut SampleWriter, cause: &anyhow::Error) {
