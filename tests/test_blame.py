@@ -190,6 +190,14 @@ def test_samples_are_a_flame_chart_in_each_export(saved, tmp_path, suffix):
     assert query(output, "select count(*) n from slice") == [[{"n": 1}]]
 
 
+def test_a_deep_stack_is_drawn_low_but_with_all_the_users_lines(saved, tmp_path):
+    app, passes_on = Process(), (f"{TORCH}/nn/modules/module.py", 1, "Module._call_impl")
+    app.sample(0, 10, ITEM, passes_on, *[LINEAR] * 300, LOAD, LINEAR)
+    cuflow("convert", saved(app), "-o", tmp_path / "out.pftrace")
+    [rows] = query(tmp_path / "out.pftrace", "select name from slice order by depth")
+    assert [row["name"].split()[0] for row in rows] == ["main", *["Linear.forward"] * 15, "load"]
+
+
 def test_frames_that_loop_or_are_missing_harm_nothing(saved, tmp_path):
     script = training(steps=5)
     for id, caller in (1, 2), (2, 1), (3, 3):

@@ -7,6 +7,8 @@ use serde::Serialize;
 
 use crate::Process;
 
+/// In the path of the hooks of `record --pytorch`.
+const HOOKS: &str = "_cuflow_pytorch/";
 /// Folders that installers fill.
 const INSTALLED: [&str; 2] = ["site-packages", "dist-packages"];
 /// torch.profiler cuts those off, so that only the first name of a path tells.
@@ -67,6 +69,15 @@ impl Line {
         format!("{} ({})", self.function, self.place())
     }
 
+    /// Whether it only passes a call on: in an import, a call of a module, or a hook of ours.
+    pub fn is_plumbing(&self) -> bool {
+        match self.author {
+            Author::Python => self.file.starts_with("<frozen importlib") || self.file.contains(HOOKS),
+            Author::PyTorch => self.function.ends_with("_call_impl"),
+            _ => false,
+        }
+    }
+
     /// Of a stack that goes from the innermost out: the innermost line of the most telling author.
     pub fn telling<'a>(stack: impl Iterator<Item = &'a Self>) -> Option<&'a Self> {
         stack.min_by_key(|line| std::cmp::Reverse(line.author))
@@ -87,7 +98,7 @@ impl Author {
         let first = file.split(['/', '.']).next().unwrap_or_default();
         let is_standard = file.contains("/lib/python3") || file.contains("/lib64/python3") || STANDARD.contains(&first);
         let is_launcher = file.contains("/bin/") && !file.ends_with(".py");
-        let is_ours = file.contains("/cuflow-pytorch-") || file.contains("cuflow/_phases.py");
+        let is_ours = file.contains(HOOKS) || file.contains("/cuflow-pytorch-") || file.contains("cuflow/_phases.py");
         match file {
             _ if is_standard || is_launcher || is_ours || file.starts_with("<frozen ") => Self::Python,
             // The code that torch.compile and torch.fx write.

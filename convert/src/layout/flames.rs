@@ -3,11 +3,15 @@
 use std::collections::BTreeMap;
 
 use cuflow_format::{Interval, Sample};
-use cuflow_timeline::Process;
+use cuflow_timeline::{Author, Process};
 
 use super::lanes::MAX_DEPTH;
 use super::tracks::{Place, Slot};
 use super::{Canvas, Mark};
+
+/// A track is as tall as its deepest stack, and one import or compilation would push the GPU off the screen. So below
+/// this only the user's own lines are drawn.
+const LIBRARY_DEPTH: usize = 16;
 
 #[derive(Default)]
 pub struct Flames {
@@ -44,8 +48,11 @@ impl Flames {
             return;
         }
         self.stack.clear();
-        self.stack.extend(process.stack(sample.frame).map(|(id, _)| id));
-        let stack = self.stack.iter().rev().take(MAX_DEPTH);
+        for (id, line) in Vec::from_iter(process.stack(sample.frame)).into_iter().rev() {
+            let room = if line.author == Author::User { MAX_DEPTH } else { LIBRARY_DEPTH };
+            self.stack.extend((self.stack.len() < room && !line.is_plumbing()).then_some(id));
+        }
+        let stack = self.stack.iter();
         let kept = stack.clone().zip(&chart.open).take_while(|(new, old)| new == old).count();
         chart.close_from(kept, change, canvas);
         for &frame in stack.skip(kept) {

@@ -242,7 +242,7 @@ impl<'v> Tracks<'v> {
                 self.process.label(Subject::Thread, id, None).unwrap_or(role).into()
             }
             Place::FreeRanges(_) => "start/end ranges".into(),
-            Place::Stacks(_) => "Python stacks".into(),
+            Place::Stacks(_) => "sampled stacks".into(),
             Place::Worker(pid) => format!("DataLoader worker {pid}"),
             Place::ExternalIds(_) => "external ids".into(),
             Place::Async { category } if word(category).is_empty() => "async".into(),
