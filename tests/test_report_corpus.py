@@ -22,7 +22,7 @@ def test_the_figures_equal_the_expected_ones():
         figures["memsets"] = sum(gpu["operations"] for gpu in found["gpu"]) - figures["kernels"] - figures["copies"]
         assert figures == expected, name
         assert sum(row["idle_ns"] for row in found["idle"]) == sum(gpu["idle_ns"] for gpu in found["gpu"]), name
-        wasted = sum(row["wasted_ns"] for row in found["findings"])
+        wasted = sum(row["wasted_ns"] for row in found["findings"] if row["rule"] != "slow_step")
         assert wasted <= sum(gpu["span_ns"] - gpu["compute_ns"] for gpu in found["gpu"]), name
         if name == "kineto/h200-train.json.gz":
             assert found["findings"][0]["rule"] == "launch_bound" and found["findings"][0]["share"] > 0.8

@@ -36,14 +36,8 @@ impl Distributions {
     /// `value` is not negative.
     #[inline]
     pub fn add(&mut self, series: usize, value: i64) {
-        let series = &mut self.series[series];
-        series.min = if series.count == 0 { value } else { series.min.min(value) };
-        series.max = series.max.max(value);
-        series.count += 1;
-        series.total = series.total.saturating_add(value);
-        let count = series.counts.entry(self.bits.map_or(value, |bits| round(value, bits))).or_default();
-        *count += 1;
-        self.values += usize::from(*count == 1);
+        let kept = self.bits.map_or(value, |bits| round(value, bits));
+        self.values += usize::from(self.series[series].add(value, kept));
         if self.values > MAX_VALUES && self.bits != Some(FEWEST_BITS) {
             self.coarsen();
         }
@@ -82,6 +76,25 @@ fn round(value: i64, bits: u32) -> i64 {
 }
 
 impl Distribution {
+    /// Exact, for values that are already in memory.
+    pub fn of(values: impl Iterator<Item = i64>) -> Self {
+        let mut all = Self::default();
+        values.for_each(|value| _ = all.add(value, value));
+        all
+    }
+
+    /// Returns whether no value was `kept` as that one before.
+    #[inline]
+    fn add(&mut self, value: i64, kept: i64) -> bool {
+        self.min = if self.count == 0 { value } else { self.min.min(value) };
+        self.max = self.max.max(value);
+        self.count += 1;
+        self.total = self.total.saturating_add(value);
+        let count = self.counts.entry(kept).or_default();
+        *count += 1;
+        *count == 1
+    }
+
     pub fn mean(&self) -> Option<i64> {
         self.total.checked_div(self.count as i64)
     }

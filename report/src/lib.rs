@@ -35,6 +35,7 @@ mod paging;
 mod pass;
 mod render;
 mod sections;
+mod steps;
 mod table;
 mod usage;
 mod vocabulary;
@@ -45,7 +46,7 @@ use std::collections::BTreeSet;
 
 use cuflow_timeline::{Plan, View};
 
-pub use diff::{Diff, Run};
+pub use diff::{Diff, Run, Steady};
 pub use pass::{Facts, Gatherer, Pass};
 pub use sections::phases::PHASES_WITH_IDS;
 pub use sections::{SECTIONS, Section};

@@ -117,6 +117,18 @@ def compiled():
     print(json.dumps([sizes, sum(counters["graph_break"].values()), counters["frames"], counters["stats"]]))
 
 
+def inductor():
+    """Prints the last loss of a model that is compiled to Triton kernels and CUDA graphs."""
+    torch.manual_seed(0)
+    model, x = torch.compile(Block().to(DEVICE), mode="reduce-overhead"), torch.ones(4, 8, device=DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(8):
+        optimizer.zero_grad()
+        (loss := model(x).sum()).backward()
+        optimizer.step()
+    print(f"{loss.item():.3f}", torch._dynamo.utils.counters["stats"])
+
+
 def profiled():
     model, x = Model().to(DEVICE), torch.ones(4, 8, device=DEVICE)
     model(x)

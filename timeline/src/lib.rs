@@ -49,6 +49,7 @@ mod scope;
 mod select;
 mod slab;
 mod stacks;
+mod steps;
 
 pub use align::{Alignment, Doubt, Estimate};
 pub use aside::Aside;
@@ -66,3 +67,4 @@ pub use process::{Process, ProcessNote};
 pub use select::{Moment, RangeChoice, SelectError, Selection, View};
 pub use slab::{Event, Launch, Launched, Slab};
 pub use stacks::{Author, Line, waits_for_workers};
+pub use steps::{SelectedSteps, Step, StepChoice, StepOrigin, Steps};

@@ -18,6 +18,7 @@ pub(crate) struct Scope {
     /// An event must be in every one.
     pub stretches: Vec<Stretch>,
     pub excluded: Arc<[String]>,
+    pub steps: crate::steps::Found,
     /// What these distorted is left out.
     pub hidden: Option<Arc<Inspections>>,
 }
@@ -44,6 +45,10 @@ impl Stretch {
 }
 
 impl Scope {
+    pub fn new(process: usize, window: Interval, excluded: Arc<[String]>) -> Self {
+        Self { process, window, stretches: Vec::new(), excluded, steps: Arc::default(), hidden: None }
+    }
+
     pub fn is_all_time(&self) -> bool {
         self.window == ALWAYS && self.stretches.is_empty()
     }

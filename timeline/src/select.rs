@@ -9,7 +9,7 @@ use crate::catalog::Entry;
 use crate::links::{Caller, Linker};
 use crate::page::{holds_annotations, is_gpu_work};
 use crate::scope::{ALWAYS, Scope, Stretch};
-use crate::{Folded, Page, Process, Row, Timeline};
+use crate::{Folded, Page, Process, Row, StepChoice, Timeline};
 
 /// The default is everything.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +17,7 @@ pub struct Selection {
     pub from: Option<Moment>,
     pub to: Option<Moment>,
     pub range: Option<RangeChoice>,
+    pub step: Option<StepChoice>,
     /// Empty for all processes.
     pub ranks: Vec<std::ops::RangeInclusive<u32>>,
     /// Categories to leave out.
@@ -49,6 +50,10 @@ pub enum SelectError {
     NoSuchRange { wanted: String, found: Vec<String> },
     #[error("there is no range {number} of {name:?}: they count from 1 to {count}")]
     NoSuchOccurrence { name: String, number: usize, count: usize },
+    #[error("there are no steps here: none is marked, and no sequence of launches repeats")]
+    NoSteps,
+    #[error("there is no step {number}: the first here is {first} and the last is {last}")]
+    NoSuchStep { number: u64, first: u64, last: u64 },
 }
 
 fn list(lead: &str, otherwise: &str, items: &[String]) -> String {
@@ -65,18 +70,20 @@ pub struct View<'t> {
 impl Timeline {
     pub fn select(&self, selection: &Selection) -> Result<View<'_>, SelectError> {
         let (window, excluded) = (self.window(selection)?, Arc::<[String]>::from(&*selection.excluded));
-        let scope =
-            |process| Scope { process, window, stretches: Vec::new(), excluded: excluded.clone(), hidden: None };
+        let scope = |process| Scope::new(process, window, excluded.clone());
         let view = View { timeline: self, scopes: self.with_ranks(&selection.ranks)?.into_iter().map(scope).collect() };
-        match &selection.range {
-            Some(choice) => view.within_range(choice),
+        let view = match &selection.range {
+            Some(choice) => view.within_range(choice)?,
+            None => view,
+        };
+        match selection.step {
+            Some(choice) => view.within_step(choice),
             None => Ok(view),
         }
     }
 
     pub fn everything(&self) -> View<'_> {
-        let scope =
-            |process| Scope { process, window: ALWAYS, stretches: Vec::new(), excluded: Arc::default(), hidden: None };
+        let scope = |process| Scope::new(process, ALWAYS, Arc::default());
         View { timeline: self, scopes: (0..self.processes.len()).map(scope).collect() }
     }
 
@@ -255,7 +262,7 @@ impl<'t> View<'t> {
     }
 
     /// Narrows a scope to a stretch of the host's time and the work launched in it.
-    fn within(&self, scope: &Scope, host: Interval, is_tile: bool) -> Scope {
+    pub(crate) fn within(&self, scope: &Scope, host: Interval, is_tile: bool) -> Scope {
         let process = self.process(scope);
         let mut stretch = Stretch { host, gpu: Interval::EMPTY, is_tile };
         let reach = |entry: &Entry| {

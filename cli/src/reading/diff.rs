@@ -3,7 +3,8 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use cuflow_report::{Diff, Run};
+use cuflow_report::{Diff, Run, Steady};
+use cuflow_timeline::Selection;
 
 use super::options::Reading;
 use super::report;
@@ -26,6 +27,10 @@ pub struct Args {
     /// Exit with status 1 if a kernel or phase with at least 0.5% of the GPU time is surely this much slower
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     fail_above: Option<f64>,
+
+    /// Also compare what comes before the first steady step [default: left out, unless a time is selected]
+    #[arg(long)]
+    keep_warm_up: bool,
 
     /// For people or for programs
     #[arg(long, value_enum, default_value_t = Format::Table)]
@@ -56,6 +61,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         opened[run].timeline.select(&args.reading.selection()).with_context(|| paths[run].display().to_string())
     };
     let views = [select(0)?.undistorted(), select(1)?.undistorted()];
+    let Selection { from, range, step, .. } = args.reading.selection();
+    let keeps_warm_up = args.keep_warm_up || from.is_some() || range.is_some() || step.is_some();
+    let steady = (!keeps_warm_up).then(|| Steady::of(&views)).flatten();
+    let views = steady.as_ref().map_or(&views, |steady| &steady.views);
     let mut caveats = Vec::new();
     let runs = [(0, "before"), (1, "after")].map(|(run, name)| {
         let (view, other) = (&views[run], &views[1 - run]);
@@ -73,6 +82,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let is_table = args.format == Format::Table;
     let mut shown = diff.report(is_table);
     shown.caveats = caveats;
+    steady.iter().for_each(|steady| steady.note_in(&mut shown));
     let left_out = |(view, name)| Some(format!("{name}: {}", cuflow_report::distortion(view)?));
     shown.left_out = views.iter().zip(["before", "after"]).filter_map(left_out).collect();
     // As an overview JSON has every table, and the terminal only their first rows.

@@ -7,7 +7,7 @@ use std::time::UNIX_EPOCH;
 
 use anyhow::Result;
 use cuflow_recorder::settings::PhaseNames;
-use cuflow_timeline::{Alignment, Estimate, Moment, RangeChoice, Selection};
+use cuflow_timeline::{Alignment, Estimate, Moment, RangeChoice, Selection, StepChoice};
 
 use super::inputs::{self, Opened};
 use crate::terminal;
@@ -41,6 +41,10 @@ pub struct Reading {
     /// Only the Nth NVTX range or profiler step of this name, from 1, with the GPU work that it launched
     #[arg(long, value_name = "NAME[:N]", help_heading = "Selection")]
     range: Option<String>,
+
+    /// Only this step, marked or inferred, as `report --section steps` numbers them; or the slowest after warm-up
+    #[arg(long, value_name = "N|slowest", value_parser = parse_step, help_heading = "Selection")]
+    step: Option<StepChoice>,
 
     /// Only these ranks, such as 0,4-7
     #[arg(long, value_name = "RANKS", value_delimiter = ',', value_parser = parse_ranks, help_heading = "Selection")]
@@ -94,6 +98,7 @@ impl Reading {
             from: self.from,
             to: self.to,
             range: self.range.clone().map(RangeChoice),
+            step: self.step,
             ranks: self.rank.clone(),
             excluded: self.exclude.clone(),
         }
@@ -136,6 +141,13 @@ fn split_zone(text: &str) -> Option<(&str, i64)> {
     let (hours, minutes) = text[sign + 1..].split_once(':')?;
     let seconds = i64::from(hours.parse::<u8>().ok()?) * 3600 + i64::from(minutes.parse::<u8>().ok()?) * 60;
     Some((&text[..sign], if text[sign..].starts_with('+') { seconds } else { -seconds }))
+}
+
+fn parse_step(text: &str) -> Result<StepChoice, &'static str> {
+    match text {
+        "slowest" => Ok(StepChoice::Slowest),
+        _ => text.parse().map(StepChoice::Number).map_err(|_| "expected a step's number, or slowest"),
+    }
 }
 
 fn parse_ranks(text: &str) -> Result<RangeInclusive<u32>, String> {

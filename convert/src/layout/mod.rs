@@ -8,12 +8,13 @@ mod gauges;
 mod lanes;
 mod memory;
 mod shadows;
+mod steps;
 mod tracks;
 
 use std::sync::Arc;
 
 use cuflow_format::{Interval, NoteKind, Number, PagingKind, RangeStyle, SpanStyle};
-use cuflow_timeline::{Attribution, Event, Process, Row, Slab, SlabPlan, View, Visit};
+use cuflow_timeline::{Attribution, Event, Process, Row, SelectedSteps, Slab, SlabPlan, View, Visit};
 
 use self::arrows::Arrows;
 use self::flames::Flames;
@@ -128,6 +129,8 @@ pub struct Layout<'v> {
     view: &'v View<'v>,
     format: Format,
     pids: Vec<u32>,
+    /// For each process, or empty if they are not drawn.
+    steps: Vec<Option<SelectedSteps>>,
     current: Option<ProcessLayout<'v>>,
     next_uuid: u32,
     undrawn: u64,
@@ -146,7 +149,8 @@ struct ProcessLayout<'v> {
 
 impl<'v> Layout<'v> {
     pub fn new(view: &'v View<'v>, format: Format) -> Self {
-        Self { view, format, pids: distinct_pids(view), current: None, next_uuid: 2, undrawn: 0 }
+        let steps = if view.shows_category(steps::CATEGORY) { view.steps_if_cheap() } else { Vec::new() };
+        Self { view, format, steps, pids: distinct_pids(view), current: None, next_uuid: 2, undrawn: 0 }
     }
 
     /// Takes each of `plans` in turn.
@@ -182,6 +186,9 @@ impl<'v> Layout<'v> {
         let mut canvas = Canvas { tracks, placed: Placed::default(), earlier_events: 0, undrawn: 0 };
         if self.view.shows_category(NOTE_CATEGORY) {
             draw_notes(process, self.view.span(), &mut canvas);
+        }
+        if let Some(Some(found)) = self.steps.get(plan.process_place()) {
+            steps::draw(found, &mut canvas);
         }
         let has_shadows = self.view.shows_category(shadows::CATEGORY);
         ProcessLayout {

@@ -25,6 +25,7 @@ pub enum Place {
     },
     /// Gaps and loss.
     Recording,
+    Steps,
     Stream {
         device: u32,
         stream: u32,
@@ -248,6 +249,7 @@ impl<'v> Tracks<'v> {
             Place::Async { category } if word(category).is_empty() => "async".into(),
             Place::Async { category } => word(category).into(),
             Place::Recording => "recording".into(),
+            Place::Steps => "steps".into(),
             Place::Stream { device, stream } => {
                 let default = || self.process.is_default_stream(device, stream).then_some("default");
                 match self.process.label(Subject::Stream, stream.into(), Some(device)).or_else(default) {
@@ -279,6 +281,7 @@ fn position(place: Place) -> (Option<u32>, i32) {
     let of_stream = |stream: i64, row| ((if stream < 0 { LAST } else { stream.min(LAST) }) * 5 + row) as i32;
     match place {
         Place::Recording => (None, i32::MIN),
+        Place::Steps => (None, i32::MIN + 1),
         Place::Thread(id) | Place::FreeRanges(id) | Place::ExternalIds(id) | Place::Stacks(id) => {
             (None, id.clamp(0, LAST) as i32 - LAST as i32)
         }

@@ -57,6 +57,9 @@ impl Lanes {
         if tid < FIRST_BORROWED_TID {
             return (thread(tid), given_name(name));
         }
+        if name == "steps" {
+            return (Lane { is_derived: true, ..thread(tid) }, "");
+        }
         let first_lane = name.strip_suffix(')').and_then(|name| name.rsplit_once(" ("));
         let first_lane = first_lane.filter(|(_, lane)| lane.parse::<u32>().is_ok()).map(|(name, _)| name);
         if let Some((device, rest)) = on_gpu(first_lane.unwrap_or(name)) {

@@ -2,12 +2,14 @@
 
 mod change;
 mod samples;
+mod steady;
 mod tables;
 
 use cuflow_timeline::{PhaseId, Plan, View};
 
 use self::change::{Change, FEWEST_CALLS};
 use self::samples::{Contents, KernelSamples, PhaseSamples, Series};
+pub use self::steady::Steady;
 use crate::{Facts, Pass};
 
 /// Of a run's GPU time. What has less in both runs is never a regression.

@@ -10,12 +10,14 @@ pub(crate) mod kernels;
 mod launches;
 mod memory;
 mod metrics;
+mod ops;
 pub(crate) mod phases;
 mod ranks;
 mod replay;
 mod roofline;
 mod skipped;
 mod stalls;
+mod steps;
 mod unified;
 
 use crate::{Facts, Pass, Table};
@@ -24,9 +26,11 @@ use crate::{Facts, Pass, Table};
 pub static SECTIONS: &[Section] = &[
     gpu::SECTION,
     findings::SECTION,
+    steps::SECTION,
     blame::SECTION,
     idle::SECTION,
     phases::SECTION,
+    ops::SECTION,
     kernels::SECTION,
     roofline::SECTION,
     metrics::SECTION,

@@ -1,8 +1,10 @@
 //! What wastes the most GPU time, and the usual cure. No moment of a GPU is in two findings.
 
+mod slow_step;
+
 use std::cmp::Reverse;
 
-use cuflow_timeline::Line;
+use cuflow_timeline::{Line, View};
 
 use super::idle::describe;
 use crate::collectives::Waits;
@@ -10,6 +12,7 @@ use crate::gpus::Owners;
 use crate::idle::Idle;
 use crate::idle::blame::{REPEATS, Topic};
 use crate::paging::{Array, Arrays};
+use crate::steps::StepWork;
 use crate::usage::{Gpu, Usage};
 use crate::waste::Waste;
 use crate::words::{self, count, counted, share, time};
@@ -23,12 +26,21 @@ pub const SECTION: Section = Section {
         pass.need::<Usage>();
         pass.need::<Idle>();
         pass.need::<Arrays>();
+        pass.need::<StepWork>();
     },
     table,
 };
 
-const RULES: [fn(&Evidence) -> Vec<Finding>; 7] =
-    [launch_bound, sync_in_loop, host_stall, pageable_copies, steady_allocation, ping_pong, communication];
+const RULES: [fn(&Evidence) -> Vec<Finding>; 8] = [
+    launch_bound,
+    sync_in_loop,
+    host_stall,
+    pageable_copies,
+    steady_allocation,
+    ping_pong,
+    communication,
+    slow_step::find,
+];
 
 /// A finding wastes at least this share of the GPUs' recorded time less rare stalls, or this share of their busy
 /// time. So a long start-up does not hide what follows it.
@@ -45,6 +57,8 @@ struct Evidence<'a> {
     usage: &'a Usage,
     idle: &'a Idle,
     arrays: &'a Arrays,
+    steps: &'a StepWork,
+    view: &'a View<'a>,
     waits: Waits,
     owners: Owners<'a>,
     /// The least waste that is a finding.
@@ -90,12 +104,16 @@ fn table(facts: &Facts) -> Table {
         usage,
         idle,
         arrays: facts.get(),
+        steps: facts.get(),
+        view: facts.view(),
         waits: Waits::of(usage),
         owners: Owners::of(facts.view()),
         threshold: ((settled * OF_RECORDED).min(busy * OF_BUSY) as i64).max(1),
     };
     let mut rows: Vec<_> = RULES.iter().flat_map(|rule| rule(&evidence)).collect();
-    rows.retain(|finding| finding.waste.time >= evidence.threshold || finding.rule == PING_PONG);
+    rows.retain(|finding| {
+        finding.waste.time >= evidence.threshold || [PING_PONG, slow_step::RULE].contains(&finding.rule)
+    });
     rows.sort_by_key(|finding| Reverse(finding.waste.time));
     rows.truncate(MAX_FINDINGS);
 

@@ -1,0 +1,122 @@
+//! Each step of the main loop, marked or inferred.
+
+use std::cmp::Reverse;
+
+use cuflow_timeline::{StepOrigin, View};
+
+use crate::gpus::Owners;
+use crate::steps::story::stall_between_steps;
+use crate::steps::{Loop, Measured, Spread, StepWork};
+use crate::words::{count, counted, time};
+use crate::{Facts, Section, Table, Unit};
+
+pub const SECTION: Section = Section {
+    name: "steps",
+    about: "each turn of the main loop",
+    preview: 3,
+    needs: |pass| pass.need::<StepWork>(),
+    table,
+};
+
+const OUTLIERS_NAMED: usize = 8;
+const NOTHING_REPEATS: &str = "No steps are marked, and no sequence of launches repeats.";
+
+fn table(facts: &Facts) -> Table {
+    let (view, work) = (facts.view(), facts.get::<StepWork>());
+    let (owners, rows) = (Owners::of(view), Vec::from_iter(work.measured()));
+    let has_several = rows.first().zip(rows.last()).is_some_and(|(first, last)| first.process != last.process);
+    let story = work.story(view);
+    let summarised = story.map(|story| story.process).or(rows.first().map(|row| row.process));
+    let remark = |row: &Measured| match (row.is_warm_up(), row.is_outlier()) {
+        (true, _) => Some("warm-up"),
+        _ if row.step().is_distorted => Some("distorted"),
+        (_, is_outlier) => is_outlier.then_some("outlier"),
+    };
+    let table = Table::of(&rows)
+        .process(|row| owners.get(row.process))
+        .column("step", "step", Unit::Id, |row| row.step().number)
+        .column("origin", "", Unit::Text, |row| match row.of.found.steps.origin {
+            StepOrigin::Marked(_) => "marked",
+            StepOrigin::Optimizer => "optimizer",
+            _ => "inferred",
+        })
+        .column("start_ns", "start", Unit::Time, |row| row.step().time.start)
+        .column("wall_ns", "wall", Unit::Time, |row| row.wall())
+        .column("of_median", "of median", Unit::Number, |row| row.wall() as f64 / row.of.spread.median as f64)
+        .column("gap_ns", "", Unit::Time, |row| row.gap().map(|gap| gap.duration()))
+        .column("busy_ns", "GPU busy", Unit::Time, |row| row.work().busy)
+        .column("idle_ns", "idle", Unit::Time, |row| row.work().idle)
+        .column("kernels", "kernels", Unit::Count, |row| row.work().kernels)
+        .column("operations", "operations", Unit::Count, |row| row.work().operations)
+        .column("warm_up", "", Unit::Text, |row| row.is_warm_up())
+        .column("distorted", "", Unit::Text, |row| row.step().is_distorted)
+        .column("outlier", "", Unit::Text, |row| row.is_outlier())
+        .column("", "remark", Unit::Text, remark)
+        .column("", "process", Unit::Text, |row| has_several.then(|| owners.process(row.process)))
+        .notes(summarised.into_iter().flat_map(|process| summary(work, process, has_several.then_some(&owners))))
+        .notes(story.into_iter().flat_map(|story| [format!("{}.", story.headline), story.contrast.clone()]))
+        .notes(stall_between_steps(work, view))
+        .notes(caveats(work, view))
+        .preview_by(|row| (!row.is_steady(), Reverse(row.wall())));
+    let table = if work.loops.iter().any(|of| of.has_work) { table.always_shown() } else { table };
+    table.or_say("There are none.")
+}
+
+/// Of one process.
+fn summary(work: &StepWork, process: usize, owners: Option<&Owners>) -> Vec<String> {
+    let Loop { found, spread: Spread { median, p10, p90, limit }, .. } = &work.loops[process];
+    let origin = match &found.steps.origin {
+        StepOrigin::Marked(name) => format!("marked by \"{name}\""),
+        StepOrigin::Inferred(launches) => {
+            format!("inferred from a repeating sequence of {}", counted(*launches as u64, "launch", "launches"))
+        }
+        _ => "marked by the optimiser".into(),
+    };
+    let owner = owners.map(|owners| format!(" of {}", owners.process(process))).unwrap_or_default();
+    let warm_up = match found.steps.warm_up.min(found.in_window.end).saturating_sub(found.in_window.start) {
+        0 => "The".into(),
+        steps => format!("After {} of warm-up, the", count(steps as u64)),
+    };
+    let mut lines = vec![format!(
+        "{}{owner}, {origin}. {warm_up} median is {}, and 80% take {} to {}.",
+        counted(found.in_window.len() as u64, "step", "steps"),
+        time(*median),
+        time(*p10),
+        time(*p90),
+    )];
+    let mut outliers = Vec::from_iter(work.measured_in(process).filter(|it| it.is_outlier()));
+    outliers.sort_by_key(|it| Reverse(it.wall()));
+    let named = Vec::from_iter(outliers.iter().take(OUTLIERS_NAMED).map(|it| it.step().number.to_string())).join(", ");
+    let more = if outliers.len() > OUTLIERS_NAMED { " and others" } else { "" };
+    let outliers = counted(outliers.len() as u64, "outlier takes", "outliers take");
+    lines.extend((!named.is_empty()).then(|| format!("{outliers} over {}: step {named}{more}.", time(*limit))));
+    lines
+}
+
+fn caveats(work: &StepWork, view: &View) -> Vec<String> {
+    let any = |is_so: fn(&Loop) -> bool| work.loops.iter().any(is_so);
+    let owners = Owners::of(view);
+    let stepless = work.loops.iter().enumerate().filter(|(_, of)| of.has_work && of.found.steps.all.is_empty());
+    let stepless = Vec::from_iter(stepless.map(|(process, _)| process));
+    let nothing = match (&stepless[..], any(|of| !of.found.steps.all.is_empty())) {
+        (_, false) => Some(NOTHING_REPEATS.into()),
+        ([], true) => None,
+        ([one], true) => Some(format!("Nothing repeats in {}.", owners.process(*one))),
+        (several, true) => Some(format!("Nothing repeats in {} of the processes.", count(several.len() as u64))),
+    };
+    let notes = [
+        (nothing.is_none() && !any(|of| !of.found.whole.is_empty()), "No whole step is selected."),
+        (any(|of| of.found.steps.is_cut_short), "There are too many steps to keep. Choose later ones with --from."),
+        (
+            any(|of| of.found.steps.is_of_window),
+            "The trace is large, so steps without numbers count from the window's start.",
+        ),
+        (any(|of| of.found.steps.cross_pauses), "No step fits in a recorded window, so these include pauses."),
+        (any(|of| of.found.steps.may_be_layers), "If the trace holds a single pass of a model, these are its layers."),
+        (
+            any(Loop::is_host_ahead),
+            "Marked steps are timed on the host, which ran ahead of the GPU: see its busy time.",
+        ),
+    ];
+    nothing.into_iter().chain(notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into())).collect()
+}

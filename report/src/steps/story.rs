@@ -1,0 +1,125 @@
+//! Says why the slowest step was slow: `Step 44 took 69.2 ms instead of 28.9 ms; the GPU waited 38.1 ms on loader.py:88`.
+
+use std::cmp::Reverse;
+
+use cuflow_format::Interval;
+use cuflow_timeline::{Step, View};
+
+use super::contrast::Contents;
+use super::{Measured, Spread, StepWork};
+use crate::gpus::{Owners, Pauses};
+use crate::idle::{Place, places_within};
+use crate::words::time;
+
+/// One place is named as the cause if it has this share of what the GPU waited longer.
+const MAIN_CAUSE: f64 = 0.4;
+/// A step that is slower by less than this share is given no cause.
+const NOTABLE: f64 = 0.05;
+
+pub struct Story {
+    pub process: usize,
+    pub is_outlier: bool,
+    pub headline: String,
+    /// The headline says why.
+    pub has_cause: bool,
+    /// How it differs from the median step.
+    pub contrast: String,
+    /// The host code that the GPU waited on.
+    pub culprit: Option<Place>,
+    /// Whether the time went on the GPU's own work.
+    pub is_on_gpu: bool,
+}
+
+impl Story {
+    /// None unless some step is slower than the median.
+    pub(super) fn of_slowest(work: &StepWork, view: &View) -> Option<Self> {
+        let steady = work.measured().filter(|it| it.is_steady() && it.wall() > it.of.spread.median);
+        let slowest = steady.clone().min_by_key(|it| Reverse(it.wall()))?;
+        // Ranks that wait for a late one are as slow, but their GPUs are busy waiting. Its own is idle.
+        let peers = steady.filter(|it| it.step().number == slowest.step().number && it.is_outlier());
+        let slowest = peers.filter(|_| slowest.is_outlier()).max_by_key(|it| it.work().idle).unwrap_or(slowest);
+        let Measured { process, of, .. } = slowest;
+        let (step, median) = (slowest.step(), of.spread.median);
+        let others = of.found.steady().filter(|other| *other != step);
+        let usual = others.min_by_key(|other| other.time.duration().abs_diff(median))?;
+
+        let excess = slowest.wall() - median;
+        let [now, before] = [step, usual].map(|step| Contents::of(view, process, step));
+        let places = |step: &Step, contents: &Contents| {
+            places_within(view, process, Interval::new(step.time.start, step.time.end.max(contents.done)))
+        };
+        let is_on_gpu = now.busy - before.busy >= excess / 2;
+        let is_notable = excess as f64 >= median as f64 * NOTABLE;
+        let (cause, culprit) = match now.grown_work(&before, excess) {
+            _ if !is_notable => (None, None),
+            Some(work) if is_on_gpu => (Some(format!("the GPU spent longer on {work}")), None),
+            None if is_on_gpu => (Some(format!("the GPU worked for {} longer", time(now.busy - before.busy))), None),
+            _ => waiting(places(step, &now), &places(usual, &before), excess),
+        };
+        let owner = if work.loops.iter().filter(|it| !it.found.whole.is_empty()).count() > 1 {
+            format!(" of {}", Owners::of(view).process(process))
+        } else {
+            String::new()
+        };
+        let cause = cause.map(|cause| format!("; {cause}")).unwrap_or_default();
+        Some(Self {
+            process,
+            is_outlier: slowest.is_outlier(),
+            headline: format!(
+                "Step {}{owner} took {} instead of {}{cause}",
+                step.number,
+                time(slowest.wall()),
+                time(median)
+            ),
+            contrast: format!(
+                "Beside step {}, a median one, {}",
+                usual.number,
+                now.against(&before, is_notable.then_some(excess))
+            ),
+            has_cause: !cause.is_empty(),
+            culprit,
+            is_on_gpu,
+        })
+    }
+}
+
+/// What the GPU waited on more than it usually does, and where that is if it is mainly one place.
+fn waiting(now: Vec<Place>, usual: &[Place], excess: i64) -> (Option<String>, Option<Place>) {
+    let total = |places: &[Place]| places.iter().map(|place| place.idle).fold(0, i64::saturating_add);
+    let longer = total(&now) - total(usual);
+    let usually = |place: &Place| {
+        let is_same = |it: &&Place| (&it.function, &it.file, it.line) == (&place.function, &place.file, place.line);
+        usual.iter().find(is_same).map_or(0, |it| it.idle)
+    };
+    let most = now.into_iter().map(|place| (place.idle - usually(&place), place)).max_by_key(|(more, _)| *more);
+    match most.filter(|_| longer > 0 && longer >= excess / 4) {
+        None => (None, None),
+        Some((more, place)) if more as f64 >= longer as f64 * MAIN_CAUSE => {
+            let on = place.brief();
+            let on = on.strip_prefix('(').and_then(|on| on.strip_suffix(')')).unwrap_or(&on);
+            (Some(format!("the GPU waited {} on {on}", time(more))), Some(place))
+        }
+        Some(_) => (Some(format!("the GPU waited {} longer, all over the host's code", time(longer))), None),
+    }
+}
+
+/// A range that marks a step may leave out the loading of its data. This tells of the worst such stall.
+pub fn stall_between_steps(work: &StepWork, view: &View) -> Option<String> {
+    let stall_of = |(process, owner)| {
+        let pauses = Pauses::of(owner);
+        let gaps = work.measured_in(process).filter(|it| !it.is_warm_up()).filter_map(|it| Some((it, it.gap()?)));
+        let gaps = gaps.filter(|(_, gap)| !pauses.disturb(*gap));
+        let usual = Spread::of(gaps.clone().map(|(_, gap)| gap.duration()));
+        let (after, gap) = gaps.max_by_key(|(_, gap)| gap.duration())?;
+        (gap.duration() > usual.limit && gap.duration() - usual.median > after.of.spread.median / 2).then_some((
+            after,
+            gap,
+            usual.median,
+        ))
+    };
+    let (after, gap, usual) = view.processes().enumerate().filter_map(stall_of).max_by_key(|it| it.1.duration())?;
+    let (cause, _) = waiting(places_within(view, after.process, gap), &[], gap.duration() - usual);
+    let cause = cause.map(|cause| format!("; {cause}")).unwrap_or_default();
+    let (number, length) = (after.step().number, time(gap.duration()));
+    Some(format!("Before step {number}, {length} passed outside any step instead of {}{cause}.", time(usual)))
+}

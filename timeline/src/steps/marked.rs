@@ -1,0 +1,185 @@
+//! Steps that the program marked: by ranges named like a step, or by its optimiser.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use cuflow_format::{Interval, RangeStyle, Subject};
+
+use super::{Search, Step, StepOrigin, Steps, in_batches};
+use crate::catalog::Entry;
+use crate::page::holds_annotations;
+use crate::{Folded, Page, Row};
+
+const STEP_WORDS: [&str; 4] = ["step", "iteration", "iter", "timestep"];
+/// `Epoch 1, batch 7` is a step, and `load batch` is not.
+const BATCH_WORDS: [&str; 5] = ["batch", "minibatch", "epoch", "train", "training"];
+/// A step of one of these is a part of the loop.
+#[rustfmt::skip]
+const PART_WORDS: [&str; 14] = [
+    "optimizer", "optimiser", "optim", "opt", "adam", "adamw", "sgd", "scheduler", "lr", "scaler", "ema", "data",
+    "loader", "dataloader",
+];
+const PROFILER_STEP: &str = "ProfilerStep";
+/// A step may come with this many other marks before reading stops.
+const MARKS_PER_STEP: usize = 8;
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Role {
+    /// With its name, less any counter.
+    Step(Arc<str>),
+    Optimizer(Arc<str>),
+    /// What a step begins with under `--pytorch`.
+    Opening,
+}
+
+struct Mark {
+    role: Role,
+    time: Interval,
+    thread: i64,
+    number: Option<u64>,
+}
+
+pub(super) fn find(search: &Search) -> Option<Steps> {
+    let (mut marks, mut is_cut_short) = (Vec::new(), false);
+    in_batches(
+        &search.chunks(holds_annotations),
+        |entry| marks_in(search, entry),
+        |more| {
+            is_cut_short = marks.len() > search.limit * MARKS_PER_STEP;
+            marks.extend(more.into_iter().filter(|_| !is_cut_short));
+            !is_cut_short
+        },
+    );
+    marks.sort_by_key(|mark| (mark.time.start, Reverse(mark.time.end)));
+    let (mut all, origin) = by_name(&marks).or_else(|| by_optimizer(&marks))?;
+    let cross_pauses = all.iter().all(|step| search.is_paused_in(step.launches));
+    all.retain(|step| cross_pauses || !search.is_paused_in(step.launches));
+    Some(Steps { all, origin, is_cut_short, cross_pauses, ..Steps::default() })
+}
+
+fn marks_in(search: &Search, entry: &Entry) -> Vec<Mark> {
+    let Some(page) = search.timeline.page(entry) else { return Vec::new() };
+    let mut roles = foldhash::HashMap::default();
+    let mark = |row: Row| {
+        let (thread, domain) = match row {
+            Row::Range(range) if matches!(range.style, RangeStyle::Nested | RangeStyle::Free) => {
+                (range.thread, range.domain)
+            }
+            Row::Span(span) => (span.track, 0),
+            _ => return None,
+        };
+        let known = roles.entry((page.annotation(row)?, domain)).or_insert_with(|| role(search, &page, row, domain));
+        let ((role, number), time) = (known.clone()?, search.process.to_timeline(row.time()));
+        let is_wanted = time.duration() > 0 && time.overlaps(search.window) && !row.is_open();
+        (is_wanted && search.scope.shows_category(page.category(row))).then_some(Mark { role, time, thread, number })
+    };
+    page.rows().filter_map(mark).collect()
+}
+
+fn role(search: &Search, page: &Page, row: Row, domain: u32) -> Option<(Role, Option<u64>)> {
+    let text = search.process.annotation(page, row)?;
+    // Most names are operators, each with an id of its own.
+    if text.starts_with("aten::") {
+        return None;
+    }
+    if search.process.label(Subject::Domain, domain.into(), None) == Some("PyTorch") {
+        let opens = text.starts_with("DataLoader ") || text.starts_with("forward (");
+        let role = text.starts_with("optimizer (").then(|| Role::Optimizer(text.into()));
+        return Some((role.or(opens.then_some(Role::Opening))?, None));
+    }
+    let Folded { name, counters } = Folded::of(search.process, page, row)?;
+    if name.starts_with("Optimizer.step#") {
+        return Some((Role::Optimizer(name.into()), None));
+    }
+    let own = counters.iter().rev().find(|(key, _)| !matches!(*key, "op_id" | "seq" | "input_op_ids"));
+    let number = own.and_then(|(_, value)| value.split('/').next()?.parse().ok());
+    names_a_step(&name).then(|| (Role::Step(name.into()), number))
+}
+
+fn names_a_step(name: &str) -> bool {
+    // `emit_nvtx` adds the sizes.
+    let words = words(name.split(", sizes = ").next().unwrap_or(name));
+    let is_in = |list: &[&str], word: &&str| list.iter().any(|listed| word.eq_ignore_ascii_case(listed));
+    let is_a_step = |last| is_in(&STEP_WORDS, last) && !words.iter().any(|word| is_in(&PART_WORDS, word));
+    let is_a_batch = |last| is_in(&BATCH_WORDS[..2], last) && words.iter().all(|word| is_in(&BATCH_WORDS, word));
+    words.last().is_some_and(|last| is_a_step(last) || is_a_batch(last))
+}
+
+/// Cut at all that is no letter, and before a capital that follows a small letter.
+fn words(name: &str) -> Vec<&str> {
+    let mut words = Vec::new();
+    for mut run in name.split(|it: char| !it.is_ascii_alphabetic()).filter(|run| !run.is_empty()) {
+        let is_hump = |pair: &[u8]| pair[0].is_ascii_lowercase() && pair[1].is_ascii_uppercase();
+        while let Some(before) = run.as_bytes().windows(2).position(is_hump) {
+            words.push(&run[..=before]);
+            run = &run[before + 1..];
+        }
+        words.push(run);
+    }
+    words
+}
+
+/// torch.profiler's steps, or else the name and thread that cover the most time.
+fn by_name(marks: &[Mark]) -> Option<(Vec<Step>, StepOrigin)> {
+    let mut series = BTreeMap::<_, Vec<&Mark>>::new();
+    for mark in marks {
+        if let Role::Step(name) = &mark.role {
+            let outermost = series.entry((name, mark.thread)).or_default();
+            outermost.extend(outermost.last().is_none_or(|last| last.time.end <= mark.time.start).then_some(mark));
+        }
+    }
+    // One range with no counter is as likely to hold the whole loop.
+    series.retain(|_, marks| marks.len() > 1 || marks[0].number.is_some());
+    let covered = |marks: &[&Mark]| marks.iter().map(|mark| mark.time.duration()).sum::<i64>();
+    let ((name, _), marks) = series
+        .into_iter()
+        .max_by_key(|((name, _), marks)| (name.starts_with(PROFILER_STEP), marks.len() > 1, covered(marks)))?;
+    let counts_up = marks[0].number.is_some() && marks.is_sorted_by(|a, b| a.number < b.number);
+    let step = |(mark, place): (&Mark, u64)| {
+        Step::new(mark.number.filter(|_| counts_up).unwrap_or(place), mark.time, mark.time)
+    };
+    Some((marks.into_iter().zip(0..).map(step).collect(), StepOrigin::Marked(name.to_string())))
+}
+
+/// A step lasts from its first batch or forward pass until the next one's, and so holds the logging at its end.
+fn by_optimizer(marks: &[Mark]) -> Option<(Vec<Step>, StepOrigin)> {
+    let optimizers = marks.iter().filter(|mark| matches!(mark.role, Role::Optimizer(_)));
+    let thread = optimizers.clone().next_back()?.thread;
+    let own = marks.iter().filter(|mark| mark.thread == thread && !matches!(mark.role, Role::Step(_)));
+    let mut outermost = Vec::from_iter(own);
+    outermost.dedup_by(|next, outer| next.time.start < outer.time.end);
+    let mut bounds = Vec::new();
+    if let Some(first) = outermost.iter().find(|mark| mark.role == Role::Opening) {
+        let pairs = outermost.windows(2).filter(|pair| pair[0].role != Role::Opening && pair[1].role == Role::Opening);
+        bounds.push(first.time.start);
+        bounds.extend(pairs.map(|pair| pair[1].time.start).filter(|&start| start > first.time.start));
+        bounds.extend(outermost.last().filter(|last| last.role != Role::Opening).map(|last| last.time.end));
+    }
+    if bounds.len() < 3 {
+        // Of several optimisers, the one that goes last ends the step. Nothing says when the first step began.
+        let last = outermost.iter().rfind(|mark| mark.role != Role::Opening)?;
+        bounds = outermost.iter().filter(|mark| mark.role == last.role).map(|mark| mark.time.end).collect();
+        return steps_between(&bounds, 1);
+    }
+    steps_between(&bounds, 0)
+}
+
+fn steps_between(bounds: &[i64], first_number: u64) -> Option<(Vec<Step>, StepOrigin)> {
+    let times = bounds.windows(2).map(|pair| Interval::new(pair[0], pair[1]));
+    let steps = Vec::from_iter(times.zip(first_number..).map(|(time, number)| Step::new(number, time, time)));
+    (steps.len() > 1).then_some((steps, StepOrigin::Optimizer))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_of_steps_are_told_from_names_of_their_parts() {
+        let steps = ["step", "ProfilerStep", "train_step", "Iteration", "Solver::timestep", "Epoch, batch", "ITER"];
+        let others =
+            ["optimizer.step", "lr_step", "data_iter", "load batch", "footstep", "step: forward", "epoch", "é"];
+        assert_eq!((steps.map(names_a_step), others.map(names_a_step)), ([true; 7], [false; 8]));
+    }
+}

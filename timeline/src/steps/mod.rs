@@ -1,0 +1,229 @@
+//! The steps of a program's main loop: those that it marked, or else those that its launches show.
+
+mod cutter;
+mod cycle;
+mod launches;
+mod likeness;
+mod marked;
+mod select;
+
+use std::sync::{Arc, OnceLock};
+
+use cuflow_format::{Call, Event, Interval, NoteKind};
+use rayon::prelude::*;
+
+pub use self::select::StepChoice;
+use crate::catalog::Entry;
+use crate::scope::{ALWAYS, Scope};
+use crate::{Process, Timeline, View};
+
+/// A process with no more events is searched whole, so its steps are the same in any window. In a larger one only
+/// the window is, which keeps a window cheap.
+const SMALL_PROCESS: u64 = 5_000_000;
+/// Over all processes, but each may have [`FEWEST_KEPT`].
+const MOST_KEPT: usize = 250_000;
+const FEWEST_KEPT: usize = 10_000;
+/// First steps that take this many times the median are warm-up.
+const WARM_UP_RATIO: f64 = 1.25;
+
+/// In timeline time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Step {
+    /// The program's own, if its marks count upwards. Otherwise from 0.
+    pub number: u64,
+    pub time: Interval,
+    /// Half open. Work belongs to the step in which it was launched.
+    pub launches: Interval,
+    /// cuflow held the program up in it, to inspect a kernel.
+    pub is_distorted: bool,
+}
+
+impl Step {
+    fn new(number: u64, time: Interval, launches: Interval) -> Self {
+        Self { number, time, launches, is_distorted: false }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum StepOrigin {
+    /// Nothing is marked, and nothing repeats.
+    #[default]
+    None,
+    /// Ranges of this name.
+    Marked(String),
+    /// Each ends with the optimiser's step.
+    Optimizer,
+    /// From a sequence of this many launches that repeats.
+    Inferred(usize),
+}
+
+/// Of one process.
+#[derive(Debug, Default)]
+pub struct Steps {
+    /// In order, and apart.
+    pub all: Vec<Step>,
+    pub origin: StepOrigin,
+    /// How many of the first ones are warm-up.
+    pub warm_up: usize,
+    /// There were too many, so the later ones are missing.
+    pub is_cut_short: bool,
+    /// Recording stopped in every one. Otherwise such steps are left out.
+    pub cross_pauses: bool,
+    /// They are inferred, few, and never meet the host, like the layers of a single pass.
+    pub may_be_layers: bool,
+    /// Only the selected window was searched.
+    pub is_of_window: bool,
+    /// With no calls recorded, work belongs to the step in which it started.
+    pub lacks_calls: bool,
+}
+
+/// Shared by the scopes that are narrowed from one selection.
+pub(crate) type Found = Arc<OnceLock<Arc<Steps>>>;
+
+/// Where steps are looked for.
+struct Search<'a> {
+    timeline: &'a Timeline,
+    process: &'a Process,
+    scope: &'a Scope,
+    window: Interval,
+    /// In order. No step spans one.
+    pauses: Vec<Interval>,
+    lacks_calls: bool,
+    limit: usize,
+}
+
+impl<'a> Search<'a> {
+    fn chunks(&self, is_wanted: fn(cuflow_format::Kind) -> bool) -> Vec<&'a Entry> {
+        let is_near = |entry: &Entry| self.process.to_timeline(entry.header.time).overlaps(self.window);
+        self.process.chunks.iter().filter(|entry| is_wanted(entry.header.kind) && is_near(entry)).collect()
+    }
+
+    fn is_paused_in(&self, time: Interval) -> bool {
+        let next = self.pauses.get(self.pauses.partition_point(|pause| pause.end <= time.start));
+        next.is_some_and(|pause| pause.start < time.end)
+    }
+}
+
+/// Reads chunks side by side, and hands on the results in order and in batches that depend only on the data.
+/// It stops once `take` returns false.
+fn in_batches<T: Send>(
+    chunks: &[&Entry],
+    read: impl Fn(&Entry) -> Vec<T> + Sync,
+    mut take: impl FnMut(Vec<T>) -> bool,
+) {
+    const BATCH_ROWS: u64 = 1 << 17;
+    let mut rest = chunks;
+    while !rest.is_empty() {
+        let batch;
+        (batch, rest) = rest.split_at(chunks_holding(rest.iter().copied(), BATCH_ROWS));
+        if !take(batch.par_iter().flat_map_iter(|entry| read(entry)).collect()) {
+            return;
+        }
+    }
+}
+
+/// How many of the first chunks it takes to hold that many rows.
+fn chunks_holding<'a>(chunks: impl Iterator<Item = &'a Entry>, rows: u64) -> usize {
+    let mut held = 0;
+    chunks.map(|entry| u64::from(entry.header.rows)).take_while(|more| (held < rows, held += more).0).count()
+}
+
+fn rows_in<'a>(chunks: impl IntoIterator<Item = &'a Entry>) -> u64 {
+    chunks.into_iter().map(|entry| u64::from(entry.header.rows)).sum()
+}
+
+/// The lower of two middle values, so that it is one that occurs.
+fn median<T: Ord + Copy>(values: impl IntoIterator<Item = T>) -> Option<T> {
+    let mut values = Vec::from_iter(values);
+    let middle = values.len().checked_sub(1)? / 2;
+    Some(*values.select_nth_unstable(middle).1)
+}
+
+impl Steps {
+    fn find(timeline: &Timeline, scope: &Scope) -> Self {
+        let process = &timeline.processes[scope.process];
+        let gaps = process.notes.iter().filter(|note| note.kind == NoteKind::Gap);
+        let mut pauses = Vec::from_iter(gaps.filter_map(|note| process.time_of(note)));
+        pauses.sort_unstable_by_key(|pause| pause.end);
+        let search = Search {
+            timeline,
+            process,
+            scope,
+            window: if rows_in(&process.chunks) <= SMALL_PROCESS { ALWAYS } else { scope.window },
+            pauses,
+            lacks_calls: !process.chunks.iter().any(|entry| entry.header.kind == Call::KIND),
+            limit: (MOST_KEPT / timeline.processes.len()).max(FEWEST_KEPT),
+        };
+        let mut steps = marked::find(&search).or_else(|| cutter::infer(&search)).unwrap_or_default();
+        steps.is_cut_short |= steps.all.len() > search.limit;
+        steps.all.truncate(search.limit);
+        steps.is_of_window = search.window.start > process.span().start;
+        steps.lacks_calls = search.lacks_calls;
+        for (time, _) in process.inspections() {
+            let first = steps.all.partition_point(|step| step.time.end <= time.start);
+            let reached = steps.all[first..].iter_mut().take_while(|step| step.time.start < time.end);
+            reached.for_each(|step| step.is_distorted = true);
+        }
+        if let Some(usual) = median(steps.all.iter().map(|step| step.time.duration())).filter(|_| !steps.is_of_window) {
+            let is_slow = |step: &&Step| step.time.duration() as f64 > usual as f64 * WARM_UP_RATIO;
+            steps.warm_up = steps.all.iter().take(steps.all.len().div_ceil(4)).take_while(is_slow).count();
+        }
+        steps
+    }
+
+    /// The places of those that lie wholly in a stretch of time.
+    fn within(&self, time: Interval) -> std::ops::Range<usize> {
+        let first = self.all.partition_point(|step| step.time.start < time.start);
+        first..self.all.partition_point(|step| step.time.end <= time.end).max(first)
+    }
+}
+
+/// The steps of one process of a view.
+#[derive(Clone)]
+pub struct SelectedSteps {
+    pub steps: Arc<Steps>,
+    /// The places of those that lie wholly in the window, which are what a step is compared with.
+    pub in_window: std::ops::Range<usize>,
+    /// Of those, the ones whose launches are all selected.
+    pub whole: std::ops::Range<usize>,
+    /// The places of those that have any part in the view.
+    pub reached: std::ops::Range<usize>,
+}
+
+impl View<'_> {
+    /// For each of [`View::processes`]. The first call reads the ranges, and if none marks a step the launches.
+    pub fn steps(&self) -> Vec<SelectedSteps> {
+        self.scopes.par_iter().map(|scope| self.steps_of(scope)).collect()
+    }
+
+    /// The same, but none for a process where finding them would read more events than a viewer can show.
+    pub fn steps_if_cheap(&self) -> Vec<Option<SelectedSteps>> {
+        let is_cheap = |scope: &Scope| {
+            let in_window = Scope { stretches: Vec::new(), ..scope.clone() };
+            scope.steps.get().is_some() || rows_in(self.chunks(&in_window)) <= SMALL_PROCESS
+        };
+        self.scopes.par_iter().map(|scope| is_cheap(scope).then(|| self.steps_of(scope))).collect()
+    }
+
+    fn steps_of(&self, scope: &Scope) -> SelectedSteps {
+        // Not inside `get_or_init`: a thread that waits for its parallel work may take up a job that asks again.
+        let steps = scope.steps.get().cloned().unwrap_or_else(|| Arc::new(Steps::find(self.timeline, scope)));
+        scope.steps.get_or_init(|| steps.clone());
+        let (all, in_window) = (&steps.all, steps.within(scope.window));
+        let places = |is_before: &dyn Fn(&Step) -> bool, is_not_after: &dyn Fn(&Step) -> bool| {
+            all.partition_point(is_before)..all.partition_point(is_not_after)
+        };
+        let narrow = |a: std::ops::Range<usize>, b: std::ops::Range<usize>| {
+            let start = a.start.max(b.start);
+            start..a.end.min(b.end).max(start)
+        };
+        let mut whole = in_window.clone();
+        let mut reached =
+            places(&|step| step.time.end < scope.window.start, &|step| step.time.start <= scope.window.end);
+        for host in scope.stretches.iter().map(|stretch| stretch.host) {
+            whole = narrow(whole, places(&|it| it.launches.start < host.start, &|it| it.launches.end <= host.end));
+            reached = narrow(reached, places(&|it| it.launches.end <= host.start, &|it| it.launches.start < host.end));
+        }
+        SelectedSteps { steps, in_window, whole, reached }
+    }
+}

@@ -1,0 +1,75 @@
+//! Views of one step, and of all that follows warm-up.
+
+use cuflow_format::Interval;
+use rayon::prelude::*;
+
+use super::{SelectedSteps, Step};
+use crate::scope::{ALWAYS, Scope, Stretch};
+use crate::{SelectError, View};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StepChoice {
+    Number(u64),
+    /// Of any process, after warm-up.
+    Slowest,
+}
+
+impl SelectedSteps {
+    /// Those in the window, less warm-up and distorted ones, unless that leaves none.
+    pub fn steady(&self) -> impl Iterator<Item = &Step> + Clone {
+        let is_steady = |place: &usize| *place >= self.steps.warm_up && !self.steps.all[*place].is_distorted;
+        let has_some = self.in_window.clone().any(|place| is_steady(&place));
+        self.in_window.clone().filter(move |place| !has_some || is_steady(place)).map(|place| &self.steps.all[place])
+    }
+
+    /// Its place in [`super::Steps::all`].
+    pub fn place_of(&self, number: u64) -> Option<usize> {
+        self.steps.all.binary_search_by_key(&number, |step| step.number).ok()
+    }
+}
+
+impl View<'_> {
+    /// The step of one number in each process that has it.
+    pub(crate) fn within_step(self, choice: StepChoice) -> Result<Self, SelectError> {
+        let found = self.steps();
+        let number = match choice {
+            StepChoice::Number(number) => number,
+            StepChoice::Slowest => {
+                let steady = found.iter().flat_map(SelectedSteps::steady);
+                steady.min_by_key(|step| std::cmp::Reverse(step.time.duration())).ok_or(SelectError::NoSteps)?.number
+            }
+        };
+        let narrow = |(scope, found): (&Scope, &SelectedSteps)| {
+            let place = found.place_of(number).filter(|place| found.reached.contains(place))?;
+            Some(self.within(scope, found.steps.all[place].launches, found.steps.lacks_calls))
+        };
+        let scopes: Vec<_> = self.scopes.par_iter().zip(&found).filter_map(narrow).collect();
+        if scopes.is_empty() {
+            let numbers = found.iter().flat_map(|found| &found.steps.all[found.reached.clone()]).map(|it| it.number);
+            let (first, last) = numbers.clone().min().zip(numbers.max()).ok_or(SelectError::NoSteps)?;
+            return Err(SelectError::NoSuchStep { number, first, last });
+        }
+        Ok(Self { timeline: self.timeline, scopes })
+    }
+
+    /// One step of the process at this place, whatever else this view has selected of its time.
+    pub fn of_step(&self, place: usize, step: &Step) -> Self {
+        let scope = Scope { window: ALWAYS, stretches: Vec::new(), ..self.scopes[place].clone() };
+        let lacks_calls = self.steps_of(&self.scopes[place]).steps.lacks_calls;
+        Self { timeline: self.timeline, scopes: vec![self.within(&scope, step.launches, lacks_calls)] }
+    }
+
+    /// Without what each process launched before its step at this place. One that has no such step stays whole.
+    pub fn starting_at_step(&self, place: usize) -> Self {
+        let narrow = |(scope, found): (&Scope, SelectedSteps)| {
+            let mut scope = scope.clone();
+            if let Some(first) = found.steps.all.get(place) {
+                let host = Interval::new(first.launches.start, i64::MAX);
+                // As a tile, so that work with no recorded launch is kept.
+                scope.stretches.push(Stretch { host, gpu: self.process(&scope).span(), is_tile: true });
+            }
+            scope
+        };
+        Self { timeline: self.timeline, scopes: self.scopes.iter().zip(self.steps()).map(narrow).collect() }
+    }
+}
