@@ -120,6 +120,13 @@ deep(20)
     assert any("libc.so" in module.path and len(module.build_id) == 40 for module in modules)
 
 
+@pytest.mark.parametrize("ending", ["", "time.sleep(0.6); os._exit(0)"])
+def test_the_file_keeps_the_names_of_its_callers(run, with_memory, ending):
+    recording = with_memory(f"allocate(0x7000, 1); {ending}", "--memory", "--stacks")
+    assert any(row.function.startswith("Py_") for row in recording.rows("CodeLocation"))
+    assert (len(list(run.iterdir())), recording.check()["damaged"]) == (1, 0)
+
+
 def test_arrays_are_named_from_python(run):
     code = """
 import cuflow, types
