@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use cuflow_format::{Api, Launch, Memory, Number, Queue, RangeStyle, Subject, Symbol, Value};
+use cuflow_format::{Api, Direction, Launch, Memory, Number, Queue, RangeStyle, Subject, Symbol, Value};
 use cuflow_timeline::{Collective, Event, Line, Page, Process, Row};
 
 #[derive(Clone, Copy)]
@@ -37,21 +37,33 @@ impl<'a> Field<'a> {
     }
 }
 
-/// Events of one process with equal likeness have the same name, category and [`common_fields`].
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Likeness {
-    Kernel(Symbol, Launch, Queue),
-    Call(Symbol, Api),
+/// What is encoded once for the events of one process that have the same name, category, queue and [`common_fields`].
+#[derive(Default)]
+pub struct Common<T> {
+    kernels: foldhash::HashMap<(Symbol, Launch, Queue), T>,
+    copies: foldhash::HashMap<(Direction, Memory, Memory, Queue), T>,
+    memsets: foldhash::HashMap<(Memory, Queue), T>,
+    calls: foldhash::HashMap<(Symbol, Api), T>,
 }
 
-impl Likeness {
-    #[inline]
-    pub fn of(row: Row) -> Option<Self> {
-        match row {
-            Row::Kernel(kernel) => Some(Self::Kernel(kernel.name, kernel.launch, kernel.queue)),
-            Row::Call(call) => Some(Self::Call(call.name, call.api)),
-            _ => None,
-        }
+impl<T: Default> Common<T> {
+    /// None for a kind of event that is described each time.
+    #[inline(always)]
+    pub fn of(&mut self, row: Row, describe: impl FnOnce(&mut T)) -> Option<&T> {
+        let new = || {
+            let mut common = T::default();
+            describe(&mut common);
+            common
+        };
+        Some(match row {
+            Row::Kernel(it) => self.kernels.entry((it.name, it.launch, it.queue)).or_insert_with(new),
+            Row::Memcpy(it) => {
+                self.copies.entry((it.direction, it.source, it.destination, it.queue)).or_insert_with(new)
+            }
+            Row::Memset(it) => self.memsets.entry((it.memory, it.queue)).or_insert_with(new),
+            Row::Call(it) => self.calls.entry((it.name, it.api)).or_insert_with(new),
+            _ => return None,
+        })
     }
 }
 
@@ -226,11 +238,13 @@ pub struct ArrowEnd {
     pub is_head: bool,
 }
 
-#[inline]
-pub fn arrow_ends<'a>(event: &Event<'a>) -> impl Iterator<Item = ArrowEnd> + 'a {
+#[inline(always)]
+pub fn arrow_ends(event: &Event, mut each: impl FnMut(ArrowEnd)) {
     let start = event.time().start;
-    let launch = event.launch().filter(|launch| launch.is_selected);
-    let as_work = launch.map(|launch| ArrowEnd { id: event.number(), is_head: launch.start <= start });
-    let launched = event.launched().iter().filter(|work| work.is_selected);
-    launched.map(move |work| ArrowEnd { id: work.number, is_head: work.time.start < start }).chain(as_work)
+    for work in event.launched().iter().filter(|work| work.is_selected) {
+        each(ArrowEnd { id: work.number, is_head: work.time.start < start });
+    }
+    if let Some(launch) = event.launch().filter(|launch| launch.is_selected) {
+        each(ArrowEnd { id: event.number(), is_head: launch.start <= start });
+    }
 }

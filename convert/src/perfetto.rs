@@ -7,12 +7,12 @@ use std::io::{self, Write};
 use cuflow_format::Number;
 use cuflow_proto::schema::track_descriptor::ChildOrdering;
 use cuflow_proto::schema::{CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TrackDescriptor};
-use cuflow_proto::{ArgValue, EventBytes, EventType, Sequence, Table};
+use cuflow_proto::{ArgValue, EventBytes, EventType, Head, Sequence, Table};
 use cuflow_timeline::{Event, Folded, Process, SAMPLE_CATEGORY, Slab, View};
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
 
-use crate::fields::{self, ArrowEnd, Field, Likeness};
+use crate::fields::{self, ArrowEnd, Common, Field};
 use crate::layout::{Extra, Mark, PHASE_CATEGORY, Placed, Role, Slot, Step, Track, is_instant};
 use crate::spare::Spare;
 
@@ -24,7 +24,7 @@ pub fn opening(view: &View) -> Vec<u8> {
     let mut bytes = cuflow_proto::opening(wall_start, view.focus().map(|time| [time.start as u64, time.end as u64]));
     if has_many_ranks(view) {
         let mut sequence = Sequence::new(2, 0, Vec::new());
-        sequence.track(TrackDescriptor {
+        sequence.head.track(TrackDescriptor {
             uuid: Some(RANKS_UUID),
             name: Some("Ranks".into()),
             child_ordering: Some(ChildOrdering::Explicit.into()),
@@ -47,7 +47,6 @@ pub fn encode(place: usize, slab: &Slab, placed: &Placed, many_ranks: bool, spar
     let mut encoder = Encoder {
         process: slab.process(),
         sequence: Sequence::new(place as u32 + 3, start as u64, spare.take()),
-        event: EventBytes::default(),
         common: Default::default(),
         ends: BinaryHeap::new(),
         imported: imported_arrows(placed),
@@ -55,14 +54,14 @@ pub fn encode(place: usize, slab: &Slab, placed: &Placed, many_ranks: bool, spar
     placed
         .tracks
         .iter()
-        .for_each(|track| encoder.sequence.track(descriptor(track, slab.process(), placed.pid, many_ranks)));
+        .for_each(|track| encoder.sequence.head.track(descriptor(track, slab.process(), placed.pid, many_ranks)));
     placed.for_each(slab, |step| match step {
         Step::Slice(place, event, slot) => encoder.slice(place, &event, slot),
         Step::Extra(extra) => encoder.extra(extra),
     });
     encoder.end_until(i64::MAX);
     let compressed = compress(&encoder.sequence, spare.take());
-    spare.give(encoder.sequence.into_bytes());
+    spare.give(encoder.sequence.into_buffer());
     compressed
 }
 
@@ -125,8 +124,7 @@ fn descriptor(track: &Track, process: &Process, pid: u32, many_ranks: bool) -> T
 struct Encoder<'s> {
     process: &'s Process,
     sequence: Sequence,
-    event: EventBytes,
-    common: foldhash::HashMap<Likeness, EventBytes>,
+    common: Common<EventBytes>,
     /// The end and track of each open slice.
     ends: BinaryHeap<Reverse<(i64, u32)>>,
     imported: foldhash::HashMap<usize, Vec<ArrowEnd>>,
@@ -141,77 +139,73 @@ impl Encoder<'_> {
         if kind == EventType::SliceBegin {
             self.ends.push(Reverse((time.end, slot.uuid)));
         }
-        let Self { process, sequence, event: bytes, common, imported, .. } = self;
-        let mut describe = |bytes: &mut EventBytes| {
-            bytes.name(sequence.intern(Table::Name, &fields::caption(process, event)));
-            bytes.category(sequence.intern(Table::Category, event.page.category(event.row)));
-            fields::common_fields(process, event.row, |key, value| put_arg(sequence, bytes, key, value));
+        let Self { process, sequence, common, imported, .. } = self;
+        let describe = |bytes: &mut EventBytes, head: &mut Head| {
+            bytes.name(head.intern(Table::Name, &fields::caption(process, event)));
+            bytes.category(head.intern(Table::Category, event.page.category(event.row)));
+            fields::common_fields(process, event.row, |key, value| put_arg(head, bytes, key, value));
         };
-        bytes.start(kind, slot.uuid.into());
-        match Likeness::of(event.row) {
-            Some(likeness) => {
-                _ = bytes.append(common.entry(likeness).or_insert_with(|| {
-                    let mut common = EventBytes::default();
-                    describe(&mut common);
-                    common
-                }))
+        sequence.event(time.start as u64, kind, slot.uuid.into(), |bytes, head| {
+            match common.of(event.row, |common| describe(common, head)) {
+                Some(common) => _ = bytes.append(common),
+                None => describe(bytes, head),
             }
-            None => describe(bytes),
-        }
-        fields::own_fields(process, event, |key, value| put_arg(sequence, bytes, key, value));
-        fields::arrow_ends(event).for_each(|end| _ = bytes.flow(end.id, end.is_head));
-        imported.get(&place).into_iter().flatten().for_each(|end| _ = bytes.flow(end.id, end.is_head));
-        sequence.event(time.start as u64, bytes);
+            fields::own_fields(process, event, |key, value| put_arg(head, bytes, key, value));
+            fields::arrow_ends(event, |end| _ = bytes.flow(end.id, end.is_head));
+            if let Some(ends) = imported.get(&place) {
+                ends.iter().for_each(|end| _ = bytes.flow(end.id, end.is_head));
+            }
+        });
     }
 
     #[inline]
     fn end_until(&mut self, now: i64) {
         while let Some(&Reverse((end, track))) = self.ends.peek().filter(|first| first.0.0 <= now) {
             self.ends.pop();
-            self.sequence.event(end as u64, self.event.start(EventType::SliceEnd, track.into()));
+            self.sequence.event(end as u64, EventType::SliceEnd, track.into(), |_, _| {});
         }
     }
 
     fn extra(&mut self, Extra { slot, time, mark }: &Extra) {
-        let (sequence, event, track) = (&mut self.sequence, &mut self.event, slot.uuid.into());
-        let mut named = |kind, name: &str, category| {
-            let (name, category) = (sequence.intern(Table::Name, name), sequence.intern(Table::Category, category));
-            event.start(kind, track).name(name).category(category);
-        };
-        match mark {
-            Mark::Begin { name, category } => named(EventType::SliceBegin, name.as_str(), category),
-            Mark::Phase(visit) => {
-                let Folded { name, counters } = visit.name(self.process);
-                named(EventType::SliceBegin, &name, PHASE_CATEGORY);
-                counters.into_iter().for_each(|(key, value)| put_arg(sequence, event, key, Field::counter(value)));
-            }
-            Mark::Frame(id) => {
-                let (name, fields) = fields::frame(self.process, *id);
-                named(EventType::SliceBegin, &name, SAMPLE_CATEGORY);
-                fields.into_iter().for_each(|(key, value)| put_arg(sequence, event, key, value));
-            }
-            Mark::End => _ = event.start(EventType::SliceEnd, track),
+        let kind = match mark {
+            Mark::Begin { .. } | Mark::Phase(_) | Mark::Frame(_) => EventType::SliceBegin,
+            Mark::End => EventType::SliceEnd,
             Mark::Arrow { slice: Some(_), .. } => return,
             // No slice can carry this point, so it gets a moment of its own.
-            Mark::Arrow { phase, id, name, slice: None } => {
-                named(EventType::Instant, name.as_str(), "arrow");
-                event.flow(*id, *phase == b'f');
+            Mark::Arrow { slice: None, .. } => EventType::Instant,
+            Mark::Sample { .. } => EventType::Counter,
+        };
+        self.sequence.event_aside(*time as u64, kind, slot.uuid.into(), |event, head| {
+            let mut named = |name: &str, category| {
+                event.name(head.intern(Table::Name, name)).category(head.intern(Table::Category, category));
+            };
+            match mark {
+                Mark::Begin { name, category } => named(name.as_str(), category),
+                Mark::Phase(visit) => {
+                    let Folded { name, counters } = visit.name(self.process);
+                    named(&name, PHASE_CATEGORY);
+                    counters.into_iter().for_each(|(key, value)| put_arg(head, event, key, Field::counter(value)));
+                }
+                Mark::Frame(id) => {
+                    let (name, fields) = fields::frame(self.process, *id);
+                    named(&name, SAMPLE_CATEGORY);
+                    fields.into_iter().for_each(|(key, value)| put_arg(head, event, key, value));
+                }
+                Mark::End => {}
+                Mark::Arrow { phase, id, name, .. } => {
+                    named(name.as_str(), "arrow");
+                    event.flow(*id, *phase == b'f');
+                }
+                Mark::Sample { value: Number::Int(int), .. } => _ = event.int_sample(*int),
+                Mark::Sample { value: Number::Uint(uint), .. } => _ = event.float_sample(*uint as f64),
+                Mark::Sample { value: Number::Float(float), .. } => _ = event.float_sample(*float),
             }
-            Mark::Sample { value, .. } => {
-                event.start(EventType::Counter, track);
-                match *value {
-                    Number::Int(int) => event.int_sample(int),
-                    Number::Uint(uint) => event.float_sample(uint as f64),
-                    Number::Float(float) => event.float_sample(float),
-                };
-            }
-        }
-        sequence.event_aside(*time as u64, event);
+        });
     }
 }
 
-fn put_arg(sequence: &mut Sequence, event: &mut EventBytes, key: &str, field: Field) {
-    let mut text = |text: &str| ArgValue::Text(sequence.intern(Table::ArgValue, text));
+fn put_arg(head: &mut Head, event: &mut EventBytes, key: &str, field: Field) {
+    let mut text = |text: &str| ArgValue::Text(head.intern(Table::ArgValue, text));
     let value = match field {
         Field::Null => text("null"),
         Field::Bool(flag) => ArgValue::Bool(flag),
@@ -224,5 +218,5 @@ fn put_arg(sequence: &mut Sequence, event: &mut EventBytes, key: &str, field: Fi
         Field::Text(string) | Field::Json(string) => text(string),
         Field::Shape(shape) => text(&format!("{shape:?}")),
     };
-    event.arg(sequence.intern(Table::ArgName, key), value);
+    event.arg(head.intern(Table::ArgName, key), value);
 }

@@ -1,7 +1,7 @@
 //! A chunk, decoded.
 
-use crate::codec::ColumnReader;
-use crate::{Arg, Args, Chunk, Event, Fault, Text};
+use crate::codec::{ColumnReader, Field};
+use crate::{Arg, Args, Chunk, Event, Fault, Interval, Kernel, Symbol, Text};
 
 /// The rows of one chunk, in the order they were written, with the strings and arguments they point to.
 #[derive(Clone, Debug)]
@@ -27,6 +27,25 @@ impl<E: Event> Batch<E> {
         let mut rows = vec![E::default(); chunk.header().rows as usize];
         E::read(&mut rows, &mut columns)?;
         Ok(Self { rows, strings, bounds, args: columns.args })
+    }
+}
+
+/// Single fields, for a reader that does not need whole rows.
+impl Chunk {
+    /// Of a chunk of events.
+    pub fn times(&self) -> Result<Vec<Interval>, Fault> {
+        self.field(1)
+    }
+
+    /// None if it holds no kernels.
+    pub fn kernel_names(&self) -> Result<Vec<Symbol>, Fault> {
+        if self.header().kind == Kernel::KIND { self.field(6) } else { Ok(Vec::new()) }
+    }
+
+    fn field<F: Field>(&self, number: u8) -> Result<Vec<F>, Fault> {
+        let mut values = vec![F::default(); self.header().rows as usize];
+        F::read(number, values.iter_mut(), &mut ColumnReader::new(self.payload())?)?;
+        Ok(values)
     }
 }
 

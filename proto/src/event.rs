@@ -2,8 +2,6 @@
 
 use prost::encoding::{WireType, encoded_len_varint};
 
-use crate::EventType;
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ArgValue {
     Bool(bool),
@@ -18,33 +16,26 @@ pub enum ArgValue {
 pub struct EventBytes(pub(crate) Vec<u8>);
 
 impl EventBytes {
-    /// Forgets the event before.
-    #[inline]
-    pub fn start(&mut self, kind: EventType, track: u64) -> &mut Self {
-        self.0.clear();
-        put_number(&mut self.0, 11, track);
-        put_number(&mut self.0, 9, kind as u64);
-        self
-    }
-
     #[inline]
     pub fn append(&mut self, fields: &Self) -> &mut Self {
         self.0.extend_from_slice(&fields.0);
         self
     }
 
+    #[inline]
     pub fn name(&mut self, iid: u64) -> &mut Self {
         put_number(&mut self.0, 10, iid);
         self
     }
 
+    #[inline]
     pub fn category(&mut self, iid: u64) -> &mut Self {
         put_number(&mut self.0, 3, iid);
         self
     }
 
     pub fn arg(&mut self, name_iid: u64, value: ArgValue) -> &mut Self {
-        self.short_message(4, |out| {
+        put_message(&mut self.0, 4, |out| {
             put_number(out, 1, name_iid);
             match value {
                 ArgValue::Bool(flag) => put_number(out, 2, flag.into()),
@@ -52,12 +43,14 @@ impl EventBytes {
                 ArgValue::Float(float) => put_fixed(out, 5, float.to_bits()),
                 ArgValue::Text(iid) => put_number(out, 17, iid),
             }
-        })
+        });
+        self
     }
 
+    /// The id is stored with its bytes reversed. Those that change then come last, beside the time, and deflate better.
     #[inline]
     pub fn flow(&mut self, id: u64, is_last: bool) -> &mut Self {
-        put_fixed(&mut self.0, if is_last { 48 } else { 47 }, id);
+        put_fixed(&mut self.0, if is_last { 48 } else { 47 }, id.swap_bytes());
         self
     }
 
@@ -68,15 +61,6 @@ impl EventBytes {
 
     pub fn float_sample(&mut self, value: f64) -> &mut Self {
         put_fixed(&mut self.0, 44, value.to_bits());
-        self
-    }
-
-    /// `body` writes under 128 bytes, so its length takes one.
-    fn short_message(&mut self, field: u32, body: impl FnOnce(&mut Vec<u8>)) -> &mut Self {
-        put_length(&mut self.0, field, 0);
-        let start = self.0.len();
-        body(&mut self.0);
-        self.0[start - 1] = (self.0.len() - start) as u8;
         self
     }
 }
@@ -90,27 +74,60 @@ fn put_varint(out: &mut Vec<u8>, mut value: u64) {
     out.push(value as u8);
 }
 
-#[inline]
-fn put_key(out: &mut Vec<u8>, field: u32, wire: WireType) {
-    put_varint(out, u64::from(field << 3 | wire as u32));
+#[inline(always)]
+fn put_field(out: &mut Vec<u8>, field: u32, wire: WireType, value: u64) {
+    let key = u64::from(field << 3 | wire as u32);
+    if key | value < 0x80 {
+        out.extend_from_slice(&[key as u8, value as u8]);
+    } else {
+        put_varint(out, key);
+        put_varint(out, value);
+    }
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn put_number(out: &mut Vec<u8>, field: u32, value: u64) {
-    put_key(out, field, WireType::Varint);
-    put_varint(out, value);
+    put_field(out, field, WireType::Varint, value);
 }
 
 #[inline]
 fn put_fixed(out: &mut Vec<u8>, field: u32, value: u64) {
-    put_key(out, field, WireType::SixtyFourBit);
+    put_varint(out, u64::from(field << 3 | WireType::SixtyFourBit as u32));
     out.extend_from_slice(&value.to_le_bytes());
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn put_length(out: &mut Vec<u8>, field: u32, length: usize) {
-    put_key(out, field, WireType::LengthDelimited);
-    put_varint(out, length as u64);
+    put_field(out, field, WireType::LengthDelimited, length as u64);
+}
+
+#[inline(always)]
+fn put_message(out: &mut Vec<u8>, field: u32, body: impl FnOnce(&mut Vec<u8>)) {
+    let start = open_message(out, field);
+    body(out);
+    close_message(out, start);
+}
+
+/// Leaves a byte for the length, which is nearly always enough. Returns where the body starts.
+#[inline(always)]
+pub(crate) fn open_message(out: &mut Vec<u8>, field: u32) -> usize {
+    put_length(out, field, 0);
+    out.len()
+}
+
+#[inline(always)]
+pub(crate) fn close_message(out: &mut Vec<u8>, start: usize) {
+    match out.len() - start {
+        short @ ..0x80 => out[start - 1] = short as u8,
+        long => widen_length(out, start, long),
+    }
+}
+
+#[cold]
+fn widen_length(out: &mut Vec<u8>, start: usize, length: usize) {
+    let mut bytes = Vec::new();
+    put_varint(&mut bytes, length as u64);
+    out.splice(start - 1..start, bytes);
 }
 
 /// The bytes that [`put_number`] and [`put_length`] write.

@@ -3,13 +3,13 @@
 //! Rare packets are built from the [`schema`]'s types. Events are written field by field, through [`EventBytes`].
 //!
 //! ```
-//! use cuflow_proto::{EventBytes, EventType, Sequence, Table};
+//! use cuflow_proto::{EventType, Sequence, Table};
 //!
 //! let mut sequence = Sequence::new(2, 1000, Vec::new());
-//! let mut event = EventBytes::default();
-//! event.start(EventType::Instant, 1).name(sequence.intern(Table::Name, "checkpoint"));
-//! sequence.event(1500, &event);
-//! assert_eq!(sequence.blocks().count(), 1);
+//! sequence.event(1500, EventType::Instant, 1, |event, head| {
+//!     event.name(head.intern(Table::Name, "checkpoint"));
+//! });
+//! assert_eq!(sequence.blocks().count(), 2);
 //! ```
 
 mod event;
@@ -22,4 +22,4 @@ pub mod schema {
 
 pub use event::{ArgValue, EventBytes};
 pub use schema::track_event::Type as EventType;
-pub use sequence::{Sequence, Table, opening, put_compressed};
+pub use sequence::{Head, Sequence, Table, opening, put_compressed};

@@ -1,13 +1,15 @@
 //! Packets that share a clock and interned strings, and nothing with any other sequence.
 
+use std::ops::Range;
+
 use prost::Message;
 
-use crate::EventBytes;
-use crate::event::{number_len, put_length, put_number};
+use crate::event::{close_message, number_len, open_message, put_length, put_number};
 use crate::schema::clock_snapshot::Clock;
 use crate::schema::{
     ClockSnapshot, InternedData, InternedString, ServiceEvent, TracePacket, TracePacketDefaults, TrackDescriptor,
 };
+use crate::{EventBytes, EventType};
 
 const WALL_CLOCK: u32 = 1;
 const TRACE_CLOCK: u32 = 6;
@@ -27,13 +29,42 @@ pub enum Table {
     ArgValue,
 }
 
+/// All that events refer to comes before the first of them, so that each can be written in place.
 pub struct Sequence {
-    id: u32,
+    pub head: Head,
     now: u64,
+    events: EventBytes,
+    blocks: Blocks,
+}
+
+/// The tracks and interned strings of a [`Sequence`].
+pub struct Head {
+    id: u32,
     bytes: Vec<u8>,
-    block_starts: Vec<usize>,
-    next_block: usize,
+    blocks: Blocks,
     tables: [foldhash::HashMap<Box<str>, u64>; 4],
+}
+
+/// Where to cut some packets, so that each block is small enough for [`put_compressed`] unless one packet is huge.
+#[derive(Default)]
+struct Blocks {
+    ends: Vec<usize>,
+    last_start: usize,
+}
+
+impl Blocks {
+    #[inline]
+    fn add(&mut self, packet: Range<usize>) {
+        if packet.end > self.last_start + BLOCK_BYTES {
+            self.ends.push(packet.start);
+            self.last_start = packet.start;
+        }
+    }
+
+    fn of<'a>(&self, bytes: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+        let (starts, ends) = ([0].into_iter().chain(self.ends.clone()), self.ends.iter().copied().chain([bytes.len()]));
+        starts.zip(ends).map(|(start, end)| &bytes[start..end]).filter(|block| !block.is_empty())
+    }
 }
 
 impl Sequence {
@@ -41,31 +72,86 @@ impl Sequence {
     /// `bytes` is emptied and reused.
     pub fn new(id: u32, start: u64, mut bytes: Vec<u8>) -> Self {
         bytes.clear();
-        let tables = Default::default();
-        let mut sequence = Self { id, now: start, bytes, block_starts: vec![0], next_block: BLOCK_BYTES, tables };
+        let mut head = Head { id, bytes: Vec::new(), blocks: Blocks::default(), tables: Default::default() };
         let relative = Clock { is_incremental: Some(true), ..clock(SEQUENCE_CLOCK, start) };
-        sequence.packet(TracePacket {
+        head.packet(TracePacket {
             sequence_flags: Some(STATE_CLEARED),
             trace_packet_defaults: Some(TracePacketDefaults { timestamp_clock_id: Some(SEQUENCE_CLOCK) }),
             clock_snapshot: Some(ClockSnapshot { clocks: vec![clock(TRACE_CLOCK, start), relative] }),
             ..TracePacket::default()
         });
-        sequence
+        Self { head, now: start, events: EventBytes(bytes), blocks: Blocks::default() }
     }
 
-    pub fn into_bytes(self) -> Vec<u8> {
-        self.bytes
+    /// For reuse.
+    pub fn into_buffer(self) -> Vec<u8> {
+        self.events.0
     }
 
+    /// Moves the sequence's clock to `time`, unless that is in its past.
+    #[inline(always)]
+    pub fn event(&mut self, time: u64, kind: EventType, track: u64, fields: impl FnOnce(&mut EventBytes, &mut Head)) {
+        let (timestamp, clock) = time.checked_sub(self.now).map_or((time, Some(TRACE_CLOCK)), |step| (step, None));
+        self.now = self.now.max(time);
+        self.put_event(timestamp, clock, kind, track, fields);
+    }
+
+    /// For an event out of time order: it leaves the sequence's clock alone.
+    pub fn event_aside(
+        &mut self,
+        time: u64,
+        kind: EventType,
+        track: u64,
+        fields: impl FnOnce(&mut EventBytes, &mut Head),
+    ) {
+        self.put_event(time, Some(TRACE_CLOCK), kind, track, fields);
+    }
+
+    /// Runs of whole packets, for [`put_compressed`].
+    pub fn blocks(&self) -> impl Iterator<Item = &[u8]> {
+        self.head.blocks.of(&self.head.bytes).chain(self.blocks.of(&self.events.0))
+    }
+
+    #[inline(always)]
+    fn put_event(
+        &mut self,
+        timestamp: u64,
+        clock: Option<u32>,
+        kind: EventType,
+        track: u64,
+        fields: impl FnOnce(&mut EventBytes, &mut Head),
+    ) {
+        let out = &mut self.events.0;
+        let (start, packet) = (out.len(), open_message(out, 1));
+        put_number(out, 10, self.head.id.into());
+        if let Some(clock) = clock {
+            put_number(out, 58, clock.into());
+        }
+        let event = open_message(out, 11);
+        put_number(out, 11, track);
+        put_number(out, 9, kind as u64);
+        fields(&mut self.events, &mut self.head);
+        let out = &mut self.events.0;
+        close_message(out, event);
+        // Last, so that all before it repeats an earlier packet and deflates as one match.
+        put_number(out, 8, timestamp);
+        close_message(out, packet);
+        self.blocks.add(start..out.len());
+    }
+}
+
+impl Head {
     pub fn track(&mut self, descriptor: TrackDescriptor) {
         self.packet(TracePacket { track_descriptor: Some(descriptor), ..TracePacket::default() });
     }
 
+    #[inline]
     pub fn intern(&mut self, table: Table, text: &str) -> u64 {
+        self.tables[table as usize].get(text).copied().unwrap_or_else(|| self.add(table, text))
+    }
+
+    fn add(&mut self, table: Table, text: &str) -> u64 {
         let known = &mut self.tables[table as usize];
-        if let Some(&iid) = known.get(text) {
-            return iid;
-        }
         let iid = known.len() as u64 + 1;
         known.insert(text.into(), iid);
         let mut data = InternedData::default();
@@ -80,57 +166,11 @@ impl Sequence {
         iid
     }
 
-    /// Moves the sequence's clock to `time`, unless that is in its past.
-    #[inline]
-    pub fn event(&mut self, time: u64, event: &EventBytes) {
-        match time.checked_sub(self.now) {
-            Some(step) => {
-                self.now = time;
-                self.put_event(step, None, event);
-            }
-            None => self.event_aside(time, event),
-        }
-    }
-
-    /// For an event out of time order: it leaves the sequence's clock alone.
-    pub fn event_aside(&mut self, time: u64, event: &EventBytes) {
-        self.put_event(time, Some(TRACE_CLOCK), event);
-    }
-
-    /// Runs of whole packets, each small enough for [`put_compressed`] unless one packet is huge.
-    pub fn blocks(&self) -> impl Iterator<Item = &[u8]> {
-        let ends = self.block_starts[1..].iter().copied().chain([self.bytes.len()]);
-        self.block_starts.iter().zip(ends).map(|(&start, end)| &self.bytes[start..end])
-    }
-
-    #[inline(always)]
-    fn put_event(&mut self, timestamp: u64, clock: Option<u32>, EventBytes(event): &EventBytes) {
-        let clock_len = clock.map_or(0, |clock| number_len(58, clock.into()));
-        let event_len = number_len(11, event.len() as u64) + event.len();
-        self.open_packet(number_len(8, timestamp) + clock_len + number_len(10, self.id.into()) + event_len);
-        put_length(&mut self.bytes, 11, event.len());
-        self.bytes.extend_from_slice(event);
-        put_number(&mut self.bytes, 10, self.id.into());
-        if let Some(clock) = clock {
-            put_number(&mut self.bytes, 58, clock.into());
-        }
-        // Last, so that all before it repeats an earlier packet and deflates as one match.
-        put_number(&mut self.bytes, 8, timestamp);
-    }
-
     fn packet(&mut self, packet: TracePacket) {
-        let packet = TracePacket { trusted_packet_sequence_id: Some(self.id), ..packet };
-        self.open_packet(packet.encoded_len());
+        let (packet, start) = (TracePacket { trusted_packet_sequence_id: Some(self.id), ..packet }, self.bytes.len());
+        put_length(&mut self.bytes, 1, packet.encoded_len());
         packet.encode_raw(&mut self.bytes);
-    }
-
-    #[inline]
-    fn open_packet(&mut self, length: usize) {
-        if self.bytes.len() + length > self.next_block {
-            self.block_starts.push(self.bytes.len());
-            self.next_block = self.bytes.len() + BLOCK_BYTES;
-        }
-        put_length(&mut self.bytes, 1, length);
+        self.blocks.add(start..self.bytes.len());
     }
 }
 
@@ -166,9 +206,9 @@ pub fn put_compressed(out: &mut Vec<u8>, block: &[u8], zlib: &[u8]) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ArgValue;
     use crate::schema::debug_annotation::Value;
     use crate::schema::{DebugAnnotation, Trace, TrackEvent};
-    use crate::{ArgValue, EventType};
 
     fn packets(sequence: &Sequence) -> Vec<TracePacket> {
         sequence.blocks().flat_map(|block| Trace::decode(block).unwrap().packet).collect()
@@ -177,7 +217,7 @@ mod tests {
     #[test]
     fn events_decode_with_the_schema() {
         let mut event = EventBytes::default();
-        event.start(EventType::SliceBegin, 300).name(2).category(3).flow(5, false).flow(6, true);
+        event.name(2).category(3).flow(5, false).flow(6, true);
         event.int_sample(-4).float_sample(0.5);
         for value in [ArgValue::Bool(true), ArgValue::Int(i64::MIN), ArgValue::Float(1.5), ArgValue::Text(7)] {
             event.arg(u64::MAX, value);
@@ -189,14 +229,16 @@ mod tests {
             track_uuid: Some(300),
             name_iid: Some(2),
             category_iids: vec![3],
-            flow_ids: vec![5],
-            terminating_flow_ids: vec![6],
+            flow_ids: vec![5 << 56],
+            terminating_flow_ids: vec![6 << 56],
             counter_value: Some(-4),
             double_counter_value: Some(0.5),
             debug_annotations: values.map(|it| DebugAnnotation { name_iid: Some(u64::MAX), value: Some(it) }).into(),
         };
         let mut sequence = Sequence::new(200, 1000, Vec::new());
-        [1500, 1200, 1600].into_iter().for_each(|time| sequence.event(time, &event));
+        for time in [1500, 1200, 1600] {
+            sequence.event(time, EventType::SliceBegin, 300, |bytes, _| _ = bytes.append(&event));
+        }
         let packets = &packets(&sequence)[1..];
         assert!(packets.iter().all(|packet| packet.track_event.as_ref() == Some(&expected)));
         let times: Vec<_> = packets.iter().map(|packet| (packet.timestamp(), packet.timestamp_clock_id)).collect();
@@ -207,9 +249,15 @@ mod tests {
     fn blocks_hold_whole_packets_and_stay_small() {
         let mut sequence = Sequence::new(2, 0, Vec::new());
         for number in 0..2000 {
-            assert_eq!(sequence.intern(Table::Name, &format!("{number:1000}")), number + 1);
+            assert_eq!(sequence.head.intern(Table::Name, &format!("{number:1000}")), number + 1);
         }
-        assert_eq!(packets(&sequence).len(), 2001);
+        // Through each length at which a packet's or an event's own length takes another byte.
+        for flows in 0..1700 {
+            sequence
+                .event(flows, EventType::Instant, 1, |event, _| (0..flows).for_each(|id| _ = event.flow(id, false)));
+        }
+        let flows = |packet: &TracePacket| packet.track_event.as_ref().map_or(0, |event| event.flow_ids.len());
+        assert!(packets(&sequence)[2001..].iter().map(flows).eq(0..1700));
         assert!(sequence.blocks().all(|block| block.len() < MAX_COMPRESSED_BYTES));
     }
 }

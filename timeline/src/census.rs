@@ -177,16 +177,16 @@ impl View<'_> {
                 untimed +=
                     u64::from(!time.is_timed() && scope.is_all_time() && scope.shows_category(page.category(row)));
             } else if let Some(id) = row.correlation().filter(|_| links) {
-                work.push(Work::new(id, row.time().start, place));
+                work.push((Work { id, start: row.time().start }, place));
             } else if !links || scope.holds_work(page.category(row), time, None) {
                 each(row, time, None);
             }
         }
-        Linker { timeline: self.timeline, process, near: entry.header.time.start }.find_launches(&mut work);
-        for work in work {
-            let row = page.row(work.tag);
+        let linker = Linker { timeline: self.timeline, process, near: entry.header.time.start };
+        for (&(_, place), launch) in work.iter().zip(linker.find_launches(work.iter().map(|&(work, _)| work))) {
+            let row = page.row(place);
             let time = process.to_timeline(row.time());
-            let launch = work.launch().map(|call| process.to_timeline(call.time).start);
+            let launch = launch.map(|call| process.to_timeline(call.time).start);
             if scope.holds_work(page.category(row), time, launch) {
                 each(row, time, launch);
             }

@@ -1,8 +1,9 @@
 //! Finds the call that launched GPU work, and the work that a call launched.
 //!
 //! Work can start long after its launch, or have none, so nothing is held while waiting for its other half. Each
-//! side looks the other up in the chunks whose range of ids fits. Both sides use one rule, [`Fit`], so they agree.
+//! side looks the other up in the chunks whose range of ids fits. Both sides use one rule, [`FoundCall::fit`], so they agree.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 
 use cuflow_format::{Api, Call, Correlation, Event, Interval, Kind, Queue, Symbol};
@@ -19,20 +20,7 @@ const MAX_SKEW: i64 = 60_000_000_000;
 /// Of the uses of one id in one chunk, this many on each side of a moment are looked at.
 const NEIGHBOURS: usize = 32;
 
-/// How well a call fits as the launch of work that has its id. The least wins.
-///
-/// A call is never further from a moment than a call inside it, and it wins the tie, so the outermost is chosen.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Fit {
-    distance: i64,
-    start: i64,
-    end: Reverse<i64>,
-    api: Api,
-    number: u64,
-    thread: i64,
-    name: Symbol,
-}
-
+#[inline]
 fn distance(call: Interval, work_start: i64) -> Option<i64> {
     match call.start.saturating_sub(work_start) {
         ..=0 => Some(work_start.saturating_sub(call.end).max(0)),
@@ -42,31 +30,28 @@ fn distance(call: Interval, work_start: i64) -> Option<i64> {
 }
 
 /// GPU work in search of its launch. Times here are on the process's own clock.
+#[derive(Clone, Copy)]
 pub(crate) struct Work {
     pub id: Correlation,
     pub start: i64,
-    /// The asker's own name for it.
-    pub tag: usize,
-    best: Option<Fit>,
 }
 
 /// The call that launched some [`Work`].
 #[derive(Clone, Copy)]
 pub(crate) struct FoundCall {
     pub time: Interval,
+    pub number: u64,
     pub api: Api,
     pub thread: i64,
     pub name: Symbol,
 }
 
-impl Work {
-    pub fn new(id: Correlation, start: i64, tag: usize) -> Self {
-        Self { id, start, tag, best: None }
-    }
-
-    pub fn launch(&self) -> Option<FoundCall> {
-        let Fit { start, end, api, thread, name, .. } = self.best?;
-        Some(FoundCall { time: Interval::new(start, end.0), api, thread, name })
+impl FoundCall {
+    /// How well it fits as the launch of work that has its id. The least wins.
+    ///
+    /// A call is never further from a moment than a call inside it, and it wins the tie, so the outermost is chosen.
+    fn fit(&self, work: &Work) -> impl Ord + use<> {
+        (distance(self.time, work.start), self.time.start, Reverse(self.time.end), self.api, self.number)
     }
 }
 
@@ -103,9 +88,10 @@ trait Seeker {
     fn id(&self) -> Correlation;
 }
 
-impl Seeker for Work {
+/// With its place among those asked about.
+impl Seeker for (Work, usize) {
     fn id(&self) -> Correlation {
-        self.id
+        self.0.id
     }
 }
 
@@ -124,29 +110,40 @@ pub(crate) struct Linker<'a> {
 }
 
 impl Linker<'_> {
-    /// Fills in [`Work::launch`], and leaves `work` in order of id.
-    pub fn find_launches(&self, work: &mut [Work]) {
-        work.sort_by_key(Work::id);
-        let may_improve = |work: &Work, chunk| {
-            distance(chunk, work.start).is_some_and(|least| work.best.is_none_or(|best| least <= best.distance))
+    /// The launch of each, in the order given.
+    pub fn find_launches(&self, work: impl IntoIterator<Item = Work>) -> Vec<Option<FoundCall>> {
+        let mut seekers = Vec::from_iter(work.into_iter().zip(0..));
+        seekers.sort_by_key(Seeker::id);
+        let mut found = vec![None::<FoundCall>; seekers.len()];
+        let best = Cell::from_mut(&mut found[..]).as_slice_of_cells();
+        let may_improve = |&(work, place): &(Work, usize), chunk| {
+            let is_no_nearer = |least, best: FoundCall| Some(least) <= distance(best.time, work.start);
+            distance(chunk, work.start).is_some_and(|it| best[place].get().is_none_or(|best| is_no_nearer(it, best)))
         };
         self.search(
             is_call,
-            work,
+            &mut seekers,
             may_improve,
-            |work| Interval::at(work.start),
-            |work, key, entry, page| {
-                let (Some(distance), Row::Call(call)) = (distance(key.time, work.start), page.row(key.row as usize))
+            |(work, _)| Interval::at(work.start),
+            |&mut (work, place), key, entry, page| {
+                let (Some(_), Row::Call(&Call { api, thread, name, .. })) =
+                    (distance(key.time, work.start), page.row(key.row as usize))
                 else {
                     return;
                 };
-                let number = entry.first_row + u64::from(key.row);
-                let Call { api, thread, name, .. } = *call;
-                let fit =
-                    Fit { distance, start: key.time.start, end: Reverse(key.time.end), api, number, thread, name };
-                work.best = Some(work.best.map_or(fit, |best| best.min(fit)));
+                let call =
+                    FoundCall { time: key.time, number: entry.first_row + u64::from(key.row), api, thread, name };
+                if best[place].get().is_none_or(|best| call.fit(&work) < best.fit(&work)) {
+                    best[place].set(Some(call));
+                }
             },
         );
+        found
+    }
+
+    /// The same, for rows of a page.
+    pub fn find_launches_of(&self, keys: &[Key]) -> Vec<Option<FoundCall>> {
+        self.find_launches(keys.iter().map(|key| Work { id: key.id, start: key.time.start }))
     }
 
     /// In order of tag, then of start.
@@ -183,16 +180,14 @@ impl Linker<'_> {
                     (false, _) => {}
                     (true, false) => found.push(work),
                     (true, true) => {
-                        disputed.push(Work::new(key.id, key.time.start, claims.len()));
+                        disputed.push(Work { id: key.id, start: key.time.start });
                         claims.push((caller.number, work));
                     }
                 }
             },
         );
-        self.find_launches(&mut disputed);
-        for work in disputed {
-            let (claimant, claimed) = claims[work.tag];
-            found.extend(work.best.filter(|best| best.number == claimant).map(|_| claimed));
+        for ((claimant, work), launch) in claims.into_iter().zip(self.find_launches(disputed)) {
+            found.extend(launch.filter(|launch| launch.number == claimant).map(|_| work));
         }
         found.sort_by_key(|work| (work.tag, work.time.start, work.number));
         found
@@ -236,6 +231,7 @@ impl Linker<'_> {
 }
 
 /// The leading keys with this id. A trace may give all its events one id, so many are narrowed down by time.
+#[inline]
 fn near(mut keys: &[Key], id: Correlation, starts: Interval) -> impl Iterator<Item = &Key> {
     if keys.get(2 * NEIGHBOURS).is_some_and(|key| key.id == id) {
         let first = keys.partition_point(|key| (key.id, key.time.start) < (id, starts.start));

@@ -60,6 +60,18 @@ macro_rules! kinds {
                 match &self.rows { $(Rows::$kind(batch) => Row::$kind(&batch.rows[row]),)* }
             }
 
+            /// Quicker than [`Page::rows`], since `each` is compiled for each kind.
+            #[inline(always)]
+            pub(crate) fn for_each(&self, mut each: impl FnMut(u16, Row)) {
+                match &self.rows {
+                    $(Rows::$kind(batch) => {
+                        for (place, row) in batch.rows.iter().enumerate() {
+                            each(place as u16, Row::$kind(row));
+                        }
+                    })*
+                }
+            }
+
             pub fn text(&self, text: Text) -> &str {
                 match &self.rows { $(Rows::$kind(batch) => batch.text(text),)* }
             }
@@ -121,10 +133,11 @@ impl Page {
     pub(crate) fn keys(&self) -> &[Key] {
         self.keys.get_or_init(|| {
             let mut keys = Vec::with_capacity(self.len());
-            keys.extend(self.rows().zip(0..).filter_map(|(event, row)| {
-                let time = event.time();
-                Some(Key { id: event.correlation().filter(|_| time.is_timed())?, time, row })
-            }));
+            self.for_each(|row, event| {
+                if let Some(id) = event.correlation().filter(|_| event.time().is_timed()) {
+                    keys.push(Key { id, time: event.time(), row: row.into() });
+                }
+            });
             keys.sort_by_key(|key| (key.id, key.time.start));
             keys
         })

@@ -1,16 +1,16 @@
 //! Cuts a view into slabs of about equal size.
 //!
 //! A chunk's header says only which time it covers, and one long range makes that the whole run. So each chunk is
-//! first read once, to learn when its rows start.
+//! first skimmed, to learn when its rows start.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use cuflow_format::{ChunkHeader, Interval};
+use cuflow_format::{ChunkHeader, Event, Interval, Sample, Symbol};
 use rayon::prelude::*;
 
 use crate::catalog::Entry;
 use crate::scope::Scope;
-use crate::{Process, Row, Timeline, View};
+use crate::{Page, Process, Row, Timeline, View};
 
 /// Large enough that what a slab costs by itself is small, and small enough to stay in a core's cache.
 const SLAB_EVENTS: usize = 1 << 15;
@@ -41,6 +41,23 @@ struct Run<'v> {
     events: usize,
     weight: usize,
     chunk: &'v Entry,
+}
+
+/// The selected rows of one chunk.
+#[derive(Default)]
+struct Starts {
+    starts: Vec<i64>,
+    name_bytes: usize,
+    /// Rows that have no time.
+    missed: u64,
+}
+
+impl Starts {
+    #[inline]
+    fn add(&mut self, process: &Process, time: Interval, kernel: Option<Symbol>) {
+        self.starts.push(time.start);
+        self.name_bytes += kernel.map_or(0, |name| process.symbol(name).full.len());
+    }
 }
 
 impl<'v> SlabPlan<'v> {
@@ -135,27 +152,42 @@ impl View<'_> {
     }
 
     fn survey<'v>(&self, scope: &Scope, chunk: &'v Entry, untimed: &AtomicU64) -> Vec<Run<'v>> {
-        let Some(page) = self.timeline.page(chunk) else { return Vec::new() };
-        let process = self.process(scope);
-        let (mut starts, mut name_bytes) = (Vec::with_capacity(page.len()), 0);
-        let missed = self.visit(scope, chunk, &page, false, |row, time, _| {
-            starts.push(time.start);
-            name_bytes += match row {
-                Row::Kernel(kernel) => process.symbol(kernel.name).full.len(),
-                Row::Sample(_) => SLICES_PER_SAMPLE * NAME_BYTES,
-                _ => 0,
-            };
-        });
+        let Starts { mut starts, name_bytes, missed } =
+            self.skim(scope, chunk).or_else(|| self.read(scope, chunk)).unwrap_or_default();
         untimed.fetch_add(missed, Ordering::Relaxed);
-        starts.sort_unstable();
+        starts.sort();
+        let slices_per_row = if chunk.header.kind == Sample::KIND { SLICES_PER_SAMPLE } else { 1 };
         let gap = starts.last().map_or(0, |last| (last - starts[0]) / GAP_SHARE);
         let runs = starts.chunk_by(|a, b| b - a <= gap.max(SMALLEST_GAP)).flat_map(|dense| dense.chunks(RUN_EVENTS));
         let describe = |run: &[i64]| Run {
             starts: Interval::new(run[0], run[run.len() - 1]),
             events: run.len(),
-            weight: run.len() + name_bytes / starts.len() * run.len() / NAME_BYTES,
+            weight: run.len() * slices_per_row + name_bytes / starts.len() * run.len() / NAME_BYTES,
             chunk,
         };
         runs.map(describe).collect()
+    }
+
+    /// Decodes only times and names. None if it takes whole rows to select them, or to say what is wrong.
+    fn skim(&self, scope: &Scope, entry: &Entry) -> Option<Starts> {
+        Page::row_bytes(entry.header.kind).filter(|_| scope.is_only_a_window())?;
+        let chunk = self.timeline.inputs[entry.address.input].store.read(entry.address.place).ok()?;
+        let (process, times, names) = (self.process(scope), chunk.times().ok()?, chunk.kernel_names().ok()?);
+        let mut found = Starts { starts: Vec::with_capacity(times.len()), ..Starts::default() };
+        for (row, time) in times.into_iter().map(|time| process.to_timeline(time)).enumerate() {
+            if time.overlaps(scope.window) {
+                found.add(process, time, names.get(row).copied());
+            }
+            found.missed += u64::from(!time.is_timed() && scope.is_all_time());
+        }
+        Some(found)
+    }
+
+    fn read(&self, scope: &Scope, entry: &Entry) -> Option<Starts> {
+        let (page, mut found) = (self.timeline.page(entry)?, Starts::default());
+        let missed = self.visit(scope, entry, &page, false, |row, time, _| {
+            found.add(self.process(scope), time, if let Row::Kernel(kernel) = row { Some(kernel.name) } else { None });
+        });
+        Some(Starts { missed, ..found })
     }
 }

@@ -164,6 +164,7 @@ impl Process {
     }
 
     /// Demangled when first asked for.
+    #[inline]
     pub fn symbol(&self, symbol: Symbol) -> &Name {
         static LOST: LazyLock<Name> = LazyLock::new(|| Name::new("(unnamed)"));
         self.symbols.get(&symbol).map_or(&LOST, |(raw, name)| name.get_or_init(|| Name::new(raw)))

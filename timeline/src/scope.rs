@@ -53,6 +53,11 @@ impl Scope {
         self.window == ALWAYS && self.stretches.is_empty()
     }
 
+    /// Whether an event's time alone says if it is selected.
+    pub fn is_only_a_window(&self) -> bool {
+        self.stretches.is_empty() && self.excluded.is_empty()
+    }
+
     /// Whether a chunk, or a part of one, that covers this time can hold a selected event.
     pub fn may_hold(&self, kind: Kind, time: Interval) -> bool {
         let reaches = |stretch: &Stretch| match kind {
@@ -69,7 +74,7 @@ impl Scope {
     }
 
     /// For GPU work this is not yet the whole answer: see [`Scope::holds_work`].
-    #[inline]
+    #[inline(always)]
     pub fn holds(&self, page: &Page, row: Row, time: Interval) -> bool {
         let in_stretch = |stretch: &Stretch| match row {
             Row::Call(_) => Self::stretch_holds_call(stretch, time),

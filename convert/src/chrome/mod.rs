@@ -3,12 +3,14 @@
 mod header;
 pub mod json;
 
+use std::ops::Range;
+
 use cuflow_format::{Number, Queue, Span};
 use cuflow_timeline::{Event, Folded, Process, Row, SAMPLE_CATEGORY, Slab};
 
 pub use self::header::opening;
 use self::json::Json;
-use crate::fields::{self, Field, Likeness};
+use crate::fields::{self, Common, Field};
 use crate::layout::{Extra, Mark, PHASE_CATEGORY, Placed, Role, Slot, Step, Track, is_instant};
 
 pub const CLOSING: &str = "\n]}\n";
@@ -19,7 +21,7 @@ pub fn encode(slab: &Slab, placed: &Placed, buffer: Vec<u8>) -> Vec<u8> {
         pid: placed.pid,
         json: Json(buffer),
         common: Default::default(),
-        position: Json::default(),
+        owner: Default::default(),
     };
     placed.tracks.iter().for_each(|track| encoder.track(track));
     placed.for_each(slab, |step| match step {
@@ -34,9 +36,9 @@ struct Encoder<'s> {
     pid: u32,
     json: Json,
     /// From the category to the last common argument.
-    common: foldhash::HashMap<Likeness, Json>,
-    /// The pid, tid and time of the event being written, which its arrows repeat.
-    position: Json,
+    common: Common<Json>,
+    /// For each tid, the text from the pid to the key of the time.
+    owner: foldhash::HashMap<u32, Json>,
 }
 
 impl Encoder<'_> {
@@ -61,30 +63,29 @@ impl Encoder<'_> {
         self.json.raw(",\"name\":").string(name).raw(",\"args\":{").field(key, value).raw("}}");
     }
 
-    #[inline]
-    fn move_to(&mut self, slot: Slot, time: i64) {
-        self.position.0.clear();
-        self.position.raw(",\"pid\":").int(self.pid).raw(",\"tid\":").int(slot.tid).raw(",\"ts\":").time(time);
+    /// Writes the pid, tid and time. Returns where, since an event's arrows repeat them.
+    #[inline(always)]
+    fn position(&mut self, slot: Slot, time: i64) -> Range<usize> {
+        let owner = (self.owner.entry(slot.tid))
+            .or_insert_with(|| Json(format!(",\"pid\":{},\"tid\":{},\"ts\":", self.pid, slot.tid).into()));
+        let start = self.json.0.len();
+        start..self.json.raw(&owner.0).time(time).0.len()
     }
 
     fn slice(&mut self, event: &Event, slot: Slot) {
-        let time = event.time();
-        self.move_to(slot, time.start);
-        let Self { process, json, common, position, .. } = self;
-        if is_instant(event.row) {
-            json.raw(",\n{\"ph\":\"i\",\"s\":\"t\"").raw(&position.0);
+        let (time, is_instant) = (event.time(), is_instant(event.row));
+        if is_instant {
+            self.json.raw(",\n{\"ph\":\"i\",\"s\":\"t\"");
         } else {
-            json.raw(",\n{\"ph\":\"X\"").raw(&position.0).raw(",\"dur\":").time(time.duration());
+            self.json.raw(",\n{\"ph\":\"X\"");
         }
-        match Likeness::of(event.row) {
-            Some(likeness) => {
-                let common = common.entry(likeness).or_insert_with(|| {
-                    let mut common = Json::default();
-                    describe(&mut common, process, event);
-                    common
-                });
-                json.raw(&common.0);
-            }
+        let position = self.position(slot, time.start);
+        let Self { process, json, common, .. } = self;
+        if !is_instant {
+            json.raw(",\"dur\":").time(time.duration());
+        }
+        match common.of(event.row, |common| describe(common, process, event)) {
+            Some(common) => _ = json.raw(&common.0),
             None => describe(json, process, event),
         }
         if let Some(id) = event.row.correlation() {
@@ -92,21 +93,23 @@ impl Encoder<'_> {
         }
         fields::own_fields(process, event, |key, value| _ = json.field(key, value));
         json.raw("}}");
-        for end in fields::arrow_ends(event) {
-            json.raw(if end.is_head { ",\n{\"ph\":\"f\",\"bp\":\"e\"" } else { ",\n{\"ph\":\"s\"" }).raw(&position.0);
+        fields::arrow_ends(event, |end| {
+            json.raw(if end.is_head { ",\n{\"ph\":\"f\",\"bp\":\"e\"" } else { ",\n{\"ph\":\"s\"" });
+            json.0.extend_from_within(position.clone());
             json.raw(",\"id\":").int(end.id).raw(",\"cat\":\"ac2g\",\"name\":\"ac2g\"}");
-        }
+        });
     }
 
     fn extra(&mut self, Extra { slot, time, mark }: &Extra) {
-        self.move_to(*slot, *time);
         let phase = match mark {
             Mark::Begin { .. } | Mark::Phase(_) | Mark::Frame(_) => b'B',
             Mark::End => b'E',
             Mark::Sample { .. } => b'C',
             Mark::Arrow { phase, .. } => *phase,
         };
-        let json = self.json.raw(",\n{\"ph\":\"").raw([phase, b'"']).raw(&self.position.0);
+        self.json.raw(",\n{\"ph\":\"").raw([phase, b'"']);
+        self.position(*slot, *time);
+        let json = &mut self.json;
         match mark {
             Mark::Begin { name, category } => {
                 json.raw(",\"cat\":").string(category).raw(",\"name\":").string(name.as_str())

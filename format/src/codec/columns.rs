@@ -123,9 +123,8 @@ impl<'a> ColumnReader<'a> {
         if count > MAX_VALUES {
             return Err(Fault::Malformed("too many values or columns"));
         }
-        let mut values = self.integers(id, count)?.to_vec();
-        values.resize(count, 0);
-        Ok(values)
+        let is_absent = self.integers(id, count)?.is_empty();
+        Ok(if is_absent { vec![0; count] } else { std::mem::take(&mut self.values) })
     }
 
     pub(crate) fn strings(&self, mut each: impl FnMut(&[u8])) -> Result<(), Fault> {

@@ -59,13 +59,14 @@ pub fn decode(encoding: u8, mut bytes: &[u8], count: usize, values: &mut Vec<u64
         _ => return Err(Fault::UnknownEncoding(encoding)),
     }
     values.clear();
-    while values.len() < count {
-        let value = varint::take(&mut bytes)?;
-        if encoding & RUNS == 0 {
-            values.push(value);
-            continue;
+    if encoding & RUNS == 0 {
+        values.resize(count, 0);
+        for value in values.iter_mut() {
+            *value = varint::take(&mut bytes)?;
         }
-        let run = varint::take(&mut bytes)? as usize;
+    }
+    while values.len() < count {
+        let (value, run) = (varint::take(&mut bytes)?, varint::take(&mut bytes)? as usize);
         if run > count - values.len() {
             return Err(Fault::Malformed("a run is longer than its column"));
         }
@@ -75,13 +76,17 @@ pub fn decode(encoding: u8, mut bytes: &[u8], count: usize, values: &mut Vec<u64
         return Err(Fault::Malformed("a column is longer than its count"));
     }
     if encoding & DELTA != 0 {
-        let mut previous = 0u64;
-        for value in values.iter_mut() {
-            previous = previous.wrapping_add(unzigzag(*value));
-            *value = previous;
-        }
+        add_up(0, values);
     }
     Ok(())
+}
+
+/// Turns zigzag differences into values.
+pub(super) fn add_up(mut previous: u64, values: &mut [u64]) {
+    for value in values {
+        previous = previous.wrapping_add(unzigzag(*value));
+        *value = previous;
+    }
 }
 
 #[cfg(test)]

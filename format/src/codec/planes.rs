@@ -2,7 +2,8 @@
 //!
 //! It is larger than varints, but bytes that are alike lie together, so it compresses better.
 
-use super::varint::{self, unzigzag, zigzag};
+use super::integers;
+use super::varint::{self, zigzag};
 use crate::Fault;
 
 pub const OFFSETS: u8 = 4;
@@ -28,22 +29,19 @@ pub fn encode(encoding: u8, values: &mut [u64], out: &mut Vec<u8>) {
 
 /// Replaces `values` with the `count` integers in `bytes`.
 pub fn decode(encoding: u8, mut bytes: &[u8], count: usize, values: &mut Vec<u64>) -> Result<(), Fault> {
-    let mut base = varint::take(&mut bytes)?;
+    let base = varint::take(&mut bytes)?;
     if count == 0 || !bytes.len().is_multiple_of(count) || !(1..=8).contains(&(bytes.len() / count)) {
         return Err(Fault::Malformed("a column is not whole byte planes"));
     }
     values.clear();
-    values.resize(count, 0);
-    for (plane, bytes) in bytes.chunks(count).enumerate() {
+    values.extend(bytes[..count].iter().map(|&byte| u64::from(byte)));
+    for (plane, bytes) in bytes.chunks(count).enumerate().skip(1) {
         values.iter_mut().zip(bytes).for_each(|(value, &byte)| *value |= u64::from(byte) << (8 * plane));
     }
-    for value in values.iter_mut() {
-        if encoding == DIFFERENCES {
-            base = base.wrapping_add(unzigzag(*value));
-            *value = base;
-        } else {
-            *value = value.wrapping_add(base);
-        }
+    if encoding == DIFFERENCES {
+        integers::add_up(base, values);
+    } else if base != 0 {
+        values.iter_mut().for_each(|value| *value = value.wrapping_add(base));
     }
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! Work that ran on a GPU.
 
+use std::hash::{Hash, Hasher};
+
 use crate::{Args, Correlation, Fault, Interval, Symbol, codec};
 
 /// Where a GPU operation ran, and from which graph. A `graph` of zero is none.
@@ -37,7 +39,7 @@ impl codec::Field for Queue {
 }
 
 /// The shape of a kernel launch. Zero is unknown or none.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Launch {
     pub grid: [u32; 3],
     pub block: [u32; 3],
@@ -50,9 +52,18 @@ pub struct Launch {
     pub cluster: [u32; 3],
 }
 
+/// Word by word, which is far quicker than array by array.
+impl Hash for Launch {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.to_words().iter().for_each(|&word| state.write_u32(word));
+    }
+}
+
 impl Launch {
     pub(crate) const WORDS: usize = 13;
 
+    #[inline]
     pub(crate) fn to_words(self) -> [u32; Self::WORDS] {
         let Self { grid: [gx, gy, gz], block: [bx, by, bz], cluster: [cx, cy, cz], .. } = self;
         let Self { registers, static_shared_bytes: fixed, dynamic_shared_bytes: dynamic, local_bytes: local, .. } =

@@ -121,11 +121,11 @@ impl<'t> Origins<'t> {
 
     /// Of those that have no stack, from their calls.
     fn find_threads(&self, makings: &mut [Making]) {
-        let unknown = makings.iter().enumerate().filter(|(_, making)| making.thread.is_none());
-        let mut work = Vec::from_iter(unknown.map(|(place, making)| Work::new(making.id, making.time, place)));
-        let near = work.first().map_or(0, |work| work.start);
-        Linker { timeline: self.timeline, process: self.process, near }.find_launches(&mut work);
-        work.iter().for_each(|work| makings[work.tag].thread = work.launch().map(|call| call.thread));
+        let unknown = Vec::from_iter(makings.iter_mut().filter(|making| making.thread.is_none()));
+        let near = unknown.first().map_or(0, |making| making.time);
+        let work = unknown.iter().map(|making| Work { id: making.id, start: making.time });
+        let calls = Linker { timeline: self.timeline, process: self.process, near }.find_launches(work);
+        unknown.into_iter().zip(calls).for_each(|(making, call)| making.thread = call.map(|call| call.thread));
     }
 
     fn site(&mut self, Making { mut stack, time, .. }: Making) -> u32 {

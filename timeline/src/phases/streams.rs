@@ -7,7 +7,8 @@ use cuflow_format::{Event, Kernel};
 
 use crate::catalog::Entry;
 use crate::ids::Overlaps;
-use crate::links::{Linker, Work};
+use crate::links::{FoundCall, Linker};
+use crate::page::Key;
 use crate::{Process, Timeline};
 
 /// A device and a stream of it.
@@ -77,13 +78,12 @@ impl Index {
 
 fn uses_in(timeline: &Timeline, process: &Process, entry: &Entry) -> Box<[Use]> {
     let Some(page) = timeline.page(entry) else { return Box::default() };
-    let mut work = Vec::from_iter(page.keys().iter().map(|key| Work::new(key.id, key.time.start, key.row as usize)));
-    Linker { timeline, process, near: entry.header.time.start }.find_launches(&mut work);
-    let describe = |work: &Work| {
-        let (queue, thread) = (page.row(work.tag).queue()?, work.launch()?.thread);
-        Some(Use { period: work.start.div_euclid(PERIOD), thread, stream: (queue.device, queue.stream) })
+    let launches = Linker { timeline, process, near: entry.header.time.start }.find_launches_of(page.keys());
+    let describe = |(key, launch): (&Key, Option<FoundCall>)| {
+        let (queue, thread) = (page.row(key.row as usize).queue()?, launch?.thread);
+        Some(Use { period: key.time.start.div_euclid(PERIOD), thread, stream: (queue.device, queue.stream) })
     };
-    let mut uses = Vec::from_iter(work.iter().filter_map(describe));
+    let mut uses = Vec::from_iter(page.keys().iter().zip(launches).filter_map(describe));
     uses.dedup();
     BTreeSet::from_iter(uses).into_iter().collect()
 }

@@ -7,7 +7,7 @@ use cuflow_format::{Call, Direction, Event, Interval};
 use super::{Search, in_batches};
 use crate::Row;
 use crate::catalog::Entry;
-use crate::links::{Linker, Work};
+use crate::links::Linker;
 
 /// Work comes in the order that it ran. This many launches may wait for earlier ones whose work ran later.
 const MOST_WAITING: usize = 1 << 19;
@@ -121,10 +121,9 @@ fn launches_in(search: &Search, entry: &Entry) -> Vec<Launch> {
     if search.lacks_calls {
         return page.rows().filter_map(|row| describe(row, row.time(), 0)).collect();
     }
-    let mut work = Vec::from_iter(page.keys().iter().map(|key| Work::new(key.id, key.time.start, key.row as usize)));
-    Linker { timeline, process, near: entry.header.time.start }.find_launches(&mut work);
-    let linked = work.iter().filter_map(|work| Some((page.row(work.tag), work.launch()?)));
-    let mut launches = Vec::with_capacity(work.len());
+    let calls = Linker { timeline, process, near: entry.header.time.start }.find_launches_of(page.keys());
+    let linked = page.keys().iter().zip(calls).filter_map(|(key, call)| Some((page.row(key.row as usize), call?)));
+    let mut launches = Vec::with_capacity(page.len());
     launches.extend(linked.filter_map(|(row, call)| describe(row, call.time, call.thread)));
     join_replays(&mut launches);
     launches

@@ -1,12 +1,13 @@
 //! A stretch of one process, in time order, with its launches linked.
 
+mod linking;
+
 use std::cmp::Reverse;
 use std::sync::{Arc, OnceLock};
 
 use cuflow_format::{Api, Interval, Queue, RangeStyle, SpanStyle, Symbol};
 
-use crate::links::{Caller, Linker, Work};
-use crate::page::{call_category, work_category};
+use self::linking::Strays;
 use crate::scope::Scope;
 use crate::{Attribution, Collective, Ledger, Page, Paged, Process, Row, SlabPlan, Timeline};
 
@@ -22,7 +23,10 @@ pub struct Slab<'v> {
     /// Each with the number of its first row.
     pages: Vec<(u64, Arc<Page>)>,
     items: Vec<Item>,
+    /// The places of its GPU work.
+    work: Vec<u32>,
     links: Vec<Link>,
+    launches: Vec<Launch>,
     launched: Vec<Launched>,
 }
 
@@ -43,10 +47,14 @@ enum Group {
     Moment,
 }
 
+/// No other event has it.
+const WORK_ORDER: (Group, u8) = (Group::Gpu, 0);
+
+/// Points into [`Slab::launches`] or [`Slab::launched`].
 #[derive(Clone, Copy)]
 enum Link {
     None,
-    Launch(Launch),
+    Launch(u32),
     Launched { first: u32, count: u32 },
 }
 
@@ -94,7 +102,7 @@ impl<'s> Event<'s> {
     #[inline]
     pub fn launch(&self) -> Option<Launch> {
         match self.slab.links[self.place] {
-            Link::Launch(launch) => Some(launch),
+            Link::Launch(launch) => Some(self.slab.launches[launch as usize]),
             _ => None,
         }
     }
@@ -164,6 +172,7 @@ impl<'v> Slab<'v> {
         Event { row: page.row(item.row.into()), page, slab: self, place }
     }
 
+    #[inline]
     pub fn events(&self) -> impl ExactSizeIterator<Item = Event<'_>> {
         (0..self.items.len()).map(|place| self.event(place))
     }
@@ -173,6 +182,24 @@ impl<'v> Slab<'v> {
         self.pages.iter().any(|(_, page)| page.rows().next().is_some_and(is_of_kind))
     }
 
+    /// Its kernels, copies, memsets and graph replays, each with its place. Quicker than picking them from all events.
+    #[inline]
+    pub fn work(&self) -> impl Iterator<Item = (usize, Event<'_>)> {
+        self.work.iter().map(|&place| (place as usize, self.event(place as usize)))
+    }
+
+    fn list_work(&mut self) {
+        self.work.resize(self.items.len(), 0);
+        let mut count = 0;
+        // With no branch, which could not be foreseen.
+        for (item, place) in self.items.iter().zip(0..) {
+            self.work[count] = place;
+            count += usize::from((item.group, item.depth) == WORK_ORDER);
+        }
+        self.work.truncate(count);
+    }
+
+    #[inline]
     fn number(&self, item: &Item) -> u64 {
         self.pages[item.page as usize].0 + u64::from(item.row)
     }
@@ -192,65 +219,38 @@ impl<'v> SlabPlan<'v> {
             process,
             pages: pages.collect(),
             items: Vec::new(),
+            work: Vec::new(),
             links: Vec::new(),
+            launches: Vec::new(),
             launched: Vec::new(),
         };
         slab.items.reserve(self.events() + self.events() / 8);
+        let mut strays = Strays::new(self.starts.start);
         for ((_, page), place) in slab.pages.iter().zip(0..) {
-            for (row, number) in page.rows().zip(0..=u16::MAX) {
-                let time = process.to_timeline(row.time());
-                if self.starts.overlaps(Interval::at(time.start)) && self.scope.holds(page, row, time) {
-                    let (group, depth) = order(row);
-                    slab.items.push(Item { time, page: place, row: number, group, depth });
-                }
-            }
+            page.for_each(
+                #[inline(always)]
+                |number, row| {
+                    let time = process.to_timeline(row.time());
+                    if self.starts.overlaps(Interval::at(time.start)) && self.scope.holds(page, row, time) {
+                        let (group, depth) = order(row);
+                        slab.items.push(Item { time, page: place, row: number, group, depth });
+                    } else if let Some(id) = row.queue().and(row.correlation()).filter(|_| time.is_timed()) {
+                        strays.add(time.start, id..=id);
+                    }
+                },
+            );
         }
-        slab.items.sort_by_key(|item| (item.time.start, item.group, Reverse(item.time.end), item.depth));
-        self.link(&mut slab);
+        // Starts are seldom equal, and a sort by one number is far quicker.
+        slab.items.sort_by_key(|item| item.time.start);
+        for ties in slab.items.chunk_by_mut(|a, b| a.time.start == b.time.start).filter(|ties| ties.len() > 1) {
+            ties.sort_by_key(|item| (item.group, Reverse(item.time.end), item.depth));
+        }
+        slab.list_work();
+        slab.link(strays);
         if !self.scope.stretches.is_empty() {
             self.drop_work_launched_elsewhere(&mut slab);
         }
         slab
-    }
-
-    fn link(&self, slab: &mut Slab) {
-        let (process, scope) = (slab.process, self.scope);
-        let (mut callers, mut work) = (Vec::new(), Vec::new());
-        for (place, event) in slab.events().enumerate() {
-            match (event.row.correlation(), event.row) {
-                (Some(id), Row::Call(call)) => callers.push(Caller::new(id, call.time, event.number(), place)),
-                (Some(id), row) if row.queue().is_some() => work.push(Work::new(id, row.time().start, place)),
-                _ => {}
-            }
-        }
-        let near = slab.events().next().map_or(0, |event| event.row.time().start);
-        let linker = Linker { timeline: self.timeline, process, near };
-        slab.links = vec![Link::None; slab.items.len()];
-
-        linker.find_launches(&mut work);
-        for (work, call) in work.iter().filter_map(|work| Some((work, work.launch()?))) {
-            let time = process.to_timeline(call.time);
-            let is_selected = scope.holds_call(call_category(call.api), time);
-            slab.links[work.tag] = Link::Launch(Launch {
-                start: time.start,
-                end: time.end,
-                thread: call.thread,
-                name: call.name,
-                is_selected,
-            });
-        }
-
-        let found = linker.find_work(callers);
-        slab.launched.reserve_exact(found.len());
-        for batch in found.chunk_by(|a, b| a.tag == b.tag) {
-            let call_start = slab.items[batch[0].tag].time.start;
-            slab.links[batch[0].tag] = Link::Launched { first: slab.launched.len() as u32, count: batch.len() as u32 };
-            slab.launched.extend(batch.iter().map(|work| {
-                let time = process.to_timeline(work.time);
-                let is_selected = scope.holds_work(work_category(work.kind), time, Some(call_start));
-                Launched { number: work.number, time, queue: work.queue, is_selected }
-            }));
-        }
     }
 
     fn drop_work_launched_elsewhere(&self, slab: &mut Slab) {
@@ -261,6 +261,7 @@ impl<'v> SlabPlan<'v> {
         };
         let kept = slab.events().filter(is_kept).map(|event| (slab.items[event.place], slab.links[event.place]));
         (slab.items, slab.links) = kept.unzip();
+        slab.list_work();
     }
 }
 
@@ -276,6 +277,6 @@ fn order(row: Row) -> (Group, u8) {
         Row::Range(range) => (Group::Host, range.depth.saturating_add(1).try_into().unwrap_or(u8::MAX)),
         Row::Span(_) | Row::Sample(_) => (Group::Host, 2),
         Row::Call(call) => (Group::Host, if call.api == Api::Runtime { 3 } else { 4 }),
-        Row::Kernel(_) | Row::Memcpy(_) | Row::Memset(_) | Row::GraphRun(_) => (Group::Gpu, 0),
+        Row::Kernel(_) | Row::Memcpy(_) | Row::Memset(_) | Row::GraphRun(_) => WORK_ORDER,
     }
 }
