@@ -34,13 +34,10 @@ WINDOW_SECONDS = 0.3
 def measure(seconds: float) -> None:
     import cuflow
     import torch
-    from torch import nn
+    import workloads
 
-    layer = nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True)
-    model = nn.TransformerEncoder(layer, 6).to("cuda", torch.bfloat16)
-    optimizer = torch.optim.AdamW(model.parameters())
-    batch = torch.randn(8, 64, 256, device="cuda", dtype=torch.bfloat16)
-    hooked = [(nn.Module, "__call__"), (torch.autograd, "_engine_run_backward"), (type(optimizer), "step")]
+    train = workloads.launch_bound()
+    hooked = [(torch.nn.Module, "__call__"), (torch.autograd, "_engine_run_backward"), (torch.optim.AdamW, "step")]
     hooks = [(owner, name, getattr(owner, name)) for owner, name in hooked]
     collection_hooks = list(gc.callbacks)
 
@@ -53,10 +50,7 @@ def measure(seconds: float) -> None:
 
     def step() -> float:
         start = time.perf_counter()
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
-        torch.cuda.synchronize()
+        train()
         return time.perf_counter() - start
 
     def timed() -> float:

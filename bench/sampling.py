@@ -15,7 +15,7 @@ import tempfile
 import time
 
 import torch
-from torch import nn
+import workloads
 
 ON, PERIOD = 1, 30
 # Seconds from the start of a window: those that may be slowed, and how many on each side are the baseline.
@@ -53,17 +53,11 @@ def start_recorder(cuflow: str, folder: str) -> None:
 
 
 def main(cuflow: str, periods: int) -> None:
-    layer = nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True)
-    model = nn.TransformerEncoder(layer, 6).to("cuda", torch.bfloat16)
-    optimizer = torch.optim.AdamW(model.parameters())
-    batch = torch.randn(8, 64, 256, device="cuda", dtype=torch.bfloat16)
+    train = workloads.launch_bound()
 
     def step() -> Step:
         start = time.time()
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
-        torch.cuda.synchronize()
+        train()
         end = time.time()
         return end, end - start
 

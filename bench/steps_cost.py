@@ -8,6 +8,7 @@ Systems cannot detach, so it is compared with the other processes' untraced bloc
 import json
 import os
 import random
+import socket
 import statistics
 import subprocess
 import sys
@@ -20,27 +21,30 @@ import tracers
 
 ROUNDS = {"launch-bound": 40, "GPU-bound": 5, "decoding": 8}
 NSYS = "Nsight Systems"
+PATIENCE_SECONDS = 60
 
 
 class Worker:
-    def __init__(self, replies: Path, arguments: list[Any], wrapper: list[str] | None = None) -> None:
-        os.mkfifo(replies)
-        command: list[Any] = [*(wrapper or []), sys.executable, tracers.HERE / "steps_worker.py", replies, *arguments]
+    def __init__(self, address: Path, arguments: list[Any], wrapper: list[str] | None = None) -> None:
+        self.listener, self.counts = socket.create_server(str(address), family=socket.AF_UNIX), ""
+        self.listener.settimeout(PATIENCE_SECONDS)
+        command: list[Any] = [*(wrapper or []), sys.executable, tracers.HERE / "steps_worker.py", address, *arguments]
         variables = os.environ | {"PYTHONPATH": str(tracers.HERE.parent / "python")}
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=variables)
-        self.path, self.counts = replies, ""
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=variables)
 
     def wait_until_ready(self) -> None:
-        self.replies = self.path.open()
-        self.replies.readline()
+        connection, _ = self.listener.accept()
+        connection.settimeout(PATIENCE_SECONDS)
+        self.channel = connection.makefile("rw")
 
     def ask(self, line: str) -> Any:
-        """None if it has died."""
-        assert self.process.stdin is not None
-        if self.process.poll() is not None:
+        """None if it has died, which its exit status will show."""
+        try:
+            print(line, file=self.channel, flush=True)
+            return json.loads(self.channel.readline() or "null")
+        except OSError:
+            self.process.kill()
             return None
-        os.write(self.process.stdin.fileno(), f"{line}\n".encode())
-        return json.loads(self.replies.readline() or "null")
 
 
 def compare(workers: dict[str, Worker], workload: str, rounds: int) -> None:
@@ -73,8 +77,8 @@ def main() -> None:
             "floor, whole graphs": ["floor", folder / "floor.so", "whole"],
             "torch.profiler": ["torch.profiler"],
         }
-        workers = {name: Worker(folder / f"{name}.replies", arguments) for name, arguments in kinds.items()}
-        workers[NSYS] = Worker(folder / "nsys.replies", ["nsys"], tracers.under_nsys(args.nsys, folder / "nsys"))
+        workers = {name: Worker(folder / f"{name}.socket", arguments) for name, arguments in kinds.items()}
+        workers[NSYS] = Worker(folder / "nsys.socket", ["nsys"], tracers.under_nsys(args.nsys, folder / "nsys"))
         tracers.build_floor(folder)
         for worker in workers.values():
             worker.wait_until_ready()
@@ -86,7 +90,9 @@ def main() -> None:
             chosen = {name: it for name, it in workers.items() if workload == "decoding" or "whole" not in name}
             compare(chosen, workload, max(round(rounds * args.rounds), 2))
         for worker in workers.values():
-            worker.process.communicate()
+            worker.ask("end")
+        for worker in workers.values():
+            worker.process.wait()
 
         print("\nRecorded, in the same number of steps. Nsight Systems also has those of the warm-up.")
         traces = {"cuflow": folder / "nodes", "cuflow, whole graphs": folder / "whole"}

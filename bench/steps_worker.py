@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -92,7 +93,7 @@ def timed(step: workloads.Step, count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def main(replies: str, kind: str, *settings: str) -> None:
+def main(address: str, kind: str, *settings: str) -> None:
     steps = {name: (make(), count) for name, (make, count) in WORKLOADS.items()}
     for step, count in steps.values():
         timed(step, count)
@@ -100,19 +101,22 @@ def main(replies: str, kind: str, *settings: str) -> None:
     cores = sorted(os.sched_getaffinity(0))[-4:]
     for thread in os.listdir("/proc/self/task"):
         os.sched_setaffinity(int(thread), cores)
-    with open(replies, "w", buffering=1) as output:
-        print(file=output)
-        sys.stdin.readline()
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(address)
+        names = (line.strip() for line in connection.makefile())
+        output = connection.makefile("w")
+        next(names)
         kinds: dict[str, Any] = {"cuflow": Cuflow, "floor": Floor, "torch.profiler": Profiler, "nsys": Tracer}
         tracer = kinds[kind](*settings)
-        print(json.dumps(tracer.attach_seconds), file=output)
-        for name in sys.stdin:
-            step, count = steps[name.strip()]
+        print(json.dumps(tracer.attach_seconds), file=output, flush=True)
+        while (name := next(names)) != "end":
+            step, count = steps[name]
             time.sleep(max(tracer.detached_at - time.monotonic(), 0))
             plain = [] if kind == "nsys" else [timed(step, count), timed(step, count)]
             with tracer.tracing():
                 traced = timed(step, count)
-            print(json.dumps([plain, traced, tracer.counts]), file=output)
+            print(json.dumps([plain, traced, tracer.counts]), file=output, flush=True)
+        print("null", file=output, flush=True)
 
 
 if __name__ == "__main__":
