@@ -19,7 +19,7 @@ def assert_all_are_named(recording):
 
     steps = report("steps", recording)
     slowest = max(steps[5:], key=lambda step: step["wall_ns"])
-    assert (len(steps), steps.index(slowest) + 1) == (60, 44)
+    assert (len(steps), slowest["step"]) == (60, 44)
     screen = cuflow("report", recording).stdout
     assert "step 44 took" in screen.lower()
     for comment in "the slow line", "the wait", "the slow step":

@@ -13,6 +13,7 @@ use crate::{clock, guard, process};
 
 /// The writer is woken early each time this many blocks have been taken.
 const BLOCKS_PER_WAKE: u64 = 32;
+const FETCH_AHEAD_BYTES: usize = 384;
 
 /// How deep a thread is in the ranges of one domain, or in calls.
 #[derive(Clone, Copy)]
@@ -153,6 +154,16 @@ fn count_dropped() {
     process::start().inspect(|session| session.pool.count_dropped(1));
 }
 
+/// A block comes back from the writer in another core's cache.
+#[inline(always)]
+fn fetch_to_write(_place: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a hint, which never faults, whatever the address.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _place, options(nostack, readonly, preserves_flags));
+    }
+}
+
 impl Thread {
     const NEW: Self = Self {
         slots: Slots { cursor: Cursor::NONE, session: std::ptr::dangling(), id: 0, name: [0; 16] },
@@ -165,6 +176,7 @@ impl Slots {
     /// False if the event was dropped, and counted.
     #[inline(always)]
     pub fn write(&mut self, slot: Slot) -> bool {
+        fetch_to_write(self.cursor.place().wrapping_add(FETCH_AHEAD_BYTES));
         self.is_current() && self.cursor.try_write(&slot) || self.write_slowly(slot)
     }
 

@@ -30,7 +30,7 @@ def save_checkpoint():
 def main():
     model = nn.Sequential(nn.Linear(64, 4096), nn.ReLU(), nn.Linear(4096, 4096), nn.ReLU(), nn.Linear(4096, 1)).cuda()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-9)
-    for step, batch in enumerate(torch.utils.data.DataLoader(Signals(), BATCH, num_workers=WORKERS), 1):
+    for step, batch in enumerate(torch.utils.data.DataLoader(Signals(), BATCH, num_workers=WORKERS)):
         loss = model(batch.cuda().repeat(2048, 1)).square().mean()
         if step == SLOW_STEP:
             save_checkpoint()
@@ -38,7 +38,7 @@ def main():
         loss.backward()
         optimizer.step()
         last_loss = loss.item()  # the wait
-    print(step, last_loss > 0)
+    print(step + 1, last_loss > 0)
 
 
 if __name__ == "__main__":

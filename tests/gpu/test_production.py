@@ -71,6 +71,13 @@ def test_windows_inside_a_range(run, api):
     assert (attachments(summary), stayed_attached(summary), summary["ranges"]) == (5, False, 20)
 
 
+@pytest.mark.parametrize(("program", "capture"), [("range-windows", "range:window"), ("profiler-windows", "profiler")])
+def test_windows_of_whole_graphs(run, program, capture):
+    summary = run(program, options=["--capture", capture, "--graphs", "whole"]).check()
+    assert [summary[key] for key in ("kernels", "graph_runs", "unlinked")] == [800, 20, 0]
+    assert (attachments(summary), stayed_attached(summary)) == (1, True)
+
+
 def test_windows_with_no_calls(run):
     recording = run("range-windows", options=["--capture", "range:window", "--api", "none"])
     assert recording.counts("kernels", "api_calls") == (1000, 0)

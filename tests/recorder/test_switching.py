@@ -39,6 +39,18 @@ def test_ctl_steers_every_rank(run, start_job):
     assert len([gap for gap in gaps(run) if gap["dur"] > 1]) == 4
 
 
+def test_cupti_stays_on_for_whole_graphs_and_windows_are_still_exact(run, start_job):
+    job = start_job("--paused", "--graphs", "whole")
+    for order in "stop", "start", "stop":
+        cuflow("ctl", run, order)
+        job.do(f"work('{order}', 50)")
+        assert (job.do(DETACHMENTS), job.do(f"answer = gpu.cupti.double_is_on({KERNEL}) & 1")) == (0, 1)
+    job.end()
+    summary = Recording(run).check()
+    assert (summary["kernels"], summary["api_calls"], summary["unlinked"]) == (50, 50, 0)
+    assert sum("whole graphs" in note for note in summary["notes"]) == 1
+
+
 def test_an_order_reaches_a_process_that_starts_later_but_not_a_later_job(run, start_job):
     variables = recording_variables(run, "--paused")
     assert "will follow this order" in cuflow("ctl", run, "start").stderr

@@ -329,6 +329,12 @@ impl<'a> Cursor<'a> {
         true
     }
 
+    /// Where the next slot goes, if it fits.
+    #[inline(always)]
+    pub fn place(&self) -> *const u8 {
+        self.block.as_ptr().wrapping_add(self.next).cast()
+    }
+
     /// Takes blocks as needed, and calls `took` with the ticket of each. False if the pool is empty.
     pub fn write(&mut self, slot: &Slot, pool: &Pool<'a>, thread: i64, took: impl Fn(u64)) -> bool {
         let mut write = |slot: &Slot| {

@@ -127,7 +127,7 @@ fn switch_on(gpu: &Gpu, session: &Session) -> Result<(), String> {
         roles::enable(cupti, gpu.subscriber(), roles::TRIGGERS, settings.calls)?;
     }
     memory::switch_on(gpu, session)?;
-    if settings.capture == Some(Capture::Profiler) && !gate::is_open() {
+    if settings.capture == Some(Capture::Profiler) && settings.graphs == Graphs::Nodes && !gate::is_open() {
         lock(&gpu.state).link = Link::Dormant;
     } else {
         record_work(gpu, settings)?;

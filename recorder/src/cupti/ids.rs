@@ -12,6 +12,8 @@ use crate::session::lock;
 const REMEMBERED_NANOSECONDS: i64 = 60_000_000_000;
 const REMEMBERED_GAPS: usize = 1 << 16;
 const MOST_EDGES: usize = 256;
+/// Ids further apart than twice this seem to be in the other order. CUPTI may stay for a gap of any length.
+const LONGEST_SPAN: u32 = 1 << 30;
 /// For calls that we do not hear of.
 const SPARE_IDS: u32 = 4096;
 
@@ -88,6 +90,10 @@ impl Gaps {
         } else if is_before(id, *first) {
             *first = id;
         }
+        if last.wrapping_sub(*first) > LONGEST_SPAN {
+            *first = last.wrapping_sub(LONGEST_SPAN);
+            gap.edges.clear();
+        }
     }
 
     /// A thread makes its first call in the latest gap, or since it.
@@ -134,6 +140,16 @@ mod tests {
         }
         let held: Vec<_> = (-4..8).filter(|&id: &i32| gaps.holds_call(id as u32)).collect();
         assert_eq!(held, [-2, -1, 0, 1, 5]);
+    }
+
+    #[test]
+    fn a_gap_holds_its_latest_calls_however_often_the_ids_come_round() {
+        let mut gaps = Gaps::default();
+        gaps.begin();
+        for id in (0..40u32).map(|step| step.wrapping_mul(300_000_000)) {
+            gaps.add(id);
+            assert_eq!((gaps.holds_call(id), gaps.holds_call(id + 1)), (true, false));
+        }
     }
 
     #[test]

@@ -19,7 +19,7 @@ use super::presence::{Place, Survey, survey};
 use super::{Gpu, abi, attach, external, inspect, roles};
 use crate::gate::Stretch;
 use crate::session::{Session, lock};
-use crate::settings::{Capture, Time};
+use crate::settings::{Capture, Graphs, Time};
 use crate::{clock, guard, thread, unnoticed};
 
 /// How long threads are held for the GPU to drain. It is busy meanwhile, so this costs a job little.
@@ -66,6 +66,16 @@ pub struct State {
     retry_at: i64,
     /// In CUDA 13, a graph launched while kernels were off faults once CUPTI has been detached and attached.
     has_been_dormant: bool,
+    has_remarked: bool,
+}
+
+impl State {
+    fn remark_once(&mut self, session: &Session, cause: &str) {
+        if !std::mem::replace(&mut self.has_remarked, true) {
+            let text = format!("CUPTI stayed attached while recording was off, which slows launches: {cause}");
+            session.note(NoteKind::Remark, 0, &text);
+        }
+    }
 }
 
 pub struct Departure {
@@ -113,6 +123,9 @@ impl Gpu {
     pub fn pause(&self, session: &Session, linger: Time) {
         self.ids.gaps().begin();
         self.with_state(|state| {
+            if session.settings.graphs == Graphs::Whole {
+                return state.remark_once(session, "it can crash if it starts to time whole graphs that already exist");
+            }
             if state.link == Link::Recording && !std::mem::replace(&mut state.hears_hooked_calls, true) {
                 // SAFETY: the subscription is live while the link is.
                 let _ = unsafe { roles::enable(&self.cupti, self.subscriber(), roles::HOOKED, session.settings.calls) };
@@ -215,10 +228,8 @@ impl Gpu {
         state.hears_hooked_calls = false;
         state.failed_attempts = if obstacle.is_some() { state.failed_attempts.min(ATTEMPTS_TO_DETACH) } else { 0 };
         state.link = if obstacle.is_some() { Link::Dormant } else { Link::Detached };
-        if let Some(cause) = obstacle.filter(|_| !std::mem::replace(&mut state.has_been_dormant, true)) {
-            let text = format!("CUPTI stayed attached while recording was off, which slows launches: {cause}");
-            session.note(NoteKind::Remark, 0, &text);
-        }
+        state.has_been_dormant |= obstacle.is_some();
+        obstacle.inspect(|cause| state.remark_once(session, cause));
     }
 
     fn obstacle_to_detaching(&self, session: &Session, state: &State) -> Option<&'static str> {

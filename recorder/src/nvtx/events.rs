@@ -84,8 +84,8 @@ pub extern "C" fn push_in<M: Message>(domain: Domain, message: M) -> c_int {
 
 #[inline(always)]
 pub extern "C" fn pop_in(domain: Domain) -> c_int {
-    let slot = Slot { domain: domain.id(), ..Slot::new(Tag::Pop, ticks()) };
     let depth = thread::with(|thread| {
+        let slot = Slot { domain: domain.id(), ..Slot::new(Tag::Pop, ticks()) };
         let ranges = thread.ranges.get_mut(slot.domain as usize)?;
         let depth = ranges.pop(&mut thread.slots, slot)?;
         if ranges.captured_depth.take_if(|captured| *captured == depth).is_some() {
