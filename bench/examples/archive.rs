@@ -37,8 +37,8 @@ fn main() -> Result<()> {
     ensure!(once.status.success(), "{said}");
     println!("{said}{} bytes, from {}\n", size("once.cuflow.zst")?, fs::metadata(&trace)?.len());
 
-    let (events, length) =
-        cuflow_bench::repeat(&trace, options.events, options.chunk.get(), &folder.path().join("long.cuflow"))?;
+    let repetition = cuflow_bench::Repetition { events: options.events, ranks: 1, chunk: options.chunk.get() };
+    let (events, length) = cuflow_bench::repeat(&trace, repetition, &folder.path().join("long.cuflow"))?;
     let cores = std::thread::available_parallelism()?.get();
     let plain = size("long.cuflow")?;
     println!("{events} events over {:.0} s, {cores} cores", length as f64 / 1e9);

@@ -1,18 +1,19 @@
-//! How fast `cuflow` converts, checks and reports on a real trace that is made longer by repetition, and in how much memory.
+//! How fast `cuflow` converts, checks and reports on an archive of a real trace that is made longer by repetition.
 //!
 //! ```text
-//! cargo build --release && cargo run --release --example convert -- [TRACE] [--events N]
+//! cargo build --release && cargo run --release --example convert -- [TRACE] [--events N] [--ranks N] [--only JOB]
 //! ```
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{self, BufReader, Read, Write};
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::Result;
 use clap::Parser;
-use cuflow_bench::{Cost, measure, repeat};
+use cuflow_bench::{Cost, Repetition, measure, repeat};
 
 #[derive(Parser)]
 struct Options {
@@ -23,7 +24,23 @@ struct Options {
     #[arg(long, default_value_t = 10_000_000)]
     events: u64,
 
-    /// Keep the long trace here
+    /// Share the events among this many processes
+    #[arg(long, default_value = "1")]
+    ranks: NonZeroU32,
+
+    /// Read the plain recording instead of its archive
+    #[arg(long)]
+    plain: bool,
+
+    /// Run only the jobs of these names
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<String>,
+
+    /// Of each job. The median is shown
+    #[arg(long, default_value = "3")]
+    runs: NonZeroUsize,
+
+    /// Keep the long trace in this folder
     #[arg(long)]
     keep: Option<PathBuf>,
 }
@@ -31,45 +48,64 @@ struct Options {
 fn main() -> Result<()> {
     let options = Options::parse();
     let folder = tempfile::tempdir()?;
-    let input = options.keep.unwrap_or_else(|| folder.path().join("long.cuflow"));
-    let (events, length) = repeat(&options.trace, options.events, usize::MAX, &input)?;
+    let mut input = options.keep.as_deref().unwrap_or(folder.path()).join("long.cuflow");
+    let repetition = Repetition { events: options.events, ranks: options.ranks.get(), chunk: usize::MAX };
+    let (events, length) = repeat(&options.trace, repetition, &input)?;
+    if !options.plain {
+        let archive = input.with_added_extension("zst");
+        measure(cuflow_bench::command()?.arg("archive").arg(&input).arg("-o").arg(&archive))?;
+        input = archive;
+    }
     let cores = std::thread::available_parallelism()?.get();
-    println!("{events} events, {:.1} bytes each, {cores} cores", fs::metadata(&input)?.len() as f64 / events as f64);
-    println!("job               threads  seconds  CPU seconds  M events/s  peak MiB  bytes/event  plain write, s");
+    println!("{events} events, {:.1} bytes each, {cores} cores", size(&input)? as f64 / events as f64);
+    println!("job               threads  seconds  CPU seconds  M events/s  peak MiB  bytes/event  plain copy, s");
 
     let window = [length / 2, length / 2 + 10_000_000_000].map(|time| format!("{time}ns"));
     let window = ["--from", &window[0], "--to", &window[1]];
-    let jobs: [(_, _, _, &[&str]); 9] = [
+    let jobs: [(_, _, _, &[&str]); 8] = [
         ("Perfetto", 1, Some("out.pftrace"), &[]),
         ("Perfetto", cores, Some("out.pftrace"), &[]),
         ("JSON", cores, Some("out.json"), &[]),
-        ("gzipped JSON", cores, Some("out.json.gz"), &[]),
-        ("Parquet", 1, Some("out.parquet"), &[]),
+        ("gzip", cores, Some("out.json.gz"), &[]),
         ("Parquet", cores, Some("out.parquet"), &[]),
         ("check", cores, None, &[]),
         ("report", cores, None, &[]),
-        ("Perfetto, 10 s", cores, Some("out.pftrace"), &window),
+        ("window", cores, Some("out.pftrace"), &window),
     ];
-    for (name, threads, output, selection) in jobs {
+    let is_wanted = |name: &str| options.only.is_empty() || options.only.iter().any(|only| only == name);
+    for (name, threads, output, selection) in jobs.into_iter().filter(|job| is_wanted(job.0)) {
         let output = output.map(|name| folder.path().join(name));
         let mut command = cuflow_bench::command()?;
         command.arg(if output.is_some() { "convert" } else { name }).arg(&input).args(selection);
         command.args(["--threads", &threads.to_string()]);
         command.args(output.iter().flat_map(|output| [OsStr::new("-o"), output.as_os_str()]));
 
-        let Cost { seconds, cpu_seconds, peak_mib } = measure(&mut command)?;
+        let run = |_| {
+            // To free an earlier output is no part of the job.
+            output.iter().for_each(|path| _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)));
+            measure(&mut command)
+        };
+        let mut costs = (0..options.runs.get()).map(run).collect::<Result<Vec<_>>>()?;
+        costs.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        let Cost { seconds, cpu_seconds, peak_mib } = costs[costs.len() / 2];
         let whole = |figure: f64| if selection.is_empty() { format!("{figure:.2}") } else { "-".into() };
         let rate = whole(events as f64 / seconds / 1e6);
-        print!("{name:17} {threads:7} {seconds:8.2} {cpu_seconds:12.2} {rate:>11} {peak_mib:9}");
-        if let Some(output) = output {
-            print!(" {:>12}", whole(size(&output)? as f64 / events as f64));
-            if output.is_file() {
-                print!(" {:15.2}", time_plain_write(&output)?);
-            }
+        let bytes = output.as_deref().map(size).transpose()?.map_or("-".into(), |it| whole(it as f64 / events as f64));
+        print!("{name:17} {threads:7} {seconds:8.2} {cpu_seconds:12.2} {rate:>11} {peak_mib:9} {bytes:>12}");
+        match output {
+            Some(output) if output.is_file() => println!(" {:14.2}", time_plain_write(&output)?),
+            Some(_) => println!(),
+            None => println!(" {:14.2}", time_plain_read(&input)?),
         }
-        println!();
     }
     Ok(())
+}
+
+/// The limit of a job that writes next to nothing.
+fn time_plain_read(path: &Path) -> Result<f64> {
+    let start = Instant::now();
+    io::copy(&mut BufReader::with_capacity(1 << 20, File::open(path)?), &mut io::sink())?;
+    Ok(start.elapsed().as_secs_f64())
 }
 
 /// Of a file, or of all that a folder holds.

@@ -8,13 +8,27 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use cuflow_format::{
-    Args, Batch, Call, Correlation, Encoder, Event, Interval, Kernel, Memcpy, Memset, Range, SourceId, Store,
-    TraceFile, Writer,
+    Args, Batch, Call, Correlation, Encoder, Event, Interval, Kernel, Memcpy, Memset, Process, Range, SourceId, Store,
+    SymbolName, TraceFile, Writer,
 };
 use wait4::Wait4;
 
-/// Writes at least `wanted` events. Chunks keep their size, up to `chunk` rows. Returns how many, and how long they last.
-pub fn repeat(trace: &Path, wanted: u64, chunk: usize, output: &Path) -> Result<(u64, i64)> {
+/// How a trace is made longer.
+#[derive(Clone, Copy)]
+pub struct Repetition {
+    /// At least, over all ranks.
+    pub events: u64,
+    pub ranks: u32,
+    /// Chunks keep their size, up to this many rows.
+    pub chunk: usize,
+}
+
+/// Returns how many events it wrote, and how long they last.
+pub fn repeat(
+    trace: &Path,
+    Repetition { events: wanted, ranks, chunk }: Repetition,
+    output: &Path,
+) -> Result<(u64, i64)> {
     let is_recording = cuflow_format::is_trace(&File::open(trace).with_context(|| trace.display().to_string())?)?;
     let original = if is_recording { TraceFile::open(trace)? } else { cuflow_import::import(trace, |_, _| {})? };
     let source = original.headers().iter().find(|header| header.kind == Kernel::KIND).context("no kernels")?.source;
@@ -29,8 +43,12 @@ pub fn repeat(trace: &Path, wanted: u64, chunk: usize, output: &Path) -> Result<
     let (kernels, copies) = (batches::<Kernel>(&original, source)?, batches::<Memcpy>(&original, source)?);
     let (memsets, calls) = (batches::<Memset>(&original, source)?, batches::<Call>(&original, source)?);
     let ranges = batches::<Range>(&original, source)?;
-    let (mut encoder, mut events, mut round) = (Encoder::new(source), 0, 0);
-    while events < wanted {
+    let symbols = batches::<SymbolName>(&original, source)?;
+    let mut encoders = vec![Encoder::new(source)];
+    encoders.extend((1..ranks).map(|rank| another_rank(source, rank, &symbols)));
+    let (mut events, mut turn) = (0, 0);
+    while events < wanted || turn % encoders.len() != 0 {
+        let (round, encoder) = ((turn / ranks as usize) as i64, &mut encoders[turn % ranks as usize]);
         let later = |time: Interval| Interval::new(time.start + round * period, time.end + round * period);
         let args = Args::default();
         macro_rules! push {
@@ -58,10 +76,19 @@ pub fn repeat(trace: &Path, wanted: u64, chunk: usize, output: &Path) -> Result<
             events += rows.len() as u64;
             encoder.write_all(&mut writer)?;
         }
-        round += 1;
+        turn += 1;
     }
     writer.finish()?;
-    Ok((events, round * period))
+    Ok((events, (turn / encoders.len()) as i64 * period))
+}
+
+fn another_rank(first: SourceId, rank: u32, symbols: &[Batch<SymbolName>]) -> Encoder {
+    let mut encoder = Encoder::new(SourceId(first.0.wrapping_add(rank.into())));
+    encoder.push(Process { pid: rank.into(), rank: Some(rank), ..Process::default() });
+    for (batch, row) in symbols.iter().flat_map(|batch| batch.rows.iter().map(move |row| (batch, row))) {
+        encoder.push_with(|to| SymbolName { name: to.text(batch.text(row.name)), ..*row });
+    }
+    encoder
 }
 
 fn batches<E: Event>(trace: &TraceFile, source: SourceId) -> Result<Vec<Batch<E>>> {

@@ -1,7 +1,7 @@
 //! Watches what is written for the stalls that `--snapshot-when` names.
 
 use cuflow_format::live::Packer;
-use cuflow_format::{Chunk, Event, GraphRun, Interval, Kernel, Memcpy, Memset, Range, RangeStyle};
+use cuflow_format::{Chunk, Event, GraphRun, Inspection, Interval, Kernel, Memcpy, Memset, Range, RangeStyle};
 
 use crate::gate::{self, Stretch};
 use crate::settings::{Limits, Stall, Time};
@@ -22,6 +22,8 @@ pub struct Watch {
     work: Vec<Interval>,
     /// Of all the work before that. None until there has been some, and once a gap has been reported.
     busy_until: Option<i64>,
+    /// An inspection has begun and not ended. The time that it takes is ours, and no gap.
+    is_inspecting: bool,
     /// The one that the work is from.
     stretch: Stretch,
     stretch_start: i64,
@@ -39,6 +41,7 @@ impl Watch {
             gap_limit,
             work: Vec::new(),
             busy_until: None,
+            is_inspecting: false,
             stretch: gate::stretch(),
             stretch_start: 0,
             checked_until: 0,
@@ -53,6 +56,12 @@ impl Watch {
             Memcpy::KIND => self.see_work::<Memcpy>(chunk),
             Memset::KIND => self.see_work::<Memset>(chunk),
             GraphRun::KIND => self.see_work::<GraphRun>(chunk),
+            Inspection::KIND if self.gap_limit.is_some() => {
+                for row in chunk.decode::<Inspection>().map_or(Vec::new(), |batch| batch.rows) {
+                    self.work.push(row.time);
+                    self.is_inspecting = row.time.start == row.time.end;
+                }
+            }
             Range::KIND if self.limits.0.iter().any(|limit| limit.0 != Stall::GpuGap) => {
                 let Ok(batch) = chunk.decode::<Range>() else { return };
                 for range in batch.rows.iter().filter(|range| range.style != RangeStyle::External) {
@@ -95,7 +104,7 @@ impl Watch {
         if std::mem::replace(&mut self.stretch, gate::stretch()) != self.stretch {
             (self.busy_until, self.stretch_start) = (None, packed_until);
         }
-        if let Some(limit) = self.gap_limit {
+        if let Some(limit) = self.gap_limit.filter(|_| !self.is_inspecting) {
             self.look_for_gap(packed_until - GPU_LAG, is_gpu_known && !self.stretch.is_gap(), limit);
         }
         self.sighting.take()

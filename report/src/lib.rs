@@ -71,8 +71,10 @@ pub fn distortion(view: &View) -> Option<String> {
     let stretches = words::counted(times.len() as u64, "stretch", "stretches");
     let total = words::time(times.iter().map(|time| time.duration()).fold(0, i64::saturating_add));
     let causes = causes.into_iter().take(8).collect::<Vec<_>>().join(" and ");
+    let is_cut = view.processes().any(cuflow_timeline::Process::ends_in_an_inspection);
+    let cut = if is_cut { ". A process's recording ends during one, so that one has no result" } else { "" };
     (!times.is_empty()).then(|| {
-        format!("times are distorted by {causes} in {stretches}, {total} in all. Statistics leave out the GPU work and calls in them; ranges around them look longer")
+        format!("times are distorted by {causes} in {stretches}, {total} in all. Statistics leave out the GPU work and calls in them; ranges around them look longer{cut}")
     })
 }
 

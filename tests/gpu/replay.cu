@@ -84,7 +84,7 @@ int* mapped() {
 
 // Each kind of launch once, and then each kind of memory.
 void kinds() {
-  int *number = zero(), *pinned, *pooled;
+  int *number = zero(), *pinned, *pooled, *managed;
   void* arguments[] = {&number};
   cudaLaunchConfig_t configuration = {1, 1};
   CUfunction function;
@@ -104,7 +104,8 @@ void kinds() {
 
   CHECK(cudaMallocHost(&pinned, sizeof(int)));
   CHECK(cudaMallocAsync(&pooled, sizeof(int), 0));
-  for (int* memory : {pinned, pooled, mapped()}) {
+  CHECK(cudaMallocManaged(&managed, sizeof(int)));
+  for (int* memory : {pinned, pooled, mapped(), managed}) {
     CHECK(cudaMemset(memory, 0, sizeof(int)));
     add_one<<<1, 1>>>(memory);
     printf(" %d", read(memory));

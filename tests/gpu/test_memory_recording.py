@@ -110,3 +110,8 @@ def test_counters_follow_the_load(run):
     assert most["PCIe received"] > 1000
     assert most["Memory used by all processes"] > 1024
     assert 50 < most["Power"] < 2000
+
+
+def test_gpu_counters_begin_with_the_recording(run):
+    recording = run("work", "--gpu-counters", "--delay", "800ms")
+    assert sum(row.name == "Utilisation" for row in recording.rows("Counter")) >= 2

@@ -47,9 +47,9 @@ def test_a_reduction_repeats_exactly_and_an_atomic_sum_does_not(recorded, option
 
 def test_every_kind_of_launch_and_of_memory_is_replayed(recorded):
     run = recorded("kinds", "--replay", 3, "--kernel", "add_one", "--kernel-count", 100)
-    assert run.done.stdout == "6 1 1 1 9\n"
+    assert run.done.stdout == "6 1 1 1 1 10\n"
     rows = report("replay", run.folder)
-    assert [(row["deterministic"], len(row["durations_ns"]), row["skipped"]) for row in rows] == [(True, 3, None)] * 9
+    assert [(row["deterministic"], len(row["durations_ns"]), row["skipped"]) for row in rows] == [(True, 3, None)] * 10
 
 
 def test_a_difference_is_found_in_a_variable_a_pool_and_a_mapping(recorded):

@@ -21,7 +21,8 @@ namespace {
 using Memory = std::map<char*, std::string>;
 
 const std::vector<std::string_view> TRACED = {
-    "cuLaunchKernel", "cuMemAlloc_v2", "cuMemHostAlloc", "cuMemFree_v2", "cuStreamBeginCapture_v2", "cuStreamEndCapture"};
+    "cuLaunchKernel", "cuMemAlloc_v2", "cuMemHostAlloc", "cuMemFree_v2", "cuStreamBeginCapture_v2", "cuStreamEndCapture",
+    "cuIpcOpenMemHandle_v2"};
 void* const CONTEXT = (void*)1;
 std::map<char*, size_t> allocations;
 int* bystander;
@@ -111,6 +112,7 @@ int cuMemAlloc_v2(char** place, size_t bytes) { return allocate("cuMemAlloc_v2",
 int cuMemHostAlloc(char** place, size_t bytes) { return allocate("cuMemHostAlloc", place, bytes), bystander = (int*)*place, 0; }
 int cuMemFree_v2(char* memory) { return traced("cuMemFree_v2", &memory, nullptr, [&] { allocations.erase(memory); }); }
 int cuStreamBeginCapture_v2() { return traced("cuStreamBeginCapture_v2", nullptr, nullptr, [] {}); }
+int cuIpcOpenMemHandle_v2() { return traced("cuIpcOpenMemHandle_v2", nullptr, nullptr, [] {}); }
 int cuStreamEndCapture() { return traced("cuStreamEndCapture", nullptr, nullptr, [] {}); }
 
 int cuMemcpyHtoD_v2(void* to, void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }
@@ -122,12 +124,13 @@ int cuModuleGetFunction(const char** function, void*, const char* name) { return
 int cuFuncGetParamInfo(void*, size_t place, size_t*, size_t* size) { return *size = sizeof(void*), place > 0; }
 int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = 700 << 20, 0; }
 int cuPointerGetAttribute() { return 1; }
+// Kernels may use ordinary host memory.
+int cuDeviceGetAttribute(int* value, int attribute) { return *value = attribute == 88, 0; }
 
 #define SUCCEEDS(name) int name() { return failure(#name); }
 SUCCEEDS(cuCtxGetDevice) SUCCEEDS(cuCtxSynchronize) SUCCEEDS(cuKernelGetFunction) SUCCEEDS(cuFuncGetAttribute)
 SUCCEEDS(cuFuncGetModule) SUCCEEDS(cuModuleLoadData) SUCCEEDS(cuModuleGetGlobal_v2) SUCCEEDS(cuEventCreate)
-SUCCEEDS(cuCtxRecordEvent) SUCCEEDS(cuEventQuery) SUCCEEDS(cuEventDestroy_v2) SUCCEEDS(cuDeviceGetAttribute)
-SUCCEEDS(cuModuleUnload)
+SUCCEEDS(cuCtxRecordEvent) SUCCEEDS(cuEventQuery) SUCCEEDS(cuEventDestroy_v2) SUCCEEDS(cuModuleUnload)
 
 struct Checkpoint { size_t size, context, reserves[2], flags; Memory* saved; };
 
@@ -141,6 +144,7 @@ int cuptiCheckpointSave(Checkpoint* checkpoint) {
 
 int cuptiCheckpointRestore(Checkpoint* checkpoint) {
   if (int result = failure("cuptiCheckpointRestore")) return result;
+  sleep(atoi(getenv("DOUBLE_RESTORE_SECONDS") ?: "0"));
   // As in CUPTI, an optimized one can be restored once.
   if (checkpoint->flags >> 8 & 1 && checkpoint->saved->empty()) return 999;
   if (!getenv("DOUBLE_RESTORES_NOTHING"))

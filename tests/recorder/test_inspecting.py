@@ -1,5 +1,6 @@
 """Replays and checkpoints against a double of the device: what is chosen, what is refused, and what is said."""
 
+import json
 import subprocess
 
 import pytest
@@ -104,6 +105,43 @@ def test_what_cannot_be_replayed_runs_once_and_says_why(on_device, code, variabl
     [row] = report("replay", run.folder)
     assert row["deterministic"] is None
     assert words in row["skipped"]
+
+
+@pytest.mark.parametrize(
+    "making, reason",
+    [("ctypes.pointer(ctypes.c_int())", "ordinary host memory"), ("allocate(); cuda.cuIpcOpenMemHandle_v2()", "of another")],
+)
+def test_memory_that_no_checkpoint_holds_is_written_once(on_device, making, reason):
+    run = on_device(f"x = {making}; launch('add', x); print(x[0])", "--replay", 5)
+    assert (run.done.stdout, reason in report("replay", run.folder)[0]["skipped"]) == ("1\n", True)
+
+
+def test_a_replay_is_no_queue_and_no_regression(on_device, tmp_path):
+    code = """
+x = allocate()
+for step in range(12):
+    with cuflow.phase('both'):
+        launch('add', x), launch('other', x, 9)
+"""
+    run = on_device(code, "--replay", 3, "--kernel", "other", "--kernel-count", 90)
+    assert f"next: cuflow report {run.folder}" in run.done.stderr
+    assert max(max(event["args"].values()) for event in run.events() if event["ph"] == "C") == 1
+    rows = json.loads(cuflow("diff", run.folder, run.folder, "--keep-warm-up", "--format", "json").stdout)["phases"]
+    assert [(row["before_count"], row["after_count"]) for row in rows] == [(2, 2)]
+
+
+def test_the_time_of_a_replay_is_no_stall(on_device):
+    code = "x = allocate(); launch('other', x); launch('add', x); launch('other', x)"
+    options = "--replay", 2, "--kernel", "add", "--snapshot-when", "gap=500ms"
+    run = on_device(code, *options, DOUBLE_RESTORE_SECONDS=2)
+    assert (report("replay", run.folder)[0]["restore_ns"] > 2e9, "snapshot" in run.done.stderr) == (True, False)
+
+
+def test_a_kill_during_a_replay_is_said(on_device):
+    code = "import threading; threading.Timer(1.5, os.kill, [os.getpid(), 9]).start(); launch('add', allocate())"
+    run = on_device(code, "--replay", 2, status=-9, DOUBLE_RESTORE_SECONDS=30)
+    shown = cuflow("report", run.folder, "--section", "replay")
+    assert "recording ends during one" in shown.stdout + shown.stderr
 
 
 def test_a_restore_that_misses_memory_is_caught(on_device):

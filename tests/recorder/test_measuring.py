@@ -53,7 +53,8 @@ def test_a_preset_gives_what_the_gpu_has_and_unknown_names_are_pointed_out(measu
     ]
     assert "no metric dram__byte_read.sum. Did you mean dram__bytes_read.sum?" in run.done.stderr
     assert "no metric smsp__inst_executed.all. Did you mean smsp__inst_executed.sum?" in run.done.stderr
-    assert ["dram__bytes_read.sum" in kernel["args"] for kernel in run.slices("kernel")] == [True, True, False]
+    kernels = [kernel for kernel in run.slices("kernel") if kernel["name"] == "add"]
+    assert ["dram__bytes_read.sum" in kernel["args"] for kernel in kernels] == [True, True, False]
     assert [row["count"] for row in report("kernels", run.folder)] == [1]
 
 
@@ -74,6 +75,22 @@ def test_a_failure_is_said_once_with_its_cure_and_the_program_runs_on(measure, o
     assert run.done.stderr.count(cure) == 1
     shown = cuflow("report", run.folder, "--section", "metrics" if "=" in option else "stalls").stdout
     assert "skipped 2 launches, first of add" in shown and cure in shown
+    assert cure in cuflow("report", run.folder).stdout
+
+
+@pytest.mark.parametrize("option", ["--pc-sampling", "--metrics=cache"])
+def test_without_permission_only_the_first_launch_is_disturbed(measure, option):
+    failures = "cuptiPCSamplingEnable=35 cuptiProfilerGetCounterAvailability=35"
+    run = measure(option, "--kernel-count", 3, DOUBLE_FAILS=failures)
+    assert [row["count"] for row in report("kernels", run.folder)] == [2]
+
+
+def test_a_restore_that_misses_memory_ends_the_measuring(with_doubles, profilers):
+    libraries, options = ("device", "checkpoint", "profiler"), ["--metrics=cache", "--sass-metrics"]
+    run = with_doubles(PROGRAM, libraries=libraries, options=options, DOUBLE_RESTORES_NOTHING=1)
+    # The one run that follows any restore.
+    assert (run.done.stdout, report("metrics", run.folder)) == ("4 0\n", [])
+    assert "memory may now be wrong" in run.done.stderr and "memory may now be wrong" in cuflow("report", run.folder).stdout
 
 
 def test_instructions_are_counted_until_their_context_ends(measure):

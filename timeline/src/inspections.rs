@@ -41,8 +41,27 @@ impl Inspections {
 impl Process {
     /// The timeline time and the cause of each, in order.
     pub fn inspections(&self) -> impl Iterator<Item = (Interval, &str)> {
-        let all = self.inspections.by_start.iter().map(|(&start, (end, cause))| (Interval::new(start, *end), &**cause));
+        let open = self.open_inspection();
+        let time =
+            move |start, end| Interval::new(start, if open == Some(start) { self.extent.end.max(end) } else { end });
+        let all = self.inspections.by_start.iter().map(move |(&start, (end, cause))| (time(start, *end), &**cause));
         all.filter(|(time, _)| time.overlaps(self.extent)).map(|(time, cause)| (self.to_timeline(time), cause))
+    }
+
+    /// Its start. Only its first row was written.
+    fn open_inspection(&self) -> Option<i64> {
+        self.inspections.by_start.last_key_value().filter(|(start, (end, _))| *start == end).map(|(start, _)| *start)
+    }
+
+    pub fn ends_in_an_inspection(&self) -> bool {
+        self.open_inspection().is_some()
+    }
+
+    /// Whether this is an inspected launch, or work that ran for one.
+    #[inline]
+    pub fn is_inspected(&self, row: Row) -> bool {
+        let launches = &self.inspections.starts;
+        !launches.is_empty() && row.correlation().is_some_and(|id| launches.contains_key(&id))
     }
 
     /// What distorted the time of a call or of GPU work, if anything did.

@@ -16,10 +16,11 @@ use super::{Internal, options, record};
 use crate::reading::summary::Summary;
 use crate::terminal;
 
-const INSTRUMENTS: [&str; 6] = [
+const INSTRUMENTS: [&str; 7] = [
     inspect::KERNEL,
     inspect::KERNEL_SKIP,
     inspect::REPLAY,
+    inspect::CHECKPOINT_OPTIMIZE,
     counters::METRICS,
     counters::PC_INTERVAL,
     counters::SASS_METRICS,
@@ -107,7 +108,7 @@ fn metrics_offered(args: &Args) -> Result<Vec<String>> {
     ];
     let (_, last_words) = probe(&args.library.unpack()?, folder.path(), &variables)?;
     let file = record::recordings_in(folder.path()).into_iter().next().context("the probe left no recording")?;
-    let cause = last_words.trim_start_matches("--metrics skipped doctor: ");
+    let cause = last_words.rsplit("--metrics skipped doctor: ").next().unwrap_or_default();
     ensure!(!TraceFile::open(&file)?.read_all::<Metric>()?.is_empty(), "{cause}");
     let heading =
         ["It can read counters. `record --metrics` takes these, and other suffixes as in Nsight Compute:", ""];

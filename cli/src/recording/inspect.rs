@@ -43,7 +43,7 @@ pub struct Inspecting {
 
 impl Inspecting {
     /// Whether any instrument is.
-    fn is_asked(&self) -> bool {
+    pub fn is_asked(&self) -> bool {
         self.replay.is_some() || self.counters.is_asked()
     }
 

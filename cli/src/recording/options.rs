@@ -57,7 +57,7 @@ pub struct Recording {
     memory: MemoryOptions,
 
     #[command(flatten)]
-    inspecting: Inspecting,
+    pub inspecting: Inspecting,
 }
 
 fn choice<C: Choice + Send + Sync>() -> impl TypedValueParser<Value = C> {

@@ -8,13 +8,14 @@ use cuflow_recorder::{probe, shell_quoted};
 use cuflow_timeline::Counts;
 use indicatif::HumanBytes;
 
+use super::options::Recording;
 use crate::reading::summary::Summary;
 use crate::terminal::{self, counted};
 
 /// A job of many ranks tends to have the same problem in each.
 const PROBLEMS_SHOWN: usize = 4;
 
-pub fn tell(folder: &Path, files: &[PathBuf], earlier_count: usize, marks_pytorch: bool) -> Result<()> {
+pub fn tell(folder: &Path, files: &[PathBuf], earlier_count: usize, options: &Recording) -> Result<()> {
     let say = |line: &str| terminal::say(format_args!("cuflow: {}", terminal::plain(line)));
     if files.is_empty() {
         say("nothing was recorded: no process wrote a file.");
@@ -51,14 +52,18 @@ pub fn tell(folder: &Path, files: &[PathBuf], earlier_count: usize, marks_pytorc
     if gpu_work(&summary.counts) == 0 {
         say(&format!("no GPU work was recorded. {}", why_no_gpu_work(&summary)));
     }
-    if marks_pytorch && summary.counts.ranges == 0 && !summary.processes.iter().any(|process| process.has_gaps) {
+    if options.pytorch.is_on()
+        && summary.counts.ranges == 0
+        && !summary.processes.iter().any(|process| process.has_gaps)
+    {
         say(super::pytorch::NOT_REACHED);
     }
     if earlier_count > 0 {
         let earlier = counted(earlier_count as u64, "file", "files");
         say(&format!("{folder} also holds {earlier} from before, which will be read with these"));
     }
-    say(&format!("next: cuflow open {folder}"));
+    // The timeline shows no verdict, and no stalls.
+    say(&format!("next: cuflow {} {folder}", if options.inspecting.is_asked() { "report" } else { "open" }));
     Ok(())
 }
 

@@ -77,7 +77,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let earlier_count =
         earlier.iter().filter(|path| path.exists() || path.with_added_extension("zst").exists()).count();
     // Nothing that goes wrong from here on may change how the program is seen to end.
-    let shown = outcome::tell(folder, &files, earlier_count, args.recording.pytorch.is_on()).and_then(|()| {
+    let shown = outcome::tell(folder, &files, earlier_count, &args.recording).and_then(|()| {
         if args.open && !files.is_empty() {
             open::run(&open::Args::of(&files))?;
         }

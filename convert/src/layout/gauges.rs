@@ -63,7 +63,7 @@ impl Gauges {
 
     #[inline]
     pub(super) fn slice(&mut self, event: &Event, canvas: &mut Canvas) {
-        if !self.derives {
+        if !self.derives || canvas.tracks.process.is_inspected(event.row) {
             return;
         }
         let time = event.time();

@@ -96,6 +96,10 @@ fn free(address: u64, bytes: u64) -> Vec<Allocation> {
     freed
 }
 
+pub fn holds(address: u64) -> bool {
+    lock(&ALLOCATIONS).by_address.range(..=address).next_back().is_some_and(|(start, it)| address - start < it.bytes)
+}
+
 pub fn context_ending(context: Handle) {
     lock(&ALLOCATIONS).by_address.retain(|_, allocation| allocation.context != Some(context as usize));
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use libloading::os::unix::{Library, RTLD_LAZY};
 
 use crate::allocations::{self, Allocation};
-use crate::driver::{self, MEMORY_TYPE_DEVICE, POINTER_DEVICE_ORDINAL, POINTER_MEMORY_TYPE};
+use crate::driver::{self, MEMORY_TYPE_DEVICE, POINTER_DEVICE_ORDINAL, POINTER_MEMORY_TYPE, cu};
 use crate::fingerprint::Fingerprint;
 use crate::instrument::Outcome;
 use crate::launch::Launch;
@@ -18,6 +18,7 @@ pub const CAPTURE: &str = "a graph was being captured, which waiting for the GPU
 const COLLECTIVES: [&str; 4] = ["nccl", "nvshmem", "cross_device_reduce", "multimem"];
 /// With these `cuStreamEndCapture` ends nothing: a bad argument, no capture, and the wrong thread.
 const CAPTURE_GOES_ON: [u32; 3] = [1, 401, 908];
+const PAGEABLE_MEMORY_ACCESS: u32 = 88;
 /// Shared memory that has not changed for this long is taken to be left alone. A data loader stops once its queue is full.
 const QUIET: Duration = Duration::from_millis(20);
 const PATIENCE_FOR_QUIET: Duration = Duration::from_secs(2);
@@ -25,6 +26,7 @@ const PATIENCE_FOR_QUIET: Duration = Duration::from_secs(2);
 static CAPTURES: AtomicU32 = AtomicU32::new(0);
 /// Other GPUs may write to this one's memory at any time.
 static HAS_PEERS: AtomicBool = AtomicBool::new(false);
+static HAS_BORROWED_MEMORY: AtomicBool = AtomicBool::new(false);
 
 /// Call at each call's exit.
 pub fn see_call(function: &str, result: u32) {
@@ -34,6 +36,8 @@ pub fn see_call(function: &str, result: u32) {
         let _ = CAPTURES.try_update(Relaxed, Relaxed, |captures| captures.checked_sub(1));
     } else if function == "cuMulticastCreate" && result == 0 {
         HAS_PEERS.store(true, Relaxed);
+    } else if function.starts_with("cuIpcOpenMemHandle") && result == 0 {
+        HAS_BORROWED_MEMORY.store(true, Relaxed);
     }
 }
 
@@ -70,8 +74,57 @@ pub fn check_repeatable(launch: &Launch) -> Outcome {
             .into())
     } else if let Some(other) = launch.words.iter().filter_map(device_of).find(|&device| device != launch.device) {
         Err(format!("it is given memory of GPU {other}, which a checkpoint of GPU {} does not hold", launch.device))
+    } else if HAS_BORROWED_MEMORY.load(Relaxed) {
+        Err("this process has opened GPU memory of another, which a checkpoint may not hold".into())
+    } else if let Some(address) = pageable_argument(launch) {
+        Err(format!("it is given ordinary host memory at {address:#x}, which a checkpoint does not hold"))
     } else {
         Ok(())
+    }
+}
+
+/// Some systems let a kernel use what `malloc` gave.
+fn pageable_argument(launch: &Launch) -> Option<u64> {
+    let mut has_access = 0;
+    // SAFETY: `has_access` is valid to write.
+    unsafe { cu!(device_attribute(&mut has_access, PAGEABLE_MEMORY_ACCESS, launch.device)) }.ok()?;
+    let is_known = |word| allocations::holds(word) || driver::pointer_attribute(POINTER_MEMORY_TYPE, word).is_some();
+    launch.scalars.iter().copied().find(|&word| has_access != 0 && !is_known(word) && is_readable(word))
+}
+
+fn is_readable(address: u64) -> bool {
+    let mut byte = 0u8;
+    let [to, from] =
+        [&raw mut byte, address as *mut u8].map(|place| libc::iovec { iov_base: place.cast(), iov_len: 1 });
+    // SAFETY: the kernel checks the address, and writes one byte to a place of ours.
+    unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) == 1 }
+}
+
+/// The memory that a launch starts from, which a restore must bring back.
+#[derive(Default)]
+pub struct Input {
+    pub allocations: Vec<Allocation>,
+    pub fingerprint: Fingerprint,
+}
+
+impl Input {
+    pub fn of(launch: &Launch, variables: impl IntoIterator<Item = Allocation>) -> Outcome<Self> {
+        let mut allocations = allocations::within_reach(launch);
+        allocations.retain(|allocation| !is_bystander(allocation, launch));
+        allocations.extend(variables);
+        Ok(Self { fingerprint: Fingerprint::of(&allocations, launch)?, allocations })
+    }
+
+    /// In words.
+    pub fn first_change(&self, launch: &Launch) -> Outcome<Option<String>> {
+        let now = Fingerprint::of(&self.allocations, launch)?;
+        Ok(self.fingerprint.differences(&now).next().map(|block| self.allocations[block.allocation].describe()))
+    }
+
+    pub fn check_restored(&self, launch: &Launch) -> Outcome {
+        self.first_change(launch)?.map_or(Ok(()), |memory| {
+            Err(format!("the checkpoint did not bring back {memory}, so the program's memory may now be wrong"))
+        })
     }
 }
 
@@ -81,7 +134,7 @@ pub struct Bystanders {
     fingerprint: Fingerprint,
 }
 
-pub fn is_bystander(allocation: &Allocation, launch: &Launch) -> bool {
+fn is_bystander(allocation: &Allocation, launch: &Launch) -> bool {
     allocation.is_shared_with_host() && !allocation.is_given_to(launch)
 }
 

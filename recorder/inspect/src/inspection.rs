@@ -10,7 +10,7 @@ use cuflow_names::Name;
 
 use crate::checkpoint::Checkpoint;
 use crate::driver::{self, Handle, PATIENCE, cu};
-use crate::hazards::{self, Bystanders};
+use crate::hazards::{self, Bystanders, Input};
 use crate::instrument::{self, Instruments, Next, Outcome};
 use crate::launch::{Launch, Request};
 use crate::settings::{self, parsed};
@@ -23,6 +23,8 @@ pub struct Inspection {
     /// Whose turn it is, and at which of its runs.
     turn: Option<(usize, u32)>,
     saved: Option<(Checkpoint, Bystanders)>,
+    /// Until the first restore, which shows whether the checkpoint holds all that the kernel writes.
+    unchecked: Option<Input>,
     launch: Launch,
     /// Last, so that it outlasts the freeing of the others' memory.
     _pause: Pause,
@@ -68,14 +70,16 @@ impl Drop for Pause {
 impl Inspection {
     /// Call at the launch's entry. None if it is left alone.
     pub fn begin(mut launch: Launch, request: &Request) -> Option<Self> {
-        let flags: Vec<_> = instrument::all().iter().map(|instrument| instrument.flag()).collect();
-        if flags.is_empty() {
+        let (flags, refusals): (Vec<_>, Vec<_>) = instrument::all().iter().map(|it| (it.flag(), it.refusal())).unzip();
+        if let Some(refusals) = refusals.into_iter().collect::<Option<Vec<_>>>() {
+            flags.iter().zip(refusals).for_each(|(flag, cause)| skip(&launch, flag, &cause));
             return None;
         }
         let pause = Pause::begin(launch.context, Some(launch.correlation), flags.join(" "));
         let pause = pause.and_then(|pause| launch.load(request).map(|()| pause));
         let pause = pause.inspect_err(|cause| skip_for_all(&launch, cause)).ok()?;
-        let mut inspection = Self { launch, waiting: VecDeque::new(), turn: None, saved: None, _pause: pause };
+        let mut inspection =
+            Self { launch, waiting: VecDeque::new(), turn: None, saved: None, unchecked: None, _pause: pause };
         let instruments = &mut instrument::all();
         inspection.plan(instruments);
         inspection.prepare_run(instruments);
@@ -105,6 +109,7 @@ impl Inspection {
     fn save(&mut self) -> Outcome {
         hazards::check_repeatable(&self.launch)?;
         let bystanders = Bystanders::once_quiet(&self.launch)?;
+        self.unchecked = Some(Input::of(&self.launch, [])?);
         let is_optimized = parsed::<u8>(settings::CHECKPOINT_OPTIMIZE)?.is_some_and(|flag| flag != 0);
         let (checkpoint, took) = Checkpoint::save(self.launch.context, is_optimized)?;
         self.launch.costs.save_ns = took;
@@ -170,7 +175,10 @@ impl Inspection {
                 break;
             }
             self.restore()?;
-            self.prepare_run(instruments);
+            match self.unchecked.take().map(|input| caught(|| input.check_restored(&self.launch))) {
+                Some(Err(cause)) => self.give_up(instruments, &cause),
+                _ => self.prepare_run(instruments),
+            }
             if let Err(cause) = request.launch_again() {
                 // An instrument may be the cause, and the program needs this run.
                 self.give_up(instruments, &format!("it could not be launched again: {cause}"));

@@ -34,6 +34,11 @@ pub trait Instrument: Send {
 
     fn module_loaded(&mut self, _module: &Module) {}
 
+    /// Why it can measure no launch at all. One that all instruments refuse is not disturbed.
+    fn refusal(&self) -> Option<String> {
+        None
+    }
+
     /// Whether it will need more than one run. It comes before any instrument's turn, so it must start nothing.
     fn repeats(&mut self, _launch: &Launch) -> Outcome<bool> {
         Ok(false)

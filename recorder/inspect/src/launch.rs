@@ -34,6 +34,8 @@ pub struct Launch {
     pub block: [u32; 3],
     /// Its arguments, cut into words. Some are pointers.
     pub(crate) words: Vec<u64>,
+    /// Those that are one word each. The others' padding may hold any stale address.
+    pub(crate) scalars: Vec<u64>,
     pub(crate) costs: Costs,
     pub(crate) scratch: Scratch,
 }
@@ -215,6 +217,7 @@ impl Launch {
             grid: request.shape.grid,
             block: request.shape.block,
             words: Vec::new(),
+            scalars: Vec::new(),
             costs: Costs::default(),
             scratch: Scratch::default(),
         }
@@ -230,8 +233,9 @@ impl Launch {
             }
             cu!(function_attribute(&mut 0, ATTRIBUTE_REGISTERS, self.function))?;
         }
-        let words = request.argument_bytes(self.function).into_iter().flat_map(|bytes| bytes.as_chunks().0);
-        self.words = words.map(|word| u64::from_ne_bytes(*word)).collect();
+        let arguments = request.argument_bytes(self.function);
+        self.words = arguments.iter().flat_map(|bytes| bytes.as_chunks().0).map(|it| u64::from_ne_bytes(*it)).collect();
+        self.scalars = arguments.into_iter().flat_map(<[u8; 8]>::try_from).map(u64::from_ne_bytes).collect();
         Ok(())
     }
 }

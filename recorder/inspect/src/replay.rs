@@ -8,13 +8,14 @@ use cuflow_format::{Interval, Memory};
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection, ObjectSymbol};
 
-use crate::allocations::{self, Allocation};
+use crate::allocations::Allocation;
 use crate::driver::cu;
 use crate::fingerprint::{Block, Fingerprint};
+use crate::hazards::{self, Input};
+use crate::host;
 use crate::instrument::{Instrument, Module, Next, Outcome};
 use crate::launch::Launch;
 use crate::settings::{self, Runs, parsed};
-use crate::{hazards, host};
 
 /// The most of the first run's output that is kept on the host. Beyond it, a difference is known only to its block.
 const MOST_KEPT_BYTES: u64 = 512 << 20;
@@ -28,8 +29,7 @@ pub struct Replay {
 
 #[derive(Default)]
 struct Comparison {
-    allocations: Vec<Allocation>,
-    input: Fingerprint,
+    input: Input,
     output: Fingerprint,
     /// What the first run wrote.
     kept: Vec<(Block, Vec<u8>)>,
@@ -77,28 +77,23 @@ impl Instrument for Replay {
 
     fn repeats(&mut self, launch: &Launch) -> Outcome<bool> {
         hazards::check_repeatable(launch)?;
-        let mut allocations = allocations::within_reach(launch);
-        allocations.retain(|allocation| !hazards::is_bystander(allocation, launch));
-        allocations.extend(self.variables_of(launch)?);
-        self.comparison =
-            Comparison { input: Fingerprint::of(&allocations, launch)?, allocations, ..Default::default() };
+        let input = Input::of(launch, self.variables_of(launch)?)?;
+        self.comparison = Comparison { input, ..Default::default() };
         Ok(true)
     }
 
     /// The first run is checked too, so that each finds the caches in the same state.
     fn before(&mut self, launch: &Launch, run: u32) -> Outcome {
-        let Comparison { allocations, input, .. } = &self.comparison;
-        let Some(block) = input.differences(&Fingerprint::of(allocations, launch)?).next() else { return Ok(()) };
-        let memory = allocations[block.allocation].describe();
-        Err(match run {
-            0 => format!("something else is writing to {memory}"),
-            _ => format!("the checkpoint did not bring back {memory}, so the program's memory may now be wrong"),
-        })
+        let input = &self.comparison.input;
+        match run {
+            0 => input.first_change(launch)?.map_or(Ok(()), |it| Err(format!("something else is writing to {it}"))),
+            _ => input.check_restored(launch),
+        }
     }
 
     fn after(&mut self, launch: &Launch, run: u32) -> Outcome<Next> {
         let comparison = &mut self.comparison;
-        let output = Fingerprint::of(&comparison.allocations, launch)?;
+        let output = Fingerprint::of(&comparison.input.allocations, launch)?;
         if run == 0 {
             comparison.keep(output)?
         } else {
@@ -120,7 +115,7 @@ impl Instrument for Replay {
 impl Comparison {
     fn keep(&mut self, output: Fingerprint) -> Outcome {
         let (mut written, mut bytes) = (Vec::<Block>::new(), 0);
-        for block in self.input.differences(&output) {
+        for block in self.input.fingerprint.differences(&output) {
             bytes += block.bytes;
             match written.last_mut() {
                 _ if bytes > MOST_KEPT_BYTES => break,
@@ -130,8 +125,10 @@ impl Comparison {
                 _ => written.push(block),
             }
         }
-        self.kept =
-            written.into_iter().map(|block| Ok((block, block.read(&self.allocations)?))).collect::<Outcome<_>>()?;
+        self.kept = written
+            .into_iter()
+            .map(|block| Ok((block, block.read(&self.input.allocations)?)))
+            .collect::<Outcome<_>>()?;
         self.output = output;
         Ok(())
     }
@@ -144,7 +141,7 @@ impl Comparison {
                 self.kept.iter().filter(|(kept, _)| kept.allocation == block.allocation).find_map(|(kept, bytes)| {
                     bytes.get(block.offset.checked_sub(kept.offset)? as usize..)?.get(..block.bytes as usize)
                 });
-            let this_run = block.read(&self.allocations)?;
+            let this_run = block.read(&self.input.allocations)?;
             let place =
                 first_run.and_then(|first_run| first_run.iter().zip(&this_run).position(|(first, this)| first != this));
             let byte = place.map(|place| Block { offset: block.offset + place as u64, bytes: 1, ..block });
@@ -166,7 +163,7 @@ impl Comparison {
             ..Default::default()
         };
         let Some((differing_run, block)) = self.first_difference else { return host::write(|rows| rows.push(replay)) };
-        let allocation = &self.allocations[block.allocation];
+        let allocation = &self.input.allocations[block.allocation];
         host::write(|rows| {
             rows.push_with(|row| cuflow_format::Replay {
                 differing_run,

@@ -41,7 +41,7 @@ fn role_of(function: &str, settings: &Settings) -> u8 {
     let (is_work, has_triggers) = (does_work_or_waits(function), settings.capture == Some(Capture::Profiler));
     let roles = [
         (RECORDED, settings.calls == Calls::All || settings.calls == Calls::Work && is_work),
-        (HOOKED, is_work || has_any(function, "Create Destroy Unload Graph CtxRetain CtxRelease CtxReset")),
+        (HOOKED, is_work || has_any(function, "Create Destroy Unload Graph CtxRetain CtxRelease CtxReset IpcOpenMem")),
         (LAUNCHES_GRAPH, function.contains("GraphLaunch")),
         // The runtime's functions call these.
         (STARTS_CAPTURE, has_triggers && function == "cuProfilerStart"),

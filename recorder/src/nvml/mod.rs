@@ -14,6 +14,7 @@ use cuflow_format::{Counter, Interval, NoteKind, Number};
 use gauges::{Gauges, Reading};
 use libloading::os::unix::Library;
 
+use crate::gate::Stretch;
 use crate::guest::{self, say};
 use crate::session::Session;
 use crate::{clock, gate, process};
@@ -78,7 +79,7 @@ fn leave_out(session: &Session, text: &str) {
 
 struct Watched {
     gauges: Gauges,
-    last_read: i64,
+    last_read: (i64, Stretch),
     has_been_read: bool,
 }
 
@@ -107,19 +108,15 @@ impl Watched {
         if gauges.is_none() {
             leave_out(session, &format!("GPU {device} has no counters: NVML does not know it, as with a MIG instance"));
         }
-        Some(Self { gauges: gauges?, last_read: clock::now(), has_been_read: false })
+        Some(Self { gauges: gauges?, last_read: (clock::now(), gate::stretch()), has_been_read: false })
     }
 
     fn sample(&mut self, session: &Session, device: u32) {
-        if !gate::is_open() {
-            return;
-        }
-        let now = clock::now();
-        let since = std::mem::replace(&mut self.last_read, now);
+        let (now, stretch) = (clock::now(), gate::stretch());
+        let (since, stretch_then) = std::mem::replace(&mut self.last_read, (now, stretch));
+        // Most are averages since the last reading, so they are read in a gap too. A counter's step starts at its sample.
         let readings = self.gauges.read((now - since) as f64 / 1e9);
-        // Most are averages since the last reading, and a counter's step starts at its sample. After a gap they
-        // would be averages over it.
-        if now - since < 10 * PERIOD.as_nanos() as i64 {
+        if stretch == stretch_then && !stretch.is_gap() && now - since < 10 * PERIOD.as_nanos() as i64 {
             session.gpu.get().inspect(|gpu| {
                 gpu.pack_rows(session, readings.len(), |events| {
                     for &Reading { name, unit, value } in &readings {

@@ -168,6 +168,8 @@ pub struct PhaseSamples {
     pub contents: Vec<Contents>,
     /// By the end and number of the visit: its phase, and its GPU time so far.
     pending: BTreeMap<(i64, u64), (PhaseId, i64)>,
+    /// A visit that holds one lacks that kernel, and is no sample.
+    inspections: Vec<cuflow_format::Interval>,
     process: u32,
 }
 
@@ -180,10 +182,18 @@ impl Gatherer for PhaseSamples {
         true
     }
 
+    fn begin(&mut self, _: usize, process: &Process) {
+        self.inspections = process.inspections().map(|(time, _)| time).collect();
+    }
+
     fn add(&mut self, slab: &Slab) {
         let (phases, mut known) = (slab.phases(), Vec::new());
         for (place, event) in slab.events().enumerate().filter(|(_, event)| event.row.queue().is_some()) {
             for visit in phases.visits(place) {
+                let next = self.inspections.partition_point(|time| time.end < visit.time.start);
+                if self.inspections.get(next).is_some_and(|time| time.start <= visit.time.end) {
+                    continue;
+                }
                 let phase = self.tree.adopt(phases.tree(), visit.phase, &mut known);
                 self.contents.resize(self.tree.len(), Contents::default());
                 let contents = &mut self.contents[phase.index()];

@@ -123,6 +123,7 @@ fn table<'a>(facts: &'a Facts) -> Table {
         (kernel, times, if *used > 1 { format!("{} ({used})", kernel.name.short) } else { kernel.name.short.clone() })
     };
     let rows: Vec<_> = rows.into_iter().map(number).collect();
+    let is_inspected = facts.view().processes().any(|process| process.inspections().next().is_some());
     let graphs = "A graph that was recorded whole is one row, with its kernels and copies unseen.";
     Table::of(&rows)
         .column("name", "", Unit::Name, |(kernel, ..)| &*kernel.name.full)
@@ -134,5 +135,5 @@ fn table<'a>(facts: &'a Facts) -> Table {
         .notes(kernels.durations.note())
         .notes(kernels.has_graph_runs.then(|| graphs.into()))
         .bars(&["total_ns"])
-        .or_say("No kernel ran.")
+        .or_say(if is_inspected { "No kernel ran, but for those that were inspected." } else { "No kernel ran." })
 }

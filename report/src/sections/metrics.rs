@@ -109,7 +109,7 @@ fn table(facts: &Facts) -> Table {
     let rows: Vec<_> = kernels.iter().flat_map(|kernel| kernel.series.iter().map(move |it| (kernel, it))).collect();
     let is_repeated = kernels.iter().any(|kernel| kernel.launches() > 1);
     let extreme = |it: &Series, value: f64| (is_repeated && it.launches > 0).then(|| it.shown(value));
-    Table::of(&rows)
+    let table = Table::of(&rows)
         .column("name", "", Unit::Name, |(kernel, _)| &*kernel.name.full)
         .column("short_name", "kernel", Unit::Text, |(kernel, _)| &*kernel.name.short)
         .column("metric", "metric", Unit::Name, |(_, it)| &*it.name)
@@ -123,8 +123,6 @@ fn table(facts: &Facts) -> Table {
         .column("", "min", Unit::Number, |(_, it)| extreme(it, it.min))
         .column("", "max", Unit::Number, |(_, it)| extreme(it, it.max))
         .notes(left_out)
-        .notes(skipped::notes(facts.view(), &["--metrics"]))
-        .followed_by(&roofline::SECTION)
-        .only_with_rows()
-        .or_say("No launch was measured. Record with --metrics.")
+        .followed_by(&roofline::SECTION);
+    skipped::explained(table, facts.view(), &["--metrics"], "No launch was measured. Record with --metrics.")
 }

@@ -5,9 +5,18 @@ use std::collections::BTreeMap;
 use cuflow_format::Skipped;
 use cuflow_timeline::View;
 
+use crate::table::{Builder, Table};
 use crate::words;
 
 const MAX_NOTES: usize = 16;
+
+/// Adds the reasons to an instrument's main table, which is then shown even if it has no rows.
+pub fn explained<'r, R>(table: Builder<'r, R>, view: &View, flags: &[&str], unasked: &'static str) -> Table {
+    match notes(view, flags) {
+        notes if notes.is_empty() => table.only_with_rows().or_say(unasked),
+        notes => table.notes(notes).always_shown().or_say("No launch was measured."),
+    }
+}
 
 /// A note for each reason that the instruments with these options gave.
 pub fn notes(view: &View, flags: &[&str]) -> Vec<String> {

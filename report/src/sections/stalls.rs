@@ -17,6 +17,7 @@ pub const INSTRUCTIONS: Section =
 pub const REASONS: Section =
     Section { name: "reasons", about: "why each kernel's warps wait", preview: 0, needs: |_| {}, table: reasons };
 
+const FLAGS: &[&str] = &["--pc-sampling", "--sass-metrics"];
 const NOTHING: &str = "No launch was sampled. Record with --pc-sampling or --sass-metrics.";
 const MAX_ROWS: usize = 200_000;
 const MAX_REASONS: usize = 64;
@@ -179,7 +180,6 @@ fn columns<'r, 't>(rows: &'r [Row<'t>]) -> Builder<'r, Row<'t>> {
         .column("", "divergent", Unit::Share, |row| row.counts.divergent as f64 / row.branches() as f64)
         .column("", "code", Unit::Name, Row::text)
         .notes(kernel.map(|kernel| format!("All are in {kernel}.")))
-        .only_with_rows()
 }
 
 fn lines(facts: &Facts) -> Table {
@@ -188,20 +188,20 @@ fn lines(facts: &Facts) -> Table {
         None => place,
     });
     let no_lines = "Code without line information is shown by instruction. Compile with nvcc -lineinfo.";
-    columns(&rows)
+    let table = columns(&rows)
         .notes(notes)
         .notes(rows.iter().any(|row| row.instruction.is_some()).then(|| no_lines.into()))
-        .notes(skipped::notes(facts.view(), &["--pc-sampling", "--sass-metrics"]))
         .bars(&["samples"])
-        .followed_by(&REASONS)
-        .or_say(NOTHING)
+        .followed_by(&REASONS);
+    skipped::explained(table, facts.view(), FLAGS, NOTHING)
 }
 
 fn instructions(facts: &Facts) -> Table {
     let (rows, notes) = gather(facts.view(), |place| place);
     let no_code = "To see the instructions themselves, record with the CUDA toolkit's nvdisasm on the PATH.";
+    let skips = if rows.is_empty() { skipped::notes(facts.view(), FLAGS) } else { Vec::new() };
     let has_no_code = !rows.is_empty() && rows.iter().all(|row| row.code.is_empty());
-    columns(&rows).notes(notes).notes(has_no_code.then(|| no_code.into())).or_say(NOTHING)
+    columns(&rows).notes(notes).notes(has_no_code.then(|| no_code.into())).notes(skips).only_with_rows().or_say(NOTHING)
 }
 
 fn reasons(facts: &Facts) -> Table {

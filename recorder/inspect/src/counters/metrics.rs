@@ -60,6 +60,10 @@ impl Instrument for Metrics {
         "--metrics"
     }
 
+    fn refusal(&self) -> Option<String> {
+        super::refusal(self.plans.values())
+    }
+
     fn repeats(&mut self, launch: &Launch) -> Outcome<bool> {
         check_cupti()?;
         // The plan waits for this instrument's turn, since making it before any sampling would spoil that.

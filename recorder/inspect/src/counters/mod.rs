@@ -49,6 +49,12 @@ fn check_cupti() -> Outcome {
     ["libnvperf_target.so", "libnvperf_host.so"].into_iter().try_for_each(|name| host::beside_cupti(name).map(drop))
 }
 
+/// The first failure, if every device that was tried has one.
+fn refusal<'a, T: 'a>(tries: impl Iterator<Item = &'a Outcome<T>>) -> Option<String> {
+    let failures = tries.map(|outcome| outcome.as_ref().err()).collect::<Option<Vec<_>>>();
+    failures?.first().map(|cause| cause.to_string())
+}
+
 /// Also starts CUPTI's profiler.
 fn chip_name(device: u32) -> Outcome<CString> {
     // SAFETY: the structs take no pointer, and CUPTI gives a C string.

@@ -18,6 +18,7 @@ const SCRATCH_BYTES: u64 = 32 << 20;
 
 pub struct Sampling {
     interval: Cycles,
+    first_start: Option<Outcome>,
     session: Option<Session>,
 }
 
@@ -37,7 +38,7 @@ unsafe impl Send for Session {}
 
 impl Sampling {
     pub fn new(interval: Cycles) -> Self {
-        Self { interval, session: None }
+        Self { interval, first_start: None, session: None }
     }
 }
 
@@ -50,13 +51,18 @@ impl Instrument for Sampling {
         code::keep(module.cubin);
     }
 
+    fn refusal(&self) -> Option<String> {
+        super::refusal(self.first_start.iter())
+    }
+
     fn repeats(&mut self, _: &Launch) -> Outcome<bool> {
         check_cupti().map(|()| false)
     }
 
     fn before(&mut self, launch: &Launch, _: u32) -> Outcome {
-        self.session = Some(Session::start(launch.context, self.interval)?);
-        Ok(())
+        let started = Session::start(launch.context, self.interval).map(|session| self.session = Some(session));
+        self.first_start.get_or_insert_with(|| started.clone());
+        started
     }
 
     fn after(&mut self, _: &Launch, _: u32) -> Outcome<Next> {

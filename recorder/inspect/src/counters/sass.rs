@@ -62,6 +62,10 @@ impl Instrument for Sass {
         code::keep(module.cubin);
     }
 
+    fn refusal(&self) -> Option<String> {
+        super::refusal(self.devices.values().map(|device| &device.ids))
+    }
+
     fn repeats(&mut self, launch: &Launch) -> Outcome<bool> {
         check_cupti()?;
         self.devices.get(&launch.device).map(|device| device.ids(launch)).transpose().map(|_| true)
