@@ -2,12 +2,14 @@
 
 import json
 import subprocess
+import sys
 from collections import Counter
 from contextlib import contextmanager
 
 import pytest
 from jobs import eventually
-from support import CUFLOW
+from recorded import environment
+from support import CUFLOW, ROOT, cuflow
 
 
 @contextmanager
@@ -43,6 +45,28 @@ def test_each_event_comes_once_through_rotation(run, start_job, tmp_path, follow
     assert Counter(line["name"] for line in lines()) == {"tick": 401, "cudaLaunchKernel": 401, "step": 400, "last": 1}
     starts = [line["start_ns"] for line in lines() if line["name"] == "step"]
     assert starts == sorted(starts)
+
+
+def record_script(run, script):
+    """In the shell script, `mark NAME` is a program that records one range, and `$RUN` is the folder."""
+    code = "import sys, cuflow\nwith cuflow.phase(sys.argv[1]): pass"
+    variables = environment(PYTHONPATH=ROOT / "python", PYTHON=sys.executable, CODE=code, RUN=run, COMMAND=CUFLOW)
+    script = 'set -e; mark() { "$PYTHON" -c "$CODE" "$1"; }; ' + script
+    return cuflow("record", "-o", run, "--", "sh", "-c", script, env=variables, timeout=30)
+
+
+@pytest.mark.parametrize("follows", ["folder", "parent"])
+def test_it_lasts_as_long_as_record(tmp_path, follows):
+    run = tmp_path / "runs/run"
+    with following(run if follows == "folder" else run.parent, tmp_path / "lines") as lines:
+        record_script(run, "mark first; sleep 1; mark second")
+    assert [line["name"] for line in lines()] == ["first", "second"]
+
+
+def test_the_job_neither_inherits_nor_is_hindered_by_what_shows_that_record_runs(run):
+    script = 'mark only; flock -n "$RUN" true; "$COMMAND" dump --follow "$RUN"; readlink /proc/$$/fd/* || true'
+    shown = record_script(run, script).stdout
+    assert "only" in shown and str(run) not in shown.splitlines()
 
 
 def test_it_waits_for_a_job_and_ends_with_its_kill(run, start_job, tmp_path):

@@ -10,6 +10,7 @@ mod library;
 mod memory;
 mod options;
 mod outcome;
+pub mod presence;
 mod pytorch;
 pub mod record;
 mod stacks;

@@ -10,7 +10,7 @@ use cuflow_timeline::Proof;
 
 use super::options::Recording;
 use super::stacks::Sampler;
-use super::{child, outcome};
+use super::{child, outcome, presence};
 use crate::reading::{open, symbols};
 use crate::steering::watch::Background;
 use crate::terminal;
@@ -45,6 +45,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let set_up = args.recording.set_up()?;
     let folder = &set_up.folder;
+    let presence = presence::announce(folder);
     let before = recordings_in(folder);
     // Other ranks of the same job may have got there first.
     let earlier: Vec<_> = before.iter().filter(|path| !cuflow_format::live::is_live(path)).collect();
@@ -74,6 +75,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
         symbols::store(file, Proof::JustRan);
     }
+    drop(presence);
     let earlier_count =
         earlier.iter().filter(|path| path.exists() || path.with_added_extension("zst").exists()).count();
     // Nothing that goes wrong from here on may change how the program is seen to end.

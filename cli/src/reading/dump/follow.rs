@@ -12,10 +12,12 @@ use cuflow_convert::{Listed, Listing};
 use cuflow_format::folder::recordings;
 use cuflow_format::live::is_live;
 use cuflow_format::{ChunkHeader, Event, Segment, SourceId};
+use cuflow_recorder::settings;
 use cuflow_timeline::{Moment, Selection, Timeline};
 
 use crate::reading::inputs::Opened;
 use crate::reading::options::Reading;
+use crate::recording::presence;
 use crate::terminal;
 
 const PAUSE: Duration = Duration::from_millis(50);
@@ -45,7 +47,8 @@ pub fn run(reading: &Reading, is_json: bool) -> Result<()> {
         let began = Instant::now();
         match reading.open_these(&Vec::from_iter(reading.inputs.iter().flat_map(|path| with_segments(path)))) {
             Ok(opened) => {
-                let is_running = opened.timeline.inputs().iter().any(|input| input.store.health().live);
+                let is_running = opened.timeline.inputs().iter().any(|input| input.store.health().live)
+                    || may_start_more(&reading.inputs, &opened);
                 (ends, failures) = (if is_running { 0 } else { ends + 1 }, 0);
                 follower.list_news(&opened, is_json, ends == ENDS)?;
                 if ends == ENDS {
@@ -58,6 +61,17 @@ pub fn run(reading: &Reading, is_json: bool) -> Result<()> {
         // The job needs the cores more.
         std::thread::sleep(PAUSE.max(began.elapsed()));
     }
+}
+
+/// Whether a `record` still runs in a followed folder, or in one inside it.
+fn may_start_more(inputs: &[PathBuf], opened: &Opened) -> bool {
+    let followed = Vec::from_iter(inputs.iter().map(PathBuf::as_path).filter(|path| path.is_dir()));
+    let homes = opened.timeline.inputs().iter().filter_map(|input| input.path.parent());
+    let inside = homes.filter(|home| followed.iter().any(|folder| home.starts_with(folder)));
+    // A `record` that started this command waits for it.
+    let own = std::env::var_os(settings::FOLDER).and_then(|folder| std::fs::canonicalize(folder).ok());
+    let folders: HashSet<_> = inside.chain(followed.iter().copied()).collect();
+    folders.into_iter().any(|folder| presence::is_announced(folder) && folder.canonicalize().ok() != own)
 }
 
 /// A folder may be followed before its job has started, or has made it.
