@@ -2,7 +2,7 @@
 
 from synthetic import Process, optional
 
-MODULE, PAGING, ALLOCATION, CALLER = 10, 75, 76, 77
+SEGMENT, MODULE, PAGING, ALLOCATION, CALLER = 9, 10, 75, 76, 77
 PINNED, DEVICE, MANAGED, DEVICE_STATIC = 2, 3, 5, 6
 PREFETCHED, DEMANDED, SPECULATIVE = 1, 2, 3
 KIB, MIB, MS = 1 << 10, 1 << 20, 10**6
@@ -49,10 +49,19 @@ class Program(Process):
     def module(self, start, end, path, build_id="", bias=0, time=0):
         self.table(MODULE, {1: time, 2: start, 3: end, 4: bias, 5: str(path), 6: build_id})
 
+    def segment(self, number):
+        self.table(SEGMENT, {1: number})
 
-def bouncing(iterations=5):
+    def round_trip(self, start, address, size, length=1000, instruction=0):
+        self.kernel(start, start + 2 * length, name="relax")
+        self.to_device(start + 1, address, size, length=length)
+        self.host_fault(start + 3 * length, address, instruction)
+        self.to_host(start + 4 * length, address, size, length=length)
+
+
+def bouncing(iterations=5, **process):
     """`field` goes to the GPU and back in each step, and `table` goes once."""
-    program = Program()
+    program = Program(**process)
     program.allocate(0, 0, MIB, "field")
     program.allocate(10, 2 * MIB, 2 * MIB, "table")
     for step in range(iterations):

@@ -5,13 +5,13 @@ import json
 import pytest
 from exports import both_formats, convert
 from support import cuflow, report
-from synthetic import write
+from synthetic import LAST_SEEN, write
 from synthetic_memory import DEVICE, DEVICE_STATIC, KIB, MIB, PINNED, Program
 
 
 @pytest.fixture
 def file(tmp_path):
-    program = Program()
+    program = Program(producer="cuflow")
     program.allocate(0, 90 * MIB, KIB, memory=DEVICE_STATIC)
     program.allocate(100, 0, 8 * MIB, "weights", DEVICE)
     program.allocate(150, 50 * MIB, MIB, "staging", PINNED)
@@ -78,6 +78,59 @@ def test_named_parts_are_taken_out_of_their_allocation(tmp_path):
     program.allocate(20, 8 * MIB, MIB, "more", DEVICE)
     found = figures(report("memory", write(tmp_path / "run.cuflow", program)), "bytes_at_peak")
     assert found == {"arena": (5 * MIB,), "tensor": (3 * MIB,), "more": (MIB,)}
+
+
+@pytest.mark.parametrize("is_freed", [True, False])
+def test_parts_that_are_named_during_the_peak_make_it_up(tmp_path, is_freed):
+    program = Program()
+    program.allocate(0, 0, 8 * MIB, "arena", DEVICE)
+    program.name(100, 0, "weights", 4 * MIB)
+    program.name(200, 4 * MIB, "acts", 2 * MIB)
+    if is_freed:
+        program.free(300, 0)
+        program.allocate(400, 0, 8 * MIB, "as large", DEVICE)
+    found = figures(report("memory", write(tmp_path / "run.cuflow", program)), "bytes_at_peak", "peak_ns")
+    assert [found[name] for name in ("weights", "acts", "arena")] == [(4 * MIB, 0), (2 * MIB, 0), (2 * MIB, 0)]
+
+
+@pytest.mark.parametrize("names", ["aa", "ab", "abb", "aba"])
+def test_an_allocation_that_is_named_again_is_one_block_in_one_row(tmp_path, names):
+    program = Program()
+    program.range(0, 100, "setup")
+    program.allocate(1, 0, MIB, memory=DEVICE, call=1, stack=[0x1001])
+    for time, name in enumerate(names, 10):
+        program.name(time, 0, name)
+    rows = report("memory", write(tmp_path / "run.cuflow", program))
+    keys = "allocation", "phase", "bytes_at_peak", "count_at_peak", "unfreed_count", "count"
+    assert [tuple(map(row.get, keys)) for row in rows] == [(names[-1], "setup", MIB, 1, 1, 1)]
+
+
+@pytest.mark.parametrize("case", ["exited", "killed", "imported", "selected"])
+def test_only_an_exit_shows_that_memory_was_never_freed(tmp_path, case):
+    program = Program(producer="nsys" if case == "imported" else "cuflow")
+    program.allocate(0, 0, MIB, "held", DEVICE)
+    program.kernel(100, 200)
+    if case == "killed":
+        program.note(LAST_SEEN, "", start=200, end=200)
+    arguments = write(tmp_path / "run.cuflow", program), *(["--to", "50ns"] if case == "selected" else [])
+    shown = cuflow("report", *arguments, "--section", "memory").stdout
+    assert ("never freed" in shown) == report("memory", *arguments)[0]["exited"] == (case == "exited")
+    assert ("1.00 MiB was held at the end" in shown) == (case != "exited")
+
+
+@pytest.mark.parametrize(("segment", "module_time", "lacks"), [(1, 100, False), (4, 100, True), (1, 5, True)])
+def test_a_missing_beginning_is_said(tmp_path, segment, module_time, lacks):
+    program = Program(producer="cuflow")
+    program.segment(segment)
+    program.module(0x1000, 0x2000, "/nowhere/app", time=module_time)
+    program.range(0, 1000, "a range that a snapshot keeps whole")
+    program.allocate(100, 0, MIB, call=1, stack=[0x1001])
+    program.to_device(200, 0, MIB)
+    program.free(300, 0)
+    file = write(tmp_path / "run.cuflow", program)
+    memory, unified = (cuflow("report", file, "--section", name).stdout for name in ("memory", "unified"))
+    assert ["earlier allocations are not counted" in shown for shown in (memory, unified)] == [lacks, lacks]
+    assert ("all was freed" not in memory) == report("memory", file)[0]["lacks_beginning"] == lacks
 
 
 def test_a_context_s_end_frees_its_allocations_and_a_handle_may_be_used_again_at_once(tmp_path):

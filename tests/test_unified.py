@@ -109,12 +109,24 @@ def test_parts_and_later_names_hold_from_when_they_are_given(moved):
     assert moved(program) == {"arena": 900 * KIB, "u": 224 * KIB, "v": 32 * KIB, "scratch": 8 * KIB, "next": 4 * KIB}
 
 
-def test_padding_takes_the_name_of_its_array(moved):
+@pytest.mark.parametrize("size", [8 * KIB, 16 * KIB, 64 * KIB])
+def test_padding_takes_the_name_of_its_array(moved, size):
     program = Program()
-    program.allocate(0, 0, 8 * KIB)
+    program.allocate(0, 0, size)
     program.name(10, 0, "padded", 5000)
-    program.to_device(100, 0, 8 * KIB)
-    assert moved(program) == {"padded": 8 * KIB}
+    program.name(20, 0, "padded", 5000)
+    program.to_device(100, 0, size)
+    assert moved(program) == {"padded": size}
+
+
+@pytest.mark.parametrize("times", [(10, 20), (20, 10)])
+def test_a_rest_with_a_name_in_it_is_no_padding(moved, times):
+    program = Program()
+    program.allocate(0, 0, 64 * KIB)
+    program.name(times[0], 0, "u", 8 * KIB)
+    program.name(times[1], 8 * KIB, "v", 8 * KIB)
+    program.to_device(100, 0, 64 * KIB)
+    assert moved(program) == {"u": 8 * KIB, "v": 8 * KIB, "0x7f0000000000": 48 * KIB}
 
 
 def test_unnamed_arrays_go_by_phase_and_call_site(moved):
@@ -160,6 +172,76 @@ def test_an_array_that_goes_back_and_forth_is_a_finding(bounce):
     [finding] = [row for row in report("findings", bounce) if row["rule"] == "ping_pong"]
     assert (finding["title"], finding["wasted_ns"]) == ("Unified memory goes back and forth: field", 4 * 150_000)
     assert "5 round trips" in finding["evidence"] and "relax" in finding["evidence"]
+
+
+@pytest.fixture
+def ping_pongs(tmp_path):
+    """The findings, by their array."""
+
+    def read(*programs):
+        rows = [
+            row for row in report("findings", write(tmp_path / "run.cuflow", *programs)) if row["rule"] == "ping_pong"
+        ]
+        found = {row["title"].split(": ")[1]: row for row in rows}
+        assert len(found) == len(rows)
+        return found
+
+    return read
+
+
+def test_the_host_code_of_a_finding_is_not_the_initialiser(ping_pongs):
+    program = Program()
+    program.module(0x1000, 0x3000, "/nowhere/app")
+    program.allocate(0, 0, 8 * MIB, "field")
+    for page in range(24):
+        program.host_fault(100 + page, page * 64 * KIB, 0x1111)
+    for step in range(1, 6):
+        program.round_trip(step * MS, 0, 4 * KIB, instruction=0x2222)
+    assert "The host touches it in app+0x2222." in ping_pongs(program)["field"]["evidence"]
+
+
+@pytest.mark.parametrize(("length", "expected"), [(500, {"flag"}), (50_000, {"flag", UNKNOWN})])
+def test_unknown_memory_is_a_finding_if_it_wastes_more_than_the_known(ping_pongs, length, expected):
+    program = Program()
+    program.allocate(0, 0, 4 * KIB, "flag")
+    for step in range(1, 6):
+        program.round_trip(step * MS, 0, 64 * KIB)
+        program.round_trip(step * MS + 10_000, 64 * MIB, 2 * MIB, length)
+    assert set(ping_pongs(program)) == expected
+
+
+@pytest.mark.parametrize("are_parts", [False, True])
+def test_a_shared_page_gets_the_cure_that_can_part_it(tmp_path, ping_pongs, are_parts):
+    program = Program()
+    if are_parts:
+        program.allocate(0, 0, 2 * KIB)
+    for address, name in [(0, "left"), (KIB, "right")]:
+        program.name(10, address, name, KIB) if are_parts else program.allocate(10, address, KIB, name)
+    for step in range(1, 6):
+        program.round_trip(step * MS, 0, 4 * KIB)
+    found, file = ping_pongs(program), tmp_path / "run.cuflow"
+    assert "shares a page with right" in found["left"]["evidence"]
+    assert "shares a page with left" in found["right"]["evidence"]
+    note = cuflow("report", file, "--section", "unified").stdout
+    argument = convert(tmp_path, ".json", file).args("Migration HtoD (right)")["ambiguous"]
+    for advice in found["left"]["cure"], note, argument:
+        assert ("--page-align" in advice, "the program" in advice) == (not are_parts, are_parts)
+
+
+@pytest.mark.parametrize("names", [["field"], ["old", "new"]])
+def test_naming_a_part_in_each_step_keeps_its_finding(ping_pongs, names):
+    program = Program()
+    program.allocate(0, 0, 2 * MIB)
+    for step, name in enumerate(names * 5, 1):
+        program.name(step * MS - 1, 0, name, MIB)
+        program.round_trip(step * MS, 0, MIB)
+    assert ["5 round trips" in ping_pongs(program)[name]["evidence"] for name in names] == [True] * len(names)
+
+
+def test_ranks_share_one_finding(ping_pongs):
+    [finding] = ping_pongs(*(bouncing(pid=100 + rank, rank=rank) for rank in range(4))).values()
+    assert finding["wasted_ns"] == 4 * 4 * 150_000
+    assert "5 round trips, which after the first moved 32.0 MiB in 4 processes." in finding["evidence"]
 
 
 def test_an_array_that_streams_through_once_is_no_finding(tmp_path):
@@ -220,8 +302,15 @@ def test_a_trace_without_them_does_not_mention_them(tmp_path):
     program.launch(0, 1, 10, 20)
     file, page = write(tmp_path / "run.cuflow", program), tmp_path / "report.html"
     shown = cuflow("report", file, "--format", "table", "-o", page).stdout + page.read_text()
-    assert "unified" not in shown and "never freed" not in shown and "page fault" not in shown
+    assert "unified" not in shown and "peak of memory" not in shown and "page fault" not in shown
     assert "--unified" in cuflow("report", file, "--section", "unified").stdout
+
+
+def test_an_empty_section_does_not_claim_that_nothing_was_recorded(tmp_path, bounce):
+    cuflow("convert", bounce, "-o", tmp_path / "export.json")
+    for arguments in [tmp_path / "export.json"], [bounce, "--exclude", "unified_memory"]:
+        shown = cuflow("report", *arguments, "--section", "unified").stdout
+        assert "No migration is selected" in shown and "JSON export" in shown
 
 
 def test_nsight_systems_gets_the_same():
@@ -247,3 +336,4 @@ def test_a_real_recording():
         "resident": 4 * MIB,
         "bounced": 2 * MIB,
     }
+    assert "never freed" not in cuflow("report", recording, "--step", "2", "--section", "memory").stdout

@@ -10,7 +10,8 @@ use crate::fields::{Field, bandwidth};
 
 /// Of the allocations in one event, this many are listed.
 const MAX_SHARES: usize = 16;
-const AMBIGUOUS: &str = "arrays share a page; record --page-align keeps allocations apart";
+const NEEDS_PADDING: &str = "arrays share a page; record --page-align keeps allocations apart";
+const NEEDS_ALIGNING: &str = "arrays share a page; only the program can align them";
 
 pub fn paging_name(row: &Paging) -> Cow<'static, str> {
     match row.kind {
@@ -58,8 +59,9 @@ pub fn paging_fields(event: &Event, row: &Paging, field: &mut impl FnMut(&str, F
     if let Some(shares) = bytes_by_allocation(paged, MAX_SHARES) {
         field("bytes by allocation", Field::Json(&shares));
     }
-    if shares.iter().any(|share| share.is_ambiguous) {
-        field("ambiguous", Field::Text(AMBIGUOUS));
+    if shares.iter().any(|share| share.sharing.is_ambiguous()) {
+        let needs_padding = shares.iter().any(|share| share.sharing.needs_padding);
+        field("ambiguous", Field::Text(if needs_padding { NEEDS_PADDING } else { NEEDS_ALIGNING }));
     }
     // For the others, the track says which GPU it was.
     if row.direction == Direction::DeviceToDevice || row.kind == PagingKind::RemoteMap {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use cuflow_format::{Direction, Interval, MigrationCause, Paging, PagingKind};
-use cuflow_timeline::{PAGE_BYTES, Paged, Process, Row, Share, Slab, View};
+use cuflow_timeline::{PAGE_BYTES, Paged, Process, Row, Share, Sharing, Slab, View};
 
 use crate::Gatherer;
 use crate::gpus::{GpuId, Union};
@@ -49,6 +49,7 @@ pub struct Moves {
     /// Transfers that are counted for an allocation with a larger share of them.
     pub shared_transfers: u64,
     pub ambiguous_bytes: u64,
+    pub sharing: Sharing,
     /// Its share of their durations.
     pub time: i64,
 }
@@ -77,6 +78,11 @@ pub struct Bouncing {
     pub bytes: u64,
     /// The last to have taken it to a GPU.
     pub kernel: Option<Arc<str>>,
+    /// Of the pages that came back, and an array that was on one of them.
+    pub sharing: Sharing,
+    pub neighbour: Option<Arc<str>>,
+    /// By the code behind them, since it first went to a GPU. Those before only set it up.
+    host_faults: Option<BTreeMap<Arc<str>, u64>>,
     /// The latest stretch of its waste, and what that cost.
     burst: Option<(Moment, i64)>,
 }
@@ -124,7 +130,9 @@ impl Arrays {
     }
 
     fn add_migration(&mut self, row: &Paging, time: Interval, paged: &Paged) {
-        for (place, share) in paged.shares.iter().enumerate() {
+        // The first to be charged takes all its time, and unused pages only travel with the array beside them.
+        let shares = |is_known| paged.shares.iter().enumerate().filter(move |(_, it)| it.block.is_some() == is_known);
+        for (place, share) in shares(true).chain(shares(false)) {
             let legs = self.follow(share, row.destination_device);
             let Array { moves, bouncing, .. } = self.array(share);
             let moves = moves.entry(row.direction).or_default();
@@ -132,13 +140,23 @@ impl Arrays {
                 amount.add(Amount { transfers: u64::from(place == 0), bytes: share.bytes });
             }
             moves.shared_transfers += u64::from(place > 0);
-            moves.ambiguous_bytes = moves.ambiguous_bytes.saturating_add(share.bytes * u64::from(share.is_ambiguous));
+            if share.sharing.is_ambiguous() {
+                moves.ambiguous_bytes = moves.ambiguous_bytes.saturating_add(share.bytes);
+                moves.sharing.merge(share.sharing);
+            }
             let own = i128::from(time.duration()) * i128::from(share.bytes.max(1)) / i128::from(row.bytes.max(1));
             moves.time = moves.time.saturating_add(own as i64);
 
+            if row.destination_device.is_some() {
+                bouncing.host_faults.get_or_insert_default();
+            }
             bouncing.round_trips = bouncing.round_trips.max(u64::from(legs / 2));
             if legs > 2 {
                 bouncing.bytes = bouncing.bytes.saturating_add(share.bytes);
+                if share.sharing.is_ambiguous() {
+                    bouncing.sharing.merge(share.sharing);
+                    bouncing.neighbour = bouncing.neighbour.take().or_else(|| neighbour(share, &paged.shares));
+                }
                 if let Some(kernel) = paged.kernel.as_ref().filter(|_| row.destination_device.is_some()) {
                     bouncing.kernel = Some(kernel.name.clone());
                 }
@@ -158,7 +176,12 @@ impl Arrays {
         incidents.faults =
             incidents.faults.saturating_add(if row.kind == PagingKind::HostFault { 1 } else { row.faults });
         incidents.time = incidents.time.saturating_add(time.duration());
-        incidents.is_ambiguous |= share.is_ambiguous;
+        incidents.is_ambiguous |= share.sharing.is_ambiguous();
+        if let (PagingKind::HostFault, Some(code), Some(faults)) = (row.kind, &paged.code, &mut bouncing.host_faults)
+            && (faults.len() < MAX_CULPRITS || faults.contains_key(code))
+        {
+            *faults.entry(code.clone()).or_default() += 1;
+        }
         if row.kind == PagingKind::DeviceFault && bouncing.round_trips > 0 {
             self.charge(share, row, time);
         }
@@ -195,6 +218,14 @@ impl Arrays {
     }
 }
 
+/// The title of a share that meets this one within a page.
+fn neighbour(share: &Share, all: &[Share]) -> Option<Arc<str>> {
+    let meet = |a: &Share, b: &Share| {
+        a.address.checked_add(a.bytes) == Some(b.address) && !b.address.is_multiple_of(PAGE_BYTES)
+    };
+    all.iter().find(|other| meet(share, other) || meet(other, share)).map(|other| other.title.clone())
+}
+
 impl Amount {
     pub fn add(&mut self, other: Self) {
         (self.transfers, self.bytes) = (self.transfers + other.transfers, self.bytes.saturating_add(other.bytes));
@@ -205,12 +236,9 @@ impl Bouncing {
     fn end_burst(&mut self) {
         self.burst.take().into_iter().for_each(|(at, cost)| self.waste.add(cost, at));
     }
-}
 
-impl Array {
     /// The host code that faulted on it most.
     pub fn host_code(&self) -> Option<&str> {
-        let faults = self.incidents.iter().filter(|((kind, _), _)| *kind == PagingKind::HostFault);
-        faults.max_by_key(|(_, incidents)| incidents.count)?.0.1.as_deref()
+        self.host_faults.iter().flatten().max_by_key(|(_, count)| **count).map(|(code, _)| &**code)
     }
 }

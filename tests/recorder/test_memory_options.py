@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from recorded import record
-from support import ROOT, cuflow
+from support import ROOT, cuflow, report
 
 ALLOCATED, FREED, NAMED, POOL_RESIZED, CONTEXT_ENDED = 1, 2, 3, 4, 5
 DEVICE, MANAGED = 3, 5
@@ -125,6 +125,14 @@ def test_the_file_keeps_the_names_of_its_callers(run, with_memory, ending):
     recording = with_memory(f"allocate(0x7000, 1); {ending}", "--memory", "--stacks")
     assert any(row.function.startswith("Py_") for row in recording.rows("CodeLocation"))
     assert (len(list(run.iterdir())), recording.check()["damaged"]) == (1, 0)
+
+
+@pytest.mark.parametrize(("last", "lacks"), [("100ms", True), ("1m", False)])
+def test_a_snapshot_knows_whether_it_lacks_allocations(run, tmp_path, with_memory, last, lacks):
+    with_memory("allocate(0x7000, 1); time.sleep(1); allocate(0x9000, 1)", "--memory")
+    cuflow("ctl", run, "snapshot", "--last", last, "-o", tmp_path / "last.cuflow.zst")
+    assert {row["lacks_beginning"] for row in report("memory", tmp_path / "last.cuflow.zst")} == {lacks}
+    assert {(row["lacks_beginning"], row["exited"]) for row in report("memory", run)} == {(False, True)}
 
 
 def test_arrays_are_named_from_python(run):

@@ -59,7 +59,7 @@ pub use code::{Proof, locate_code};
 pub use collective::Collective;
 pub use cuflow_names::Name;
 pub use ending::{Ending, Open, Queued, State, Stream, Thread};
-pub use memory::{Block, Ledger, Origin, PAGE_BYTES, Paged, Running, Share, Stock};
+pub use memory::{Block, Ledger, Origin, PAGE_BYTES, Paged, Running, Share, Sharing, Stock};
 pub use page::{Page, Row, SAMPLE_CATEGORY};
 pub use phases::{Attribution, Folded, Phase, PhaseId, PhaseTree, Visit};
 pub use plan::{Plan, SlabPlan};

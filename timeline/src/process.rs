@@ -34,6 +34,8 @@ pub struct Process {
     /// Wall time less its own time, by each anchor.
     pub(crate) anchors: Vec<i128>,
     pub(crate) last_anchor: Option<i64>,
+    /// The number of the first segment that is there, if it was rotated.
+    pub(crate) first_segment: Option<u64>,
     /// The time of the last segment that is there, if it was rotated.
     pub(crate) last_segment: Option<Interval>,
     /// Timeline time less its own time.
@@ -123,6 +125,7 @@ impl Process {
         crate::gaps::join(&mut process.notes, process.extent.end.max(process.last_anchor.unwrap_or(i64::MIN)));
         process.notes.extend(crate::gaps::missing_segments(&segments));
         process.inspections = inspections.into();
+        process.first_segment = segments.keys().next().copied();
         process.last_segment = segments.into_values().next_back();
         process.chunks.sort_by_cached_key(|Entry { header, .. }| (header.time.start, header.kind, header.checksum));
         process

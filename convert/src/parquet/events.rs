@@ -197,7 +197,9 @@ fn paging<'s>(owner: &'s Owner, out: Table<'_, 's, Paging>) {
     out.text("kind", |it| known(it.row.kind).map(|kind| kind.name().replace(' ', "_")));
     out.text("allocation", |it| Some(&*it.event.paged()?.shares[0].title));
     out.text("bytes_by_allocation", |it| bytes_by_allocation(it.event.paged()?, usize::MAX));
-    out.flag("ambiguous", |it| it.event.paged().is_some_and(|paged| paged.shares.iter().any(|it| it.is_ambiguous)));
+    out.flag("ambiguous", |it| {
+        it.event.paged().is_some_and(|paged| paged.shares.iter().any(|it| it.sharing.is_ambiguous()))
+    });
     out.int("address", |it| Some(it.row.address.cast_signed()));
     out.int("bytes", |it| known(it.row.bytes.cast_signed()));
     out.text("direction", |it| known(it.row.direction).map(cuflow_format::Direction::name));

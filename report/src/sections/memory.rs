@@ -1,10 +1,10 @@
-//! The peak of each kind of memory, what made it up, and what was never freed.
+//! The peak of each kind of memory, what made it up, and what was held at the end.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cuflow_format::Interval;
-use cuflow_timeline::{Block, Ledger, Origin, Stock};
+use cuflow_timeline::{Block, Ledger, Origin, Stock, View};
 
 use crate::gpus::Owners;
 use crate::words::{bytes, counted, time};
@@ -12,7 +12,7 @@ use crate::{Facts, Section, Table, Unit};
 
 pub const SECTION: Section = Section {
     name: "memory",
-    about: "what made up each peak of memory, and what was never freed",
+    about: "what made up each peak of memory, and what was held at the end",
     preview: 3,
     // The ledger has it all.
     needs: |_| {},
@@ -27,7 +27,8 @@ const FRAMES_SHOWN: usize = 16;
 #[derive(Clone, Copy, Default)]
 struct Peak {
     bytes: u64,
-    time: i64,
+    /// From when it was first reached to the last moment before it fell.
+    time: Interval,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -44,8 +45,18 @@ struct Holding {
     made: Amount,
 }
 
+/// How far the selection follows a process.
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    Exit,
+    EndOfTrace,
+    EndOfSelection,
+}
+
 struct Line<'a> {
     process: usize,
+    reach: Reach,
+    lacks_beginning: bool,
     ledger: &'a Ledger,
     stock: Stock,
     origin: Origin,
@@ -57,24 +68,32 @@ struct Line<'a> {
 fn table(facts: &Facts) -> Table {
     let (view, owners) = (facts.view(), Owners::of(facts.view()));
     let (mut rows, mut notes) = (Vec::new(), Vec::new());
-    for process in (0..view.processes().len()).filter(|&process| view.span_of(process).is_timed()) {
-        let (ledger, window) = (view.timeline().ledger(owners.get(process)), view.span_of(process));
+    let selected = (0..view.processes().len()).filter(|&process| view.span_of(process).is_timed());
+    for process in selected.clone() {
+        let (timeline, own, window) = (view.timeline(), owners.get(process), view.span_of(process));
+        let (ledger, lacks_beginning) = (timeline.ledger(own), timeline.lacks_beginning_of(own));
+        let reach = match window.end == own.span().end {
+            true if timeline.shows_exit_of(own) => Reach::Exit,
+            true => Reach::EndOfTrace,
+            false => Reach::EndOfSelection,
+        };
         let peaks = peaks(ledger, window);
         let first = rows.len();
         rows.extend(holdings(ledger, window, &peaks).into_iter().map(|((stock, origin), holding)| {
             let pools = peaks.get(&Stock::Pools(stock.device())).copied().filter(|_| stock.device().is_some());
-            Line { process, ledger, stock, origin, holding, peak: peaks[&stock], pools }
+            Line { process, reach, lacks_beginning, ledger, stock, origin, holding, peak: peaks[&stock], pools }
         }));
         let owner = || owners.among_several(process).map(|owner| format!("{owner}: ")).unwrap_or_default();
-        let is_to_the_end = window.end == owners.get(process).span().end;
-        let summaries = rows[first..].chunk_by(|a, b| a.stock == b.stock).map(|rows| summary(rows, is_to_the_end));
+        let summaries = rows[first..].chunk_by(|a, b| a.stock == b.stock).map(summary);
         notes.extend(summaries.chain(unknown_frees(ledger)).map(|note| owner() + &note));
     }
     if notes.len() > MAX_NOTES {
         notes.splice(MAX_NOTES.., ["The other peaks are under peak_bytes in JSON and CSV.".into()]);
     }
+    notes.extend(missing_beginnings(view, selected));
     rows.sort_by_key(|row| (row.process, row.stock, Reverse((row.holding.at_peak.bytes, row.holding.unfreed.bytes))));
 
+    let unfreed = if rows.iter().all(|row| row.reach == Reach::Exit) { "never freed" } else { "held at the end" };
     let stack = |row: &Line| row.ledger.stack(row.origin).to_vec();
     Table::of(&rows)
         .column("", "process", Unit::Text, |row| owners.among_several(row.process))
@@ -84,13 +103,15 @@ fn table(facts: &Facts) -> Table {
         .column("bytes_at_peak", "at peak", Unit::Bytes, |row| row.holding.at_peak.bytes)
         .column("share", "share", Unit::Share, |row| row.holding.at_peak.bytes as f64 / row.peak.bytes as f64)
         .column("count_at_peak", "blocks", Unit::Count, |row| row.holding.at_peak.count)
-        .column("unfreed_bytes", "never freed", Unit::Bytes, |row| row.holding.unfreed.bytes)
+        .column("unfreed_bytes", unfreed, Unit::Bytes, |row| row.holding.unfreed.bytes)
         .column("unfreed_count", "", Unit::Count, |row| row.holding.unfreed.count)
         .column("count", "made", Unit::Count, |row| row.holding.made.count)
         .column("bytes", "", Unit::Bytes, |row| row.holding.made.bytes)
         .column("peak_bytes", "", Unit::Bytes, |row| row.peak.bytes)
-        .column("peak_ns", "", Unit::Time, |row| row.peak.time)
+        .column("peak_ns", "", Unit::Time, |row| row.peak.time.start)
         .column("pool_peak_bytes", "", Unit::Bytes, |row| Some(row.pools?.bytes))
+        .column("exited", "", Unit::Text, |row| row.reach == Reach::Exit)
+        .column("lacks_beginning", "", Unit::Text, |row| row.lacks_beginning)
         .column("name", "", Unit::Text, |row| row.ledger.name(row.origin))
         .column("phase", "", Unit::Text, |row| row.ledger.phase(row.origin))
         .column("site", "", Unit::Text, |row| row.ledger.site(row.origin))
@@ -101,47 +122,78 @@ fn table(facts: &Facts) -> Table {
         .preview_by(|row| Reverse(row.holding.at_peak.bytes))
         .notes(notes)
         .only_with_rows()
-        .or_say("No allocation was recorded. `cuflow record --memory` records them.")
+        .or_say(
+            "No allocation is selected. `cuflow record --memory` records them; in a JSON export they are plain slices.",
+        )
 }
 
-/// The first time that each stock was at its most.
+/// A note, if the trace lacks the beginning of any of these processes.
+pub(super) fn missing_beginnings(view: &View, processes: impl Iterator<Item = usize>) -> Option<String> {
+    let owners = Owners::of(view);
+    let mut lacking = BTreeSet::from_iter(processes);
+    lacking.retain(|&process| view.timeline().lacks_beginning_of(owners.get(process)));
+    let whose = match lacking.len() {
+        0 | 1 => owners.among_several(*lacking.first()?).unwrap_or("the recording".into()),
+        several => counted(several as u64, "process", "processes"),
+    };
+    Some(format!("The beginning of {whose} is missing, so earlier allocations are not counted."))
+}
+
+/// The first stretch in which each stock was at its most.
 fn peaks(ledger: &Ledger, window: Interval) -> BTreeMap<Stock, Peak> {
     let mut stocks = BTreeMap::<Stock, (i128, Peak)>::new();
-    for (time, stock, change) in ledger.changes(window) {
+    for (now, stock, change) in ledger.changes(window) {
+        let time = Interval::new(now, window.end);
         let (held, peak) = stocks.entry(stock).or_insert((0, Peak { bytes: 0, time }));
         *held += i128::from(change);
         let bytes = u64::try_from(*held).unwrap_or(u64::MAX);
         if bytes > peak.bytes {
             *peak = Peak { bytes, time };
+        } else if bytes < peak.bytes {
+            peak.time.end = peak.time.end.min(now - 1);
         }
     }
     stocks.into_iter().map(|(stock, (_, peak))| (stock, peak)).collect()
 }
 
 fn holdings(ledger: &Ledger, window: Interval, peaks: &BTreeMap<Stock, Peak>) -> BTreeMap<(Stock, Origin), Holding> {
+    let mut parts_of = BTreeMap::<usize, Vec<&Block>>::new();
+    ledger.parts().for_each(|(part, whole)| parts_of.entry(whole).or_default().push(part));
     let mut holdings = BTreeMap::<_, Holding>::new();
-    let mut add = |block: &Block, whole: Option<&Block>| {
-        let stock = ledger.stock(block);
-        let Some(peak) = peaks.get(&stock).filter(|_| !matches!(stock, Stock::Pools(_))) else { return };
-        let (is_at_peak, is_unfreed) = (block.is_live(peak.time), block.is_live(window.end) && !block.is_static);
-        let is_made = whole.is_none() && Interval::at(block.life.start).overlaps(window);
-        if is_at_peak || is_unfreed || is_made {
-            let Holding { at_peak, unfreed, made } = holdings.entry((stock, block.origin)).or_default();
-            for (amount, _) in
-                [(at_peak, is_at_peak), (unfreed, is_unfreed), (made, is_made)].into_iter().filter(|it| it.1)
-            {
-                *amount = Amount { count: amount.count + 1, bytes: amount.bytes.saturating_add(block.bytes) };
-            }
+    for (place, block) in ledger.blocks().iter().enumerate() {
+        let (stock, parts) = (ledger.stock(block), parts_of.get(&place).map_or(&[][..], Vec::as_slice));
+        let Some(peak) = peaks.get(&stock).filter(|_| !matches!(stock, Stock::Pools(_))) else { continue };
+        // The peak's last moment, since an allocation's parts are named after it is made.
+        for (origin, bytes) in pieces(block, parts, peak.time.end) {
+            holdings.entry((stock, origin)).or_default().at_peak.add(bytes);
         }
-        // A named part is taken out of its allocation, so that the rows still add up.
-        if let Some(whole) = whole.and_then(|whole| holdings.get_mut(&(stock, whole.origin))) {
-            whole.at_peak.bytes = whole.at_peak.bytes.saturating_sub(block.bytes * u64::from(is_at_peak));
-            whole.unfreed.bytes = whole.unfreed.bytes.saturating_sub(block.bytes * u64::from(is_unfreed));
+        for (origin, bytes) in pieces(block, parts, window.end).into_iter().filter(|_| !block.is_static) {
+            holdings.entry((stock, origin)).or_default().unfreed.add(bytes);
         }
-    };
-    ledger.blocks().iter().for_each(|block| add(block, None));
-    ledger.parts().for_each(|(part, whole)| add(part, Some(whole)));
+        if Interval::at(block.life.start).overlaps(window) {
+            let renamed = parts.iter().rfind(|part| part.bytes == block.bytes && part.life.start <= window.end);
+            holdings.entry((stock, renamed.unwrap_or(&block).origin)).or_default().made.add(block.bytes);
+        }
+    }
     holdings
+}
+
+/// What an allocation is made of at a moment: its named parts, and any rest. So the rows still add up.
+fn pieces(block: &Block, parts: &[&Block], time: i64) -> Vec<(Origin, u64)> {
+    if !block.is_live(time) {
+        return Vec::new();
+    }
+    let named = parts.iter().filter(|part| part.is_live(time) && part.origin != block.origin);
+    let mut pieces = Vec::from_iter(named.map(|part| (part.origin, part.bytes)));
+    let rest = pieces.iter().fold(block.bytes, |rest, (_, bytes)| rest.saturating_sub(*bytes));
+    pieces.extend((rest > 0 || pieces.is_empty()).then_some((block.origin, rest)));
+    pieces
+}
+
+impl Amount {
+    fn add(&mut self, bytes: u64) {
+        *self = Self { count: self.count + 1, bytes: self.bytes.saturating_add(bytes) };
+    }
 }
 
 fn brief(stack: &[String]) -> Option<String> {
@@ -154,16 +206,22 @@ fn stock_name(stock: Stock) -> String {
 }
 
 /// Of the rows of one stock.
-fn summary(rows: &[Line], is_to_the_end: bool) -> String {
-    let Line { stock, peak, pools, .. } = &rows[0];
+fn summary(rows: &[Line]) -> String {
+    let &Line { stock, peak, pools, reach, lacks_beginning, ledger, .. } = &rows[0];
+    let is_partial = lacks_beginning || ledger.unknown_frees > 0;
     let unfreed = rows.iter().map(|row| row.holding.unfreed.bytes).fold(0, u64::saturating_add);
-    let unfreed = match unfreed {
-        0 => "all was freed".into(),
-        _ if is_to_the_end => format!("{} was never freed", bytes(unfreed)),
-        _ => format!("{} was held at the end of the selection", bytes(unfreed)),
+    let ending = match (unfreed, reach) {
+        (0, _) if is_partial => String::new(),
+        (0, Reach::Exit) => "; all was freed".into(),
+        (0, Reach::EndOfTrace) => "; none was held at the end".into(),
+        (0, Reach::EndOfSelection) => "; none was held at the end of the selection".into(),
+        (_, Reach::Exit) => format!("; {} was never freed", bytes(unfreed)),
+        (_, Reach::EndOfTrace) => format!("; {} was held at the end", bytes(unfreed)),
+        (_, Reach::EndOfSelection) => format!("; {} was held at the end of the selection", bytes(unfreed)),
     };
+    let most = format!("{}{}", if lacks_beginning { "at least " } else { "" }, bytes(peak.bytes));
     let pools = pools.map(|pools| format!(" Its pools kept up to {}.", bytes(pools.bytes))).unwrap_or_default();
-    format!("Peak of {} memory: {}, at {}; {unfreed}.{pools}", stock_name(*stock), bytes(peak.bytes), time(peak.time))
+    format!("Peak of {} memory: {most}, at {}{ending}.{pools}", stock_name(stock), time(peak.time.start))
 }
 
 fn unknown_frees(ledger: &Ledger) -> Option<String> {

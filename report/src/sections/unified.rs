@@ -4,7 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use cuflow_format::{Direction, MigrationCause, PagingKind};
+use cuflow_timeline::Sharing;
 
+use super::memory::missing_beginnings;
 use crate::gpus::Owners;
 use crate::paging::{Amount, Arrays, Moves};
 use crate::words::{bytes, counted};
@@ -84,8 +86,11 @@ fn table(facts: &Facts) -> Table {
         .process(|row| owners.get(row.process))
         .notes(totals(&rows))
         .notes(ambiguity(&rows))
+        .notes(missing_beginnings(facts.view(), rows.iter().map(|row| row.process)))
         .only_with_rows()
-        .or_say("No migration was recorded. `cuflow record --unified` records them.")
+        .or_say(
+            "No migration is selected. `cuflow record --unified` records them; in a JSON export they are plain slices.",
+        )
 }
 
 fn totals(rows: &[Line]) -> Option<String> {
@@ -99,8 +104,16 @@ fn totals(rows: &[Line]) -> Option<String> {
 
 fn ambiguity(rows: &[Line]) -> Option<String> {
     let ambiguous = rows.iter().map(|row| row.moves.ambiguous_bytes).fold(0, u64::saturating_add);
-    let cure = "Record with --page-align to give each allocation pages of its own.";
-    (ambiguous > 0).then(|| format!("Arrays share a page, so the owner of {} is ambiguous. {cure}", bytes(ambiguous)))
+    let mut sharing = Sharing::default();
+    rows.iter().for_each(|row| sharing.merge(row.moves.sharing));
+    let mut note = format!("Arrays share a page, so the owner of {} is ambiguous.", bytes(ambiguous));
+    if sharing.needs_padding {
+        note += " Record with --page-align to give each allocation pages of its own.";
+    }
+    if sharing.needs_aligning {
+        note += " Parts of one allocation, and variables, must be aligned to pages by the program.";
+    }
+    (ambiguous > 0).then_some(note)
 }
 
 fn faults(facts: &Facts) -> Table {
@@ -123,5 +136,5 @@ fn faults(facts: &Facts) -> Table {
         .column("", "ambiguous", Unit::Text, |row| row.4.is_ambiguous.then_some(true))
         .process(|row| owners.get(row.0))
         .only_with_rows()
-        .or_say("No page fault was recorded. `cuflow record --unified` records them.")
+        .or_say("No page fault is selected. `cuflow record --unified` records them; in a JSON export they are plain slices.")
 }

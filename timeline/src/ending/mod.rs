@@ -124,6 +124,14 @@ impl View<'_> {
     }
 }
 
+impl Timeline {
+    /// Other tools do not say whether the process went on after their trace.
+    pub fn shows_exit_of(&self, process: &Process) -> bool {
+        let end = End::new(self, process);
+        end.is_our_recording() && end.fate() == State::Exited
+    }
+}
+
 #[derive(Default)]
 struct Unfinished {
     stalled: bool,

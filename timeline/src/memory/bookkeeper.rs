@@ -15,6 +15,8 @@ const MAKINGS_AT_ONCE: usize = 1 << 14;
 const MAX_NAME_CHARACTERS: usize = 1000;
 const SMALL_VARIABLE_BYTES: u64 = 1 << 20;
 const SMALL_VARIABLES: &str = "(static variables)";
+/// `--page-align` pads to pages of the host, whose size a recording does not give.
+const HOST_PAGES: [u64; 3] = [PAGE_BYTES, 16 << 10, 64 << 10];
 
 struct Bookkeeper<'t> {
     process: &'t Process,
@@ -25,6 +27,8 @@ struct Bookkeeper<'t> {
     /// By address, the places of the live ones in the ledger.
     blocks: BTreeMap<u64, usize>,
     parts: BTreeMap<u64, usize>,
+    /// By address, the first name of each live allocation whose rest was taken for padding, as it was given.
+    unpadded: foldhash::HashMap<u64, Block>,
     /// The context of each live allocation that ends with it, and the reverse.
     contexts: foldhash::HashMap<u64, u32>,
     in_context: BTreeSet<(u32, u64)>,
@@ -42,6 +46,7 @@ pub(super) fn read(timeline: &Timeline, process: &Process) -> Ledger {
         stocks: Numbered::after(Stock::Other),
         blocks: BTreeMap::new(),
         parts: BTreeMap::new(),
+        unpadded: Default::default(),
         contexts: Default::default(),
         in_context: BTreeSet::new(),
         pools: Default::default(),
@@ -134,6 +139,7 @@ impl Bookkeeper<'_> {
     fn free(&mut self, address: u64, now: i64) -> bool {
         let Some(place) = self.blocks.remove(&address) else { return false };
         self.contexts.remove(&address).inspect(|&context| _ = self.in_context.remove(&(context, address)));
+        self.unpadded.remove(&address);
         self.ledger.blocks[place].life.end = now;
         self.clear_parts(&Block { life: Interval::at(now), ..self.ledger.blocks[place] });
         true
@@ -155,25 +161,53 @@ impl Bookkeeper<'_> {
         let before = self.blocks.range(..=part.address).next_back().map(|(_, &place)| place);
         let mut key = None;
         if let Some(place) = before.filter(|&place| part.address < self.ledger.blocks[place].end()) {
-            let whole = &mut self.ledger.blocks[place];
+            let whole = self.ledger.blocks[place];
             key = Some((whole.life.start, whole.address));
             (part.stock, part.is_static) = (whole.stock, whole.is_static);
-            // As `--page-align` adds.
-            let is_all_but_padding =
-                part.address == whole.address && part.bytes.checked_next_multiple_of(PAGE_BYTES) == Some(whole.bytes);
             (part.address, part.bytes) = match part.bytes {
-                bytes if bytes == 0 || is_all_but_padding => (whole.address, whole.bytes),
+                0 => (whole.address, whole.bytes),
                 bytes => (part.address, bytes.min(whole.end() - part.address)),
             };
+            if self.is_all_but_padding(&part, &whole) {
+                if whole.origin.name == 0 {
+                    self.unpadded.insert(whole.address, part);
+                }
+                part.bytes = whole.bytes;
+            } else if let Some(first) = self.unpadded.remove(&whole.address)
+                && part.address >= first.end()
+                && self.last_part_in(&whole).is_none()
+            {
+                // Nobody names padding, so the first name was that of a part.
+                self.ledger.blocks[place].origin.name = 0;
+                self.add_part(first, key);
+            }
             if part.bytes == whole.bytes && whole.origin.name == 0 {
-                whole.origin.name = part.origin.name;
+                self.ledger.blocks[place].origin.name = part.origin.name;
                 return;
             }
         }
-        if part.bytes > 0 {
+        let is_repeated = self.last_part_in(&part).map(|place| &self.ledger.parts[place]).is_some_and(|old| {
+            old.origin.name == part.origin.name && old.address <= part.address && part.end() <= old.end()
+        });
+        if part.bytes > 0 && !is_repeated {
             self.clear_parts(&part);
             self.add_part(part, key);
         }
+    }
+
+    fn is_all_but_padding(&self, part: &Block, whole: &Block) -> bool {
+        if part.address != whole.address || part.bytes == whole.bytes {
+            return false;
+        }
+        // A large page's worth is too much to take from a name that it has already.
+        let is_its_length =
+            whole.origin.name == 0 || self.unpadded.get(&whole.address).is_some_and(|first| first.bytes == part.bytes);
+        let pads_to = |page: u64| {
+            part.bytes.checked_next_multiple_of(page) == Some(whole.bytes)
+                && (page == PAGE_BYTES || is_its_length && whole.address.is_multiple_of(page))
+        };
+        let has_part_in_rest = self.last_part_in(whole).is_some_and(|at| self.ledger.parts[at].address >= part.end());
+        HOST_PAGES.into_iter().any(pads_to) && !has_part_in_rest
     }
 
     fn last_part_in(&self, block: &Block) -> Option<usize> {

@@ -50,10 +50,12 @@ pub struct Origin {
 pub struct Ledger {
     /// In order of making, then of address.
     pub(super) blocks: Vec<Block>,
-    /// In order of naming. Those that are live at once do not overlap.
+    /// Those that are live at once do not overlap.
     pub(super) parts: Vec<Block>,
     /// For each part, when and where its allocation was made.
     pub(super) wholes: Vec<Option<(i64, u64)>>,
+    /// For each part, the number of the first block or part that its allocation had under its name.
+    pub(super) namesakes: Vec<usize>,
     pub(super) stocks: Vec<Stock>,
     pub(super) texts: Vec<Arc<str>>,
     pub(super) sites: Vec<Site>,
@@ -110,6 +112,7 @@ impl Ledger {
     pub(super) fn index(mut self) -> Self {
         self.blocks.sort_unstable_by_key(|block| (block.life.start, block.address, block.life.end, block.bytes));
         self.blocks.shrink_to_fit();
+        self.relate_parts();
         let blocks = &self.blocks;
         self.frees = (0..blocks.len() as u32).filter(|&at| blocks[at as usize].life.end != i64::MAX).collect();
         self.frees.sort_unstable_by_key(|&at| (blocks[at as usize].life.end, blocks[at as usize].address, at));
@@ -128,20 +131,38 @@ impl Ledger {
         self
     }
 
+    fn relate_parts(&mut self) {
+        let mut firsts = foldhash::HashMap::default();
+        for place in 0..self.parts.len() {
+            let (number, name) = (self.blocks.len() + place, self.parts[place].origin.name);
+            let (whole, part) = (self.whole_of(number), &mut self.parts[place]);
+            if let Some(whole) = whole.map(|whole| &self.blocks[whole])
+                && (whole.bytes == part.bytes || whole.origin.name == name)
+            {
+                part.origin = Origin { name, ..whole.origin };
+            }
+            let namesake = whole.filter(|&whole| self.blocks[whole].origin.name == name);
+            self.namesakes.push(namesake.unwrap_or_else(|| *firsts.entry((whole, name)).or_insert(number)));
+        }
+    }
+
+    /// The number of the allocation that a block or part is in. Parts are numbered after blocks.
+    pub(super) fn whole_of(&self, number: usize) -> Option<usize> {
+        number.checked_sub(self.blocks.len()).map_or(Some(number), |part| self.place_of(self.wholes[part]?))
+    }
+
     /// In order of making. A pool is one for each size that it had.
     pub fn blocks(&self) -> &[Block] {
         &self.blocks
     }
 
-    /// The named parts of known allocations, each with its allocation.
-    pub fn parts(&self) -> impl Iterator<Item = (&Block, &Block)> {
-        let whole = |key: &Option<_>| self.made_at((*key)?);
-        self.parts.iter().zip(&self.wholes).filter_map(move |(part, key)| Some((part, whole(key)?)))
+    /// The named parts of known allocations, each with its allocation's place in [`Ledger::blocks`].
+    pub fn parts(&self) -> impl Iterator<Item = (&Block, usize)> {
+        self.parts.iter().zip(&self.wholes).filter_map(|(part, key)| Some((part, self.place_of((*key)?)?)))
     }
 
-    fn made_at(&self, time_and_address: (i64, u64)) -> Option<&Block> {
-        let at = self.blocks.binary_search_by_key(&time_and_address, |block| (block.life.start, block.address));
-        Some(&self.blocks[at.ok()?])
+    fn place_of(&self, time_and_address: (i64, u64)) -> Option<usize> {
+        self.blocks.binary_search_by_key(&time_and_address, |block| (block.life.start, block.address)).ok()
     }
 
     pub fn stock(&self, block: &Block) -> Stock {
@@ -152,7 +173,7 @@ impl Ledger {
     pub fn block_of(&self, row: &Allocation, time: i64) -> Option<&Block> {
         let (wanted, block) = ((time, row.address), |at: u32| &self.blocks[at as usize]);
         match row.change {
-            Change::Allocated => self.made_at(wanted),
+            Change::Allocated => Some(&self.blocks[self.place_of(wanted)?]),
             Change::Freed => {
                 let at = self.frees.binary_search_by_key(&wanted, |&at| (block(at).life.end, block(at).address));
                 Some(block(self.frees[at.ok()?]))

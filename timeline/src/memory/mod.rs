@@ -11,10 +11,10 @@ mod paging;
 
 use std::sync::OnceLock;
 
-use cuflow_format::{Caller, CodeLocation, Event, Kind, Module};
+use cuflow_format::{Allocation, Caller, CodeLocation, Event, Kind, Module, Paging};
 
 pub use self::ledger::{Block, Ledger, Origin, Stock};
-pub use self::pages::{PAGE_BYTES, Share};
+pub use self::pages::{PAGE_BYTES, Share, Sharing};
 pub use self::paging::{Paged, Running};
 use crate::catalog::Entry;
 use crate::code::Code;
@@ -42,5 +42,17 @@ impl Timeline {
     /// Made when first asked for.
     pub fn ledger<'t>(&'t self, process: &'t Process) -> &'t Ledger {
         process.memory.ledger.get_or_init(|| bookkeeper::read(self, process))
+    }
+
+    /// Whether the beginning of its recording, with any allocations in it, was dropped or left out of a snapshot.
+    pub fn lacks_beginning_of(&self, process: &Process) -> bool {
+        // A snapshot keeps all tables, and the recorder describes a module with the first stack or fault that is in it.
+        let has_older_module = || {
+            let headers = process.chunks.iter().chain(&process.memory.chunks).map(|entry| entry.header);
+            let uses = headers.filter(|it| matches!(it.kind, Caller::KIND | Allocation::KIND | Paging::KIND));
+            let first_use = uses.filter(|it| it.time.is_timed()).map(|it| it.time.start).min().unwrap_or(i64::MAX);
+            self.batches::<Module>(&process.memory.chunks).any(|it| it.rows.iter().any(|row| row.time < first_use))
+        };
+        process.first_segment > Some(1) || process.producer.starts_with("cuflow") && has_older_module()
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cuflow_format::Interval;
 
-use super::{Block, Ledger};
+use super::{Block, Ledger, Stock};
 
 /// The least that the driver moves.
 pub const PAGE_BYTES: u64 = 4096;
@@ -21,12 +21,31 @@ const UNKNOWN: &str = "(no known allocation)";
 pub struct Share {
     /// [`Ledger::own_title`], or words that say that no allocation is known.
     pub title: Arc<str>,
-    /// Tells apart the allocations of a process, whatever they are called.
+    /// Tells apart the arrays of a process, even those with one title. One that is named again stays the same.
     pub block: Option<usize>,
     pub address: u64,
     pub bytes: u64,
-    /// One of the pages also held another array, which may be the one that was wanted.
-    pub is_ambiguous: bool,
+    pub sharing: Sharing,
+}
+
+/// Whether a page also held another array, which may be the one that was wanted, and what would part them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sharing {
+    /// They are separate managed allocations, which `--page-align` pads.
+    pub needs_padding: bool,
+    /// They are parts of one allocation or the like, which only the program can move.
+    pub needs_aligning: bool,
+}
+
+impl Sharing {
+    pub fn is_ambiguous(self) -> bool {
+        self.needs_padding || self.needs_aligning
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.needs_padding |= other.needs_padding;
+        self.needs_aligning |= other.needs_aligning;
+    }
 }
 
 /// Who holds which addresses, as time goes on.
@@ -47,6 +66,16 @@ type Held = (Range<u64>, usize);
 impl Ledger {
     fn numbered(&self, number: usize) -> &Block {
         self.blocks.get(number).unwrap_or_else(|| &self.parts[number - self.blocks.len()])
+    }
+
+    fn sharing(&self, neighbours: [usize; 2]) -> Sharing {
+        let can_be_padded = |&whole: &usize| {
+            let whole = &self.blocks[whole];
+            self.stock(whole) == Stock::Managed && !whole.is_static
+        };
+        let wholes = neighbours.map(|number| self.whole_of(number).filter(can_be_padded));
+        let needs_padding = matches!(wholes, [Some(a), Some(b)] if a != b);
+        Sharing { needs_padding, needs_aligning: !needs_padding }
     }
 
     /// The blocks of a map that reach into some addresses, in order.
@@ -101,7 +130,7 @@ impl<'l> Holders<'l> {
             let is_same = next.title == share.title;
             if is_same {
                 share.bytes += next.bytes;
-                share.is_ambiguous |= next.is_ambiguous;
+                share.sharing.merge(next.sharing);
             }
             is_same
         });
@@ -123,14 +152,14 @@ impl<'l> Holders<'l> {
             }
             shares.extend((reached < start).then(|| self.share(None, reached..start)));
             let mut share = self.share(Some(*number), start..end);
-            let mut is_shared = |pair: Option<&[Held]>| {
-                let Some([(before, a), (after, b)]) = pair else { return false };
+            for pair in [held.get(place.saturating_sub(1)..=place), held.get(place..place + 2)] {
+                let Some(&[(ref before, a), (ref after, b)]) = pair else { continue };
                 let page = page_of(after.start);
                 let is_moved = page < wanted.end && wanted.start < page.saturating_add(PAGE_BYTES);
-                page < before.end && is_moved && self.title(Some(*a)) != self.title(Some(*b))
-            };
-            share.is_ambiguous =
-                is_shared(held.get(place.saturating_sub(1)..=place)) || is_shared(held.get(place..place + 2));
+                if page < before.end && is_moved && self.title(Some(a)) != self.title(Some(b)) {
+                    share.sharing.merge(self.ledger.sharing([a, b]));
+                }
+            }
             shares.push(share);
             reached = end;
         }
@@ -168,7 +197,9 @@ impl<'l> Holders<'l> {
 
     fn share(&mut self, block: Option<usize>, addresses: Range<u64>) -> Share {
         let (address, bytes) = (addresses.start, addresses.end - addresses.start);
-        Share { title: self.title(block), block, address, bytes, is_ambiguous: false }
+        let Ledger { blocks, namesakes, .. } = self.ledger;
+        let first = block.map(|number| number.checked_sub(blocks.len()).map_or(number, |part| namesakes[part]));
+        Share { title: self.title(block), block: first, address, bytes, sharing: Sharing::default() }
     }
 
     fn title(&mut self, block: Option<usize>) -> Arc<str> {

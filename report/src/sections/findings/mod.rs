@@ -1,5 +1,6 @@
 //! What wastes the most GPU time, and the usual cure. No moment of a GPU is in two findings.
 
+mod ping_pong;
 mod slow_step;
 
 use std::cmp::Reverse;
@@ -11,7 +12,7 @@ use crate::collectives::Waits;
 use crate::gpus::Owners;
 use crate::idle::Idle;
 use crate::idle::blame::{REPEATS, Topic};
-use crate::paging::{Array, Arrays};
+use crate::paging::Arrays;
 use crate::steps::StepWork;
 use crate::usage::{Gpu, Usage};
 use crate::waste::Waste;
@@ -37,7 +38,7 @@ const RULES: [fn(&Evidence) -> Vec<Finding>; 8] = [
     host_stall,
     pageable_copies,
     steady_allocation,
-    ping_pong,
+    ping_pong::find,
     communication,
     slow_step::find,
 ];
@@ -46,8 +47,6 @@ const RULES: [fn(&Evidence) -> Vec<Finding>; 8] = [
 /// time. So a long start-up does not hide what follows it.
 const OF_RECORDED: f64 = 0.01;
 const OF_BUSY: f64 = 0.1;
-/// It is a finding however little it is seen to waste, since most of its cost is in faults that may not be recorded.
-const PING_PONG: &str = "ping_pong";
 const MAX_FINDINGS: usize = 10;
 const LINES_QUOTED: usize = 3;
 /// The least share of a finding's waste that a quoted line has.
@@ -112,7 +111,7 @@ fn table(facts: &Facts) -> Table {
     };
     let mut rows: Vec<_> = RULES.iter().flat_map(|rule| rule(&evidence)).collect();
     rows.retain(|finding| {
-        finding.waste.time >= evidence.threshold || [PING_PONG, slow_step::RULE].contains(&finding.rule)
+        finding.waste.time >= evidence.threshold || [ping_pong::RULE, slow_step::RULE].contains(&finding.rule)
     });
     rows.sort_by_key(|finding| Reverse(finding.waste.time));
     rows.truncate(MAX_FINDINGS);
@@ -267,33 +266,6 @@ fn steady_allocation(Evidence { idle, .. }: &Evidence) -> Vec<Finding> {
         cure: "Reuse buffers or use a pool (cudaMallocAsync). In PyTorch, drop empty_cache() and keep shapes fixed.",
         line: None,
     }.quoting(idle, Topic::Allocation)]
-}
-
-fn ping_pong(Evidence { arrays, .. }: &Evidence) -> Vec<Finding> {
-    let finding = |((_, title), array): (&(_, std::sync::Arc<str>), &Array)| {
-        let bouncing = &array.bouncing;
-        let kernel = bouncing.kernel.as_ref().map(|kernel| format!(" The kernel {kernel} takes it to the GPU."));
-        let code = array.host_code().map(|code| format!(" The host touches it in {code}."));
-        Finding {
-            rule: PING_PONG,
-            title: format!("Unified memory goes back and forth: {title}"),
-            waste: bouncing.waste,
-            evidence: format!(
-                "Its pages made up to {} round trips, which after the first moved {}.{}{}",
-                count(bouncing.round_trips),
-                words::bytes(bouncing.bytes),
-                kernel.unwrap_or_default(),
-                code.unwrap_or_default()
-            ),
-            cure: "Keep it on one side: do the host's part in a kernel, or copy only what the host needs. If one side \
-                   only reads it, use cudaMemAdviseSetReadMostly; if it must move, cudaMemPrefetchAsync.",
-            line: None,
-        }
-    };
-    let bouncing = arrays.all.iter().filter(|(_, array)| array.bouncing.round_trips >= REPEATS);
-    // Unused pages travel with the array beside them.
-    let has_known = bouncing.clone().any(|(_, array)| array.is_known);
-    bouncing.filter(|(_, array)| array.is_known || !has_known).map(finding).collect()
 }
 
 /// Stragglers, and the exposed communication that they do not explain.
