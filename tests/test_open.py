@@ -42,6 +42,17 @@ def test_a_window_fills_the_screen_though_a_long_range_crosses_it(tmp_path):
     assert shown["visible"] == [4 * 10**9, 6 * 10**9]
 
 
+def test_steps_come_first_and_a_flame_chart_is_under_its_thread(tmp_path):
+    app = Process()
+    for step in range(3):
+        app.range(step * 100, step * 100 + 100, f"step {step}")
+        app.launch(step * 100, step, step * 100 + 10, step * 100 + 20)
+    app.sample(0, 300, ("/job/train.py", 20, "main"))
+    tracks = in_browser(tmp_path, write(tmp_path / "run.cuflow", app))["tracks"]
+    order = ["steps", "main thread", "sampled stacks", "GPU 0"]
+    assert [start for name in tracks for start in order if name.startswith(start)] == order
+
+
 def test_ranks_appear_in_order(tmp_path):
     shown = in_browser(tmp_path, job(tmp_path / "run.cuflow", [10, 0, 2]))
     assert [name.split(":")[0] for name in shown["tracks"] if name.startswith("rank")] == [

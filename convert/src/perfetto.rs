@@ -18,6 +18,8 @@ use crate::spare::Spare;
 
 /// The layout numbers its tracks from 2.
 const RANKS_UUID: u64 = 1;
+/// Where there is no group of ranks.
+const STEPS_UUID: u64 = RANKS_UUID;
 
 pub fn opening(view: &View) -> Vec<u8> {
     let wall_start = view.timeline().wall_start().and_then(|start| start.try_into().ok()).unwrap_or(0);
@@ -51,6 +53,11 @@ pub fn encode(place: usize, slab: &Slab, placed: &Placed, many_ranks: bool, spar
         ends: BinaryHeap::new(),
         imported: imported_arrows(placed),
     };
+    // The UI puts a process's own tracks after its threads, whatever their rank. So steps go above the processes.
+    if !many_ranks && placed.tracks.iter().any(|track| matches!(track.role, Role::Steps)) {
+        let name = Some("Steps".into());
+        encoder.sequence.head.track(TrackDescriptor { uuid: Some(STEPS_UUID), name, ..TrackDescriptor::default() });
+    }
     placed
         .tracks
         .iter()
@@ -108,11 +115,17 @@ fn descriptor(track: &Track, process: &Process, pid: u32, many_ranks: bool) -> T
         Role::Thread { .. } => {
             let thread_name = Some(track.flat_name.clone());
             descriptor.thread = Some(ThreadDescriptor { pid, tid: Some(track.slot.tid.into()), thread_name });
+            // That puts its flame chart under it.
+            descriptor.disallow_merging_with_system_tracks = process.has_stacks().then_some(true);
         }
         // A second descriptor of the thread would share its first one's stack of slices.
         Role::BesideThread { thread, .. } => (descriptor.name, descriptor.parent_uuid) = (name, Some((*thread).into())),
         Role::Group => (descriptor.name, descriptor.child_ordering) = (name, Some(ChildOrdering::Explicit.into())),
-        Role::Slices => descriptor.name = name,
+        Role::Steps if !many_ranks => {
+            descriptor.name = Some(format!("{} of {} {}", track.name, process.title(), process.pid));
+            descriptor.parent_uuid = Some(STEPS_UUID);
+        }
+        Role::Slices | Role::Steps => descriptor.name = name,
         Role::Counter { unit } => {
             let unit_name = Some(unit.to_string()).filter(|unit| !unit.is_empty());
             (descriptor.name, descriptor.counter) = (name, Some(CounterDescriptor { unit_name }));

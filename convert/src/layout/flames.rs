@@ -31,7 +31,13 @@ struct Chart {
 
 impl Flames {
     pub fn sample(&mut self, process: &Process, time: Interval, sample: &Sample, canvas: &mut Canvas) {
-        let chart = self.charts.entry((sample.thread, sample.of_worker)).or_insert_with(|| {
+        let key = (sample.thread, sample.of_worker);
+        // Such as the threads that feed a DataLoader's queues, which would each take five rows to say that they wait.
+        if !self.charts.contains_key(&key) && process.stack(sample.frame).all(|(_, line)| line.author == Author::Python)
+        {
+            return;
+        }
+        let chart = self.charts.entry(key).or_insert_with(|| {
             let place = if sample.of_worker { Place::Worker(sample.thread) } else { Place::Stacks(sample.thread) };
             Chart { slot: canvas.tracks.slot(place, |_| 0), open: Vec::new(), innermost: 0, until: i64::MIN }
         });

@@ -79,6 +79,7 @@ pub enum Role {
         thread: u32,
     },
     Slices,
+    Steps,
     Counter {
         unit: Arc<str>,
     },
@@ -196,6 +197,7 @@ impl<'v> Tracks<'v> {
                 let tid = FIRST_GPU_TID + device % 100 * 10_000_000 + within_gpu;
                 (Role::Slices, format!("GPU {device} {name}"), Some(tid))
             }
+            (Place::Steps, _) => (Role::Steps, name.clone(), None),
             (_, None) => (Role::Slices, name.clone(), None),
         };
         if lane > 0 {
