@@ -66,7 +66,8 @@ def blame(path):
     rows = report("blame", path)
     hosts = sum(row["idle_ns"] for row in report("idle", path) if row["cause"] not in ("queued", "unknown", "profiler"))
     assert sum(row["idle_ns"] for row in rows) == hosts
-    assert rows == sorted(rows, key=lambda row: row["warm_up_ns"] - row["idle_ns"])
+    assert rows == sorted(rows, key=lambda row: -row["steady_ns"])
+    assert all(row["steady_ns"] == row["idle_ns"] - row["warm_up_ns"] for row in rows)
     return {(row["file"], row["line"]) if row["file"] else row["function"]: row for row in rows}
 
 
@@ -118,6 +119,7 @@ def test_the_workers_that_are_waited_for_share_the_time(saved):
     rows = blame(saved(training(workers=[LOAD, LOAD, other]).sampled()))
     assert rows[LOAD[:2]]["idle_ns"] == pytest.approx(2 * rows[other[:2]]["idle_ns"], rel=0.001)
     assert (list(rows)[0], BATCH[0][:2] in rows) == (LOAD[:2], False)
+    assert rows[LOAD[:2]]["samples"] == rows[other[:2]]["samples"]
 
 
 def test_tiny_gaps_go_to_the_users_line_and_say_what_it_called(saved):
@@ -161,6 +163,22 @@ def test_imported_frames_name_functions_and_waits(saved):
     assert rows[ITEM[:2]]["wait_cost_ns"] > 8 * 20 * MS
 
 
+def test_operators_are_named_without_shapes_and_under_their_module_but_not_under_the_step(saved):
+    script = Script()
+    for step in range(5):
+        start = script.now
+        script.kernels(1, US)
+        script.work(MS, f"aten::cat, op_id = {step}, sizes = [[{step}]]")
+        script.trace.range(script.now, script.now + 5 * MS, "head (Linear)")
+        script.work(5 * MS, f"aten::mm, seq = {step}, op_id = {step}, sizes = [[{step}, 8]]")
+        script.work(2 * MS, f"my phase, op_id = {step}")
+        script.kernels(1, US)
+        script.trace.range(start, script.now, f"step {step}")
+    rows = blame(saved(script.trace))
+    assert list(rows)[:3] == ["head (Linear)", "my phase", "aten::cat"] and "step" not in rows
+    assert rows["head (Linear)"]["inside"] == ["100.0% aten::mm"]
+
+
 def test_with_no_code_the_first_screen_leaves_it_out(saved):
     path = saved(training().trace)
     assert list(blame(path)) == ["(host code)", "cudaStreamSynchronize", "cudaLaunchKernel"]
@@ -175,6 +193,7 @@ def test_samples_are_a_flame_chart_in_each_export(saved, tmp_path, suffix):
     for start, stack in (0, [main, LOAD]), (10, [main, LOAD]), (20, [main, MODEL]), (50, [main]):
         app.sample(start, start + 10, *stack)
     app.sample(10, 20, LOAD, thread=200, of_worker=True)
+    app.sample(10, 20, ("/usr/lib/python3.12/multiprocessing/queues.py", 251, "Queue._feed"), thread=101)
     cuflow("convert", saved(app), "-o", output)
     columns = "ts - trace_start() ts, dur, depth, name, extract_arg(arg_set_id, '{}.file') file"
     columns = columns.format("args" if suffix == "json" else "debug")

@@ -212,13 +212,14 @@ def test_step_times_and_who_is_waited_for(save):
     ]
 
 
-def test_step_times_say_when_the_host_runs_ahead(save):
+def test_step_times_are_the_gpus_when_the_host_runs_ahead(save):
     app = Process()
     for step in range(5):
         app.range(step * 10, step * 10 + 10, "step")
         app.launch(step * 10, step, step * 100 + 5, step * 100 + 105)
-    assert "Step times are the host's" in cuflow("report", save(app)).stdout
-    assert "Step times are the host's" not in cuflow("report", TRAIN).stdout
+    assert report("ranks", save(app))[0]["median_step_ns"] == 100
+    assert "The host ran ahead" in cuflow("report", save(app)).stdout
+    assert "The host ran ahead" not in cuflow("report", TRAIN).stdout
 
 
 def test_the_first_screen_of_many_ranks_shows_the_one_that_is_waited_for(save):

@@ -40,6 +40,12 @@ class Job(Process):
         self.run(*args, **options)
         self.range(start, self.now, name, columns=columns)
 
+    def wait(self):
+        end = max(self.now, self.busy_until) + 5 * US
+        self.call(self.now, end, name="cudaStreamSynchronize")
+        self.now = end + US
+        return self
+
     def loop(self, steps):
         for step in steps:
             self.run(step)
@@ -92,7 +98,9 @@ def test_steps_are_inferred(save, steps, kernels):
     assert [(row["step"], row["origin"]) for row in rows] == [(step, "inferred") for step in range(len(kernels))]
 
 
-@pytest.mark.parametrize("names", [noise(3000, 2), noise(3000, 5), noise(3000, 400), list("abab"), [UPLOAD] * 50, []])
+@pytest.mark.parametrize(
+    "names", [noise(3000, 2), noise(3000, 5), noise(3000, 400), list("abab"), MODEL * 2 + MODEL[:9], [UPLOAD] * 50, []]
+)
 def test_it_says_so_when_nothing_repeats(save, names):
     trace = save(Job().run(["first", *names]))
     assert (report("steps", trace), "no sequence of launches repeats" in cuflow("report", trace).stdout) == ([], True)
@@ -135,7 +143,12 @@ def test_no_step_spans_a_pause(save):
 
 @pytest.mark.parametrize(
     "name, numbers",
-    [("ProfilerStep#{}", [5, 6, 7]), ("step {}", [5, 6, 7]), ("train_step", [0, 1, 2]), ("Epoch 1, batch {}", [5, 6, 7])],
+    [
+        ("ProfilerStep#{}", [5, 6, 7]),
+        ("step {}", [5, 6, 7]),
+        ("train_step", [0, 1, 2]),
+        ("Epoch 1, batch {}", [5, 6, 7]),
+    ],
 )
 def test_marked_steps_keep_their_times_and_numbers(save, name, numbers):
     job = Job()
@@ -164,6 +177,30 @@ def test_under_pytorch_a_step_runs_from_its_batch_past_its_last_optimiser(save):
     assert [(row["step"], row["origin"], row["kernels"]) for row in rows] == [(at, "optimizer", 5) for at in range(4)]
 
 
+LOAD = ["DataLoader wait", "forward (Net)"]
+TRAIN = [*LOAD, "backward", "optimizer (Adam)"]
+GENERATE = ["forward (Generator)", "backward", "optimizer (Adam 2)"]
+START = ["DataLoader start"]
+MARKS = {
+    "two optimisers": ((TRAIN + GENERATE) * 4, [7] * 4),
+    "two that each load a batch": ((TRAIN + LOAD[:1] + GENERATE) * 4, [8] * 4),
+    "two, of which one is rare": ((TRAIN * 2 + GENERATE) * 2, [4, 7] * 2),
+    "from between two optimisers": ((GENERATE + TRAIN) * 3 + GENERATE, [3, 7, 7, 7]),
+    "one after the other": (TRAIN[1:] * 3 + GENERATE * 3, [3] * 6),
+    "validation after an epoch": ((START + TRAIN * 3 + START + LOAD * 9) * 2, [5, 4, 4] * 2),
+    "validation within an epoch": (START + (TRAIN * 3 + START + LOAD * 9) * 2, [5, 4, 4, 4, 4, 4]),
+}
+
+
+@pytest.mark.parametrize("marks, kernels", MARKS.values(), ids=MARKS)
+def test_under_pytorch_a_step_is_one_turn_of_training(save, marks, kernels):
+    job = Job()
+    job.table(LABEL, {1: 5, 2: 1, 4: "PyTorch"})
+    for mark in marks:
+        job.marked(mark, ["work"], columns={8: 1})
+    assert column("kernels", save(job)) == kernels
+
+
 def test_torch_profilers_optimiser_ends_each_step(save):
     job = Job()
     for step in range(4):
@@ -185,7 +222,10 @@ def stalled(stall=38 * MS, lasts=2 * US, **identity):
 def test_the_slowest_step_is_named_with_what_the_gpu_waited_on(save):
     trace = save(stalled())
     rows = report("steps", trace)
-    assert [(row["step"], row["warm_up"]) for row in rows if row["warm_up"] or row["outlier"]] == [(0, True), (14, False)]
+    assert [(row["step"], row["warm_up"]) for row in rows if row["warm_up"] or row["outlier"]] == [
+        (0, True),
+        (14, False),
+    ]
     assert (rows[14]["wall_ns"], rows[14]["idle_ns"], rows[14]["busy_ns"]) == (39_350 * US, 39_280 * US, 70 * US)
     sentence = "Step 14 took 39.4 ms instead of 1.35 ms; the GPU waited 38.0 ms on load"
     assert sentence in said(trace) and "What grew most: load (39.0 ms instead of 1.00 ms)" in said(trace)
@@ -194,18 +234,114 @@ def test_the_slowest_step_is_named_with_what_the_gpu_waited_on(save):
     assert sentence in said(trace, "--step", "slowest")
 
 
+def test_a_chosen_step_holds_the_wait_before_its_first_operation(save):
+    trace = save(stalled())
+    [gpu], [step] = (report(section, trace, "--step", 14) for section in ("gpu", "steps"))
+    assert (step, gpu["span_ns"], gpu["idle_ns"]) == (report("steps", trace)[14], step["wall_ns"], step["idle_ns"])
+    rows = report("blame", trace, "--step", 14)
+    assert (rows[0]["function"], rows[0]["idle_ns"]) == ("load", 39 * MS)
+    assert report("findings", trace, "--step", 14)[0]["share"] == pytest.approx(38 / 39.35)
+    assert "1 outlier takes over 1.69 ms: step 14." in said(trace, "--step", 3)
+
+
+def checkpointing(slow_step):
+    """Two ranks that meet in each step. At the end of one, rank 0 saves for 250 ms."""
+    jobs = [Job(pid=100 + rank, rank=rank) for rank in (0, 1)]
+    for step in range(12):
+        starts = [job.now for job in jobs]
+        met = max(job.run(MODEL, lasts=300 * US).busy_until for job in jobs) + MS
+        for job, start in zip(jobs, starts, strict=True):
+            job.run(["ncclDevKernel_AllReduce"], pause=0, lasts=met - job.busy_until).wait()
+            for _ in range(25 * (step == slow_step and job is jobs[0])):
+                job.sample(job.now, job.now + 10 * MS, ("/job/train.py", 88, "save"))
+                job.now += 10 * MS
+            # So that the rank which waits has the longest step.
+            job.now += 20 * US * (step == slow_step + 1 and job is jobs[1])
+            job.range(start, job.now, f"step {step}")
+    return jobs
+
+
+@pytest.mark.parametrize("step", [6, 11])
+def test_a_stall_at_the_end_of_a_step_is_that_steps_and_that_ranks(save, step):
+    trace = save(*checkpointing(step))
+    assert f"Step {step} of rank 0 took 262 ms instead of 11.6 ms; the GPU waited 250 ms on train.py:88" in said(trace)
+    rows = report("steps", trace)
+    assert [(row["rank"], row["step"]) for row in rows if row["idle_ns"] > MS] == [(0, step)]
+    assert all(row["busy_ns"] + row["idle_ns"] == row["wall_ns"] for row in rows)
+    assert column("step", trace, "--step", "slowest") == [step] * 2
+    blamed = report("blame", trace, "--step", step)[0]
+    assert (blamed["line"], blamed["idle_ns"]) == (88, pytest.approx(250 * MS, rel=0.001))
+    assert "--host-stacks" not in cuflow("report", trace, "--step", 2, "--section", "blame").stdout
+
+
+@pytest.mark.parametrize("mark", ["step", "Optimizer.step#SGD.step"])
+def test_marks_do_not_hide_the_slow_step_of_a_host_that_runs_ahead(save, mark):
+    job = Job()
+    for step in range(60):
+        start = job.now
+        job.run(MODEL, lasts=500 * US)
+        if step % 10 == 9:
+            job.wait()
+        job.now += 120 * MS * (step == 44)
+        job.range(start, job.now, mark)
+    trace = save(job)
+    assert [row["step"] for row in report("steps", trace) if row["outlier"]] == [44]
+    assert "Step 44 took 52.1 ms instead of 17.5 ms; the GPU waited 34.6 ms on " in said(trace)
+    for step in 43, 44:
+        [gpu], [row] = (report(section, trace, "--step", step) for section in ("gpu", "steps"))
+        assert (gpu["span_ns"], gpu["busy_ns"]) == (row["wall_ns"], N * 500 * US)
+
+
+def pausing(pauses, name="load"):
+    """Steps of 1.35 ms, each of which begins with a pause that is longer by so many milliseconds."""
+    job = Job()
+    for step, pause in enumerate(pauses):
+        job.marked(name.format(step), [], pause=MS + pause * MS)
+        job.run([UPLOAD, *MODEL[1:]], pause=0)
+    return job
+
+
+def slow_steps(trace):
+    return [row for row in report("findings", trace) if row["rule"] == "slow_step"]
+
+
+def test_a_slow_step_answers_for_itself_alone_and_a_habit_is_none(save):
+    [finding] = slow_steps(save(pausing([0, 0, 9] * 6 + [40, 0])))
+    assert (finding["wasted_ns"], finding["count"], "--host-stacks" in finding["cure"]) == (40 * MS, 1, True)
+    assert slow_steps(save(pausing([0, 0, 9] * 6))) == []
+
+
+def test_host_code_is_no_cause_but_a_reason_to_record_stacks(save):
+    job = Job()
+    for step in range(11):
+        job.run(MODEL, pause=MS + 40 * MS * (step == 9))
+    trace = save(job)
+    assert (slow_steps(trace), "record with --host-stacks" in said(trace)) == ([], True)
+
+
+def test_steps_that_hold_numbered_ranges_may_be_layers(save):
+    pauses = [0] * 9 + [40, 0]
+    assert "these are its layers" not in said(save(pausing(pauses)))
+    text = said(save(pausing(pauses, name="blocks.{}")))
+    assert "these are its layers" in text and "blocks.9 (41.0 ms instead of 1.00 ms)" in text
+
+
 def test_a_slow_kernel_is_named(save):
     assert "; the GPU spent longer on adam (9.00 ms instead of 2.00 us)." in said(save(stalled(0, lasts=9 * MS)))
 
 
 def test_even_steps_are_no_finding(save):
     assert "slow_step" not in [row["rule"] for row in report("findings", save(stalled(0)))]
+    assert "instead of" not in said(save(stalled(20 * US)))
 
 
 def test_of_ranks_that_are_all_slow_the_one_with_an_idle_gpu_is_named(save):
     trace = save(stalled(0, lasts=39 * MS, rank=0, pid=1), stalled(rank=1, pid=2))
     assert "Step 14 of rank 1 took 39.4 ms instead of 1.35 ms; the GPU waited 38.0 ms on load" in said(trace)
-    assert (column("rank", trace, "--step", "slowest"), column("step", trace, "--step", "slowest")) == ([0, 1], [14, 14])
+    assert (column("rank", trace, "--step", "slowest"), column("step", trace, "--step", "slowest")) == (
+        [0, 1],
+        [14, 14],
+    )
 
 
 def test_a_stall_between_marked_steps_is_named(save):
@@ -242,16 +378,26 @@ def test_steps_keep_their_numbers_in_a_window_and_through_an_export(save, tmp_pa
 def test_diff_leaves_out_set_up_and_as_much_warm_up_in_both(save):
     def run(name, warm_up, tuning):
         job = Job().run(["tune"], lasts=tuning)
-        for step in range(12):
+        for step in range(102):
             job.now = job.busy_until
             job.run(MODEL, lasts=(50 if step < warm_up else 20) * US)
         return save(job, name=name)
 
-    runs = run("before", 1, MS), run("after", 2, 9 * MS)
+    runs = run("before", 1, MS), run("after", 2, 3 * MS)
     done = cuflow("diff", *runs, "--fail-above", "5%", "--format", "json")
     counts = {row["name"]: (row["before_count"], row["after_count"]) for row in json.loads(done.stdout)["kernels"]}
-    assert ("tune" in counts, counts["adam"], "2 steps of warm-up" in done.stderr) == (False, (10, 10), True)
+    assert ("tune" in counts, counts["adam"], "2 steps of warm-up" in done.stderr) == (False, (100, 100), True)
     cuflow("diff", *runs, "--fail-above", "5%", "--keep-warm-up", status=1)
+    assert "with up to 8.5% of a run's GPU time" in done.stderr
+
+
+def test_diff_compares_a_set_up_that_is_much_of_the_work(save):
+    def run(name, lasts):
+        job = Job().run(noise(60, 30), lasts=lasts).wait()
+        return save(job.loop([[*MODEL, DOWNLOAD]] * 20), name=name)
+
+    done = cuflow("diff", run("before", 10 * US), run("after", 30 * US), "--fail-above", "5%", status=1)
+    assert "Compared too: all before the first step, with up to 55.6% of" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -263,9 +409,16 @@ def test_diff_leaves_out_set_up_and_as_much_warm_up_in_both(save):
         ("kineto/v100-2021-schema.json.gz", 6, {1478}),
         ("kineto/h200-graph-streams.json.gz", 5, {56}),
         ("nsys/two-processes-nccl.sqlite", 32, {119}),
+        ("kineto/a100-alexnet.json.gz", 0, set()),
         ("nsys/saxpy-2022-schema.sqlite", 5, {1}),
     ],
 )
 def test_real_traces(name, steps, kernels):
     found = column("kernels", corpus() / name)
     assert (len(found), set(found)) == (steps, kernels)
+
+
+def test_the_layers_of_a_real_pass_come_with_a_warning():
+    text = said(corpus() / "nsys/two-processes-nccl.sqlite")
+    assert "these are its layers" in text and "instead of none" not in text
+    assert "these are its layers" not in said(corpus() / "kineto/h200-train.json.gz")

@@ -10,6 +10,7 @@ use foldhash::fast::FixedState;
 use crate::Gatherer;
 use crate::collectives::{Collective, Identity, Traffic};
 use crate::gpus::{self, ByGpu, GpuId, Pauses, Union};
+use crate::steps::Edges;
 use crate::vocabulary::Vocabulary;
 use crate::waste::{Moment, Waste};
 
@@ -31,6 +32,7 @@ pub struct Usage {
     pub traffic: BTreeMap<usize, Traffic>,
     /// Of the names in an [`Identity`].
     pub vocabulary: Vocabulary,
+    edges: Edges,
     process: usize,
     collectives: usize,
     /// For each kernel name of the process, its hash if it is a collective.
@@ -68,12 +70,16 @@ pub struct Gpu {
 
 impl Gatherer for Usage {
     fn new(view: &View) -> Self {
-        let span = Some(view.gpu_span()).filter(|span| span.is_timed()).unwrap_or_default();
+        let edges = Edges::of(view);
+        let steps = (0..view.processes().len()).filter_map(|process| edges.of_process(process));
+        let span =
+            Some(steps.fold(view.gpu_span(), Interval::cover)).filter(|span| span.is_timed()).unwrap_or_default();
         Self {
             gpus: ByGpu::new(),
             bins: Bins { start: span.start, length: span.duration() / BINS as i64 + 1 },
             max_collectives: MAX_COLLECTIVES / view.processes().len().max(1),
             pauses: view.processes().map(Pauses::of).collect(),
+            edges,
             process: 0,
             collectives: 0,
             traffic: BTreeMap::new(),
@@ -98,6 +104,10 @@ impl Gatherer for Usage {
     fn end(&mut self, _: &Process) {
         for (&id, gpu) in self.gpus.range_mut(GpuId { process: self.process, device: 0 }..) {
             gpu.end_collectives(id, i64::MAX);
+            if let Some(tail) = self.edges.tail(id, gpu.busy.end) {
+                gpu.paused += self.pauses[id.process].hidden(tail);
+                gpu.busy.end = tail.end;
+            }
         }
     }
 }
@@ -106,7 +116,7 @@ impl Usage {
     #[inline]
     fn add_work(&mut self, process: &Process, event: &Event, id: GpuId) {
         let time = event.time();
-        let gpu = self.gpus.entry(id).or_insert_with(|| Gpu::new(time.start));
+        let gpu = self.gpus.entry(id).or_insert_with(|| Gpu::new(self.edges.start(id, time.start)));
         if time.start > gpu.busy.end {
             gpu.paused += self.pauses[id.process].hidden(Interval::new(gpu.busy.end, time.start));
         }

@@ -11,6 +11,11 @@ use crate::words;
 const MAX_WORDS: usize = 20_000;
 const MAX_CHARACTERS: usize = 200;
 const OTHERS: &str = "(others)";
+/// What `emit_nvtx` puts after an operator's name.
+const DETAILS: [&str; 3] = [", seq = ", ", stashed seq = ", ", op_id = "];
+const BACKWARD_NODE: &str = "autograd::engine::evaluate_function: ";
+/// How the names of PyTorch's own ranges begin, where those may have no inputs.
+const PYTORCHS_OWN: [&str; 5] = ["aten::", "autograd::", "torch::", "Optimizer.", "enumerate(DataLoader)"];
 
 /// Numbered in the order that they were first met.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -75,10 +80,19 @@ impl Vocabulary {
     }
 
     fn read(&mut self, process: &Process, page: &Page, row: Row) -> Option<Meaning> {
+        if let Row::Range(range) = row
+            && let Some((name, details)) = split_details(page.text(range.name))
+            // What the program names with `record_function` has only an id, and stays a phase.
+            && (details.contains("seq = ")
+                || details.contains(", sizes = [[")
+                || PYTORCHS_OWN.iter().any(|start| name.starts_with(start)))
+        {
+            return Some(Meaning::Operator(self.word(name.trim_start_matches(BACKWARD_NODE))));
+        }
         match (Folded::of(process, page, row), row) {
             (Some(phase), _) => Some(Meaning::Phase(self.word(&phase.name))),
             (_, Row::Span(span)) if matches!(page.text(span.category), "cpu_op" | "Operator") => {
-                let name = page.text(span.name).trim_start_matches("autograd::engine::evaluate_function: ");
+                let name = page.text(span.name).trim_start_matches(BACKWARD_NODE);
                 Some(Meaning::Operator(self.word(name)))
             }
             // The category also has the program's own costs, such as loading a module.
@@ -89,4 +103,10 @@ impl Vocabulary {
             _ => None,
         }
     }
+}
+
+/// The name of a range of `emit_nvtx` or `--pytorch=ops`, and the ids and shapes that follow it.
+pub fn split_details(text: &str) -> Option<(&str, &str)> {
+    let mut commas = text.match_indices(',').map(|(at, _)| text.split_at(at));
+    commas.find(|(_, rest)| DETAILS.iter().any(|detail| rest.starts_with(detail)))
 }

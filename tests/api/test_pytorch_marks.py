@@ -125,6 +125,14 @@ def test_training_is_marked_and_loader_workers_write_no_files(tmp_path):
 
 
 @needs_torch
+def test_two_optimisers_share_a_step_and_validation_is_in_none(tmp_path):
+    recording = run(tmp_path, "adversarial")
+    assert entered(recording)["optimizer (SGD)"] == entered(recording)["optimizer (SGD 2)"] == 12
+    steps = report("steps", recording.folder)
+    assert (len(steps), [row["step"] for row in steps if row["gap_ns"]]) == (12, [6])
+
+
+@needs_torch
 @pytest.mark.parametrize("option", ["--pytorch", "--pytorch=ops"])
 def test_models_pickle_copy_and_export_and_errors_leave_no_range_open(tmp_path, option):
     recording = run(tmp_path, "survives", option)

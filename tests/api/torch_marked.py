@@ -57,6 +57,21 @@ def train():
     gc.collect()
 
 
+def adversarial():
+    """Two optimisers of one class, and a validation pass after each epoch."""
+    maker, judge = nn.Linear(8, 8).to(DEVICE), nn.Linear(8, 1).to(DEVICE)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in (judge, maker)]
+    loader = torch.utils.data.DataLoader(Samples(), batch_size=4)
+    for _ in range(2):
+        for batch in loader:
+            for optimizer in optimizers:
+                judge(maker(batch.to(DEVICE))).sum().backward()
+                optimizer.step()
+        with torch.no_grad():
+            for batch in loader:
+                maker(batch.to(DEVICE))
+
+
 def survives():
     """What hooks tend to break."""
     model, x = Model().to(DEVICE), torch.ones(4, 8, device=DEVICE)

@@ -67,4 +67,4 @@ pub use process::{Process, ProcessNote};
 pub use select::{Moment, RangeChoice, SelectError, Selection, View};
 pub use slab::{Event, Launch, Launched, Slab};
 pub use stacks::{Author, Line, waits_for_workers};
-pub use steps::{SelectedSteps, Step, StepChoice, StepOrigin, Steps};
+pub use steps::{SelectedSteps, Step, StepChoice, StepOrigin, Steps, names_a_step, without_digits};

@@ -6,7 +6,7 @@ use cuflow_format::{Call, Direction, Event, Interval, Kind};
 
 use crate::inspections::Inspections;
 use crate::page::is_gpu_work;
-use crate::{Page, Row};
+use crate::{Page, Row, Step};
 
 pub(crate) const ALWAYS: Interval = Interval::new(i64::MIN, i64::MAX);
 
@@ -32,6 +32,8 @@ pub(crate) struct Stretch {
     pub gpu: Interval,
     /// It is one of several that tile the timeline, so each call and each operation must be in exactly one.
     pub is_tile: bool,
+    /// The step that it was chosen as.
+    pub step: Option<Step>,
 }
 
 impl Stretch {

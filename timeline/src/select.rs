@@ -264,7 +264,7 @@ impl<'t> View<'t> {
     /// Narrows a scope to a stretch of the host's time and the work launched in it.
     pub(crate) fn within(&self, scope: &Scope, host: Interval, is_tile: bool) -> Scope {
         let process = self.process(scope);
-        let mut stretch = Stretch { host, gpu: Interval::EMPTY, is_tile };
+        let mut stretch = Stretch { host, gpu: Interval::EMPTY, is_tile, step: None };
         let reach = |entry: &Entry| {
             let page = self.timeline.page(entry)?;
             let keys = page.keys().iter().filter(|key| stretch.holds(process.to_timeline(key.time).start));
@@ -282,6 +282,6 @@ impl<'t> View<'t> {
     }
 }
 
-fn clip(a: Interval, b: Interval) -> Interval {
+pub(crate) fn clip(a: Interval, b: Interval) -> Interval {
     Interval::new(a.start.max(b.start), a.end.min(b.end))
 }

@@ -131,6 +131,10 @@ impl Frames {
 }
 
 impl Process {
+    pub fn has_stacks(&self) -> bool {
+        !self.frames.by_id.is_empty()
+    }
+
     pub fn frame(&self, id: u64) -> Option<&Line> {
         self.frames.by_id.get(&id).map(|(_, line)| &**line)
     }

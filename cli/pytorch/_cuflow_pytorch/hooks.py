@@ -41,7 +41,7 @@ def _optimizers() -> None:
     # Each class's `step` goes through this as its first optimiser is made.
     prepare = torch.optim.Optimizer.profile_hook_step
     torch.optim.Optimizer.profile_hook_step = staticmethod(
-        lambda step: marks.marked(prepare(step), "optimizer", names_class=True)
+        lambda step: marks.marked(prepare(step), "optimizer", is_optimizer=True)
     )
 
 

@@ -56,14 +56,14 @@ def module_call(call: Any) -> Any:
     return call_module
 
 
-def marked(call: Any, title: str, *, names_class: bool = False, hides_modules: bool = False) -> Any:
+def marked(call: Any, title: str, *, is_optimizer: bool = False, hides_modules: bool = False) -> Any:
     fixed_name = title.encode()
 
     @functools.wraps(call)
     def call_marked(*args: Any, **keywords: Any) -> Any:
         if is_dynamo_compiling() or thread.is_quiet:
             return call(*args, **keywords)
-        outside = _enter(names.titled(title, args[0]) if names_class and args else fixed_name, hides_modules)
+        outside = _enter(names.of_optimizer(args[0]) if is_optimizer and args else fixed_name, hides_modules)
         try:
             return call(*args, **keywords)
         finally:

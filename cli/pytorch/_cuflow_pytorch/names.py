@@ -1,4 +1,4 @@
-"""What to call a module: its attribute path from the module that calls it, and its class.
+"""What to call an optimiser, and a module: its attribute path from the module that calls it, and its class.
 
 Nothing is stored on a model, so it pickles and copies as before.
 """
@@ -6,6 +6,7 @@ Nothing is stored on a model, so it pickles and copies as before.
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from typing import Any
 
@@ -16,10 +17,24 @@ _WRAPPED = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_
 Table = dict[int, tuple[type, bytes, int]]
 
 _tables: dict[int, tuple[Table, weakref.ref[Any]]] = {}
+# By the id of each optimiser that is alive and has stepped.
+_optimizers: dict[int, tuple[bytes, weakref.ref[Any]]] = {}
 
 
 def titled(what: str, thing: object) -> bytes:
     return f"{what} ({type(thing).__name__})".encode("utf-8", "backslashreplace")
+
+
+def of_optimizer(optimizer: object) -> bytes:
+    """The second of a class is `optimizer (Adam 2)`, so that a GAN's two turns are not taken for two steps."""
+    key = id(optimizer)
+    if key not in _optimizers:
+        first, taken = titled("optimizer", optimizer), {name for name, _ in tuple(_optimizers.values())}
+        name, numbers = first, itertools.count(2)
+        while name in taken:
+            name = b"%s %d)" % (first[:-1], next(numbers))
+        _optimizers[key] = name, weakref.ref(optimizer, functools.partial(_optimizers.pop, key))
+    return _optimizers[key][0]
 
 
 def describe(module: Any, caller: Any) -> tuple[bytes, int]:

@@ -4,8 +4,9 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use cuflow_report::{Diff, Run, Steady};
-use cuflow_timeline::Selection;
+use cuflow_timeline::{Selection, View};
 
+use super::inputs::Opened;
 use super::options::Reading;
 use super::report;
 use crate::terminal;
@@ -64,15 +65,13 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let Selection { from, range, step, .. } = args.reading.selection();
     let keeps_warm_up = args.keep_warm_up || from.is_some() || range.is_some() || step.is_some();
     let steady = (!keeps_warm_up).then(|| Steady::of(&views)).flatten();
-    let views = steady.as_ref().map_or(&views, |steady| &steady.views);
-    let mut caveats = Vec::new();
-    let runs = [(0, "before"), (1, "after")].map(|(run, name)| {
-        let (view, other) = (&views[run], &views[1 - run]);
-        let (measured, found) =
-            report::read(&opened[run], view, |plan, progress| Run::new(view, other, plan, progress));
-        caveats.extend(found.iter().map(|caveat| format!("{name}: {caveat}")));
-        measured
-    });
+    let mut compared = steady.as_ref().map_or(&views, |steady| &steady.views);
+    let (mut runs, mut caveats) = measure(&opened, compared);
+    let set_up = steady.as_ref().map(|steady| steady.weigh(&runs));
+    if set_up.as_ref().is_some_and(|set_up| set_up.must_be_compared()) {
+        compared = &views;
+        (runs, caveats) = measure(&opened, compared);
+    }
     for (run, path) in runs.iter().zip(paths) {
         // A run that died before its first kernel must not pass.
         ensure!(args.fail_above.is_none() || run.has_gpu_work(), "{}: there is no GPU work to compare", path.display());
@@ -82,9 +81,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let is_table = args.format == Format::Table;
     let mut shown = diff.report(is_table);
     shown.caveats = caveats;
-    steady.iter().for_each(|steady| steady.note_in(&mut shown));
+    set_up.iter().for_each(|set_up| set_up.note_in(&mut shown));
     let left_out = |(view, name)| Some(format!("{name}: {}", cuflow_report::distortion(view)?));
-    shown.left_out = views.iter().zip(["before", "after"]).filter_map(left_out).collect();
+    shown.left_out = compared.iter().zip(["before", "after"]).filter_map(left_out).collect();
     // As an overview JSON has every table, and the terminal only their first rows.
     report::print(&shown, Some(if is_table { report::Format::Table } else { report::Format::Json }), !is_table)?;
     match diff.verdict() {
@@ -92,4 +91,17 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         verdict => verdict.into_iter().for_each(terminal::say),
     }
     Ok(ExitCode::from(u8::from(diff.has_regressions())))
+}
+
+/// With what is amiss in either.
+fn measure<'v>(opened: &[Opened], views: &'v [View<'v>; 2]) -> ([Run<'v>; 2], Vec<String>) {
+    let mut caveats = Vec::new();
+    let runs = [(0, "before"), (1, "after")].map(|(run, name)| {
+        let (view, other) = (&views[run], &views[1 - run]);
+        let (measured, found) =
+            report::read(&opened[run], view, |plan, progress| Run::new(view, other, plan, progress));
+        caveats.extend(found.iter().map(|caveat| format!("{name}: {caveat}")));
+        measured
+    });
+    (runs, caveats)
 }

@@ -140,7 +140,10 @@ impl Code {
             if round.time.end <= time.end {
                 let sites = if waits && !round.workers.is_empty() { &round.workers[..] } else { &[site] };
                 let weight = (round.time.duration() / sites.len() as i64).max(1);
-                shares.extend(sites.iter().map(|&site| Share { site, weight, samples: 1 }));
+                // Workers that are read at one moment are no independent samples of their line.
+                let is_first = |at: usize| sites[..at].iter().all(|earlier| earlier.line != sites[at].line);
+                let share = |(at, &site)| Share { site, weight, samples: u64::from(is_first(at)) };
+                shares.extend(sites.iter().enumerate().map(share));
             }
         }
         watched

@@ -21,6 +21,7 @@ pub use self::threads::Doing;
 use self::threads::Thread;
 use crate::Gatherer;
 use crate::gpus::{self, ByGpu, GpuId, Pauses};
+use crate::steps::Edges;
 use crate::vocabulary::{Meaning, Vocabulary, Word};
 
 /// Work starts within this long of its launch's return, unless something holds it back.
@@ -112,6 +113,7 @@ pub struct Idle {
     pub ledger: Ledger,
     /// Gaps are cut to it.
     focus: Option<Interval>,
+    edges: Edges,
     host: Host,
     /// Of the current gap.
     pieces: Vec<(Activity, i64)>,
@@ -122,20 +124,24 @@ pub struct Gpu {
     /// In the order of [`Cause::ALL`].
     pub by_cause: [i64; Cause::ALL.len()],
     busy_until: i64,
+    /// With its work's [`Event::principal`]. It is kept only if there are edges.
+    last_launch: Option<(Launch, Option<i64>)>,
 }
 
 /// The current process.
 #[derive(Default)]
 struct Host {
     place: usize,
+    /// Those of a chosen step.
+    edges: Option<Interval>,
     pauses: Pauses,
     calls: foldhash::HashMap<Symbol, (Word, Cause)>,
     threads: foldhash::HashMap<i64, Thread>,
 }
 
 impl Gatherer for Idle {
-    fn new(_: &View) -> Self {
-        Self::default()
+    fn new(view: &View) -> Self {
+        Self { edges: Edges::of(view), ..Self::default() }
     }
 
     fn reads_phases(&self) -> bool {
@@ -143,7 +149,7 @@ impl Gatherer for Idle {
     }
 
     fn begin(&mut self, place: usize, process: &Process) {
-        self.host = Host { place, pauses: Pauses::of(process), ..Host::default() };
+        self.host = Host { place, edges: self.edges.of_process(place), pauses: Pauses::of(process), ..Host::default() };
     }
 
     fn add(&mut self, slab: &Slab) {
@@ -167,12 +173,14 @@ impl Gatherer for Idle {
         let Some(now) = now else { return };
         let own = self.gpus.range(GpuId { process: self.host.place, device: 0 }..);
         let mut idle_since: Vec<_> = own.map(|(_, gpu)| gpu.busy_until).collect();
+        idle_since.extend(self.host.edges.map(|edges| edges.start));
         idle_since.sort_unstable();
         self.host.threads.retain(|_, thread| thread.forget(now, &idle_since));
         self.ledger.code.forget(now, &idle_since);
     }
 
-    fn end(&mut self, _: &Process) {
+    fn end(&mut self, process: &Process) {
+        self.add_tails(process);
         self.blame.end_process();
         self.ledger.end_process();
     }
@@ -224,35 +232,17 @@ impl Idle {
     #[inline]
     fn add_work(&mut self, process: &Process, event: &Event, device: u32) {
         let (id, time, launch) = (GpuId { process: self.host.place, device }, event.time(), event.launch());
-        let gpu = self.gpus.entry(id).or_insert_with(|| Gpu { busy_until: time.start, ..Gpu::default() });
+        let gpu = self
+            .gpus
+            .entry(id)
+            .or_insert_with(|| Gpu { busy_until: self.edges.start(id, time.start), ..Gpu::default() });
         let gap = Interval::new(gpu.busy_until, time.start);
         gpu.busy_until = gpu.busy_until.max(time.end);
-
-        self.pieces.clear();
-        let cut = self.focus.map_or(gap, |focus| Interval::new(gap.start.max(focus.start), gap.end.min(focus.end)));
-        let principal = (cut.duration() > 0).then(|| event.principal()).flatten();
-        if cut.duration() > 0 {
-            // What the program was about to launch as recording stopped is unknown, and so is why it had not yet.
-            match (launch, self.host.pauses.hidden(gap)) {
-                (Some(launch), 0) => self.host.explain(cut, launch, principal, &mut self.pieces),
-                (_, paused) => self.pieces.push((Activity::bare(Cause::Unknown), (cut.duration() - paused).max(0))),
-            }
+        if self.host.edges.is_some() {
+            gpu.last_launch = launch.map(|launch| (launch, event.principal()));
         }
-        for (activity, length) in &mut self.pieces {
-            gpu.by_cause[activity.cause as usize] += *length;
-            if self.activities.len() >= MAX_ACTIVITIES && !self.activities.contains_key(activity) {
-                *activity = Activity::bare(activity.cause);
-            }
-            let sum = self.activities.entry(*activity).or_default();
-            *sum = sum.saturating_add(*length);
-        }
-
         let is_pageable = gpus::is_pageable_copy(event.row);
-        let verdict = self.blame.add_work(id, launch, &Gap { time: gap, pieces: &self.pieces, is_pageable });
-        if let Some((verdict, launch)) = verdict.zip(launch) {
-            let launcher = self.ledger.code.launcher(process, launch.thread, principal);
-            self.ledger.charge(cut.start, &mut self.pieces, launcher, verdict);
-        }
+        self.add_gap(process, id, gap, launch, || event.principal(), is_pageable);
         if let (Row::Memcpy(copy), Some(launch)) = (event.row, launch)
             && (is_pageable || (launch.end >= time.end && may_block(copy, &process.symbol(launch.name).full)))
             && let (name, Cause::Copy) = self.call(process, launch.name)
@@ -263,6 +253,54 @@ impl Idle {
             // It waits for the work before its copy. The copy's own time is not a wait.
             let time = Interval::new(launch.start, gap.start.min(time.start).clamp(launch.start, launch.end));
             self.blame.add_wait(launch.thread, Wait { time, activity, is_pageable, site });
+        }
+    }
+
+    /// No selected launch ends the last gap of a step. It goes to the thread that launched last.
+    fn add_tails(&mut self, process: &Process) {
+        let own = self.gpus.range(GpuId { process: self.host.place, device: 0 }..);
+        let tails = own.filter_map(|(&id, gpu)| Some((id, self.edges.tail(id, gpu.busy_until)?, gpu.last_launch)));
+        for (id, tail, last) in Vec::from_iter(tails) {
+            let launch = last.map(|(launch, _)| Launch { start: tail.end, end: tail.end, ..launch });
+            self.add_gap(process, id, tail, launch, || last?.1, false);
+        }
+    }
+
+    /// What came before an operation, which has no length if the GPU was busy.
+    #[inline(always)]
+    fn add_gap(
+        &mut self,
+        process: &Process,
+        id: GpuId,
+        gap: Interval,
+        launch: Option<Launch>,
+        principal: impl FnOnce() -> Option<i64>,
+        is_pageable: bool,
+    ) {
+        self.pieces.clear();
+        let cut = self.focus.map_or(gap, |focus| Interval::new(gap.start.max(focus.start), gap.end.min(focus.end)));
+        let principal = (cut.duration() > 0).then(principal).flatten();
+        if cut.duration() > 0 {
+            // What the program was about to launch as recording stopped is unknown, and so is why it had not yet.
+            match (launch, self.host.pauses.hidden(gap)) {
+                (Some(launch), 0) => self.host.explain(cut, launch, principal, &mut self.pieces),
+                (_, paused) => self.pieces.push((Activity::bare(Cause::Unknown), (cut.duration() - paused).max(0))),
+            }
+            let gpu = self.gpus.entry(id).or_default();
+            for (activity, length) in &mut self.pieces {
+                gpu.by_cause[activity.cause as usize] += *length;
+                if self.activities.len() >= MAX_ACTIVITIES && !self.activities.contains_key(activity) {
+                    *activity = Activity::bare(activity.cause);
+                }
+                let sum = self.activities.entry(*activity).or_default();
+                *sum = sum.saturating_add(*length);
+            }
+        }
+
+        let verdict = self.blame.add_work(id, launch, &Gap { time: gap, pieces: &self.pieces, is_pageable });
+        if let Some((verdict, launch)) = verdict.zip(launch) {
+            let launcher = self.ledger.code.launcher(process, launch.thread, principal);
+            self.ledger.charge(cut.start, &mut self.pieces, launcher, verdict);
         }
     }
 }

@@ -1,17 +1,20 @@
 //! The places in the host's code that idle time is charged to, for people.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cuflow_format::Interval;
-use cuflow_timeline::{Line, View};
+use cuflow_timeline::{Line, StepOrigin, View, names_a_step};
 
 use super::ledger::Charge;
 use super::{Activity, Cause, Idle};
 use crate::Pass;
+use crate::steps::Edges;
+use crate::vocabulary::Word;
 
 /// How far around a stretch of time the work is looked for that bounds its gaps, if the stretch is shorter.
 const MARGIN: i64 = 100_000_000;
+const HOST_CODE: &str = "(host code)";
 
 pub struct Place {
     /// A Python function, or else a range, operator or call.
@@ -34,6 +37,11 @@ impl Place {
     pub fn brief(&self) -> String {
         self.brief.clone()
     }
+
+    /// Whether the trace says no more than that the host was busy.
+    pub fn is_nameless(&self) -> bool {
+        self.function == HOST_CODE
+    }
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -43,8 +51,20 @@ enum Owner<'a> {
 }
 
 impl Idle {
+    /// The phases that mark steps. All of a step is in one, so its name says nothing.
+    fn step_marks(&self, view: &View) -> BTreeSet<Word> {
+        let mut marks = BTreeSet::from_iter(self.activities.keys().filter_map(|activity| activity.phase));
+        marks.retain(|&phase| names_a_step(self.vocabulary.text(phase)));
+        let found = if marks.is_empty() { Vec::new() } else { view.steps() };
+        marks.retain(|&phase| {
+            let origin = StepOrigin::Marked(self.vocabulary.text(phase).into());
+            found.iter().any(|found| found.steps.origin == origin)
+        });
+        marks
+    }
+
     /// Most idle first.
-    pub fn places(&self) -> Vec<Place> {
+    pub fn places(&self, view: &View) -> Vec<Place> {
         let (ledger, text) = (&self.ledger, |word| self.vocabulary.text(word));
         let mut owners = BTreeMap::<Owner, (Charge, BTreeMap<String, i64>)>::new();
         let mut add = |owner, inside: Option<String>, charge: Charge| {
@@ -63,8 +83,10 @@ impl Idle {
         for (&activity, &idle) in self.activities.iter().filter(|(activity, _)| activity.cause < Cause::Queued) {
             unnamed.entry(activity).or_default().add(Charge { idle, ..Charge::default() });
         }
+        let step_marks = self.step_marks(view);
         for (Activity { cause, phase, name }, charge) in unnamed {
-            let unknown = if cause == Cause::Host { "(host code)" } else { "(a CUDA call)" };
+            let phase = phase.filter(|phase| !step_marks.contains(phase));
+            let unknown = if cause == Cause::Host { HOST_CODE } else { "(a CUDA call)" };
             add(
                 Owner::Name(phase.or(name).map_or(unknown, text)),
                 phase.and(name).map(|name| text(name).into()),
@@ -96,6 +118,6 @@ pub fn places_within(view: &View, process: usize, time: Interval) -> Vec<Place> 
     let margin = time.duration().max(MARGIN);
     let view = view.around(process, Interval::new(time.start.saturating_sub(margin), time.end.saturating_add(margin)));
     let mut pass = Pass::new(&view);
-    pass.need_this(Idle { focus: Some(time), ..Idle::default() });
-    pass.run(&view.plan(&|_| {}), &|_| {}).get::<Idle>().places()
+    pass.need_this(Idle { focus: Some(time), edges: Edges::at(time), ..Idle::default() });
+    pass.run(&view.plan(&|_| {}), &|_| {}).get::<Idle>().places(&view)
 }

@@ -17,17 +17,20 @@ const INSIDES_KEPT: usize = 5;
 
 fn table(facts: &Facts) -> Table {
     let idle = facts.get::<Idle>();
-    let (mut rows, activities) = (idle.places(), &idle.activities);
+    let (mut rows, activities) = (idle.places(facts.view()), &idle.activities);
     // Importing and compiling would otherwise head the list of any short run.
     rows.sort_by_key(|place| Reverse(place.idle - place.warm_up));
     let total: f64 = activities.values().map(|&time| time as f64).sum();
     let blameless = activities.iter().filter(|(activity, _)| activity.cause >= Cause::Queued);
     let blameless = blameless.map(|(_, &time)| time).fold(0, i64::saturating_add);
     let (has_lines, has_samples) = (rows.iter().any(|it| it.file.is_some()), rows.iter().any(|it| it.samples > 0));
+    let has_warm_up = rows.iter().any(|place| place.warm_up > 0);
+    let has_stacks = facts.view().processes().any(|process| process.has_stacks());
     let notes = [
         (blameless as f64 > total / 100.0)
             .then(|| format!("Another {} is no host code's: see --section idle.", words::time(blameless))),
-        (!has_lines && !rows.is_empty()).then(|| "For files and lines, record with --host-stacks.".into()),
+        (!has_lines && !has_stacks && !rows.is_empty())
+            .then(|| "For files and lines, record with --host-stacks.".into()),
     ];
     let inside = |place: &Place| {
         let share = |idle: i64| words::share(idle as f64 / place.idle as f64);
@@ -41,7 +44,7 @@ fn table(facts: &Facts) -> Table {
         .column("idle_ns", "idle", Unit::Time, |place| place.idle)
         .column("share", "share", Unit::Share, |place| place.idle as f64 / total)
         .column("warm_up_ns", "", Unit::Time, |place| place.warm_up)
-        .column("", "in warm-up", Unit::Time, |place| Some(place.warm_up).filter(|&time| time > 0))
+        .column("steady_ns", if has_warm_up { "after warm-up" } else { "" }, Unit::Time, |it| it.idle - it.warm_up)
         .column("wait_cost_ns", "", Unit::Time, |place| place.wait_cost)
         .column("", "its waits cost", Unit::Time, |place| Some(place.wait_cost).filter(|&cost| cost > 0))
         .column("samples", if has_samples { "samples" } else { "" }, Unit::Count, |place| place.samples)
@@ -49,7 +52,7 @@ fn table(facts: &Facts) -> Table {
         .notes(notes.into_iter().flatten())
         .preview_by(|place| Reverse((place.idle - place.warm_up).max(place.wait_cost)))
         .aside_if(!has_lines)
-        .bars(&["idle_ns"])
+        .bars(if has_warm_up { &["steady_ns"] } else { &["idle_ns"] })
         .or_say("No GPU waited for the host.")
 }
 

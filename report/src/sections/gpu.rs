@@ -25,6 +25,7 @@ fn table(facts: &Facts) -> Table {
     let rows: Vec<_> = usage.gpus.iter().map(|(&id, gpu)| (id, gpu)).collect();
     let if_any = |time: fn(&Gpu) -> i64| rows.iter().any(|(_, gpu)| time(gpu) > 0).then_some(());
     let (communicates, pauses) = (if_any(|gpu| gpu.comm.total), if_any(|gpu| gpu.paused));
+    let is_of_step = rows.first().is_some_and(|(id, _)| facts.view().chosen_step(id.process).is_some());
     let strip = |&(id, gpu): &(GpuId, &Gpu)| Strip {
         label: label(&owners, id),
         levels: gpu
@@ -58,6 +59,7 @@ fn table(facts: &Facts) -> Table {
         strips: rows.iter().take(MAX_STRIPS).map(strip).collect(),
     };
     table
+        .notes(is_of_step.then(|| "The span also holds the step's idle time before and after those.".into()))
         .notes(causes(idle))
         .chart(chart)
         .followed_by(&super::idle::SECTION)

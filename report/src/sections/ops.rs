@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use cuflow_format::{Interval, RangeStyle, Value};
 use cuflow_timeline::{Event, Process, Row, Slab, View};
 
-use crate::vocabulary::{Vocabulary, Word};
+use crate::vocabulary::{Vocabulary, Word, split_details};
 use crate::{Facts, Gatherer, Section, Table, Unit};
 
 pub const SECTION: Section = Section {
@@ -20,8 +20,6 @@ pub const SECTION: Section = Section {
 const MAX_DEPTH: usize = 256;
 /// Pairs of operator and shapes. Past them, new shapes are not told apart.
 const MAX_SHAPES: usize = 100_000;
-/// What `emit_nvtx` puts after an operator's name.
-const DETAILS: [&str; 3] = [", seq = ", ", stashed seq = ", ", op_id = "];
 
 #[derive(Default)]
 struct Operators {
@@ -66,9 +64,7 @@ fn operator<'a>(event: &Event<'a>) -> Option<(i64, &'a str, Option<&'a str>)> {
             page.annotation(event.row).is_none().then_some((span.track, page.text(span.name), shapes))
         }
         Row::Range(range) if range.style == RangeStyle::Nested => {
-            let text = page.text(range.name);
-            let mut commas = text.match_indices(',').map(|(at, _)| text.split_at(at));
-            let (name, details) = commas.find(|(_, rest)| DETAILS.iter().any(|detail| rest.starts_with(detail)))?;
+            let (name, details) = split_details(page.text(range.name))?;
             let shapes = details.split_once(", sizes = ").and_then(|(_, rest)| rest.split(", input_op_ids").next());
             Some((range.thread, name, shapes))
         }
@@ -161,5 +157,6 @@ fn table(facts: &Facts) -> Table {
         .column("shapes", "costliest shapes", Unit::Name, |(name, _)| Some(shapes.text(costliest.get(name)?.1)))
         .column("shapes_gpu_ns", "", Unit::Time, |(name, _)| Some(costliest.get(name)?.0))
         .bars(&["self_gpu_ns"])
+        .only_with_rows()
         .or_say("The trace has no operators. Record with --pytorch=ops.")
 }

@@ -59,12 +59,6 @@ fn table(facts: &Facts) -> Table {
         format!("Of the waiting in collectives, {share} is for {}.{}", owners.process(place), worst.unwrap_or_default())
     });
     let traffic = |rank: &Rank| usage.traffic.get(&rank.place);
-    let is_ahead = |rank: &Rank| {
-        let marked = rank.step.filter(|(origin, _)| !matches!(origin, StepOrigin::Inferred(_)));
-        let typical = marked.and_then(|(_, times)| Some(times.median()?.saturating_mul(times.count as i64)));
-        typical.is_some_and(|typical| rank.gpus.iter().any(|gpu| typical < gpu.busy.total / 2))
-    };
-    let ahead = "Step times are the host's, and the GPU was busy for longer: see --section phases.";
     let disturbed = "No step fits in a recorded window, so step times may include starting or stopping the recording.";
     let mut table = Table::of(&rows)
         .column("", "process", Unit::Name, |rank| owners.process(rank.place))
@@ -92,7 +86,6 @@ fn table(facts: &Facts) -> Table {
         .column("collective_bytes", "messages", Unit::Bytes, |rank| traffic(rank)?.bytes)
         .column("last_collective", "", Unit::Text, |rank| Some(traffic(rank)?.last?.describe(&usage.vocabulary)))
         .notes(verdict.into_iter().chain(waits.notes.iter().cloned()))
-        .notes(rows.iter().any(is_ahead).then(|| ahead.into()))
         .notes(steps.iter().any(|found| found.steps.cross_pauses).then(|| disturbed.into()))
         .preview_by(|rank| Reverse(rank.part.map(|part| part.delayed)))
         .bars(&["gpu_ns", "idle_ns"]);

@@ -19,6 +19,7 @@ pub const SECTION: Section = Section {
 };
 
 const OUTLIERS_NAMED: usize = 8;
+const WANTS_STACKS: &str = "For the file and line, record with --host-stacks.";
 const NOTHING_REPEATS: &str = "No steps are marked, and no sequence of launches repeats.";
 
 fn table(facts: &Facts) -> Table {
@@ -55,6 +56,7 @@ fn table(facts: &Facts) -> Table {
         .column("", "process", Unit::Text, |row| has_several.then(|| owners.process(row.process)))
         .notes(summarised.into_iter().flat_map(|process| summary(work, process, has_several.then_some(&owners))))
         .notes(story.into_iter().flat_map(|story| [format!("{}.", story.headline), story.contrast.clone()]))
+        .notes(story.filter(|story| story.is_outlier && story.wants_stacks).map(|_| WANTS_STACKS.into()))
         .notes(stall_between_steps(work, view))
         .notes(caveats(work, view))
         .preview_by(|row| (!row.is_steady(), Reverse(row.wall())));
@@ -84,9 +86,9 @@ fn summary(work: &StepWork, process: usize, owners: Option<&Owners>) -> Vec<Stri
         time(*p10),
         time(*p90),
     )];
-    let mut outliers = Vec::from_iter(work.measured_in(process).filter(|it| it.is_outlier()));
-    outliers.sort_by_key(|it| Reverse(it.wall()));
-    let named = Vec::from_iter(outliers.iter().take(OUTLIERS_NAMED).map(|it| it.step().number.to_string())).join(", ");
+    let mut outliers = Vec::from_iter(work.loops[process].outliers());
+    outliers.sort_by_key(|step| Reverse(step.time.duration()));
+    let named = Vec::from_iter(outliers.iter().take(OUTLIERS_NAMED).map(|step| step.number.to_string())).join(", ");
     let more = if outliers.len() > OUTLIERS_NAMED { " and others" } else { "" };
     let outliers = counted(outliers.len() as u64, "outlier takes", "outliers take");
     lines.extend((!named.is_empty()).then(|| format!("{outliers} over {}: step {named}{more}.", time(*limit))));
@@ -114,8 +116,8 @@ fn caveats(work: &StepWork, view: &View) -> Vec<String> {
         (any(|of| of.found.steps.cross_pauses), "No step fits in a recorded window, so these include pauses."),
         (any(|of| of.found.steps.may_be_layers), "If the trace holds a single pass of a model, these are its layers."),
         (
-            any(Loop::is_host_ahead),
-            "Marked steps are timed on the host, which ran ahead of the GPU: see its busy time.",
+            any(|of| of.found.steps.outlast_marks),
+            "The host ran ahead of the GPU, so each step ends when its work does, later than its mark.",
         ),
     ];
     nothing.into_iter().chain(notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into())).collect()

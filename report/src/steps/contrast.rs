@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use cuflow_format::Interval;
-use cuflow_timeline::{Row, Slab, Step, View};
+use cuflow_timeline::{Row, Slab, Step, View, without_digits};
 
 use crate::gpus::{Union, shared};
 use crate::vocabulary::{Meaning, Vocabulary, Word};
@@ -90,7 +90,11 @@ impl Contents {
     /// Such as `gemm (4.00 ms instead of 1.00 ms)`, for what grew most, if that is notable beside `excess`.
     fn grown(&self, usual: &Self, kind: Kind, excess: i64) -> Option<String> {
         let own = self.times.iter().filter(|(key, _)| key.0 == kind);
-        let changes = own.map(|(key, &now)| (&key.1, now, usual.times.get(key).copied().unwrap_or(0)));
+        // A range that is numbered anew in each step has not grown from nothing.
+        let gone = usual.times.iter().filter(|(key, _)| key.0 == Kind::Range && !self.times.contains_key(key));
+        let gone = BTreeMap::from_iter(gone.map(|(key, time)| ((key.0, without_digits(&key.1)), time)));
+        let before = |key| usual.times.get(key).or_else(|| gone.get(&(kind, without_digits(&key.1))).copied());
+        let changes = own.map(|(key, &now)| (&key.1, now, before(key).copied().unwrap_or(0)));
         let most = changes.clone().map(|(_, now, before)| now - before).max()? as f64;
         let least = (excess as f64 * NOTABLE).max(most * if kind == Kind::Range { EXPLAINS } else { 1.0 });
         let (name, now, before) =
@@ -103,8 +107,8 @@ impl Contents {
         self.grown(usual, Kind::Work, excess)
     }
 
-    /// Sentences. With the `excess` of its time over that of `usual`, they also say what grew.
-    pub fn against(&self, usual: &Self, excess: Option<i64>) -> String {
+    /// Sentences. `excess` is its time over that of `usual`.
+    pub fn against(&self, usual: &Self, excess: i64) -> String {
         let launched = match self.operations.abs_diff(usual.operations) {
             0 => format!("as many operations ({})", crate::words::count(self.operations)),
             more if self.operations > usual.operations => counted(more, "more operation", "more operations"),
@@ -114,7 +118,7 @@ impl Contents {
             (now, before) if now == before => format!("kept the GPU busy for as long ({now})"),
             (now, before) => format!("kept the GPU busy for {now} instead of {before}"),
         };
-        let grown = Vec::from_iter([Kind::Work, Kind::Range, Kind::Call].map(|kind| self.grown(usual, kind, excess?)));
+        let grown = Vec::from_iter([Kind::Work, Kind::Range, Kind::Call].map(|kind| self.grown(usual, kind, excess)));
         let grown = Vec::from_iter(grown.into_iter().flatten()).join(", ");
         let grown = if grown.is_empty() { grown } else { format!(" What grew most: {grown}.") };
         format!("it launched {launched} and {busy}.{grown}")

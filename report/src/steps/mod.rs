@@ -1,17 +1,19 @@
 //! What each step launched, and which steps stand out.
 
 mod contrast;
+mod edges;
 pub mod story;
 
 use std::sync::OnceLock;
 
 use cuflow_format::Interval;
-use cuflow_timeline::{Process, Row, SelectedSteps, Slab, Step, StepOrigin, View};
+use cuflow_timeline::{Process, Row, SelectedSteps, Slab, Step, Steps, View};
 
+pub use self::edges::Edges;
 use self::story::Story;
 use crate::Gatherer;
 use crate::distribution::Distribution;
-use crate::gpus::{Pauses, Union};
+use crate::gpus::{GpuId, Pauses, Union};
 
 /// An outlier takes this many times the median, and is this many median deviations above it.
 const OUTLIER_RATIO: f64 = 1.25;
@@ -23,6 +25,7 @@ pub struct StepWork {
     pub loops: Vec<Loop>,
     current: usize,
     pauses: Pauses,
+    edges: Edges,
     /// By device.
     busy: foldhash::HashMap<u32, Union>,
     story: OnceLock<Option<Story>>,
@@ -42,7 +45,7 @@ pub struct Work {
     pub operations: u64,
     pub kernels: u64,
     pub busy: i64,
-    /// The gaps that its operations ended.
+    /// Within its time, whichever step's work ended the gap.
     pub idle: i64,
 }
 
@@ -66,11 +69,11 @@ impl Spread {
 }
 
 impl Loop {
-    /// Whether the GPU was busy for far longer than the steps took on the host.
-    pub fn is_host_ahead(&self) -> bool {
-        let busy = Distribution::of(self.work.iter().map(|work| work.busy)).median();
-        !matches!(self.found.steps.origin, StepOrigin::Inferred(_))
-            && busy.is_some_and(|it| it / 2 > self.spread.median)
+    /// All in the window, whichever of them are selected.
+    pub fn outliers(&self) -> impl Iterator<Item = &Step> {
+        let Steps { all, warm_up, .. } = &*self.found.steps;
+        let later = all[..self.found.in_window.end].iter().skip(self.found.in_window.start.max(*warm_up));
+        later.filter(|step| !step.is_distorted && step.time.duration() > self.spread.limit)
     }
 }
 
@@ -142,7 +145,7 @@ impl Gatherer for StepWork {
             has_work: false,
             found,
         };
-        Self { loops: view.steps().into_iter().map(begin).collect(), ..Self::default() }
+        Self { loops: view.steps().into_iter().map(begin).collect(), edges: Edges::of(view), ..Self::default() }
     }
 
     fn begin(&mut self, place: usize, process: &Process) {
@@ -159,8 +162,14 @@ impl Gatherer for StepWork {
                 return;
             }
             let time = event.time();
-            let busy = self.busy.entry(queue.device).or_insert(Union { total: 0, end: time.start });
-            let gap = Interval::new(busy.end.min(time.start), time.start);
+            let busy = self.busy.entry(queue.device).or_insert_with(|| {
+                let edges = self.edges.of_gpu(GpuId { process: self.current, device: queue.device });
+                let start = edges.or(time_around(steps, time.start)).map_or(time.start, |edges| edges.start);
+                Union { total: 0, end: start.min(time.start) }
+            });
+            if time.start > busy.end {
+                share_out(Interval::new(busy.end, time.start), steps, place, work, &self.pauses);
+            }
             let new = busy.add(time);
             let launch = event.launch().map(|launch| launch.start);
             let Some(launch) = launch.or(found.steps.lacks_calls.then_some(time.start)) else { continue };
@@ -173,10 +182,38 @@ impl Gatherer for StepWork {
                 work.operations += 1;
                 work.kernels += u64::from(matches!(event.row, Row::Kernel(_)));
                 work.busy = work.busy.saturating_add(new.duration());
-                // What came before the first step is no part of it.
-                let gap = Interval::new(gap.start.max(steps[0].time.start).min(gap.end), gap.end);
-                work.idle = work.idle.saturating_add(gap.duration() - self.pauses.hidden(gap));
             }
         }
+    }
+
+    fn end(&mut self, _: &Process) {
+        let Loop { found, work, .. } = &mut self.loops[self.current];
+        let steps = &found.steps.all[found.whole.clone()];
+        for (&device, busy) in &self.busy {
+            let edges = self.edges.of_gpu(GpuId { process: self.current, device }).or(time_around(steps, busy.end));
+            if let Some(edges) = edges.filter(|edges| edges.end > busy.end) {
+                share_out(Interval::new(busy.end, edges.end), steps, 0, work, &self.pauses);
+            }
+        }
+    }
+}
+
+/// That of the step which a moment is inside.
+fn time_around(steps: &[Step], moment: i64) -> Option<Interval> {
+    let next = steps.get(steps.partition_point(|step| step.time.end < moment))?;
+    (next.time.start < moment).then_some(next.time)
+}
+
+/// Splits a gap among the steps that it overlaps. Most lie in the one at `likely`.
+#[inline]
+fn share_out(gap: Interval, steps: &[Step], likely: usize, work: &mut [Work], pauses: &Pauses) {
+    let is_likely = (steps[likely].time.start..steps[likely].time.end).contains(&gap.start);
+    let first = if is_likely { likely } else { steps.partition_point(|step| step.time.end <= gap.start) };
+    let idle_until = |moment: i64| {
+        let part = Interval::new(gap.start, moment.min(gap.end));
+        if moment > gap.start { part.duration() - pauses.hidden(part) } else { 0 }
+    };
+    for (step, work) in steps[first..].iter().zip(&mut work[first..]).take_while(|it| it.0.time.start < gap.end) {
+        work.idle = work.idle.saturating_add(idle_until(step.time.end) - idle_until(step.time.start));
     }
 }

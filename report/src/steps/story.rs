@@ -7,36 +7,46 @@ use cuflow_timeline::{Step, View};
 
 use super::contrast::Contents;
 use super::{Measured, Spread, StepWork};
-use crate::gpus::{Owners, Pauses};
+use crate::gpus::{Owners, Pauses, shared};
 use crate::idle::{Place, places_within};
 use crate::words::time;
 
 /// One place is named as the cause if it has this share of what the GPU waited longer.
 const MAIN_CAUSE: f64 = 0.4;
-/// A step that is slower by less than this share is given no cause.
+/// A step that is slower by less than this share has no story.
 const NOTABLE: f64 = 0.05;
 
 pub struct Story {
     pub process: usize,
+    pub time: Interval,
     pub is_outlier: bool,
     pub headline: String,
-    /// The headline says why.
-    pub has_cause: bool,
     /// How it differs from the median step.
     pub contrast: String,
-    /// The host code that the GPU waited on.
+    /// The host code that the GPU waited on, if that is mainly one place and has a name.
     pub culprit: Option<Place>,
     /// Whether the time went on the GPU's own work.
     pub is_on_gpu: bool,
+    /// The GPU waited on the host, and stacks would have said on which line.
+    pub wants_stacks: bool,
 }
 
 impl Story {
-    /// None unless some step is slower than the median.
+    /// None unless some step is notably slower than the median.
     pub(super) fn of_slowest(work: &StepWork, view: &View) -> Option<Self> {
-        let steady = work.measured().filter(|it| it.is_steady() && it.wall() > it.of.spread.median);
+        let steady = work
+            .measured()
+            .filter(|it| it.is_steady() && it.wall() as f64 > it.of.spread.median as f64 * (1.0 + NOTABLE));
         let slowest = steady.clone().min_by_key(|it| Reverse(it.wall()))?;
         // Ranks that wait for a late one are as slow, but their GPUs are busy waiting. Its own is idle.
-        let peers = steady.filter(|it| it.step().number == slowest.step().number && it.is_outlier());
+        let owners = Owners::of(view);
+        let is_peer = |it: &Measured| {
+            // The clocks of different hosts need not agree.
+            let is_afar = owners.get(it.process).host != owners.get(slowest.process).host;
+            shared(it.step().time, slowest.step().time) > (slowest.wall() - slowest.of.spread.median) / 2
+                || (is_afar && it.step().number == slowest.step().number)
+        };
+        let peers = steady.filter(|it| it.is_outlier() && is_peer(it));
         let slowest = peers.filter(|_| slowest.is_outlier()).max_by_key(|it| it.work().idle).unwrap_or(slowest);
         let Measured { process, of, .. } = slowest;
         let (step, median) = (slowest.step(), of.spread.median);
@@ -49,21 +59,22 @@ impl Story {
             places_within(view, process, Interval::new(step.time.start, step.time.end.max(contents.done)))
         };
         let is_on_gpu = now.busy - before.busy >= excess / 2;
-        let is_notable = excess as f64 >= median as f64 * NOTABLE;
         let (cause, culprit) = match now.grown_work(&before, excess) {
-            _ if !is_notable => (None, None),
             Some(work) if is_on_gpu => (Some(format!("the GPU spent longer on {work}")), None),
             None if is_on_gpu => (Some(format!("the GPU worked for {} longer", time(now.busy - before.busy))), None),
             _ => waiting(places(step, &now), &places(usual, &before), excess),
         };
         let owner = if work.loops.iter().filter(|it| !it.found.whole.is_empty()).count() > 1 {
-            format!(" of {}", Owners::of(view).process(process))
+            format!(" of {}", owners.process(process))
         } else {
             String::new()
         };
+        let has_line = culprit.as_ref().is_some_and(|place| place.file.is_some());
+        let wants_stacks = cause.is_some() && !is_on_gpu && !has_line && !owners.get(process).has_stacks();
         let cause = cause.map(|cause| format!("; {cause}")).unwrap_or_default();
         Some(Self {
             process,
+            time: step.time,
             is_outlier: slowest.is_outlier(),
             headline: format!(
                 "Step {}{owner} took {} instead of {}{cause}",
@@ -71,13 +82,9 @@ impl Story {
                 time(slowest.wall()),
                 time(median)
             ),
-            contrast: format!(
-                "Beside step {}, a median one, {}",
-                usual.number,
-                now.against(&before, is_notable.then_some(excess))
-            ),
-            has_cause: !cause.is_empty(),
-            culprit,
+            contrast: format!("Beside step {}, a median one, {}", usual.number, now.against(&before, excess)),
+            culprit: culprit.filter(|place| !place.is_nameless()),
+            wants_stacks,
             is_on_gpu,
         })
     }

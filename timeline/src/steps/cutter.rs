@@ -4,8 +4,9 @@ use std::cmp::Reverse;
 
 use cuflow_format::Interval;
 
-use super::cycle::{Cycle, MOST_LAYERS};
+use super::cycle::{Cycle, FEWEST_REPEATS};
 use super::launches::{self, Launch};
+use super::layers;
 use super::likeness::matching;
 use super::{Search, Step, StepOrigin, Steps, chunks_holding, rows_in};
 use crate::catalog::Entry;
@@ -57,8 +58,8 @@ pub(super) fn infer(search: &Search) -> Option<Steps> {
     }
     cutter.end_loop(None);
     let origin = StepOrigin::Inferred(cycle.tokens.len());
-    let may_be_layers = !cycle.meets_host && cycle.tokens.len() > 1 && cutter.steps.len() <= MOST_LAYERS;
-    (cutter.steps.len() > 1).then(|| Steps { all: cutter.steps, origin, may_be_layers, ..Steps::default() })
+    let all = Some(cutter.steps).filter(|steps| steps.len() >= FEWEST_REPEATS)?;
+    Some(Steps { may_be_layers: layers::are_likely(search, &cycle, &all), all, origin, ..Steps::default() })
 }
 
 /// Launches from the middle, which is past warm-up, and from the end.

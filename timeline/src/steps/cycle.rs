@@ -13,7 +13,7 @@ use super::likeness::{are_alike, are_alike_in_length, matching};
 use super::median;
 
 const ANCHOR_LENGTHS: [usize; 5] = [1, 2, 4, 16, 64];
-const FEWEST_REPEATS: usize = 3;
+pub(super) const FEWEST_REPEATS: usize = 3;
 /// The anchors that are looked at closely, and the repeats of each.
 const MOST_ANCHORS: usize = 32;
 const MOST_COMPARED: usize = 15;

@@ -96,7 +96,7 @@ fn join_replays(launches: &mut Vec<Launch>) {
     });
 }
 
-fn launches_in(search: &Search, entry: &Entry) -> Vec<Launch> {
+pub(super) fn launches_in(search: &Search, entry: &Entry) -> Vec<Launch> {
     let (Search { timeline, process, .. }, mut by_symbol) = (search, foldhash::HashMap::default());
     let Some(page) = timeline.page(entry) else { return Vec::new() };
     let mut describe = |row: Row, call, thread| {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cuflow_format::{Interval, RangeStyle, Subject};
 
-use super::{Search, Step, StepOrigin, Steps, in_batches};
+use super::{Search, Step, StepOrigin, Steps, in_batches, lag, optimizers};
 use crate::catalog::Entry;
 use crate::page::holds_annotations;
 use crate::{Folded, Page, Row};
@@ -25,18 +25,21 @@ const PROFILER_STEP: &str = "ProfilerStep";
 const MARKS_PER_STEP: usize = 8;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Role {
+pub(super) enum Role {
     /// With its name, less any counter.
     Step(Arc<str>),
     Optimizer(Arc<str>),
-    /// What a step begins with under `--pytorch`.
-    Opening,
+    /// The rest are those of `--pytorch`.
+    Epoch,
+    Batch,
+    Forward,
+    Backward,
 }
 
-struct Mark {
-    role: Role,
-    time: Interval,
-    thread: i64,
+pub(super) struct Mark {
+    pub role: Role,
+    pub time: Interval,
+    pub thread: i64,
     number: Option<u64>,
 }
 
@@ -52,10 +55,11 @@ pub(super) fn find(search: &Search) -> Option<Steps> {
         },
     );
     marks.sort_by_key(|mark| (mark.time.start, Reverse(mark.time.end)));
-    let (mut all, origin) = by_name(&marks).or_else(|| by_optimizer(&marks))?;
+    let (mut all, origin) = by_name(&marks).or_else(|| optimizers::find(&marks))?;
     let cross_pauses = all.iter().all(|step| search.is_paused_in(step.launches));
     all.retain(|step| cross_pauses || !search.is_paused_in(step.launches));
-    Some(Steps { all, origin, is_cut_short, cross_pauses, ..Steps::default() })
+    let outlast_marks = lag::end_with_work(search, &mut all);
+    Some(Steps { all, origin, is_cut_short, cross_pauses, outlast_marks, ..Steps::default() })
 }
 
 fn marks_in(search: &Search, entry: &Entry) -> Vec<Mark> {
@@ -84,9 +88,15 @@ fn role(search: &Search, page: &Page, row: Row, domain: u32) -> Option<(Role, Op
         return None;
     }
     if search.process.label(Subject::Domain, domain.into(), None) == Some("PyTorch") {
-        let opens = text.starts_with("DataLoader ") || text.starts_with("forward (");
-        let role = text.starts_with("optimizer (").then(|| Role::Optimizer(text.into()));
-        return Some((role.or(opens.then_some(Role::Opening))?, None));
+        let role = match text {
+            "DataLoader start" => Role::Epoch,
+            "DataLoader wait" => Role::Batch,
+            "backward" => Role::Backward,
+            _ if text.starts_with("forward (") => Role::Forward,
+            _ if text.starts_with("optimizer (") => Role::Optimizer(text.into()),
+            _ => return None,
+        };
+        return Some((role, None));
     }
     let Folded { name, counters } = Folded::of(search.process, page, row)?;
     if name.starts_with("Optimizer.step#") {
@@ -97,7 +107,8 @@ fn role(search: &Search, page: &Page, row: Row, domain: u32) -> Option<(Role, Op
     names_a_step(&name).then(|| (Role::Step(name.into()), number))
 }
 
-fn names_a_step(name: &str) -> bool {
+/// Whether ranges of this name, less its counters, may mark steps.
+pub fn names_a_step(name: &str) -> bool {
     // `emit_nvtx` adds the sizes.
     let words = words(name.split(", sizes = ").next().unwrap_or(name));
     let is_in = |list: &[&str], word: &&str| list.iter().any(|listed| word.eq_ignore_ascii_case(listed));
@@ -140,35 +151,6 @@ fn by_name(marks: &[Mark]) -> Option<(Vec<Step>, StepOrigin)> {
         Step::new(mark.number.filter(|_| counts_up).unwrap_or(place), mark.time, mark.time)
     };
     Some((marks.into_iter().zip(0..).map(step).collect(), StepOrigin::Marked(name.to_string())))
-}
-
-/// A step lasts from its first batch or forward pass until the next one's, and so holds the logging at its end.
-fn by_optimizer(marks: &[Mark]) -> Option<(Vec<Step>, StepOrigin)> {
-    let optimizers = marks.iter().filter(|mark| matches!(mark.role, Role::Optimizer(_)));
-    let thread = optimizers.clone().next_back()?.thread;
-    let own = marks.iter().filter(|mark| mark.thread == thread && !matches!(mark.role, Role::Step(_)));
-    let mut outermost = Vec::from_iter(own);
-    outermost.dedup_by(|next, outer| next.time.start < outer.time.end);
-    let mut bounds = Vec::new();
-    if let Some(first) = outermost.iter().find(|mark| mark.role == Role::Opening) {
-        let pairs = outermost.windows(2).filter(|pair| pair[0].role != Role::Opening && pair[1].role == Role::Opening);
-        bounds.push(first.time.start);
-        bounds.extend(pairs.map(|pair| pair[1].time.start).filter(|&start| start > first.time.start));
-        bounds.extend(outermost.last().filter(|last| last.role != Role::Opening).map(|last| last.time.end));
-    }
-    if bounds.len() < 3 {
-        // Of several optimisers, the one that goes last ends the step. Nothing says when the first step began.
-        let last = outermost.iter().rfind(|mark| mark.role != Role::Opening)?;
-        bounds = outermost.iter().filter(|mark| mark.role == last.role).map(|mark| mark.time.end).collect();
-        return steps_between(&bounds, 1);
-    }
-    steps_between(&bounds, 0)
-}
-
-fn steps_between(bounds: &[i64], first_number: u64) -> Option<(Vec<Step>, StepOrigin)> {
-    let times = bounds.windows(2).map(|pair| Interval::new(pair[0], pair[1]));
-    let steps = Vec::from_iter(times.zip(first_number..).map(|(time, number)| Step::new(number, time, time)));
-    (steps.len() > 1).then_some((steps, StepOrigin::Optimizer))
 }
 
 #[cfg(test)]

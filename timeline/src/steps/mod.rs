@@ -2,9 +2,12 @@
 
 mod cutter;
 mod cycle;
+mod lag;
 mod launches;
+mod layers;
 mod likeness;
 mod marked;
+mod optimizers;
 mod select;
 
 use std::sync::{Arc, OnceLock};
@@ -12,6 +15,8 @@ use std::sync::{Arc, OnceLock};
 use cuflow_format::{Call, Event, Interval, NoteKind};
 use rayon::prelude::*;
 
+pub use self::layers::without_digits;
+pub use self::marked::names_a_step;
 pub use self::select::StepChoice;
 use crate::catalog::Entry;
 use crate::scope::{ALWAYS, Scope};
@@ -69,7 +74,9 @@ pub struct Steps {
     pub is_cut_short: bool,
     /// Recording stopped in every one. Otherwise such steps are left out.
     pub cross_pauses: bool,
-    /// They are inferred, few, and never meet the host, like the layers of a single pass.
+    /// The GPU lags behind their marks, so each ends when its work does.
+    pub outlast_marks: bool,
+    /// They are inferred, and look like the layers of a single pass.
     pub may_be_layers: bool,
     /// Only the selected window was searched.
     pub is_of_window: bool,

@@ -5,6 +5,7 @@ use rayon::prelude::*;
 
 use super::{SelectedSteps, Step};
 use crate::scope::{ALWAYS, Scope, Stretch};
+use crate::select::clip;
 use crate::{SelectError, View};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,14 +35,14 @@ impl View<'_> {
         let found = self.steps();
         let number = match choice {
             StepChoice::Number(number) => number,
-            StepChoice::Slowest => {
-                let steady = found.iter().flat_map(SelectedSteps::steady);
-                steady.min_by_key(|step| std::cmp::Reverse(step.time.duration())).ok_or(SelectError::NoSteps)?.number
-            }
+            StepChoice::Slowest => slowest(&found).ok_or(SelectError::NoSteps)?.number,
         };
         let narrow = |(scope, found): (&Scope, &SelectedSteps)| {
             let place = found.place_of(number).filter(|place| found.reached.contains(place))?;
-            Some(self.within(scope, found.steps.all[place].launches, found.steps.lacks_calls))
+            let step = found.steps.all[place];
+            let mut scope = self.within(scope, step.launches, found.steps.lacks_calls);
+            scope.stretches.last_mut()?.step = Some(step);
+            Some(scope)
         };
         let scopes: Vec<_> = self.scopes.par_iter().zip(&found).filter_map(narrow).collect();
         if scopes.is_empty() {
@@ -50,6 +51,13 @@ impl View<'_> {
             return Err(SelectError::NoSuchStep { number, first, last });
         }
         Ok(Self { timeline: self.timeline, scopes })
+    }
+
+    /// The step that was chosen in the process at this place, if one was. Its time is cut to the window.
+    pub fn chosen_step(&self, place: usize) -> Option<Step> {
+        let scope = &self.scopes[place];
+        let step = scope.stretches.iter().find_map(|stretch| stretch.step)?;
+        Some(Step { time: clip(step.time, scope.window), ..step })
     }
 
     /// One step of the process at this place, whatever else this view has selected of its time.
@@ -66,10 +74,30 @@ impl View<'_> {
             if let Some(first) = found.steps.all.get(place) {
                 let host = Interval::new(first.launches.start, i64::MAX);
                 // As a tile, so that work with no recorded launch is kept.
-                scope.stretches.push(Stretch { host, gpu: self.process(&scope).span(), is_tile: true });
+                scope.stretches.push(Stretch { host, gpu: self.process(&scope).span(), is_tile: true, step: None });
             }
             scope
         };
         Self { timeline: self.timeline, scopes: self.scopes.iter().zip(self.steps()).map(narrow).collect() }
     }
+
+    /// What [`View::starting_at_step`] leaves out.
+    pub fn before_step(&self, place: usize) -> Self {
+        let narrow = |(scope, found): (&Scope, SelectedSteps)| {
+            Some(self.within(scope, Interval::new(i64::MIN, found.steps.all.get(place)?.launches.start), true))
+        };
+        Self { timeline: self.timeline, scopes: self.scopes.iter().zip(self.steps()).filter_map(narrow).collect() }
+    }
+}
+
+/// A rank that stalls at the end of a step holds the others up in their next one. So of the steps that were slow
+/// together, it is the first.
+fn slowest(found: &[SelectedSteps]) -> Option<&Step> {
+    let steady = found.iter().flat_map(SelectedSteps::steady);
+    let longest = steady.clone().min_by_key(|step| std::cmp::Reverse(step.time.duration()))?.time;
+    let is_as_slow = |step: &&Step| {
+        step.time.duration() >= longest.duration() / 10 * 9
+            && clip(step.time, longest).duration() >= longest.duration() / 4 * 3
+    };
+    steady.filter(is_as_slow).min_by_key(|step| step.time.start)
 }

@@ -143,11 +143,13 @@ fn table(facts: &Facts) -> Table {
         .or_say("None: no known habit wastes 1% of the GPU's time.")
 }
 
-fn rare_stalls(Evidence { idle: Idle { blame, .. }, usage, .. }: &Evidence) -> Option<String> {
+fn rare_stalls(Evidence { idle: Idle { blame, .. }, usage, view, .. }: &Evidence) -> Option<String> {
     let lost = blame.rare_stalls.time;
     let hint = blame.warm_from.map(|end| format!(" Add --from {} to skip the warm-up.", seconds(end / 1000 + 1)));
     let note = format!("Host stalls that did not recur left another {} idle.{}", time(lost), hint.unwrap_or_default());
-    (lost > usage.recorded() / 10).then_some(note)
+    // Nothing can recur in one step.
+    let is_of_step = usage.gpus.keys().any(|gpu| view.chosen_step(gpu.process).is_some());
+    (lost > usage.recorded() / 10 && !is_of_step).then_some(note)
 }
 
 /// Options for any command that reads traces, rounded outwards to microseconds.

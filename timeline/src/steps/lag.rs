@@ -1,0 +1,56 @@
+//! Marks are timed on the host. Where that runs ahead of the GPU they say nothing of a step's length.
+
+use cuflow_format::Interval;
+use rayon::prelude::*;
+
+use super::launches::{self, Launch, What};
+use super::{Search, Step};
+use crate::catalog::Entry;
+use crate::page::is_gpu_work;
+
+/// A few chunks tell whether the GPU lags, so that the others are read only if it does.
+const CHUNKS_PROBED: usize = 8;
+/// It lags if one launch in so many is done later than its step's mark, by this part of the mark's length.
+const LATE_ONE_IN: usize = 20;
+const LATE_BY_ONE_IN: i64 = 10;
+
+/// If the GPU lags, ends each step with its work and begins the next no sooner. Returns whether it did.
+pub(super) fn end_with_work(search: &Search, steps: &mut [Step]) -> bool {
+    let Some((first, last)) = steps.first().zip(steps.last()) else { return false };
+    let (mut chunks, since) = (search.chunks(is_gpu_work), first.launches.start);
+    let until = last.launches.end;
+    chunks.retain(|entry| search.process.to_timeline(entry.header.time).end >= since);
+    if search.lacks_calls || !lags(search, &chunks, steps) {
+        return false;
+    }
+    let mut done = vec![i64::MIN; steps.len()];
+    launches::for_each(search, &chunks, |launch| {
+        if let Some(done) = place_of(&launch, steps).map(|place| &mut done[place]) {
+            // The last kernel, or what follows it. A copy alone may be a prefetch, on a stream that does not lag.
+            *done = if launch.what == What::Kernel { launch.done } else { launch.done.max(*done) };
+        }
+        launch.start < until
+    });
+    let mut earliest = i64::MIN;
+    for (step, done) in steps.iter_mut().zip(done) {
+        let start = step.time.start.max(earliest);
+        step.time = Interval::new(start, step.time.end.max(done).max(start.saturating_add(1)));
+        earliest = step.time.end;
+    }
+    true
+}
+
+fn lags(search: &Search, chunks: &[&Entry], steps: &[Step]) -> bool {
+    let lateness = |launch: Launch| {
+        let mark = steps[place_of(&launch, steps)?].time;
+        Some(launch.done.saturating_sub(mark.end) > mark.duration() / LATE_BY_ONE_IN)
+    };
+    let probed = chunks.par_iter().step_by(chunks.len().div_ceil(CHUNKS_PROBED).max(1));
+    let all: Vec<_> = probed.flat_map_iter(|entry| launches::launches_in(search, entry)).filter_map(lateness).collect();
+    all.iter().filter(|&&is_late| is_late).count() * LATE_ONE_IN > all.len()
+}
+
+fn place_of(launch: &Launch, steps: &[Step]) -> Option<usize> {
+    let place = steps.partition_point(|step| step.launches.end <= launch.start);
+    (steps.get(place)?.launches.start <= launch.start).then_some(place)
+}
