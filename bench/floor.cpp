@@ -80,7 +80,7 @@ int InitializeInjection() {
   if (const char* graphs = getenv("FLOOR_GRAPHS"); graphs && !strcmp(graphs, "whole"))
     must(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_GRAPH_TRACE));
   if (getenv("CUDA_INJECTION64_PATH"))
-    atexit([] { cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED), fprintf(stderr, "%lu\n", calls ? kernels : 0); });
+    atexit([] { cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED), fprintf(stderr, "%lu\n", calls ? kernels + graph_runs : 0); });
   return 1;
 }
 

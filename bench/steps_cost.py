@@ -2,7 +2,8 @@
 
 Whole processes differ by more than the effect. So each tracer has a process, and they take turns in shuffled order. In
 a turn it times two blocks of steps with CUPTI detached, whose ratio is the control, and then a traced block. Nsight
-Systems cannot detach, so it is compared with the other processes' untraced blocks, and its interval is too narrow.
+Systems cannot detach, nor can CUPTI once it times whole graphs. Those are compared with the other processes' untraced
+blocks, beside a process with no tracer, and their intervals are too narrow.
 """
 
 import json
@@ -19,7 +20,7 @@ from typing import Any
 
 import tracers
 
-ROUNDS = {"launch-bound": 40, "GPU-bound": 5, "decoding": 8}
+ROUNDS = {"launch-bound": 60, "GPU-bound": 6, "decoding": 10}
 NSYS = "Nsight Systems"
 PATIENCE_SECONDS = 60
 
@@ -70,16 +71,20 @@ def main() -> None:
     args = options.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
+        floor = tracers.build_floor(folder)
         kinds: dict[str, list[Any]] = {
-            "cuflow": ["cuflow", args.cuflow, folder / "nodes", "nodes"],
-            "cuflow, whole graphs": ["cuflow", args.cuflow, folder / "whole", "whole"],
-            "floor": ["floor", folder / "floor.so", "nodes"],
-            "floor, whole graphs": ["floor", folder / "floor.so", "whole"],
+            "cuflow": ["cuflow", args.cuflow, folder / "nodes"],
+            "floor": ["floor", floor],
             "torch.profiler": ["torch.profiler"],
         }
+        wrappers = {
+            "no tracer": [],
+            NSYS: tracers.under_nsys(args.nsys, folder / "nsys"),
+            "cuflow, whole graphs": [str(args.cuflow), "record", "--graphs=whole", f"-o{folder}/whole", "--"],
+            "floor, whole graphs": ["env", f"CUDA_INJECTION64_PATH={floor}", "FLOOR_GRAPHS=whole"],
+        }
         workers = {name: Worker(folder / f"{name}.socket", arguments) for name, arguments in kinds.items()}
-        workers[NSYS] = Worker(folder / "nsys.socket", ["nsys"], tracers.under_nsys(args.nsys, folder / "nsys"))
-        tracers.build_floor(folder)
+        workers |= {name: Worker(folder / f"{name}.socket", ["fixed"], wrapper) for name, wrapper in wrappers.items()}
         for worker in workers.values():
             worker.wait_until_ready()
         for name, worker in workers.items():
@@ -94,7 +99,7 @@ def main() -> None:
         for worker in workers.values():
             worker.process.wait()
 
-        print("\nRecorded, in the same number of steps. Nsight Systems also has those of the warm-up.")
+        print("\nRecorded, in the same number of steps. Those that cannot detach also have the warm-up.")
         traces = {"cuflow": folder / "nodes", "cuflow, whole graphs": folder / "whole"}
         traces[NSYS] = tracers.export_nsys(args.nsys, folder / "nsys")
         for name, worker in workers.items():

@@ -22,7 +22,7 @@ LINGER_SECONDS = 1.05
 
 
 class Tracer:
-    """As it is, it stands for Nsight Systems, which cannot be taken out of a process."""
+    """As it is, it stands for any that cannot be taken out of a process."""
 
     counts = ""
     attach_seconds = 0.0
@@ -34,8 +34,8 @@ class Tracer:
 
 
 class Cuflow(Tracer):
-    def __init__(self, cuflow: str, folder: str, graphs: str) -> None:
-        command = [cuflow, "env", "-o", folder, "--paused", "--graphs", graphs, "--format", "plain"]
+    def __init__(self, cuflow: str, folder: str) -> None:
+        command = [cuflow, "env", "-o", folder, "--paused", "--format", "plain"]
         lines = subprocess.check_output(command, text=True).splitlines()
         os.environ.update(line.partition("=")[::2] for line in lines)
         start = time.perf_counter()
@@ -53,8 +53,8 @@ class Cuflow(Tracer):
 
 
 class Floor(Tracer):
-    def __init__(self, library: str, graphs: str) -> None:
-        os.environ["FLOOR_GRAPHS"], self.library = graphs, library
+    def __init__(self, library: str) -> None:
+        self.library = library
         start = time.perf_counter()
         with self.tracing():
             self.attach_seconds = time.perf_counter() - start
@@ -106,13 +106,13 @@ def main(address: str, kind: str, *settings: str) -> None:
         names = (line.strip() for line in connection.makefile())
         output = connection.makefile("w")
         next(names)
-        kinds: dict[str, Any] = {"cuflow": Cuflow, "floor": Floor, "torch.profiler": Profiler, "nsys": Tracer}
+        kinds: dict[str, Any] = {"cuflow": Cuflow, "floor": Floor, "torch.profiler": Profiler, "fixed": Tracer}
         tracer = kinds[kind](*settings)
         print(json.dumps(tracer.attach_seconds), file=output, flush=True)
         while (name := next(names)) != "end":
             step, count = steps[name]
             time.sleep(max(tracer.detached_at - time.monotonic(), 0))
-            plain = [] if kind == "nsys" else [timed(step, count), timed(step, count)]
+            plain = [] if kind == "fixed" else [timed(step, count), timed(step, count)]
             with tracer.tracing():
                 traced = timed(step, count)
             print(json.dumps([plain, traced, tracer.counts]), file=output, flush=True)

@@ -8,7 +8,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use rayon::prelude::*;
 
-use crate::layout::{Layout, Placed};
+use crate::layout::{Layout, Outline, Placed};
 use crate::spare::Spare;
 use crate::{Format, chrome, perfetto};
 
@@ -88,12 +88,12 @@ impl<'v> Conversion<'v> {
             let wave = waves.next().unwrap_or_default();
             let load_one = |&at: &usize| {
                 let slab = self.plans[at].load();
-                // Here, so that the layout does not wait for them.
-                slab.phases_of_work();
-                (at, slab)
+                (at, Outline::of(&slab), slab)
             };
             let load = || wave.par_iter().with_max_len(1).map(load_one).collect::<Vec<_>>();
-            let mut place = |(at, slab): (usize, Slab<'v>)| (at, layout.place(&self.plans, at, &slab), slab);
+            let mut place = |(at, outline, slab): (usize, Outline, Slab<'v>)| {
+                (at, layout.place(&self.plans, at, &slab, &outline), slab)
+            };
             let encode = |(at, placed, slab): (usize, Placed, Slab)| {
                 Ok((slab.events().len() as u64, encoder.slab(at, &slab, &placed)?))
             };

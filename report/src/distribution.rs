@@ -4,6 +4,8 @@ use std::ops::Index;
 
 /// How many different values are kept, over all series, before they are rounded.
 const MAX_VALUES: usize = 1 << 19;
+/// Values are counted many at a time, which finds their tables in the cache.
+const MAX_PENDING: usize = 1 << 18;
 /// The leading bits that the first rounding keeps, which leaves an error under 0.1%. Each later one keeps one fewer.
 const FIRST_BITS: u32 = 10;
 const FEWEST_BITS: u32 = 3;
@@ -13,6 +15,7 @@ const FEWEST_BITS: u32 = 3;
 pub struct Distributions {
     series: Vec<Distribution>,
     values: usize,
+    pending: usize,
     bits: Option<u32>,
 }
 
@@ -24,6 +27,7 @@ pub struct Distribution {
     pub min: i64,
     pub max: i64,
     counts: foldhash::HashMap<i64, u64>,
+    pending: Vec<i64>,
 }
 
 impl Distributions {
@@ -36,14 +40,28 @@ impl Distributions {
     /// `value` is not negative.
     #[inline]
     pub fn add(&mut self, series: usize, value: i64) {
-        let kept = self.bits.map_or(value, |bits| round(value, bits));
-        self.values += usize::from(self.series[series].add(value, kept));
-        if self.values > MAX_VALUES && self.bits != Some(FEWEST_BITS) {
-            self.coarsen();
+        self.series[series].add(value);
+        self.pending += 1;
+        if self.pending == MAX_PENDING {
+            self.count_pending();
         }
     }
 
     #[cold]
+    fn count_pending(&mut self) {
+        for Distribution { counts, pending, .. } in &mut self.series {
+            self.values -= counts.len();
+            for value in std::mem::take(pending) {
+                *counts.entry(self.bits.map_or(value, |bits| round(value, bits))).or_default() += 1;
+            }
+            self.values += counts.len();
+        }
+        self.pending = 0;
+        while self.values > MAX_VALUES && self.bits != Some(FEWEST_BITS) {
+            self.coarsen();
+        }
+    }
+
     fn coarsen(&mut self) {
         let bits = self.bits.map_or(FIRST_BITS, |bits| bits - 1);
         for series in &mut self.series {
@@ -79,20 +97,17 @@ impl Distribution {
     /// Exact, for values that are already in memory.
     pub fn of(values: impl Iterator<Item = i64>) -> Self {
         let mut all = Self::default();
-        values.for_each(|value| _ = all.add(value, value));
+        values.for_each(|value| all.add(value));
         all
     }
 
-    /// Returns whether no value was `kept` as that one before.
     #[inline]
-    fn add(&mut self, value: i64, kept: i64) -> bool {
+    fn add(&mut self, value: i64) {
         self.min = if self.count == 0 { value } else { self.min.min(value) };
         self.max = self.max.max(value);
         self.count += 1;
         self.total = self.total.saturating_add(value);
-        let count = self.counts.entry(kept).or_default();
-        *count += 1;
-        *count == 1
+        self.pending.push(value);
     }
 
     pub fn mean(&self) -> Option<i64> {
@@ -111,14 +126,15 @@ impl Distribution {
 
     /// From 1.
     fn nth(&self, rank: u64) -> Option<i64> {
-        let mut counts: Vec<_> = self.counts.iter().collect();
+        let counted = self.counts.iter().map(|(&value, &count)| (value, count));
+        let mut counts = Vec::from_iter(counted.chain(self.pending.iter().map(|&value| (value, 1))));
         counts.sort_unstable();
         let mut seen = 0;
         let reached = counts.into_iter().find(|(_, count)| {
-            seen += **count;
+            seen += count;
             seen >= rank
         });
-        reached.map(|(value, _)| *value.clamp(&self.min, &self.max))
+        reached.map(|(value, _)| value.clamp(self.min, self.max))
     }
 }
 
@@ -144,7 +160,7 @@ mod tests {
 
     #[test]
     fn many_values_are_rounded_within_the_stated_error_and_sums_stay_exact() {
-        let count = MAX_VALUES as i64 + 1001;
+        let count = (MAX_VALUES + MAX_PENDING) as i64 + 1001;
         let all = of((1..=count).map(|value| value * 3));
         assert_eq!(all.note().unwrap(), "Medians and p99 are within 0.10%.");
         assert!(all.values < 10_000);

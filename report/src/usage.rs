@@ -94,7 +94,7 @@ impl Gatherer for Usage {
     }
 
     fn add(&mut self, slab: &Slab) {
-        for event in slab.events() {
+        for (_, event) in slab.work() {
             if let Some(queue) = event.row.queue() {
                 self.add_work(slab.process(), &event, GpuId { process: self.process, device: queue.device });
             }

@@ -44,6 +44,7 @@ mod memory;
 mod page;
 mod phases;
 mod plan;
+mod prefetch;
 mod process;
 mod scope;
 mod select;

@@ -7,6 +7,8 @@ use cuflow_format::{
     Kind, Memcpy, Memset, Paging, Queue, Range, RangeStyle, Sample, Span, Store, Text,
 };
 
+use crate::prefetch::rows_after;
+
 pub const SAMPLE_CATEGORY: &str = "python_sample";
 
 macro_rules! kinds {
@@ -57,7 +59,7 @@ macro_rules! kinds {
 
             #[inline(always)]
             pub(crate) fn row(&self, row: usize) -> Row<'_> {
-                match &self.rows { $(Rows::$kind(batch) => Row::$kind(&batch.rows[row]),)* }
+                match &self.rows { $(Rows::$kind(batch) => Row::$kind(rows_after(&batch.rows[row])),)* }
             }
 
             /// Quicker than [`Page::rows`], since `each` is compiled for each kind.
@@ -66,7 +68,7 @@ macro_rules! kinds {
                 match &self.rows {
                     $(Rows::$kind(batch) => {
                         for (place, row) in batch.rows.iter().enumerate() {
-                            each(place as u16, Row::$kind(row));
+                            each(place as u16, Row::$kind(rows_after(row)));
                         }
                     })*
                 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use cuflow_format::{Counter, Direction, Number};
 use cuflow_timeline::{Event, Row};
 
+use super::outline::{has_waited, queues_joined};
 use super::{Canvas, Mark, Place, Series, Slot};
 use crate::fields;
 
@@ -67,12 +68,10 @@ impl Gauges {
             return;
         }
         let time = event.time();
-        for work in event.launched().iter().filter(|work| work.is_selected && work.time.start > time.start) {
-            self.queue(work.queue.device, canvas).add(time.start, 1, canvas);
-        }
+        queues_joined(event).for_each(|device| self.enqueue(device, time.start, 1, canvas));
         let Some(queue) = event.row.queue() else { return };
-        if event.launch().is_some_and(|launch| launch.is_selected && launch.start < time.start) {
-            self.queue(queue.device, canvas).add(time.start, -1, canvas);
+        if has_waited(event) {
+            self.enqueue(queue.device, time.start, -1, canvas);
         }
         if let Row::Memcpy(copy) = event.row
             && let Some(rate) = fields::bandwidth(copy.bytes, time.duration())
@@ -111,10 +110,13 @@ impl Gauges {
         Gauge::new(Line::new(device, name, "bytes", canvas), None, self.changes_per_sample)
     }
 
-    fn queue(&mut self, device: u32, canvas: &mut Canvas) -> &mut Gauge {
-        self.queues.entry(device).or_insert_with(|| {
-            Gauge::new(Line::new(Some(device), "queue depth", "ops", canvas), None, self.changes_per_sample)
-        })
+    #[inline]
+    pub(super) fn enqueue(&mut self, device: u32, time: i64, change: i64, canvas: &mut Canvas) {
+        if self.derives {
+            let new =
+                || Gauge::new(Line::new(Some(device), "queue depth", "ops", canvas), None, self.changes_per_sample);
+            self.queues.entry(device).or_insert_with(new).add(time, change, canvas);
+        }
     }
 }
 

@@ -7,6 +7,7 @@ mod flames;
 mod gauges;
 mod lanes;
 mod memory;
+mod outline;
 mod shadows;
 mod steps;
 mod tracks;
@@ -21,6 +22,8 @@ use self::flames::Flames;
 use self::gauges::Gauges;
 use self::lanes::Open;
 use self::memory::ByteCounters;
+pub use self::outline::Outline;
+use self::outline::Plain;
 pub use self::shadows::CATEGORY as PHASE_CATEGORY;
 use self::shadows::Shadows;
 use self::tracks::{Place, Tracks};
@@ -154,7 +157,7 @@ impl<'v> Layout<'v> {
     }
 
     /// Takes each of `plans` in turn.
-    pub fn place(&mut self, plans: &[SlabPlan<'v>], at: usize, slab: &Slab) -> Placed {
+    pub fn place(&mut self, plans: &[SlabPlan<'v>], at: usize, slab: &Slab, outline: &Outline) -> Placed {
         let place = plans[at].process_place();
         let is_sibling = |plan: &&SlabPlan| plan.process_place() == place;
         let mut layout = self.current.take().unwrap_or_else(|| {
@@ -162,7 +165,17 @@ impl<'v> Layout<'v> {
         });
         layout.canvas.placed.slots.reserve_exact(slab.events().len());
         let phases = slab.phases_of_work();
-        slab.events().for_each(|event| layout.add(&event, phases));
+        let mut tracks = vec![None; outline.places.len()];
+        for (at, plain) in outline.events.iter().enumerate() {
+            match plain {
+                Some(plain) => {
+                    let place = outline.places[plain.place as usize];
+                    let track = tracks[plain.place as usize].get_or_insert_with(|| layout.canvas.tracks.find(place));
+                    layout.add_plain(plain, place, *track);
+                }
+                None => layout.add(&slab.event(at), phases),
+            }
+        }
         let is_last = plans.get(at + 1).filter(is_sibling).is_none();
         if is_last {
             layout.finish();
@@ -207,7 +220,24 @@ impl<'v> Layout<'v> {
 }
 
 impl ProcessLayout<'_> {
+    /// Does what [`Self::add`] would.
     #[inline]
+    fn add_plain(&mut self, plain: &Plain, place: Place, track: usize) {
+        let (canvas, time) = (&mut self.canvas, plain.time);
+        let slice = Open { time, serial: canvas.serial(), is_sealed: self.seals_launches && plain.launches_work };
+        let slot = canvas.tracks.slot_on(track, place, |lanes| lanes.place(slice));
+        canvas.placed.slots.push(Some(slot));
+        self.arrows.slice(place, slot, slice, canvas);
+        if plain.queued != 0 {
+            self.gauges.enqueue(plain.device, time.start, plain.queued.into(), canvas);
+        }
+        if let (Some(shadows), Place::Stream { device, stream }, true) =
+            (&mut self.shadows, place, plain.extends_phases)
+        {
+            shadows.extend(device, stream, time.end);
+        }
+    }
+
     fn add(&mut self, event: &Event, phases: &Attribution) {
         let (at, time) = (self.canvas.placed.slots.len(), event.time());
         let canvas = &mut self.canvas;

@@ -68,6 +68,15 @@ impl Shadows {
         captures.cover(captured, launch.start, event, track(Family::Captured), canvas);
     }
 
+    /// For work in the same phases as the work before it.
+    #[inline]
+    pub(super) fn extend(&mut self, device: u32, stream: u32, end: i64) {
+        let Some(&place) = self.stream_places.get(&(device, stream)) else { return };
+        for shadow in self.streams[place].iter_mut().filter(|shadow| !shadow.open.is_empty()) {
+            shadow.end = shadow.end.max(end);
+        }
+    }
+
     pub(super) fn finish(&mut self, canvas: &mut Canvas) {
         self.streams.iter_mut().flatten().for_each(|shadow| shadow.close_to(0, canvas));
     }

@@ -155,13 +155,19 @@ impl<'v> Tracks<'v> {
                 self.recent[0] = (place, self.find(place));
             }
         }
-        let known = &mut self.known[self.recent[0].1];
+        self.slot_on(self.recent[0].1, place, choose)
+    }
+
+    /// The same, given what [`Self::find`] gave for `place`.
+    #[inline]
+    pub fn slot_on(&mut self, track: usize, place: Place, choose: impl FnOnce(&mut Lanes) -> usize) -> Slot {
+        let known = &mut self.known[track];
         let lane = choose(&mut known.lanes);
         known.slots.get(lane).copied().unwrap_or_else(|| self.add_lane(place))
     }
 
     /// Its place in `known`, where it is added if it is new.
-    fn find(&mut self, place: Place) -> usize {
+    pub fn find(&mut self, place: Place) -> usize {
         *self.places.entry(place).or_insert_with(|| {
             let nests = matches!(
                 place,

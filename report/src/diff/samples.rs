@@ -124,7 +124,7 @@ impl Gatherer for KernelSamples {
     }
 
     fn add(&mut self, slab: &Slab) {
-        for event in slab.events().filter(|event| event.row.queue().is_some()) {
+        for (_, event) in slab.work() {
             let duration = event.time().duration();
             self.gpu_ns = self.gpu_ns.saturating_add(duration);
             let (kernel, Launch { grid, block, .. }) = match event.row {
@@ -188,7 +188,7 @@ impl Gatherer for PhaseSamples {
 
     fn add(&mut self, slab: &Slab) {
         let (phases, mut known) = (slab.phases(), Vec::new());
-        for (place, event) in slab.events().enumerate().filter(|(_, event)| event.row.queue().is_some()) {
+        for (place, event) in slab.work() {
             for visit in phases.visits(place) {
                 let next = self.inspections.partition_point(|time| time.end < visit.time.start);
                 if self.inspections.get(next).is_some_and(|time| time.start <= visit.time.end) {

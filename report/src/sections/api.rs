@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use cuflow_format::{Api, Symbol};
-use cuflow_timeline::{Process, Row, Slab, View};
+use cuflow_timeline::{Process, Slab, View};
 
 use crate::distribution::Distributions;
 use crate::{Facts, Gatherer, Section, Table, Unit, words};
@@ -32,8 +32,7 @@ impl Gatherer for Calls {
     }
 
     fn add(&mut self, slab: &Slab) {
-        for event in slab.events() {
-            let Row::Call(call) = event.row else { continue };
+        for (_, event, call) in slab.calls() {
             let series = *self.symbols.entry((call.name, call.api)).or_insert_with(|| {
                 let name = slab.process().symbol(call.name).full.clone();
                 *self.functions.entry((name, call.api)).or_insert_with(|| self.durations.push())

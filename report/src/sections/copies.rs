@@ -37,7 +37,7 @@ impl Gatherer for Copies {
     }
 
     fn add(&mut self, slab: &Slab) {
-        for event in slab.events() {
+        for (_, event) in slab.work() {
             let Row::Memcpy(copy) = event.row else { continue };
             let kind = Kind { direction: copy.direction, source: copy.source, destination: copy.destination };
             let (series, bytes) = self.kinds.entry(kind).or_insert_with(|| (self.durations.push(), 0));

@@ -46,7 +46,7 @@ impl Gatherer for Kernels {
     }
 
     fn add(&mut self, slab: &Slab) {
-        for event in slab.events() {
+        for (_, event) in slab.work() {
             match event.row {
                 Row::Kernel(kernel) => self.add_kernel(slab.process(), kernel, event.time().duration()),
                 Row::GraphRun(run) => {

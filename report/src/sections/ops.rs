@@ -78,6 +78,9 @@ impl Gatherer for Operators {
     }
 
     fn add(&mut self, slab: &Slab) {
+        if self.open.is_empty() && slab.others().all(|(_, event)| operator(&event).is_none()) {
+            return;
+        }
         let mut now = 0;
         for event in slab.events() {
             now = event.time().start;

@@ -71,18 +71,25 @@ impl Work {
             _ => {}
         }
     }
+
+    fn merge(&mut self, other: &Self) {
+        self.operations += other.operations;
+        self.kernels += other.kernels;
+        self.copies += other.copies;
+        self.memsets += other.memsets;
+        self.gpu_ns = self.gpu_ns.saturating_add(other.gpu_ns);
+        self.kernel_ns = self.kernel_ns.saturating_add(other.kernel_ns);
+        self.bytes = self.bytes.saturating_add(other.bytes);
+    }
 }
 
 impl Totals {
-    #[inline]
-    fn launch(&mut self, event: &Event, lists_ids: bool, is_innermost: bool) {
-        self.launched.add(event);
+    fn launch(&mut self, work: &Work, ids: &[u64], is_innermost: bool) {
+        self.launched.merge(work);
         if is_innermost {
-            self.own_gpu_ns = self.own_gpu_ns.saturating_add(event.time().duration());
+            self.own_gpu_ns = self.own_gpu_ns.saturating_add(work.gpu_ns);
         }
-        if lists_ids {
-            self.ids.extend(event.row.correlation().map(|id| id.0));
-        }
+        self.ids.extend(ids);
     }
 }
 
@@ -103,29 +110,32 @@ impl Gatherer for Phases {
             totals.resize(tree.len(), Totals::default());
             adopted.index()
         };
-        for (place, event) in slab.events().enumerate() {
-            let visits = phases.visits(place);
-            if event.row.queue().is_none() {
-                for visit in visits {
+        for visit in slab.others().flat_map(|(place, _)| phases.visits(place)) {
+            let phase = adopt(totals, visit.phase);
+            totals[phase].entered += 1;
+            totals[phase].wall_ns = totals[phase].wall_ns.saturating_add(visit.time.duration());
+        }
+        let mut work = slab.work().peekable();
+        while let Some(&(first, _)) = work.peek() {
+            // Long runs of work are in the same phases.
+            let (mut run, mut ids, visits) = (Work::default(), Vec::new(), phases.visits(first));
+            while let Some((_, event)) = work.next_if(|&(place, _)| phases.have_same_visits(first, place)) {
+                run.add(&event);
+                ids.extend(event.row.correlation().filter(|_| *lists_ids).map(|id| id.0));
+                for visit in phases.captured_in(event.row) {
                     let phase = adopt(totals, visit.phase);
-                    totals[phase].entered += 1;
-                    totals[phase].wall_ns = totals[phase].wall_ns.saturating_add(visit.time.duration());
+                    totals[phase].captured.add(&event);
                 }
-                continue;
             }
-            *gpu_ns = gpu_ns.saturating_add(event.time().duration());
+            *gpu_ns = gpu_ns.saturating_add(run.gpu_ns);
             if visits.len() == 0 {
-                outside.launch(&event, *lists_ids, true);
+                outside.launch(&run, &ids, true);
             }
             for (at, visit) in visits.clone().enumerate() {
                 let is_innermost =
                     visits.clone().skip(at).all(|it| phases.tree()[it.phase].parent != Some(visit.phase));
                 let phase = adopt(totals, visit.phase);
-                totals[phase].launch(&event, *lists_ids, is_innermost);
-            }
-            for visit in phases.captured_in(event.row) {
-                let phase = adopt(totals, visit.phase);
-                totals[phase].captured.add(&event);
+                totals[phase].launch(&run, &ids, is_innermost);
             }
         }
     }

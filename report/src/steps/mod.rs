@@ -156,7 +156,7 @@ impl Gatherer for StepWork {
     fn add(&mut self, slab: &Slab) {
         let Loop { found, work, has_work, .. } = &mut self.loops[self.current];
         let (steps, mut place) = (&found.steps.all[found.whole.clone()], 0);
-        for (event, queue) in slab.events().filter_map(|event| Some((event, event.row.queue()?))) {
+        for (event, queue) in slab.work().filter_map(|(_, event)| Some((event, event.row.queue()?))) {
             *has_work = true;
             if steps.is_empty() {
                 return;

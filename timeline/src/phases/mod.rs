@@ -114,6 +114,13 @@ impl Attribution {
         self.of(self.stacks.get(place))
     }
 
+    /// Quick, and now and then false though they have.
+    #[inline]
+    pub fn have_same_visits(&self, one: usize, other: usize) -> bool {
+        let [one, other] = [one, other].map(|place| self.stacks.get(place).filter(|stack| stack.count > 0));
+        one == other
+    }
+
     /// For work replayed from a graph, the phases open when its node was captured.
     #[inline]
     pub fn captured_in(&self, work: Row) -> impl ExactSizeIterator<Item = &Visit> + DoubleEndedIterator + Clone {
@@ -164,17 +171,17 @@ impl Slab<'_> {
             return Attribution::default();
         }
         let (mut questions, mut nodes) = (Vec::new(), foldhash::HashSet::default());
-        for (event, place) in self.events().zip(0..) {
-            if let Some(queue) = event.row.queue() {
-                if let Some(launch) = event.launch() {
-                    let about = About::Launch { place, stream: (queue.device, queue.stream) };
-                    questions.push(Question { time: process.own_time(launch.start), thread: launch.thread, about });
-                }
-                nodes.extend(event.row.node());
-            } else if with_entries && event.page.annotation(event.row).is_some() {
-                let about = About::Entry { place, number: event.number() };
-                questions.push(Question { time: event.row.time().start, thread: 0, about });
+        for (place, event) in self.work() {
+            if let Some((launch, queue)) = event.launch().zip(event.row.queue()) {
+                let about = About::Launch { place: place as u32, stream: (queue.device, queue.stream) };
+                questions.push(Question { time: process.own_time(launch.start), thread: launch.thread, about });
             }
+            nodes.extend(event.row.node());
+        }
+        let entries = with_entries.then(|| self.others()).into_iter().flatten();
+        for (place, event) in entries.filter(|(_, event)| event.page.annotation(event.row).is_some()) {
+            let about = About::Entry { place: place as u32, number: event.number() };
+            questions.push(Question { time: event.row.time().start, thread: 0, about });
         }
         questions.extend(capture::questions(self.timeline, process, nodes));
         questions.sort_by_key(|question| question.time);

@@ -71,7 +71,14 @@ impl Thread {
         self.version += 1;
     }
 
+    #[inline]
     fn close_until(&mut self, now: i64) {
+        if self.open.last().is_some_and(|last| last.first_end <= now) {
+            self.close_some(now);
+        }
+    }
+
+    fn close_some(&mut self, now: i64) {
         while self.open.pop_if(|open| open.time.end <= now).is_some() {
             self.version += 1;
         }
@@ -130,14 +137,18 @@ impl<'a> Sweep<'a> {
         self.answers
     }
 
+    #[inline]
     fn thread(&mut self, id: i64, now: i64) -> usize {
-        let place = *self.thread_places.entry(id).or_insert_with(|| {
-            let name = self.slab.process().label(Subject::Thread, id, None).unwrap_or_default();
-            self.threads.push(Thread { id, is_named_autograd: name.contains("pt_autograd"), ..Thread::default() });
-            self.threads.len() - 1
-        });
+        let place = self.thread_places.get(&id).copied().unwrap_or_else(|| self.add_thread(id));
         self.threads[place].close_until(now);
         place
+    }
+
+    #[cold]
+    fn add_thread(&mut self, id: i64) -> usize {
+        let name = self.slab.process().label(Subject::Thread, id, None).unwrap_or_default();
+        self.threads.push(Thread { id, is_named_autograd: name.contains("pt_autograd"), ..Thread::default() });
+        *self.thread_places.entry(id).or_insert(self.threads.len() - 1)
     }
 
     /// Returns its visit, if it is one.

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 
 use cuflow_format::Correlation;
 
-use super::{Launch, Launched, Link, Slab};
+use super::{Class, Launch, Launched, Link, Slab};
 use crate::Row;
 use crate::links::{Caller, FoundCall, Linker, Work};
 use crate::page::{call_category, is_gpu_work, work_category};
@@ -74,7 +74,8 @@ impl Slab<'_> {
 
     /// Returns the places of the calls whose work is not in one stretch of [`Slab::launched`].
     fn link_work(&mut self, linker: &Linker, places: &Places) -> Vec<usize> {
-        let (mut work, mut launched) = (Vec::with_capacity(self.work.len()), Vec::with_capacity(self.work.len()));
+        let count = self.by_class[Class::Work as usize].len();
+        let (mut work, mut launched) = (Vec::with_capacity(count), Vec::with_capacity(count));
         for (place, event) in self.work() {
             let Some((id, queue)) = event.row.correlation().zip(event.row.queue()) else { continue };
             work.push((Work { id, start: event.row.time().start }, place));

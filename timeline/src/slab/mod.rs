@@ -5,7 +5,7 @@ mod linking;
 use std::cmp::Reverse;
 use std::sync::{Arc, OnceLock};
 
-use cuflow_format::{Api, Interval, Queue, RangeStyle, SpanStyle, Symbol};
+use cuflow_format::{Api, Call, Interval, Queue, RangeStyle, SpanStyle, Symbol};
 
 use self::linking::Strays;
 use crate::scope::Scope;
@@ -23,8 +23,8 @@ pub struct Slab<'v> {
     /// Each with the number of its first row.
     pages: Vec<(u64, Arc<Page>)>,
     items: Vec<Item>,
-    /// The places of its GPU work.
-    work: Vec<u32>,
+    /// The places of the events of each [`Class`].
+    by_class: [Vec<u32>; 3],
     links: Vec<Link>,
     launches: Vec<Launch>,
     launched: Vec<Launched>,
@@ -47,8 +47,12 @@ enum Group {
     Moment,
 }
 
-/// No other event has it.
-const WORK_ORDER: (Group, u8) = (Group::Gpu, 0);
+#[derive(Clone, Copy)]
+enum Class {
+    Work,
+    Call,
+    Other,
+}
 
 /// Points into [`Slab::launches`] or [`Slab::launched`].
 #[derive(Clone, Copy)]
@@ -174,7 +178,10 @@ impl<'v> Slab<'v> {
 
     #[inline]
     pub fn events(&self) -> impl ExactSizeIterator<Item = Event<'_>> {
-        (0..self.items.len()).map(|place| self.event(place))
+        (0..self.items.len()).map(
+            #[inline(always)]
+            |place| self.event(place),
+        )
     }
 
     /// Whether any of its chunks holds a kind of row. It costs no look at the events.
@@ -185,18 +192,42 @@ impl<'v> Slab<'v> {
     /// Its kernels, copies, memsets and graph replays, each with its place. Quicker than picking them from all events.
     #[inline]
     pub fn work(&self) -> impl Iterator<Item = (usize, Event<'_>)> {
-        self.work.iter().map(|&place| (place as usize, self.event(place as usize)))
+        self.of_class(Class::Work)
     }
 
-    fn list_work(&mut self) {
-        self.work.resize(self.items.len(), 0);
-        let mut count = 0;
-        // With no branch, which could not be foreseen.
+    /// The same for its CUDA calls.
+    #[inline]
+    pub fn calls(&self) -> impl Iterator<Item = (usize, Event<'_>, &Call)> {
+        self.of_class(Class::Call).filter_map(|(place, event)| {
+            if let Row::Call(call) = event.row { Some((place, event, call)) } else { None }
+        })
+    }
+
+    /// And for all the rest.
+    #[inline]
+    pub fn others(&self) -> impl Iterator<Item = (usize, Event<'_>)> {
+        self.of_class(Class::Other)
+    }
+
+    #[inline]
+    fn of_class(&self, class: Class) -> impl Iterator<Item = (usize, Event<'_>)> {
+        self.by_class[class as usize].iter().map(
+            #[inline(always)]
+            |&place| (place as usize, self.event(place as usize)),
+        )
+    }
+
+    fn classify(&mut self) {
+        let class = |(_, page): &(u64, Arc<Page>)| match page.rows().next() {
+            Some(Row::Call(_)) => Class::Call,
+            Some(row) if row.queue().is_some() => Class::Work,
+            _ => Class::Other,
+        };
+        let classes = Vec::from_iter(self.pages.iter().map(class));
+        self.by_class = [self.items.len(), self.items.len(), 0].map(Vec::with_capacity);
         for (item, place) in self.items.iter().zip(0..) {
-            self.work[count] = place;
-            count += usize::from((item.group, item.depth) == WORK_ORDER);
+            self.by_class[classes[item.page as usize] as usize].push(place);
         }
-        self.work.truncate(count);
     }
 
     #[inline]
@@ -219,7 +250,7 @@ impl<'v> SlabPlan<'v> {
             process,
             pages: pages.collect(),
             items: Vec::new(),
-            work: Vec::new(),
+            by_class: Default::default(),
             links: Vec::new(),
             launches: Vec::new(),
             launched: Vec::new(),
@@ -245,7 +276,7 @@ impl<'v> SlabPlan<'v> {
         for ties in slab.items.chunk_by_mut(|a, b| a.time.start == b.time.start).filter(|ties| ties.len() > 1) {
             ties.sort_by_key(|item| (item.group, Reverse(item.time.end), item.depth));
         }
-        slab.list_work();
+        slab.classify();
         slab.link(strays);
         if !self.scope.stretches.is_empty() {
             self.drop_work_launched_elsewhere(&mut slab);
@@ -261,7 +292,7 @@ impl<'v> SlabPlan<'v> {
         };
         let kept = slab.events().filter(is_kept).map(|event| (slab.items[event.place], slab.links[event.place]));
         (slab.items, slab.links) = kept.unzip();
-        slab.list_work();
+        slab.classify();
     }
 }
 
@@ -277,6 +308,6 @@ fn order(row: Row) -> (Group, u8) {
         Row::Range(range) => (Group::Host, range.depth.saturating_add(1).try_into().unwrap_or(u8::MAX)),
         Row::Span(_) | Row::Sample(_) => (Group::Host, 2),
         Row::Call(call) => (Group::Host, if call.api == Api::Runtime { 3 } else { 4 }),
-        Row::Kernel(_) | Row::Memcpy(_) | Row::Memset(_) | Row::GraphRun(_) => WORK_ORDER,
+        Row::Kernel(_) | Row::Memcpy(_) | Row::Memset(_) | Row::GraphRun(_) => (Group::Gpu, 0),
     }
 }
