@@ -20,7 +20,10 @@ from typing import Any
 
 import tracers
 
-ROUNDS = {"launch-bound": 60, "GPU-bound": 6, "decoding": 10}
+ROUNDS = {"launch-bound": 45, "GPU-bound": 6, "decoding": 8}
+MANY_ROUNDS = 30
+# Ends the name of a second process with the same tracer.
+TWIN = " again"
 NSYS = "Nsight Systems"
 PATIENCE_SECONDS = 60
 
@@ -51,14 +54,16 @@ class Worker:
 def compare(workers: dict[str, Worker], workload: str, rounds: int) -> None:
     ratios, untraced = defaultdict(list), []
     controls: dict[str, list[float]] = defaultdict(list)
-    for _ in range(rounds):
-        answers = {name: workers[name].ask(workload) for name in random.sample(list(workers), len(workers))}
+    for turn in range(rounds):
+        # On the noisy workload, most of the time goes to telling cuflow from the floor.
+        names = [it for it in workers if it.startswith(("cuflow", "floor")) or rounds < MANY_ROUNDS or turn % 3 == 0]
+        answers = {name: workers[name].ask(workload) for name in random.sample(names, len(names))}
         answers = {name: answer for name, answer in answers.items() if answer}
         untraced.append(statistics.median(plain[1] for plain, _, _ in answers.values() if plain))
         for name, (plain, traced, counts) in answers.items():
-            ratios[name].append(traced / (plain[1] if plain else untraced[-1]))
-            controls[name] += [plain[1] / plain[0]] if plain else []
-            workers[name].counts = counts
+            tracer, workers[name].counts = name.removesuffix(TWIN), counts
+            ratios[tracer].append(traced / (plain[1] if plain else untraced[-1]))
+            controls[tracer] += [plain[1] / plain[0]] if plain else []
     print(f"\n{workload}: {statistics.median(untraced) * 1e3:.2f} ms untraced")
     for name in filter(ratios.get, workers):
         control = f"control {tracers.with_interval(controls[name])}" if controls[name] else "unpaired"
@@ -74,7 +79,9 @@ def main() -> None:
         floor = tracers.build_floor(folder)
         kinds: dict[str, list[Any]] = {
             "cuflow": ["cuflow", args.cuflow, folder / "nodes"],
+            "cuflow" + TWIN: ["cuflow", args.cuflow, folder / "twin"],
             "floor": ["floor", floor],
+            "floor" + TWIN: ["floor", floor],
             "torch.profiler": ["torch.profiler"],
         }
         wrappers = {
@@ -99,8 +106,12 @@ def main() -> None:
         for worker in workers.values():
             worker.process.wait()
 
-        print("\nRecorded, in the same number of steps. Those that cannot detach also have the warm-up.")
-        traces = {"cuflow": folder / "nodes", "cuflow, whole graphs": folder / "whole"}
+        print("\nRecorded. The processes of cuflow and of the floor that detach have traced the same steps.")
+        traces = {
+            "cuflow": folder / "nodes",
+            "cuflow" + TWIN: folder / "twin",
+            "cuflow, whole graphs": folder / "whole",
+        }
         traces[NSYS] = tracers.export_nsys(args.nsys, folder / "nsys")
         for name, worker in workers.items():
             held = tracers.contents(args.cuflow, traces[name]) if name in traces else worker.counts

@@ -58,4 +58,5 @@ def assert_executions(trace, launches):
     assert {line: row["divergent_branches"] for line, row in lines.items() if row["divergent_branches"]} == {
         branch: warps
     }
-    assert lines[branch + 2]["active_threads"] == 8
+    # The line also has the instruction at which the two sides meet again.
+    assert lines[branch + 2]["active_threads"] == pytest.approx(8, abs=0.1)

@@ -4,7 +4,8 @@ import json
 import random
 
 import pytest
-from support import check, corpus, cuflow, query, report
+from planted_faults import assert_all_are_named
+from support import ROOT, check, corpus, cuflow, query, report
 from synthetic import FRAME, SAMPLE, SPAN, Process, write
 from test_report_findings import MS, US, Program
 
@@ -234,3 +235,7 @@ def test_frames_that_loop_or_are_missing_harm_nothing(saved, tmp_path):
 def test_a_real_trace_with_python_frames():
     rows = blame(corpus() / "kineto/b200-overlap.json.gz").values()
     assert sum(row["share"] for row in rows if row["file"]) > 0.9 * sum(row["share"] for row in rows)
+
+
+def test_the_faults_planted_in_a_real_recording_are_named():
+    assert_all_are_named(ROOT / "tests/fixtures/planted.cuflow")

@@ -45,6 +45,7 @@ def test_recorded_verdicts_and_operations():
 
 def test_recorded_stalls_need_no_gpu_sources_or_tools():
     counted.assert_the_slow_line_is_on_top(STALLS)
+    counted.assert_executions(STALLS, launches=1)
     assert report("instructions", STALLS)[0]["instruction"].startswith("IMAD")
     sums = {sum(row["samples"] for row in report(name, STALLS)) for name in ("stalls", "instructions", "reasons")}
     assert len(sums) == 1 and min(sums) > 100_000

@@ -102,6 +102,25 @@ void load(double seconds, const std::string& kind) {
   for (auto& thread : threads) thread.join();
 }
 
+// A thread's last call before CUPTI goes dormant is recorded, and it then launches graphs in the gap.
+void sleeper() {
+  Worker own(0);
+  std::atomic<int> turn{0};
+  auto wait_for = [&](int wanted) { while (turn < wanted) usleep(1000); };
+  MUST(cudaProfilerStart());
+  std::thread other([&] {
+    Worker worker;
+    worker.launch(0), worker.wait(), turn++;
+    wait_for(2);
+    for (int i = 0; i < 3; i++) worker.launch(0), worker.wait();
+  });
+  wait_for(1);
+  MUST(cudaProfilerStop());
+  usleep(1'100'000);
+  own.launch(3), own.wait(), turn++;
+  other.join();
+}
+
 // Prints the memory in use on the host and the GPU, in KiB, after each tenth.
 void flood(Count kernels) {
   Worker worker(200);
@@ -151,6 +170,8 @@ int main(int argc, char** argv) {
     load(atof(argv[2]), argv[3]);
   } else if (program == "flood" && argc == 3) {
     flood(atoll(argv[2]));
+  } else if (program == "sleeper") {
+    sleeper();
   } else if (program == "stall") {
     stall();
   } else if (program == "idle") {

@@ -113,5 +113,5 @@ def test_counters_follow_the_load(run):
 
 
 def test_gpu_counters_begin_with_the_recording(run):
-    recording = run("work", "--gpu-counters", "--delay", "800ms")
+    recording = run("work", "--gpu-counters --delay 800ms")
     assert sum(row.name == "Utilisation" for row in recording.rows("Counter")) >= 2

@@ -78,6 +78,11 @@ def test_windows_of_whole_graphs(run, program, capture):
     assert (attachments(summary), stayed_attached(summary)) == (1, True)
 
 
+def test_graphs_that_run_while_cupti_is_dormant_are_left_out(run):
+    recording = run("sleeper", options=["--capture", "profiler"])
+    assert (recording.counts("kernels"), recording.launches()) == ((10,), {("cudaGraphLaunch", "in_graph"): 10})
+
+
 def test_windows_with_no_calls(run):
     recording = run("range-windows", options=["--capture", "range:window", "--api", "none"])
     assert recording.counts("kernels", "api_calls") == (1000, 0)

@@ -109,7 +109,10 @@ def test_what_cannot_be_replayed_runs_once_and_says_why(on_device, code, variabl
 
 @pytest.mark.parametrize(
     "making, reason",
-    [("ctypes.pointer(ctypes.c_int())", "ordinary host memory"), ("allocate(); cuda.cuIpcOpenMemHandle_v2()", "of another")],
+    [
+        ("ctypes.pointer(ctypes.c_int())", "ordinary host memory"),
+        ("allocate(); cuda.cuIpcOpenMemHandle_v2()", "of another"),
+    ],
 )
 def test_memory_that_no_checkpoint_holds_is_written_once(on_device, making, reason):
     run = on_device(f"x = {making}; launch('add', x); print(x[0])", "--replay", 5)

@@ -90,7 +90,10 @@ def test_a_restore_that_misses_memory_ends_the_measuring(with_doubles, profilers
     run = with_doubles(PROGRAM, libraries=libraries, options=options, DOUBLE_RESTORES_NOTHING=1)
     # The one run that follows any restore.
     assert (run.done.stdout, report("metrics", run.folder)) == ("4 0\n", [])
-    assert "memory may now be wrong" in run.done.stderr and "memory may now be wrong" in cuflow("report", run.folder).stdout
+    assert (
+        "memory may now be wrong" in run.done.stderr
+        and "memory may now be wrong" in cuflow("report", run.folder).stdout
+    )
 
 
 def test_instructions_are_counted_until_their_context_ends(measure):

@@ -16,8 +16,9 @@ pub const STARTS_CAPTURE: u8 = 8;
 pub const STOPS_CAPTURE: u8 = 16;
 /// See [`memory::is_watched`].
 pub const CHANGES_MEMORY: u8 = 128;
-/// We hear of these in a gap too.
-pub const TRIGGERS: u8 = STARTS_CAPTURE | STOPS_CAPTURE | CHANGES_MEMORY;
+/// We hear of these in a gap too. CUPTI 13 goes on reporting a graph's kernels once they are switched off, and without
+/// a callback it gives them the id of the thread's last call, which may have been recorded.
+pub const TRIGGERS: u8 = STARTS_CAPTURE | STOPS_CAPTURE | CHANGES_MEMORY | LAUNCHES_GRAPH;
 
 /// Well above the ids in use. They have gaps, so the end cannot be found by asking.
 const CALLBACK_IDS: usize = 2048;
