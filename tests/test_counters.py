@@ -49,7 +49,7 @@ def test_recorded_stalls_need_no_gpu_sources_or_tools():
     assert report("instructions", STALLS)[0]["instruction"].startswith("IMAD")
     sums = {sum(row["samples"] for row in report(name, STALLS)) for name in ("stalls", "instructions", "reasons")}
     assert len(sums) == 1 and min(sums) > 100_000
-    assert "// the slow line" in cuflow("report", STALLS, "--section", "stalls", env={}).stdout
+    assert "at = (table[at & mask] + at)" in cuflow("report", STALLS, "--section", "stalls", env={}).stdout
 
 
 @pytest.mark.parametrize("trace, section", [(METRICS, "metrics"), (STALLS, "instructions")])

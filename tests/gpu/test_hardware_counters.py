@@ -18,9 +18,16 @@ def kernels(build):
     return os.environ.get("CUFLOW_TEST_COUNTERS") or build("counters", "-lineinfo")
 
 
+def need_cupti_13(cupti):
+    if str(cupti).endswith(".so.12"):
+        pytest.skip("--metrics needs CUPTI 13")
+
+
 @pytest.fixture
 def measure(tmp_path, kernels, cupti):
     def measured(names, *options, complaints=0):
+        if "--metrics" in options:
+            need_cupti_13(cupti)
         recording = record(tmp_path / "run", kernels, *names, options=options, CUFLOW_CUPTI=cupti, timeout=60)
         assert recording.done.stdout == "right\n"
         said = [line for line in recording.done.stderr.splitlines() if " skipped " in line or "no metric" in line]
@@ -87,6 +94,7 @@ def test_an_unknown_metric_and_a_captured_launch_are_explained(measure):
 
 
 def test_doctor_lists_what_the_gpu_offers(cupti):
+    need_cupti_13(cupti)
     listed = cuflow("doctor", "--metrics", env=environment(CUFLOW_CUPTI=cupti)).stdout.splitlines()
     assert len(listed) > 1000 and {"roofline", "dram__bytes_read.sum"} <= {line.split()[0] for line in listed if line}
 

@@ -110,4 +110,5 @@ def test_instructions_are_counted_until_their_context_ends(measure):
 
 def test_an_old_cupti_is_named(measure):
     run = measure("--metrics", "cache", "--pc-sampling", "--sass-metrics", cupti="old-profiler")
-    assert run.done.stderr.count("needs CUPTI 12.8 or later") == 3
+    assert run.done.stderr.count("needs CUPTI 12.8 or later") == 2
+    assert "--metrics skipped add: it needs CUPTI 13" in run.done.stderr

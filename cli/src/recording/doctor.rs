@@ -28,7 +28,11 @@ const INSTRUMENTS: [&str; 7] = [
 
 /// Say whether this machine can record, and if not, why
 #[derive(clap::Args)]
-#[command(after_help = "It runs one empty kernel on the first GPU. The exit status is 1 if that cannot be recorded.")]
+#[command(after_help = "Examples:
+  cuflow doctor
+  cuflow doctor --metrics | grep dram__
+
+It runs one empty kernel on the first GPU. The exit status is 1 if that cannot be recorded.")]
 pub struct Args {
     /// Also read a hardware counter, and list the presets and metrics that `record --metrics` takes on this GPU
     #[arg(long)]

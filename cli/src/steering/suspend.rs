@@ -16,7 +16,7 @@ use crate::terminal;
 #[command(
     after_help = "The process's CUDA calls wait until `cuflow resume`. The driver refuses one that is being recorded or profiled.
 
-Example:
+Examples:
   cuflow suspend 4037 && python urgent.py; cuflow resume 4037"
 )]
 pub struct Suspend {

@@ -12,6 +12,8 @@ use cuflow_timeline::{Aside, Process, View};
 use super::record::Record;
 use crate::fields::Field;
 
+type Sink<'a> = &'a mut dyn FnMut(Record);
+
 /// Each kind with its category and its name. To list another, add a line. Until then it is counted.
 static KINDS: &[Known] = &[
     Known::new::<Pending>("gpu_pending", "Unfinished GPU work"),
@@ -26,7 +28,7 @@ struct Known {
     kind: Kind,
     category: &'static str,
     name: &'static str,
-    each: fn(&Other, bool, &mut dyn FnMut(Record)),
+    each: fn(&Other, bool, Sink),
 }
 
 impl Known {

@@ -110,7 +110,7 @@ struct SchemaName(&'static [u8]);
 impl SchemaName {
     fn of(domain: Domain, payloads: *const PayloadData, count: usize) -> Self {
         // SAFETY: NVTX's caller gives `count` payloads.
-        let first = (count > 0).then(|| unsafe { payloads.as_ref() }).flatten();
+        let first = unsafe { if count > 0 { payloads.as_ref() } else { None } };
         Self(guard(|| first?.schema(domain)).map_or(&[], |schema| schema.name))
     }
 }

@@ -55,17 +55,25 @@ impl Metrics {
     }
 }
 
+/// CUPTI 12.8 knows no metric's suffixes, and counts nothing in the runs that we make.
+fn check_version() -> Outcome {
+    const CUDA_13_0: u32 = 130_000;
+    let cure = "it needs CUPTI 13, and a driver for CUDA 13. Run `pip install nvidia-cuda-cupti` in a place of its own, \
+                and set CUFLOW_CUPTI to the libcupti in it";
+    if host::cupti_version() < CUDA_13_0 { Err(cure.into()) } else { Ok(()) }
+}
+
 impl Instrument for Metrics {
     fn flag(&self) -> &'static str {
         "--metrics"
     }
 
     fn refusal(&self) -> Option<String> {
-        super::refusal(self.plans.values())
+        check_version().err().or_else(|| super::refusal(self.plans.values()))
     }
 
     fn repeats(&mut self, launch: &Launch) -> Outcome<bool> {
-        check_cupti()?;
+        check_version().and_then(|()| check_cupti())?;
         // The plan waits for this instrument's turn, since making it before any sampling would spoil that.
         match self.plans.get(&launch.device) {
             Some(Err(cause)) => Err(cause.clone()),

@@ -18,7 +18,7 @@ use crate::instrument::{Instrument, Outcome};
 use crate::library::text_of;
 use crate::settings::{CHECKPOINT_OPTIMIZE, parsed};
 
-/// The range profiler's calls are older, but a record of PC sampling has had its present size only since then.
+/// A record of PC sampling has had its present size only since then.
 const CUDA_12_8: u32 = 26;
 
 /// Sampling is first: if the range profiler has run before it ever has, CUPTI ties no sample to any code.
