@@ -33,12 +33,20 @@ def test_every_command_has_examples_whose_options_exist():
         ("cuflow record --page", "--page-align"),
         ("cuflow record --graphs w", "whole"),
         ("cuflow _", ""),
+        ("cuflow ctl run sn", "snapshot"),
+        # With nothing offered, bash lists files.
+        ("cuflow report ", ""),
+        ("cuflow diff before ", ""),
+        ("cuflow ctl ", ""),
     ],
 )
 def test_bash_completes(typed, offered):
-    *_, before, word = words = typed.split()
-    ask = f'COMP_WORDS=({typed}); COMP_CWORD={len(words) - 1}; _cuflow cuflow {word} {before}; echo "${{COMPREPLY[@]}}"'
-    script = cuflow("completions", "bash").stdout + ask
+    *_, before, word = words = typed.split(" ")
+    script = f"""{cuflow("completions", "bash").stdout}
+        COMP_WORDS=({shlex.join(words)}) COMP_CWORD={len(words) - 1}
+        $(complete -p cuflow | grep -o '_cuflow[a-z_]*') cuflow '{word}' {before}
+        echo "${{COMPREPLY[@]}}"
+    """
     assert subprocess.check_output(["bash"], input=script, text=True).strip() == offered
 
 
