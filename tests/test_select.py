@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 import synthetic
 from exports import Export, both_formats, convert
-from support import check, cuflow
+from support import ROOT, check, cuflow
 from synthetic import Process, write, write_chunks
 
 SECOND = 10**9
@@ -104,6 +104,17 @@ def test_check_takes_the_same_selection(steps):
     assert check(steps, "--range", "step:2")["kernels"] == 4
     assert check(steps, "--range", "epoch:1", "--rank", "0-5")["kernels"] == 12
     assert [check(steps, "--exclude", "nvtx,kernel")[key] for key in ("ranges", "kernels", "api_calls")] == [0, 0, 12]
+
+
+def test_a_misspelt_category_is_named_but_not_a_usual_or_an_imported_one(steps, tmp_path):
+    assert 'no event has the category "kernels"' in cuflow("check", steps, "--exclude", "nvtx,kernels").stderr
+    documented = (ROOT / "docs/convert.md").read_text().partition("| Category | Slices |")[2].partition("\n\n")[0]
+    usual = re.findall(r"`(\w+)`", "".join(line.split("|")[1] for line in documented.splitlines()[1:]))
+    assert len(usual) > 15
+    assert cuflow("check", steps, "--exclude", ",".join(["python_function", *usual])).stderr == ""
+    event = {"ph": "X", "name": "read", "cat": "disk", "pid": 1, "tid": 1, "ts": 0, "dur": 5}
+    (tmp_path / "other.json").write_text(json.dumps({"traceEvents": [event]}))
+    assert "--exclude" not in cuflow("check", tmp_path / "other.json", "--exclude", "disk").stderr
 
 
 @both_formats

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cuflow_format::{Call, Event, Interval};
+use cuflow_format::{Call, Event, Flow, Interval, Span};
 use rayon::prelude::*;
 
 use crate::catalog::Entry;
@@ -85,6 +85,14 @@ impl Timeline {
     pub fn everything(&self) -> View<'_> {
         let scope = |process| Scope::new(process, ALWAYS, Arc::default());
         View { timeline: self, scopes: (0..self.processes.len()).map(scope).collect() }
+    }
+
+    /// Searches the kinds of event that each name their own category.
+    pub fn has_own_category(&self, category: &str) -> bool {
+        let chunks = self.processes.par_iter().flat_map(|process| &process.chunks);
+        (chunks.filter(|entry| matches!(entry.header.kind, Span::KIND | Flow::KIND)))
+            .filter_map(|entry| self.page(entry))
+            .any(|page| page.rows().any(|row| page.category(row) == category))
     }
 
     fn window(&self, selection: &Selection) -> Result<Interval, SelectError> {

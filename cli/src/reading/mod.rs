@@ -1,6 +1,7 @@
 //! The commands that read traces, and what they share.
 
 pub mod archive;
+mod categories;
 pub mod check;
 pub mod convert;
 pub mod diff;

@@ -9,6 +9,7 @@ use anyhow::Result;
 use cuflow_recorder::settings::PhaseNames;
 use cuflow_timeline::{Alignment, Estimate, Moment, RangeChoice, Selection, StepChoice};
 
+use super::categories;
 use super::inputs::{self, Opened};
 use crate::terminal;
 
@@ -68,13 +69,18 @@ impl Reading {
 
     pub fn open(&self) -> Result<Opened> {
         self.start_threads()?;
-        self.open_these(&self.inputs)
+        self.open_these(&self.inputs).inspect(|opened| self.check_categories(opened))
     }
 
     /// A timeline for each input.
     pub fn open_each(&self) -> Result<Vec<Opened>> {
         self.start_threads()?;
-        self.inputs.chunks(1).map(|input| self.open_these(input)).collect()
+        let open = |input| self.open_these(input).inspect(|opened| self.check_categories(opened));
+        self.inputs.chunks(1).map(open).collect()
+    }
+
+    pub fn check_categories(&self, opened: &Opened) {
+        categories::warn_of_unknown(&self.exclude, &opened.timeline);
     }
 
     pub fn start_threads(&self) -> Result<()> {

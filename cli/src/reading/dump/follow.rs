@@ -5,6 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -42,11 +43,12 @@ pub fn run(reading: &Reading, is_json: bool) -> Result<()> {
     reading.start_threads()?;
     wait_for_a_recording(&reading.inputs);
     let mut follower = Follower { selection: reading.selection(), ..Follower::default() };
-    let (mut ends, mut failures) = (0, 0);
+    let (mut ends, mut failures, first_time) = (0, 0, Once::new());
     loop {
         let began = Instant::now();
         match reading.open_these(&Vec::from_iter(reading.inputs.iter().flat_map(|path| with_segments(path)))) {
             Ok(opened) => {
+                first_time.call_once(|| reading.check_categories(&opened));
                 let is_running = opened.timeline.inputs().iter().any(|input| input.store.health().live)
                     || may_start_more(&reading.inputs, &opened);
                 (ends, failures) = (if is_running { 0 } else { ends + 1 }, 0);
