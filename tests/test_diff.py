@@ -147,6 +147,13 @@ def test_kernels_are_matched_across_tools_that_spell_them_differently(tmp_path):
     assert {row["name"]: row["verdict"] for row in result["kernels"]} == {"add": "same", "fill<float>": "same"}
 
 
+def test_kernels_that_share_a_short_name_are_told_apart(record):
+    step = {"forward": {"void a::scale(float*)": 100_000, "void b::scale(int*)": 50_000}}
+    runs = record("before", step=step), record("after", step=step)
+    assert "scale (2)" in cuflow("diff", *runs).stdout
+    assert [row["short_name"] for row in diff(*runs)["kernels"]] == ["scale", "scale"]
+
+
 def test_a_recording_is_the_same_as_its_export(tmp_path):
     trace = ROOT / "tests/fixtures/train.cuflow"
     cuflow("convert", trace, "-o", tmp_path / "export.json")

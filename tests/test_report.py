@@ -242,6 +242,9 @@ def test_with_no_gpu_work_or_no_calls(save, tmp_path):
     host.call(0, 5, name="cudaGetDeviceCount")
     shown = cuflow("report", save(host)).stdout
     assert "No GPU work was recorded." in shown and "cudaGetDeviceCount" in shown
+    assert "no GPU work to judge" in shown
+    for section in "idle", "blame":
+        assert "No GPU work was recorded." in cuflow("report", save(host), "--section", section).stdout
     assert report("gpu", save(host)) == report("findings", save(host)) == []
     assert cuflow("report", save(host), "--section", "kernels", "--format", "csv").stdout.count("\n") == 1
     cuflow("report", save(Process()), "-o", tmp_path / "empty.html")

@@ -330,6 +330,14 @@ def test_a_slow_kernel_is_named(save):
     assert "; the GPU spent longer on adam (9.00 ms instead of 2.00 us)." in said(save(stalled(0, lasts=9 * MS)))
 
 
+def test_steps_with_no_gpu_work_are_not_compared_by_it(save):
+    job = Job()
+    for number in range(20):
+        job.marked(f"step {number}", [], pause=(50 if number == 12 else 1) * MS)
+    shown = " ".join(cuflow("report", save(job), "--section", "steps").stdout.split())
+    assert "Step 12 took" in shown and "it launched no GPU work either." in shown
+
+
 def test_even_steps_are_no_finding(save):
     assert "slow_step" not in [row["rule"] for row in report("findings", save(stalled(0)))]
     assert "instead of" not in said(save(stalled(20 * US)))

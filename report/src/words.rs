@@ -21,6 +21,19 @@ pub fn cut(text: &str, width: usize) -> String {
     }
 }
 
+/// Tells apart the instances of a template that share a short name: `add`, `add (2)` and so on.
+#[derive(Default)]
+pub(crate) struct Numbering<'a>(foldhash::HashMap<&'a str, u32>);
+
+impl<'a> Numbering<'a> {
+    pub fn label(&mut self, name: &'a str) -> String {
+        match self.0.entry(name).and_modify(|uses| *uses += 1).or_insert(1) {
+            1 => name.into(),
+            uses => format!("{name} ({uses})"),
+        }
+    }
+}
+
 /// Such as `1,200`.
 pub fn count(count: u64) -> String {
     match count {

@@ -119,3 +119,8 @@ def test_doctor_names_what_is_wrong(doubles):
 @pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="this machine has an NVIDIA driver")
 def test_doctor_without_a_driver(doubles):
     assert "no NVIDIA driver" in doctor(doubles, status=1)
+
+
+@pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="this machine has an NVIDIA driver")
+def test_a_missing_driver_is_named_before_a_pause(run, client):
+    assert "no NVIDIA driver" in cuflow("record", "-o", run, "--paused", "--", client, "burst", 10).stderr

@@ -95,12 +95,12 @@ fn contents(counts: &Counts) -> String {
 fn why_no_gpu_work(summary: &Summary) -> &'static str {
     let is_attached = summary.processes.iter().any(|process| process.attached);
     match (is_attached, summary.findings.is_empty()) {
+        (false, _) if !probe::has_driver() => never_started_cuda(),
         (_, true) if summary.processes.iter().any(|process| process.has_gaps) => {
             "The program ran none while recording was switched on, and it was off for some or all of the run."
         }
         (true, true) => "The program started CUDA, but ran no kernel, copy or memset.",
         (false, true) => never_started_cuda(),
-        (false, false) if !probe::has_driver() => never_started_cuda(),
         (_, false) => "See the problem above; `cuflow doctor` checks this machine.",
     }
 }

@@ -1,7 +1,7 @@
 //! A diff as tables: all of it for programs, and what matters for people.
 
 use super::{Comparison, Diff, LEAST_SHARE, Side, Verdict};
-use crate::words::{self, counted};
+use crate::words::{self, Numbering, counted};
 use crate::{Report, Table, Unit};
 
 /// People are shown this many rows that are the same, and this many small ones that are in one run only.
@@ -76,6 +76,10 @@ impl Diff<'_> {
             _ => it.matters(),
         };
         let rows = Vec::from_iter(all.iter().filter(is_shown));
+        let mut numbering = Numbering::default();
+        let labels = foldhash::HashMap::from_iter(
+            rows.iter().map(|it| ((&it.label.name, &it.label.shown), numbering.label(&it.label.shown))),
+        );
         let count = |it: &Comparison, run: usize| it.sides[run].map_or(0, |side| side.series.count);
         let total = |it: &Comparison, run: usize| it.sides[run].map_or(0, |side| side.series.total);
         let mean = |side: Side| side.series.total.checked_div(side.series.count as i64);
@@ -95,7 +99,8 @@ impl Diff<'_> {
         ];
         let mut table = Table::of(&rows)
             .column("name", "", Unit::Name, |it| &*it.label.name)
-            .column(key, one, Unit::Name, |it| &*it.label.shown)
+            .column(key, "", Unit::Name, |it| &*it.label.shown)
+            .column("", one, Unit::Name, |it| &*labels[&(&it.label.name, &it.label.shown)])
             .column("verdict", "", Unit::Text, |it| it.verdict().word())
             .column("", "verdict", Unit::Text, |it| {
                 let verdict = if it.is_regression(self.limit) { "REGRESSION" } else { it.verdict().word() };

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use super::gpu::NO_WORK;
 use crate::idle::{Cause, Idle, Place};
 use crate::{Facts, Section, Table, Unit, words};
 
@@ -53,7 +54,7 @@ fn table(facts: &Facts) -> Table {
         .preview_by(|place| Reverse((place.idle - place.warm_up).max(place.wait_cost)))
         .aside_if(!has_lines)
         .bars(if has_warm_up { &["steady_ns"] } else { &["idle_ns"] })
-        .or_say("No GPU waited for the host.")
+        .or_say(if idle.gpus.is_empty() { NO_WORK } else { "No GPU waited for the host." })
 }
 
 /// Such as `train.py:40 main, mostly in Adam.step (adam.py:247)`.

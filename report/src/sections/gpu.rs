@@ -17,6 +17,7 @@ pub const SECTION: Section = Section {
     table,
 };
 
+pub(super) const NO_WORK: &str = "No GPU work was recorded.";
 const SPARK_WIDTH: usize = 24;
 const MAX_STRIPS: usize = 16;
 
@@ -59,12 +60,12 @@ fn table(facts: &Facts) -> Table {
         strips: rows.iter().take(MAX_STRIPS).map(strip).collect(),
     };
     table
-        .notes(is_of_step.then(|| "The span also holds the step's idle time before and after those.".into()))
+        .notes(is_of_step.then(|| "The span also holds the step's idle time before and after its work.".into()))
         .notes(causes(idle))
         .chart(chart)
         .followed_by(&super::idle::SECTION)
         .always_shown()
-        .or_say("No GPU work was recorded.")
+        .or_say(NO_WORK)
 }
 
 /// Adds the columns that say which GPU a row is of.
@@ -106,8 +107,7 @@ fn causes(idle: &Idle) -> Option<String> {
     sums.sort_by(|a, b| b.1.total_cmp(&a.1));
     let total: f64 = sums.iter().map(|(_, time)| time).sum();
     let large = sums.iter().filter(|(_, time)| time / total >= 0.005);
-    let parts =
-        large.map(|&(cause, time)| format!("{} {}", cause_name(cause).replace('_', " "), words::share(time / total)));
+    let parts = large.map(|&(cause, time)| format!("{} {}", cause_name(cause), words::share(time / total)));
     (total > 0.0).then(|| format!("Idle by cause: {}.", parts.collect::<Vec<_>>().join(", ")))
 }
 

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::gpu::cause_name;
+use super::gpu::{NO_WORK, cause_name};
 use crate::idle::{Activity, Cause, Idle};
 use crate::vocabulary::Vocabulary;
 use crate::{Facts, Section, Table, Unit};
@@ -16,7 +16,7 @@ pub const SECTION: Section = Section {
 };
 
 fn table(facts: &Facts) -> Table {
-    let Idle { activities, vocabulary, .. } = facts.get();
+    let Idle { activities, vocabulary, gpus, .. } = facts.get();
     let mut rows: Vec<_> = activities.iter().filter(|(_, time)| **time > 0).map(|(&it, &time)| (it, time)).collect();
     rows.sort_unstable_by_key(|&(activity, time)| (Reverse(time), activity));
     let total: f64 = rows.iter().map(|&(_, time)| time as f64).sum();
@@ -28,7 +28,7 @@ fn table(facts: &Facts) -> Table {
         .column("phase", "", Unit::Text, |(activity, _)| activity.phase.map(|word| vocabulary.text(word)))
         .column("activity", "", Unit::Text, |(activity, _)| activity.name.map(|word| vocabulary.text(word)))
         .bars(&["idle_ns"])
-        .or_say("No GPU was idle between operations.")
+        .or_say(if gpus.is_empty() { NO_WORK } else { "No GPU was idle between operations." })
 }
 
 /// Such as `cudaMalloc in "forward"`.

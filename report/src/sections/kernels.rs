@@ -116,12 +116,8 @@ fn table<'a>(facts: &'a Facts) -> Table {
     let kernels = facts.get::<Kernels>();
     let mut rows: Vec<_> = kernels.iter().collect();
     rows.sort_by_key(|(kernel, times)| (Reverse(times.total), &kernel.name.full));
-    // Instances of one template can share a short name.
-    let mut uses = foldhash::HashMap::<&str, u32>::default();
-    let number = |(kernel, times): (&'a Kernel, _)| {
-        let used = uses.entry(&kernel.name.short).and_modify(|count| *count += 1).or_insert(1);
-        (kernel, times, if *used > 1 { format!("{} ({used})", kernel.name.short) } else { kernel.name.short.clone() })
-    };
+    let mut numbering = crate::words::Numbering::default();
+    let number = |(kernel, times): (&'a Kernel, _)| (kernel, times, numbering.label(&kernel.name.short));
     let rows: Vec<_> = rows.into_iter().map(number).collect();
     let is_inspected = facts.view().processes().any(|process| process.inspections().next().is_some());
     let graphs = "A graph that was recorded whole is one row, with its kernels and copies unseen.";

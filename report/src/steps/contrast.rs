@@ -121,6 +121,9 @@ impl Contents {
         let grown = Vec::from_iter([Kind::Work, Kind::Range, Kind::Call].map(|kind| self.grown(usual, kind, excess)));
         let grown = Vec::from_iter(grown.into_iter().flatten()).join(", ");
         let grown = if grown.is_empty() { grown } else { format!(" What grew most: {grown}.") };
-        format!("it launched {launched} and {busy}.{grown}")
+        match self.operations + usual.operations {
+            0 => format!("it launched no GPU work either.{grown}"),
+            _ => format!("it launched {launched} and {busy}.{grown}"),
+        }
     }
 }

@@ -140,7 +140,10 @@ fn table(facts: &Facts) -> Table {
         .column("device", "", Unit::Id, |finding| finding.waste.worst.gpu.device)
         .notes(rare_stalls(&evidence))
         .always_shown()
-        .or_say("None: no known habit wastes 1% of the GPU's time.")
+        .or_say(match usage.gpus.is_empty() {
+            true => "There is no GPU work to judge.",
+            false => "None: no known habit wastes 1% of the GPU's time.",
+        })
 }
 
 fn rare_stalls(Evidence { idle: Idle { blame, .. }, usage, view, .. }: &Evidence) -> Option<String> {
