@@ -20,7 +20,7 @@ def load(
 ) -> dict[str, pyarrow.Table]:
     """Reads recordings, archives, other profilers' traces or folders of them, and returns each table by its name.
 
-    `options` are those of `cuflow convert`, such as `["--range", "step:40"]`. Raises RuntimeError if that fails.
+    `options` are those of `cuflow convert`, such as `["--step", "40"]`. Raises RuntimeError if that fails.
     """
     # Here, so that a program that only names phases imports little.
     import subprocess

@@ -18,7 +18,7 @@ use crate::terminal::{self, counted};
 
 Examples:
   cuflow check run
-  cuflow check run --range step:40 --format json"
+  cuflow check run --step 40 --format json"
 )]
 pub struct Args {
     /// For people or for programs

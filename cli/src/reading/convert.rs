@@ -21,7 +21,7 @@ use crate::terminal::{self, counted};
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   cuflow convert run -o run.pftrace
-  cuflow convert run -o step.pftrace --range step:40
+  cuflow convert run -o step.pftrace --step 40
   cuflow convert rank-*.json.gz -o hta/job.json --split rank
   cuflow convert run -o fleet/run.parquet")]
 pub struct Args {

@@ -16,11 +16,11 @@ pub struct MemoryOptions {
     #[arg(default_missing_value = "all", value_parser = PossibleValuesParser::new(["all", "transfers"]))]
     unified: Option<String>,
 
-    /// Record the whole call stack of each allocation
+    /// Record the whole call stack of each allocation, with --memory or --unified
     #[arg(long, requires = "allocations")]
     stacks: bool,
 
-    /// Pad managed allocations to whole pages, so that no two share one
+    /// Pad managed allocations to whole pages, so that no two share one; with --unified
     #[arg(long, requires = "unified")]
     page_align: bool,
 

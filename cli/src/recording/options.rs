@@ -32,7 +32,7 @@ pub struct Recording {
     graphs: Graphs,
 
     /// When GPU work is written: four times a second, or before each launch returns. `kernel` is for debugging step by
-    /// step: the host waits for every kernel and copy, so nothing overlaps, and even an empty launch takes about 18 times as long
+    /// step: the host waits for every kernel and copy, so nothing overlaps, and launches are many times slower
     #[arg(long, default_value = Flush::NAMED[0].0, value_parser = choice::<Flush>())]
     flush: Flush,
 

@@ -18,7 +18,7 @@ use crate::terminal::{self, counted};
 /// List events as text or JSON lines, also from a running program
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  cuflow dump run --range step:40
+  cuflow dump run --step 40
   cuflow dump run --format json | jq 'select(.category == \"unified_memory\")'
   cuflow dump run --follow --exclude cuda_runtime,cuda_driver")]
 pub struct Args {
