@@ -22,6 +22,8 @@ fn main() {
             .args(["--target".as_ref(), target.as_os_str(), "--target-dir".as_ref(), target_folder.as_os_str()])
             // Its thread and handlers would outlive a `dlclose`.
             .args(["--", "-Clink-arg=-Wl,-z,nodelete"])
+            // A function that the target's glibc lacks must fail the build, and not the user's program.
+            .arg("-Clink-arg=-Wl,-z,defs")
             // The outer build lints the crate, and holds the lock on its own build folder.
             .env_remove("RUSTC_WORKSPACE_WRAPPER")
             .env_remove("CARGO_BUILD_BUILD_DIR")

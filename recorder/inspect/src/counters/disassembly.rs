@@ -17,7 +17,8 @@ pub fn of(cubin: &[u8], function: &str) -> Option<BTreeMap<u64, String>> {
     let (index, start) = (symbol.index().0, symbol.address());
     // SAFETY: the name is a C string, and the descriptor is new, so the file owns it.
     let mut file = unsafe {
-        let descriptor = libc::memfd_create(c"cubin".as_ptr(), libc::MFD_CLOEXEC);
+        // glibc has a function for it only from 2.27.
+        let descriptor = libc::syscall(libc::SYS_memfd_create, c"cubin".as_ptr(), libc::MFD_CLOEXEC) as libc::c_int;
         (descriptor >= 0).then(|| File::from_raw_fd(descriptor))?
     };
     file.write_all(cubin).ok()?;
