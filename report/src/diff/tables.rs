@@ -75,11 +75,8 @@ impl Diff<'_> {
             Verdict::Same => it.matters() && same.next().is_some(),
             _ => it.matters(),
         };
-        let rows = Vec::from_iter(all.iter().filter(is_shown));
         let mut numbering = Numbering::default();
-        let labels = foldhash::HashMap::from_iter(
-            rows.iter().map(|it| ((&it.label.name, &it.label.shown), numbering.label(&it.label.shown))),
-        );
+        let rows = Vec::from_iter(all.iter().filter(is_shown).map(|it| (it, numbering.label(&it.label.shown))));
         let count = |it: &Comparison, run: usize| it.sides[run].map_or(0, |side| side.series.count);
         let total = |it: &Comparison, run: usize| it.sides[run].map_or(0, |side| side.series.total);
         let mean = |side: Side| side.series.total.checked_div(side.series.count as i64);
@@ -91,35 +88,40 @@ impl Diff<'_> {
         let is_reshaped = |it: &Comparison| has_shapes && it.change.is_some_and(|change| change.is_reshaped);
         let notes = [
             (hidden > 0, format!("Not shown: {minor}. --format json has all.")),
-            (is_brief && rows.iter().any(|it| is_reshaped(it)), "*: its launch shapes differ between the runs.".into()),
             (
-                rows.iter().any(|it| it.verdict() == Verdict::OtherWork),
+                is_brief && rows.iter().any(|(it, _)| is_reshaped(it)),
+                "*: its launch shapes differ between the runs.".into(),
+            ),
+            (
+                rows.iter().any(|(it, _)| it.verdict() == Verdict::OtherWork),
                 "other work: it holds more steps or operations in one run. What is inside it is compared.".into(),
             ),
         ];
         let mut table = Table::of(&rows)
-            .column("name", "", Unit::Name, |it| &*it.label.name)
-            .column(key, "", Unit::Name, |it| &*it.label.shown)
-            .column("", one, Unit::Name, |it| &*labels[&(&it.label.name, &it.label.shown)])
-            .column("verdict", "", Unit::Text, |it| it.verdict().word())
-            .column("", "verdict", Unit::Text, |it| {
+            .column("name", "", Unit::Name, |(it, _)| &*it.label.name)
+            .column(key, "", Unit::Name, |(it, _)| &*it.label.shown)
+            .column("", one, Unit::Name, |(_, label)| &**label)
+            .column("verdict", "", Unit::Text, |(it, _)| it.verdict().word())
+            .column("", "verdict", Unit::Text, |(it, _)| {
                 let verdict = if it.is_regression(self.limit) { "REGRESSION" } else { it.verdict().word() };
                 verdict.to_owned() + if is_reshaped(it) { "*" } else { "" }
             })
-            .column("regression", "", Unit::Text, |it| it.is_regression(self.limit))
-            .column("change", "", Unit::Number, |it| it.change.map(|change| change.estimate))
-            .column("", "change", Unit::Number, |it| it.change.map(|change| percent(change.estimate)))
-            .column("at_least", "", Unit::Number, |it| it.change.map(|change| change.at_least))
-            .column("", "at least", Unit::Number, |it| Some(it.change?.at_least).filter(|&it| it != 0.0).map(percent))
-            .column("before_mean_ns", "mean before", Unit::Time, |it| it.sides[0].and_then(mean))
-            .column("after_mean_ns", "after", Unit::Time, |it| it.sides[1].and_then(mean))
-            .column("before_count", calls, Unit::Count, |it| count(it, 0))
-            .column("after_count", "after", Unit::Count, |it| count(it, 1))
-            .column("before_total_ns", "", Unit::Time, |it| total(it, 0))
-            .column("after_total_ns", "", Unit::Time, |it| total(it, 1))
-            .column("share", "share", Unit::Share, |it| it.share());
+            .column("regression", "", Unit::Text, |(it, _)| it.is_regression(self.limit))
+            .column("change", "", Unit::Number, |(it, _)| it.change.map(|change| change.estimate))
+            .column("", "change", Unit::Number, |(it, _)| it.change.map(|change| percent(change.estimate)))
+            .column("at_least", "", Unit::Number, |(it, _)| it.change.map(|change| change.at_least))
+            .column("", "at least", Unit::Number, |(it, _)| {
+                Some(it.change?.at_least).filter(|&it| it != 0.0).map(percent)
+            })
+            .column("before_mean_ns", "mean before", Unit::Time, |(it, _)| it.sides[0].and_then(mean))
+            .column("after_mean_ns", "after", Unit::Time, |(it, _)| it.sides[1].and_then(mean))
+            .column("before_count", calls, Unit::Count, |(it, _)| count(it, 0))
+            .column("after_count", "after", Unit::Count, |(it, _)| count(it, 1))
+            .column("before_total_ns", "", Unit::Time, |(it, _)| total(it, 0))
+            .column("after_total_ns", "", Unit::Time, |(it, _)| total(it, 1))
+            .column("share", "share", Unit::Share, |(it, _)| it.share());
         if has_shapes {
-            table = table.column("reshaped", "", Unit::Text, |it| is_reshaped(it));
+            table = table.column("reshaped", "", Unit::Text, |(it, _)| is_reshaped(it));
         }
         table.notes(notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note)).or_say("There are none.")
     }

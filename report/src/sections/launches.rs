@@ -2,6 +2,7 @@
 
 use cuflow_timeline::{Process, Slab, View};
 
+use super::gpu::NO_WORK;
 use crate::distribution::Distributions;
 use crate::gpus::{ByGpu, GpuId, Owners};
 use crate::{Facts, Gatherer, Section, Table, Unit};
@@ -89,5 +90,5 @@ fn table(facts: &Facts) -> Table {
         .column("mean_queue_depth", "mean queue", Unit::Number, |(_, (it, _))| it.depths as f64 / it.launches as f64)
         .column("max_queue_depth", "max queue", Unit::Count, |(_, (it, _))| (it.launches > 0).then_some(it.deepest))
         .notes(delays.note())
-        .or_say("No GPU work was recorded.")
+        .or_say(NO_WORK)
 }
