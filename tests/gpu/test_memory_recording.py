@@ -1,5 +1,6 @@
 """What --unified, --memory, --flush and --gpu-counters store, on a real GPU."""
 
+import shutil
 import signal
 from collections import Counter
 
@@ -51,8 +52,13 @@ def test_transfers_alone(run):
     assert {row.kind for row in recording.rows("Paging")} == {MIGRATION}
 
 
-def test_a_prefetch_is_told_from_a_fault(run):
-    assert {row.cause for row in run("prefetch", "--unified").rows("Paging") if row.kind == MIGRATION} == {1}
+def test_a_prefetch_just_before_the_exit_is_kept_and_told_from_a_fault(run):
+    # The driver reports it unasked in about two runs of three.
+    for _ in range(10):
+        recording = run("prefetch", "--unified")
+        assert moved(recording) == (2 * MIB, 0)
+        assert {row.cause for row in recording.rows("Paging") if row.kind == MIGRATION} == {1}
+        shutil.rmtree(recording.folder)
 
 
 def test_thrashing_and_throttling(run):

@@ -47,6 +47,7 @@ auto& kinds = *new std::set<uint32_t>;
 auto& strings = *new std::set<std::string>;
 auto& listed = *new std::map<std::pair<uint32_t, uint32_t>, std::string>;
 auto& buffers = *new std::vector<Buffer>;
+auto& awaiting_flush = *new std::vector<std::vector<uint8_t>>;
 
 }  // namespace
 
@@ -99,6 +100,12 @@ void double_record(const uint8_t* record, size_t size, const char* name, int is_
   record_sizes[kind] = size;
   buffer.used += size;
   if (is_unfinished) *buffer.unfinished.emplace_back(reinterpret_cast<uint32_t*>(place)) |= UNFINISHED;
+}
+
+// As the driver treats a prefetch: only a flush makes it look, and then the kind must still be on.
+void double_record_at_flush(const uint8_t* record, size_t size) {
+  std::lock_guard lock(mutex);
+  awaiting_flush.emplace_back(record, record + size);
 }
 
 // As the GPU does when the oldest unfinished record has run.
@@ -212,6 +219,12 @@ uint32_t cuptiActivityDisable(uint32_t kind) {
 }
 
 uint32_t cuptiActivityFlushAll(uint32_t flags) {
+  std::vector<std::vector<uint8_t>> late;
+  {
+    std::lock_guard lock(mutex);
+    late.swap(awaiting_flush);
+  }
+  for (auto& record : late) double_record(record.data(), record.size(), "", false);
   std::vector<Buffer> ready, held;
   {
     std::lock_guard lock(mutex);

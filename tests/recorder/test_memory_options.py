@@ -25,9 +25,9 @@ def allocate(address, size, memory=5, operation=1, pool=0, pool_size=0, context=
     head = struct.pack("<4I3Q8x4I16x", 49, operation, memory, id, address, parameters[1], now, 0, 0, context, 0)
     gpu.record(head + struct.pack("<2Q8xQ8x", bool(pool), pool, pool_size))
 
-def page(counter, value, source=0, destination=0, flags=0):
+def page(counter, value, source=0, destination=0, flags=0, send=gpu.record):
     now = time.monotonic_ns()
-    gpu.record(struct.pack("<2I4Q6I", 25, counter, value, now, now + 9, 0x7000, source, destination, 0, 0, flags, 0))
+    send(struct.pack("<2I4Q6I", 25, counter, value, now, now + 9, 0x7000, source, destination, 0, 0, flags, 0))
 """
 
 
@@ -59,6 +59,11 @@ page(4, 7, flags=3); page(5, 4096, source=6); page(6, 0, source=2**32 - 1); page
     ]
     [module] = recording.rows("Module")
     assert "python" in Path(module.path).name
+
+
+def test_a_prefetch_that_the_driver_has_yet_to_report_is_not_lost_at_exit(with_memory):
+    code = "page(1, 4096, flags=1, send=lambda it: gpu.cupti.double_record_at_flush(it, ctypes.c_size_t(len(it))))"
+    assert [(row.bytes, row.cause) for row in with_memory(code, "--unified").rows("Paging")] == [(4096, 1)]
 
 
 @pytest.mark.parametrize(("option", "kinds"), [("--unified", 0x1FE), ("--unified=transfers", 0x1E6), ("--memory", 0)])

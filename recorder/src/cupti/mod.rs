@@ -266,7 +266,7 @@ impl Gpu {
     fn drain(&self, session: &Session, grace: Duration) {
         // SAFETY: a plain value. Otherwise each flush makes a record, which takes another buffer.
         unsafe { (self.cupti.disable)(abi::ACTIVITY_KIND_OVERHEAD) };
-        memory::finish(self, session.settings.memory);
+        memory::finish(self, session);
         let deadline = Instant::now() + grace;
         self.flush(session, 0);
         while !self.buffers.lent().is_empty() && Instant::now() < deadline {

@@ -72,8 +72,10 @@ pub fn switch_on(gpu: &Gpu, session: &Session) -> Result<(), String> {
 }
 
 /// Call before the last flush. The driver queues its events, and CUPTI empties that queue on being switched off.
-pub fn finish(gpu: &Gpu, settings: MemorySettings) {
-    if settings.unified != Unified::Off {
+pub fn finish(gpu: &Gpu, session: &Session) {
+    if session.settings.memory.unified != Unified::Off {
+        // A finished prefetch may not be in that queue, however long we wait, until a flush makes the driver look.
+        gpu.flush(session, 0);
         // SAFETY: a plain value.
         unsafe { (gpu.cupti.disable)(ACTIVITY_KIND_UNIFIED_MEMORY_COUNTER) };
     }
