@@ -63,9 +63,11 @@ def _find_command() -> str:
     import importlib.metadata
     import shutil
 
+    # `pip install --target` puts it here, and lists it somewhere else.
+    beside = os.path.join(os.path.dirname(os.path.dirname(__file__)), "bin", "cuflow")
     wheels = importlib.metadata.distributions(name="cuflow")
     installed = (str(file.locate()) for wheel in wheels for file in wheel.files or () if file.name == "cuflow")
-    command = next(filter(None, map(shutil.which, [*installed, "cuflow"])), None)
+    command = next(filter(None, map(shutil.which, [beside, *installed, "cuflow"])), None)
     if command is None:
         raise RuntimeError("the cuflow command is neither installed with this package nor on PATH")
     return command

@@ -1,5 +1,8 @@
 """`cuflow.load`."""
 
+import shutil
+import subprocess
+import sys
 import tempfile
 
 import cuflow
@@ -43,6 +46,15 @@ def test_a_trace_that_is_not_whole_loads_with_a_warning(tmp_path, monkeypatch):
     assert caught[0].filename == __file__
     columns = tables["kernels"].select(["host", "rank", "start_ns"]).to_pydict()
     assert columns == {"host": ["007", "7"], "rank": [0, -1], "start_ns": [10, 30]}
+
+
+def test_the_command_is_found_where_pip_install_target_puts_it(tmp_path):
+    shutil.copytree(ROOT / "python/cuflow", tmp_path / "cuflow")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/cuflow").symlink_to(CUFLOW)
+    code = "import cuflow, sys; print(len(cuflow.load(sys.argv[1])['kernels']))"
+    printed = subprocess.check_output([sys.executable, "-c", code, FIXTURE], env={"PYTHONPATH": tmp_path, "PATH": ""})
+    assert int(printed) == check(FIXTURE)["kernels"]
 
 
 def test_a_failure_names_its_cause(tmp_path, monkeypatch):
