@@ -13,7 +13,7 @@ int cuInit(unsigned);
 void double_call(uint32_t domain, uint32_t id, const char* name, uint32_t site, uint32_t correlation, int result);
 }
 
-constexpr int BURSTS = 200, PER_BURST = 10'000;
+constexpr int BURSTS = 200, PER_BURST = 10'000, COLD_CALLS = 5'000;
 
 // The pause stands for the work that a program does between events, so that nothing is dropped.
 template <class Body> static double median_nanoseconds(Body body) {
@@ -28,6 +28,21 @@ template <class Body> static double median_nanoseconds(Body body) {
   return times[BURSTS / 2] / PER_BURST;
 }
 
+// Between a framework's launches, so much else runs that our code and data have left the core's own caches.
+template <class Body> static double median_cold_nanoseconds(Body body) {
+  static std::vector<char> other_work(4 << 20);
+  std::vector<double> times;
+  for (int i = 0; i < COLD_CALLS; i++) {
+    for (size_t at = 0; at < other_work.size(); at += 64) other_work[at]++;
+    std::chrono::steady_clock::now();
+    auto start = std::chrono::steady_clock::now();
+    body();
+    times.push_back(std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count());
+  }
+  std::sort(times.begin(), times.end());
+  return times[COLD_CALLS / 2];
+}
+
 // The four callbacks of a real launch: the driver's call lies within the runtime's.
 static void launch() {
   static uint32_t id;
@@ -40,9 +55,10 @@ static void launch() {
 
 int main() {
   double clock = median_nanoseconds([] { std::chrono::steady_clock::now(), std::chrono::steady_clock::now(); });
-  double unrecorded = median_nanoseconds(launch);
+  double unrecorded = median_nanoseconds(launch), unrecorded_cold = median_cold_nanoseconds(launch);
   cuInit(0);
-  double recorded = median_nanoseconds(launch);
+  double recorded = median_nanoseconds(launch), recorded_cold = median_cold_nanoseconds(launch);
   double pair = median_nanoseconds([] { nvtxRangePushA("forward pass"), nvtxRangePop(); });
-  printf("%f %f %f %d\n", clock, recorded - unrecorded, pair, BURSTS * PER_BURST);
+  printf("%f %f %f %f ", clock, recorded - unrecorded, recorded_cold - unrecorded_cold, pair);
+  printf("%d %d\n", BURSTS * PER_BURST + COLD_CALLS, BURSTS * PER_BURST);
 }

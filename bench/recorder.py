@@ -33,12 +33,13 @@ def main(include: str, cuflow: str = str(ROOT / "target/release/cuflow")) -> Non
     with tempfile.TemporaryDirectory() as scratch:
         run = Path(scratch, "run")
         measured = output(cuflow, "record", "-o", run, "--", build(Path(scratch), include))
-        clock, launch, pair, count = map(float, measured.split())
+        clock, launch, cold, pair, calls, ranges = map(float, measured.split())
         summary = json.loads(output(cuflow, "check", run, "--format", "json"))
-    if not summary["api_calls"] == summary["ranges"] == count:
+    if (summary["api_calls"], summary["ranges"]) != (calls, ranges):
         sys.exit(f"not every event was recorded: {summary}")
     print(f"two reads of the clock  {clock:6.1f} ns")
     print(f"a launch                {launch:6.1f} ns  {launch / clock:.2f}x")
+    print(f"one with cold caches    {cold:6.1f} ns  {cold / clock:.2f}x")
     print(f"an NVTX push and pop    {pair:6.1f} ns  {pair / clock:.2f}x")
 
     example = ROOT / "tests/fixtures/train.cuflow"
