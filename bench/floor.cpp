@@ -1,4 +1,4 @@
-// The least that tracing through CUPTI can cost: it asks for the records and callbacks that cuflow does, and only counts them.
+// The least that tracing through CUPTI can cost: it asks for the work and calls that cuflow does, and only counts them.
 #include <cupti.h>
 #include <x86intrin.h>
 

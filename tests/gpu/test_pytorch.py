@@ -60,6 +60,7 @@ def test_a_profiler_that_started_first_keeps_its_kernels(tmp_path):
 
 
 def test_sampling_a_job_with_nccl_a_loader_and_a_graph(tmp_path):
+    """Needs the machine to itself. On a crowded one, CUPTI may have to stay attached."""
     recording = record(tmp_path / "run", *KNOWN, "sampled", options=["--sample", "200ms/400ms"], timeout=300)
     summary = recording.check()
     print(summary["notes"], summary["kernels"], summary["unlinked"])
