@@ -15,32 +15,35 @@ void double_call(uint32_t domain, uint32_t id, const char* name, uint32_t site, 
 
 constexpr int BURSTS = 200, PER_BURST = 10'000, COLD_CALLS = 5'000;
 
-// The pause stands for the work that a program does between events, so that nothing is dropped.
-template <class Body> static double median_nanoseconds(Body body) {
+// Of `body`, with `between` run untimed before each sample.
+template <class Between, class Body> static double median_of(int samples, Between between, Body body) {
   std::vector<double> times;
-  for (int burst = 0; burst < BURSTS; burst++) {
-    auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < PER_BURST; i++) body();
-    times.push_back(std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count());
-    usleep(2000);
-  }
-  std::sort(times.begin(), times.end());
-  return times[BURSTS / 2] / PER_BURST;
-}
-
-// Between a framework's launches, so much else runs that our code and data have left the core's own caches.
-template <class Body> static double median_cold_nanoseconds(Body body) {
-  static std::vector<char> other_work(4 << 20);
-  std::vector<double> times;
-  for (int i = 0; i < COLD_CALLS; i++) {
-    for (size_t at = 0; at < other_work.size(); at += 64) other_work[at]++;
-    std::chrono::steady_clock::now();
+  for (int sample = 0; sample < samples; sample++) {
+    between();
     auto start = std::chrono::steady_clock::now();
     body();
     times.push_back(std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count());
   }
   std::sort(times.begin(), times.end());
-  return times[COLD_CALLS / 2];
+  return times[samples / 2];
+}
+
+// The pause stands for the work that a program does between events, so that nothing is dropped.
+template <class Body> static double median_nanoseconds(Body body) {
+  auto burst = [&] {
+    for (int i = 0; i < PER_BURST; i++) body();
+  };
+  return median_of(BURSTS, [] { usleep(2000); }, burst) / PER_BURST;
+}
+
+// Between a framework's launches, so much else runs that our code and data have left the core's own caches.
+template <class Body> static double median_cold_nanoseconds(Body body) {
+  static std::vector<char> other_work(4 << 20);
+  auto evict = [] {
+    for (size_t at = 0; at < other_work.size(); at += 64) other_work[at]++;
+    std::chrono::steady_clock::now();  // The stopwatch itself should not be cold.
+  };
+  return median_of(COLD_CALLS, evict, body);
 }
 
 // The four callbacks of a real launch: the driver's call lies within the runtime's.
