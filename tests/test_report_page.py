@@ -12,6 +12,7 @@ def in_browser(tmp_path, trace, *clicks):
     command = [ROOT / "tests/tools/reportshot", tmp_path / "report.html", tmp_path / "shot.png", *clicks]
     shown = json.loads(subprocess.check_output(command))
     assert (shown["trouble"], shown["scripts"], shown["images"], shown["overflows"]) == ([], 1, 0, False)
+    assert shown["squeezed"] == 0
     return shown
 
 
@@ -20,6 +21,12 @@ def test_a_recording_has_its_plots_and_tables(tmp_path):
     assert shown["title"] == "train.cuflow" and "caveat" not in shown
     assert all(section["rows"] for section in shown["sections"].values())
     assert all(shown["sections"][name]["drawn"] for name in ("gpu", "idle", "kernels", "phases", "ranks"))
+
+
+def test_a_remark_goes_under_its_rows_name(tmp_path):
+    _, (name, *rest) = in_browser(tmp_path, ROOT / "tests/fixtures/replay.cuflow")["sections"]["replay"]["rows"]
+    assert name.startswith("atomic_sum") and name.endswith("first differs in sums, at offset 40.")
+    assert (rest[0], rest[-1]) == ("differs", "73.4 us")
 
 
 def test_tables_sort_by_value_and_hostile_names_stay_text(tmp_path):

@@ -76,16 +76,22 @@ impl Table {
     fn table(&self, out: &mut Formatter) -> fmt::Result {
         let drawn = self.for_people().filter(|column| column.unit != Unit::Spark);
         let (prose, columns): (Vec<_>, Vec<_>) = drawn.partition(|column| column.unit == Unit::Prose);
-        let class = |unit: Unit| if unit.is_text() { r#" class="text""# } else { "" };
+        // Prose goes under a row's name, in the one column that wraps.
+        let wide = columns.iter().position(|column| column.unit == Unit::Name).filter(|_| !prose.is_empty());
+        let class = |place: usize| match columns[place].unit.is_text() {
+            true if wide == Some(place) => r#" class="text wide""#,
+            true => r#" class="text""#,
+            false => "",
+        };
         write!(out, r#"<div class="{}"><table><thead><tr>"#, if prose.is_empty() { "scroll" } else { "prose" })?;
-        for column in &columns {
-            write!(out, "<th{}><button>{}</button>", class(column.unit), Text(column.title))?;
+        for (place, column) in columns.iter().enumerate() {
+            write!(out, "<th{}><button>{}</button>", class(place), Text(column.title))?;
         }
         writeln!(out, "<tbody>")?;
         for row in 0..self.rows.min(MAX_ROWS) {
             write!(out, "<tr>")?;
-            for column in &columns {
-                write!(out, "<td{}", class(column.unit))?;
+            for (place, column) in columns.iter().enumerate() {
+                write!(out, "<td{}", class(place))?;
                 if let Some(number) = column.cells[row].number() {
                     write!(out, r#" data-value="{number}""#)?;
                 }
@@ -95,14 +101,10 @@ impl Table {
                     write!(out, r#" title="{}""#, Text(full.as_ref().unwrap_or(&text)))?;
                 }
                 write!(out, ">{}", Text(&text))?;
-            }
-            for column in prose.iter().filter(|column| column.cells[row] != crate::Cell::Null) {
-                write!(
-                    out,
-                    "<p><b>{}</b><span>{}</span></p>",
-                    column.title,
-                    Text(&shown(&column.cells[row], column.unit))
-                )?;
+                for remark in prose.iter().filter(|it| wide == Some(place) && it.cells[row] != crate::Cell::Null) {
+                    let text = shown(&remark.cells[row], remark.unit);
+                    write!(out, "<p><b>{}</b><span>{}</span></p>", remark.title, Text(&text))?;
+                }
             }
             writeln!(out, "</tr>")?;
         }
