@@ -68,12 +68,16 @@ def compare(workers: dict[str, Worker], workload: str, rounds: int) -> None:
     for name in filter(ratios.get, workers):
         control = f"control {tracers.with_interval(controls[name])}" if controls[name] else "unpaired"
         print(f"  {name:24}{tracers.with_interval(ratios[name])}  {control}  {len(ratios[name])} turns", flush=True)
+    if gaps := [ours - least for ours, least in zip(ratios["cuflow"], ratios["floor"], strict=False)]:
+        print(f"  {'cuflow less the floor':24}{tracers.with_interval(gaps)}  turn by turn", flush=True)
 
 
 def main() -> None:
     options = tracers.parser(__doc__)
     options.add_argument("--rounds", type=float, default=1, help="as a multiple of the usual number")
+    options.add_argument("--only", choices=ROUNDS, help="one workload, for more turns in the same time")
     args = options.parse_args()
+    workloads = [args.only] if args.only else list(ROUNDS)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         floor = tracers.build_floor(folder)
@@ -84,12 +88,10 @@ def main() -> None:
             "floor" + TWIN: ["floor", floor],
             "torch.profiler": ["torch.profiler"],
         }
-        wrappers = {
-            "no tracer": [],
-            NSYS: tracers.under_nsys(args.nsys, folder / "nsys"),
-            "cuflow, whole graphs": [str(args.cuflow), "record", "--graphs=whole", f"-o{folder}/whole", "--"],
-            "floor, whole graphs": ["env", f"CUDA_INJECTION64_PATH={floor}", "FLOOR_GRAPHS=whole"],
-        }
+        wrappers = {"no tracer": [], NSYS: tracers.under_nsys(args.nsys, folder / "nsys")}
+        if "decoding" in workloads:
+            wrappers["cuflow, whole graphs"] = [str(args.cuflow), "record", "--graphs=whole", f"-o{folder}/whole", "--"]
+            wrappers["floor, whole graphs"] = ["env", f"CUDA_INJECTION64_PATH={floor}", "FLOOR_GRAPHS=whole"]
         workers = {name: Worker(folder / f"{name}.socket", arguments) for name, arguments in kinds.items()}
         workers |= {name: Worker(folder / f"{name}.socket", ["fixed"], wrapper) for name, wrapper in wrappers.items()}
         for worker in workers.values():
@@ -98,9 +100,9 @@ def main() -> None:
             if seconds := worker.ask("attach"):
                 print(f"{name} attaches to a running PyTorch in {seconds * 1e3:.0f} ms")
 
-        for workload, rounds in ROUNDS.items():
+        for workload in workloads:
             chosen = {name: it for name, it in workers.items() if workload == "decoding" or "whole" not in name}
-            compare(chosen, workload, max(round(rounds * args.rounds), 2))
+            compare(chosen, workload, max(round(ROUNDS[workload] * args.rounds), 2))
         for worker in workers.values():
             worker.ask("end")
         for worker in workers.values():
