@@ -6,7 +6,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufReader, Write};
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -82,7 +82,7 @@ fn main() -> Result<()> {
 
         let run = |_| {
             // To free an earlier output is no part of the job.
-            output.iter().for_each(|path| _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)));
+            output.iter().for_each(|path| _ = remove(path));
             measure(&mut command)
         };
         let mut costs = (0..options.runs.get()).map(run).collect::<Result<Vec<_>>>()?;
@@ -93,8 +93,7 @@ fn main() -> Result<()> {
         let bytes = output.as_deref().map(size).transpose()?.map_or("-".into(), |it| whole(it as f64 / events as f64));
         print!("{name:17} {threads:7} {seconds:8.2} {cpu_seconds:12.2} {rate:>11} {peak_mib:9} {bytes:>12}");
         match output {
-            Some(output) if output.is_file() => println!(" {:14.2}", time_plain_write(&output)?),
-            Some(_) => println!(),
+            Some(output) => println!(" {:14.2}", time_plain_write(&output)?),
             None => println!(" {:14.2}", time_plain_read(&input)?),
         }
     }
@@ -117,11 +116,14 @@ fn size(path: &Path) -> Result<u64> {
     }
 }
 
-/// The limit of any converter: writing as many bytes from memory, in place of the file.
+fn remove(path: &Path) -> io::Result<()> {
+    if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+}
+
+/// The limit of any converter: writing as many bytes from memory, in place of the file or folder.
 fn time_plain_write(path: &Path) -> Result<f64> {
-    let (mut left, mut block) = (fs::metadata(path)?.len() as usize, Vec::new());
-    File::open(path)?.take(8 << 20).read_to_end(&mut block)?;
-    fs::remove_file(path)?;
+    let (mut left, block) = (size(path)? as usize, Vec::from_iter((0..=u8::MAX).cycle().take(8 << 20)));
+    remove(path)?;
     let (start, mut file) = (Instant::now(), File::create(path)?);
     while left > 0 {
         left -= file.write(&block[..left.min(block.len())])?;
