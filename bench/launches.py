@@ -42,6 +42,7 @@ def main() -> None:
             "control": ([], {}),
             "floor": ([], {"CUDA_INJECTION64_PATH": str(tracers.build_floor(folder))}),
             "cuflow": ([str(args.cuflow), "record", f"-o{run}", "--"], {"CUFLOW_CUPTI": str(tracers.cupti_library())}),
+            "cuflow --light": ([str(args.cuflow), "record", "--light", f"-o{run}", "--"], {}),
             "Nsight Systems": (tracers.under_nsys(args.nsys, folder / "nsys"), {}),
         }
         results = defaultdict(list)
@@ -54,8 +55,8 @@ def main() -> None:
                 results[name].append(figures)
                 if name == "floor" and int(said) != expected:
                     raise SystemExit(f"the floor saw {said.strip()} kernels of {expected}")
-                if name == "cuflow" or name == "Nsight Systems" and turn == 0:
-                    trace = run if name == "cuflow" else tracers.export_nsys(args.nsys, folder / "nsys")
+                if name.startswith("cuflow") or name == "Nsight Systems" and turn == 0:
+                    trace = run if name.startswith("cuflow") else folder / "nsys.nsys-rep"
                     summary = tracers.checked(args.cuflow, trace)
                     if [summary[key] for key in ("kernels", "unlinked", "ranges")] != [expected, 0, args.launches]:
                         raise SystemExit(f"{name} did not record everything: {summary}")

@@ -9,6 +9,7 @@ blocks, beside a process with no tracer, and their intervals are too narrow.
 import json
 import os
 import random
+import re
 import socket
 import statistics
 import subprocess
@@ -20,12 +21,13 @@ from typing import Any
 
 import tracers
 
-ROUNDS = {"launch-bound": 45, "GPU-bound": 6, "decoding": 8}
+ROUNDS = {"launch-bound": 45, "GPU-bound": 6, "decoding": 8, "generate": 30, "compiled": 15}
 MANY_ROUNDS = 30
 # Ends the name of a second process with the same tracer.
 TWIN = " again"
 NSYS = "Nsight Systems"
-PATIENCE_SECONDS = 60
+LIGHT = "cuflow --light"
+PATIENCE_SECONDS = 150
 
 
 class Worker:
@@ -75,9 +77,10 @@ def compare(workers: dict[str, Worker], workload: str, rounds: int) -> None:
 def main() -> None:
     options = tracers.parser(__doc__)
     options.add_argument("--rounds", type=float, default=1, help="as a multiple of the usual number")
-    options.add_argument("--only", choices=ROUNDS, help="one workload, for more turns in the same time")
+    options.add_argument("--only", choices=ROUNDS, nargs="+", help="these workloads, for more turns in the same time")
+    options.add_argument("--tracers", default="", help="only those whose names match this pattern")
     args = options.parse_args()
-    workloads = [args.only] if args.only else list(ROUNDS)
+    workloads = args.only or list(ROUNDS)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         floor = tracers.build_floor(folder)
@@ -92,8 +95,15 @@ def main() -> None:
         if "decoding" in workloads:
             wrappers["cuflow, whole graphs"] = [str(args.cuflow), "record", "--graphs=whole", f"-o{folder}/whole", "--"]
             wrappers["floor, whole graphs"] = ["env", f"CUDA_INJECTION64_PATH={floor}", "FLOOR_GRAPHS=whole"]
-        workers = {name: Worker(folder / f"{name}.socket", arguments) for name, arguments in kinds.items()}
-        workers |= {name: Worker(folder / f"{name}.socket", ["fixed"], wrapper) for name, wrapper in wrappers.items()}
+        kinds |= {name: ["fixed"] for name in wrappers}
+        for name in LIGHT, LIGHT + TWIN:
+            kinds[name] = ["light"]
+            wrappers[name] = [str(args.cuflow), "record", "--light", "--paused", f"-o{folder / name}", "--"]
+        workers = {
+            name: Worker(folder / f"{name}.socket", [",".join(workloads), *arguments], wrappers.get(name))
+            for name, arguments in kinds.items()
+            if re.search(args.tracers, name)
+        }
         for worker in workers.values():
             worker.wait_until_ready()
         for name, worker in workers.items():
@@ -114,7 +124,7 @@ def main() -> None:
             "cuflow" + TWIN: folder / "twin",
             "cuflow, whole graphs": folder / "whole",
         }
-        traces[NSYS] = tracers.export_nsys(args.nsys, folder / "nsys")
+        traces |= {NSYS: folder / "nsys.nsys-rep", LIGHT: folder / LIGHT, LIGHT + TWIN: folder / (LIGHT + TWIN)}
         for name, worker in workers.items():
             held = tracers.contents(args.cuflow, traces[name]) if name in traces else worker.counts
             print(f"  {name:24}{held}; exit status {worker.process.returncode}")

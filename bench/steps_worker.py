@@ -16,7 +16,8 @@ import workloads
 
 # For each workload: its step, and how many are timed in a row.
 WORKLOADS = {"launch-bound": (workloads.launch_bound, 12), "GPU-bound": (workloads.gpu_bound, 3)}
-WORKLOADS["decoding"] = (workloads.decoding, 40)
+WORKLOADS |= {"decoding": (workloads.decoding, 40), "generate": (workloads.generating, 3)}
+WORKLOADS["compiled"] = (workloads.compiled_generating, 6)
 # The recorder stays attached this long after a stop, in case of another start.
 LINGER_SECONDS = 1.05
 
@@ -31,6 +32,18 @@ class Tracer:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         yield
+
+
+class Light(Tracer):
+    """The process runs under `record --light --paused`."""
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        import cuflow
+
+        cuflow.start()
+        yield
+        cuflow.stop()
 
 
 class Cuflow(Tracer):
@@ -93,8 +106,8 @@ def timed(step: workloads.Step, count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def main(address: str, kind: str, *settings: str) -> None:
-    steps = {name: (make(), count) for name, (make, count) in WORKLOADS.items()}
+def main(address: str, chosen: str, kind: str, *settings: str) -> None:
+    steps = {name: (make(), count) for name, (make, count) in WORKLOADS.items() if name in chosen.split(",")}
     for step, count in steps.values():
         timed(step, count)
     # Only one process runs at a time, so all get the same cores.
@@ -107,6 +120,7 @@ def main(address: str, kind: str, *settings: str) -> None:
         output = connection.makefile("w")
         next(names)
         kinds: dict[str, Any] = {"cuflow": Cuflow, "floor": Floor, "torch.profiler": Profiler, "fixed": Tracer}
+        kinds["light"] = Light
         tracer = kinds[kind](*settings)
         print(json.dumps(tracer.attach_seconds), file=output, flush=True)
         while (name := next(names)) != "end":

@@ -46,13 +46,6 @@ def under_nsys(nsys: str, output: Path) -> list[str]:
     return [nsys, "profile", "--trace=cuda,nvtx", *quiet, "--output", str(output)]
 
 
-def export_nsys(nsys: str, output: Path) -> Path:
-    export = output.with_suffix(".sqlite")
-    command = [nsys, "export", "--type=sqlite", "--force-overwrite=true", f"--output={export}", f"{output}.nsys-rep"]
-    subprocess.run(command, check=True, capture_output=True)
-    return export
-
-
 def checked(cuflow: Path, trace: Path) -> Any:
     return json.loads(subprocess.run([cuflow, "check", trace, "--format", "json"], capture_output=True).stdout)
 

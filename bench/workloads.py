@@ -48,3 +48,24 @@ def decoding() -> Step:
         torch.cuda.synchronize()
 
     return step
+
+
+def generating(**options: object) -> Step:
+    """Eight tokens from a Llama of four layers, by `transformers`."""
+    import transformers
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 4}
+    with torch.device("cuda"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=4, **sizes)).bfloat16().eval()
+        prompt = torch.ones(4, 64, dtype=torch.long)
+
+    def step() -> None:
+        model.generate(prompt, max_new_tokens=8, min_new_tokens=8, do_sample=False, pad_token_id=0, **options)
+        torch.cuda.synchronize()
+
+    return step
+
+
+def compiled_generating() -> Step:
+    """With a static cache, `transformers` compiles the decoding and replays it from a graph."""
+    return generating(cache_implementation="static")
