@@ -28,6 +28,7 @@ class Tracer:
     counts = ""
     attach_seconds = 0.0
     detached_at = 0.0
+    blocks = 1
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -35,7 +36,9 @@ class Tracer:
 
 
 class Light(Tracer):
-    """The process runs under `record --light --paused`."""
+    """The process runs under `record --light --paused`. It switches at once, so a turn has many short blocks."""
+
+    blocks = 3
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -96,6 +99,16 @@ class Profiler(Tracer):
         self.counts = f"{self.kernels} kernels, {self.calls} api_calls"
 
 
+def turn(tracer: Tracer, step: workloads.Step, count: int, is_paired: bool) -> tuple[list[float], float]:
+    """The times of a step untraced, twice, and traced."""
+    count, plain, traced = count // tracer.blocks, [0.0, 0.0] if is_paired else [], 0.0
+    for _ in range(tracer.blocks):
+        plain = [so_far + timed(step, count) / tracer.blocks for so_far in plain]
+        with tracer.tracing():
+            traced += timed(step, count) / tracer.blocks
+    return plain, traced
+
+
 def timed(step: workloads.Step, count: int) -> float:
     """The mean, so that a tracer's rare slow steps count. The first steps let it come or go."""
     for _ in range(1 + count // 6):
@@ -126,9 +139,7 @@ def main(address: str, chosen: str, kind: str, *settings: str) -> None:
         while (name := next(names)) != "end":
             step, count = steps[name]
             time.sleep(max(tracer.detached_at - time.monotonic(), 0))
-            plain = [] if kind == "fixed" else [timed(step, count), timed(step, count)]
-            with tracer.tracing():
-                traced = timed(step, count)
+            plain, traced = turn(tracer, step, count, kind != "fixed")
             print(json.dumps([plain, traced, tracer.counts]), file=output, flush=True)
         print("null", file=output, flush=True)
 

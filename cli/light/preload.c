@@ -22,7 +22,7 @@ enum { NOT_INITIALIZED = 3, PER_THREAD_STREAM = 2, ENTRY_POINTS = 1024, SCRATCH_
 
 // recorder/src/light/mod.rs has the other side.
 struct recorder {
-    const void* (*describe)(const char* name, int is_per_thread, void* (*find)(const char*));
+    const void* (*describe)(const char* name, int is_per_thread, void* real, void* (*find)(const char*));
     void (*begin)(const void* described, const word* arguments, word* scratch);
     void (*end)(word* scratch, int result);
 };
@@ -53,7 +53,9 @@ static __attribute__((noinline)) look_up next_dlsym(void) {
 
 static void* find_in_driver(const char* name) {
     void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-    return driver ? next_dlsym()(driver, name) : 0;
+    void* found = driver ? next_dlsym()(driver, name) : 0;
+    // The program must not find an error of ours.
+    return found ? found : (dlerror(), (void*)0);
 }
 
 static int starts_with(const char* text, const char* start) {
@@ -61,7 +63,7 @@ static int starts_with(const char* text, const char* start) {
     return !*start;
 }
 
-static const void* describe(const char* name, int is_per_thread) {
+static const void* describe(const char* name, int is_per_thread, void* real) {
     const struct recorder* found = __atomic_load_n(&recorder, __ATOMIC_ACQUIRE);
     if (!found) {
         const char* path = getenv("CUFLOW_LIGHT");
@@ -71,7 +73,7 @@ static const void* describe(const char* name, int is_per_thread) {
         if (!get) return dlerror(), (void*)0;
         __atomic_store_n(&recorder, found = get(), __ATOMIC_RELEASE);
     }
-    return found->describe(name, is_per_thread, find_in_driver);
+    return found->describe(name, is_per_thread, real, find_in_driver);
 }
 
 // Threads that race here may each take an entry point, which does no harm.
@@ -81,7 +83,7 @@ static void* wrap(const char* name, int is_per_thread, void* real) {
         if (__atomic_load_n(&functions[at].real, __ATOMIC_ACQUIRE) == real || entry_points[at] == real) return entry_points[at];
     }
     int finds_others = starts_with(name, "cuGetProcAddress");
-    const void* described = finds_others ? 0 : describe(name, is_per_thread);
+    const void* described = finds_others ? 0 : describe(name, is_per_thread, real);
     if (!described && !finds_others) return real;
     unsigned at = __atomic_fetch_add(&function_count, 1, __ATOMIC_RELAXED);
     if (at >= ENTRY_POINTS) return real;
@@ -160,6 +162,8 @@ ASYNC(cuMemcpyAsync) ASYNC(cuMemcpyHtoDAsync_v2) ASYNC(cuMemcpyDtoHAsync_v2) ASY
 BLOCKING(cuMemcpy) BLOCKING(cuMemcpyHtoD_v2) BLOCKING(cuMemcpyDtoH_v2) BLOCKING(cuMemcpyDtoD_v2) BLOCKING(cuMemcpyPeer)
 ASYNC(cuMemcpy2DAsync_v2) ASYNC(cuMemcpy3DAsync_v2) BLOCKING(cuMemcpy2D_v2) BLOCKING(cuMemcpy2DUnaligned_v2) BLOCKING(cuMemcpy3D_v2)
 ASYNC(cuMemsetD8Async) ASYNC(cuMemsetD16Async) ASYNC(cuMemsetD32Async)
+ASYNC(cuMemsetD2D8Async) ASYNC(cuMemsetD2D16Async) ASYNC(cuMemsetD2D32Async)
+BLOCKING(cuMemsetD2D8_v2) BLOCKING(cuMemsetD2D16_v2) BLOCKING(cuMemsetD2D32_v2)
 BLOCKING(cuMemsetD8_v2) BLOCKING(cuMemsetD16_v2) BLOCKING(cuMemsetD32_v2)
 ASYNC(cuStreamSynchronize) ONE(cuCtxSynchronize) ONE(cuCtxSynchronize_v2) ONE(cuEventSynchronize)
 ASYNC(cuEventRecord) ASYNC(cuEventRecordWithFlags) ASYNC(cuStreamWaitEvent)

@@ -36,7 +36,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
 
-use cuflow_format::TraceFile;
+use cuflow_format::{Encoder, TraceFile};
 
 pub use detect::{Foreign, detect, is_tar, is_zip, may_hold_binary_trace};
 use error::Cause;
@@ -54,6 +54,12 @@ pub fn import(path: &Path, progress: impl FnMut(u64, u64)) -> Result<TraceFile, 
 pub fn import_as(name: &Path, path: &Path, mut progress: impl FnMut(u64, u64)) -> Result<TraceFile, ImportError> {
     let trace = read(name, path, &mut progress).and_then(|spool| spool.finish(name));
     trace.map_err(|cause| ImportError { path: name.into(), cause })
+}
+
+/// Adds where the warps of a GPU core dump stood to a recording's events, at `time`.
+pub fn add_gpu_dump(path: &Path, encoder: &mut Encoder, time: i64) -> Result<(), ImportError> {
+    let added = File::open(path).map_err(Cause::Read).and_then(|file| gpu_dump::add_places(&file, encoder, time));
+    added.map_err(|cause| ImportError { path: path.into(), cause })
 }
 
 /// Whether the files of a [`cuflow_format::Process::producer`] hold things that no import keeps or counts, such as

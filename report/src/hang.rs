@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cuflow_analysis::hang::{Group, Waiting, brief, pid_and_host, who};
 use cuflow_meaning::numbers;
-use cuflow_meaning::words::counted;
+use cuflow_meaning::words::{counted, plain};
 use cuflow_timeline::{Ending, ProcessState};
 
 /// Only the JSON lists more than this.
@@ -49,9 +49,10 @@ fn heading(group: &Group, latest: i64) -> String {
 }
 
 fn body(group: &Group) -> Vec<String> {
-    let Ending { streams, threads, state, .. } = group.first();
+    let Ending { streams, threads, state, warps, .. } = group.first();
     let mut lines: Vec<_> = (0..streams.len().min(ITEMS_SHOWN)).flat_map(|index| stream(group, index)).collect();
     lines.extend(more(streams.len(), ITEMS_SHOWN, "streams"));
+    lines.extend(warps.iter().flat_map(|places| places.split("; ")).map(|place| format!("  {}", plain(place))));
     if streams.is_empty() && *state != ProcessState::Paused {
         lines.push("GPU: no stalled work".into());
     }

@@ -37,6 +37,7 @@ pub mod whatif;
 use std::collections::BTreeSet;
 
 use cuflow_analysis::Pass;
+use cuflow_format::Interval;
 use cuflow_meaning::words;
 use cuflow_timeline::{Plan, View};
 
@@ -65,11 +66,23 @@ pub struct Report {
     pub footer: Option<String>,
 }
 
+/// The options that select the latest window of detail of a recording by `--light`.
+fn exact_window(view: &View) -> Option<String> {
+    // The options are rounded outwards, to microseconds.
+    let inside = |time: Interval| Interval::new(time.start + 1000, time.end - 1000);
+    view.latest_detail().map(|time| sections::findings::window(inside(time)))
+}
+
+/// What to do for an answer that needs the time of every kernel.
+pub fn how_to_time_all(view: &View) -> String {
+    exact_window(view).map_or("Record without --light, or with --detail".into(), |window| format!("Add {window}"))
+}
+
 /// Says what [`View::undistorted`] leaves out, or what is only estimated, if anything.
 pub fn distortion(view: &View) -> Option<String> {
-    if view.processes().any(cuflow_timeline::Process::is_light) {
+    if view.has_estimates() {
         let text = "--light counts every launch but times only some, so GPU times are estimates. --section kernels gives their errors";
-        return Some(text.into());
+        return Some(exact_window(view).map_or(text.into(), |window| format!("{text}, and {window} has exact times")));
     }
     let of_process =
         |process| cuflow_timeline::Process::inspections(process).filter(move |it| view.reaches(process, it.0));

@@ -52,7 +52,7 @@ impl Report {
         let has_stacks = view.processes().any(Process::has_stacks);
         let special = Vec::from_iter(requested().map(|section| section.make(&facts)).filter(|table| table.rows > 0));
         let usual = [
-            (!view.processes().any(Process::is_light), "path"),
+            (!view.has_estimates(), "path"),
             (has_steps, "steps"),
             (has_stacks, "blame"),
             (communicates, "collectives"),

@@ -105,7 +105,7 @@ pub struct Table {
     pub(crate) ranking: Vec<usize>,
     pub(crate) notes: Vec<String>,
     /// The message to show if there are no rows.
-    pub(crate) if_empty: &'static str,
+    pub(crate) if_empty: String,
     /// It is on the overview even with no rows.
     pub(crate) is_always_shown: bool,
     /// With no rows, it is also left off the HTML page, unless it or the table before it was asked for.
@@ -248,7 +248,7 @@ impl<'r, R> Builder<'r, R> {
     }
 
     /// Finishes the table. `if_empty` is the message to show if it has no rows.
-    pub fn if_empty(self, if_empty: &'static str) -> Table {
-        Table { if_empty, ..self.table }
+    pub fn if_empty(self, if_empty: impl Into<String>) -> Table {
+        Table { if_empty: if_empty.into(), ..self.table }
     }
 }

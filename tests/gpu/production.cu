@@ -122,6 +122,12 @@ void sleeper() {
   other.join();
 }
 
+size_t resident_kibibytes() {
+  size_t pages;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  return pages * getpagesize() >> 10;
+}
+
 // Prints the memory in use on the host and the GPU, in KiB, after each tenth.
 void flood(Count kernels) {
   Worker worker(200);
@@ -130,11 +136,29 @@ void flood(Count kernels) {
       for (int i = 0; i < 10; i++) worker.launch(10);
       worker.wait();
     }
-    size_t free, total, pages;
+    size_t free, total;
     MUST(cudaMemGetInfo(&free, &total));
-    std::ifstream("/proc/self/statm") >> pages >> pages;
-    printf("%zu %zu\n", pages * getpagesize() >> 10, (total - free) >> 10);
+    printf("%zu %zu\n", resident_kibibytes(), (total - free) >> 10);
   }
+}
+
+// Threads launch kernels and graphs. Prints the host's memory in KiB after each tenth, and then the count of kernels.
+void soak(Count launches, int count) {
+  std::vector<Worker> workers(count);
+  for (int tenth = 0; tenth < 10; tenth++) {
+    std::vector<std::thread> threads;
+    for (Worker& worker : workers) {
+      threads.emplace_back([&] {
+        for (Count round = 0; round < launches / 10 / count / 100; round++) {
+          worker.launch(99);
+          if (round % 4 == 0) worker.wait();
+        }
+      });
+    }
+    for (auto& thread : threads) thread.join();
+    printf("%zu\n", resident_kibibytes());
+  }
+  printf("%llu\n", launched.load());
 }
 
 // Five operations wait behind a kernel of four seconds.
@@ -216,6 +240,8 @@ int main(int argc, char** argv) {
     load(atof(argv[2]), argv[3]);
   } else if (program == "flood" && argc == 3) {
     flood(atoll(argv[2]));
+  } else if (program == "soak" && argc == 4) {
+    soak(atoll(argv[2]), atoi(argv[3]));
   } else if (program == "sleeper") {
     sleeper();
   } else if (program == "stall") {

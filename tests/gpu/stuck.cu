@@ -38,6 +38,7 @@ int main(int, char** arguments) {
   if (kind == "spin") spin<<<8, 256>>>();
   if (kind == "barrier") skip_barrier<<<2, 128>>>();
   if (kind == "fault") fault<<<2, 32>>>(nullptr);
+  if (cudaError_t error = cudaGetLastError()) return puts(cudaGetErrorName(error)), 1;
   puts("waiting"), fflush(stdout);
   printf("%d\n", cudaDeviceSynchronize());
 }

@@ -93,3 +93,7 @@ def test_a_fork_after_cuda_started(run_known, program):
 
 def test_doctor(cupti):
     assert "This machine can record." in cuflow("doctor", env=environment(CUFLOW_CUPTI=cupti)).stdout
+
+
+def test_hardware_tracing_records_the_same_or_says_why_not(run_known):
+    assert run_known("launches", options=["--hardware-tracing"]).launches() == known.LAUNCHES

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,9 +12,10 @@ from pathlib import Path
 
 import pytest
 from recorded import Recording, environment, record
-from support import CUFLOW, check, cuflow
+from support import CUFLOW, check, cuflow, report
 
 HERE, LIGHT = Path(__file__).parent, ["--light"]
+KEYS = "grid", "block", "bytes"
 FRAMEWORKS = {
     "triton and cublas": ["torch_known.py", "features"],
     "nccl": ["torch_nccl.py"],
@@ -26,18 +28,15 @@ FRAMEWORKS = {
 STEADY = {
     "XLA_FLAGS": "--xla_gpu_autotune_level=0",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    "TORCHINDUCTOR_DETERMINISTIC": "1",
 }
 
 
 def work(folder):
-    """Each kernel by name and shape, and the other work by category."""
+    """Each kernel by name and shape, and each copy by its kinds of memory and size."""
     events = map(json.loads, cuflow("dump", folder, "--format", "json").stdout.splitlines())
-    return Counter(
-        (it["name"], str(it["args"]["grid"]), str(it["args"]["block"])) if it["category"] == "kernel" else it["category"]
-        for it in events
-        if it["category"] in ("kernel", "gpu_memcpy", "gpu_memset", "gpu_graph")
-    )
+    kinds = "kernel", "gpu_memcpy", "gpu_memset"
+    described = ((it["name"], [it["args"].get(key) for key in KEYS]) for it in events if it["category"] in kinds)
+    return Counter((name.split(" (")[0] if "Memset" in name else name, str(keys)) for name, keys in described)
 
 
 def assert_same_work(tmp_path, *program):
@@ -56,6 +55,9 @@ def test_plain_cuda_has_cuptis_counts(tmp_path, program, name):
 @pytest.mark.parametrize("name", FRAMEWORKS)
 def test_frameworks_have_cuptis_counts(tmp_path, name):
     script, *arguments = FRAMEWORKS[name]
+    if "triton" in name:
+        # Only the first run tunes what it compiles.
+        subprocess.run([sys.executable, HERE / script, *arguments], check=True)
     assert_same_work(tmp_path, sys.executable, HERE / script, *arguments)
 
 
@@ -125,3 +127,49 @@ def test_nsight_systems_runs_beside_it(tmp_path, program, nsys):
 def test_an_idle_gpu_takes_a_snapshot(tmp_path, production):
     recording = record(tmp_path / "run", production, "idle", options=[*LIGHT, "--snapshot-when", "gap=500ms"])
     assert "the GPU was idle for over 500ms" in recording.done.stderr
+
+
+def test_detail_counts_nothing_twice_and_keeps_each_stream(tmp_path, production):
+    options = [*LIGHT, "--detail", "100ms/300ms"]
+    recording = record(tmp_path / "run", production, "soak", 600_000, 2, options=options)
+    counts = {row["short_name"]: row["count"] for row in report("kernels", recording.folder)}
+    launched = int(recording.done.stdout.split()[-1])
+    assert counts["alone"] + counts["in_graph"] + 10 * recording.check()["graph_runs"] == launched
+    assert (counts["in_graph"] > 0, recording.check()["unlinked"] < 3) == (True, True)
+    assert len({kernel["args"]["stream"] for kernel in recording.slices("kernel")[::97]}) == 2
+
+
+def test_detail_by_command(start):
+    child, recording = start("on-demand")
+    for window in range(3):
+        if window == 1:
+            cuflow("ctl", recording.folder, "detail", "500ms")
+        print(file=child.stdin, flush=True)
+        child.stdout.readline()
+        time.sleep(1)
+    child.communicate()
+    assert recording.counts("kernels", "graph_runs", "unlinked") == (130, 2, 0)
+    assert recording.names("cuda_runtime")["cudaLaunchKernel"] == 40
+
+
+@pytest.mark.parametrize("mode", ["eager", "reduce-overhead"])
+def test_pytorch_detaches_after_detail(tmp_path, mode):
+    program = sys.executable, HERE / "torch_known.py", "trained", mode
+    recording = record(tmp_path / "run", *program, options=[*LIGHT, "--detail", "200ms/600ms"], timeout=300)
+    notes = " ".join(recording.check()["notes"])
+    assert (recording.done.stdout, "stayed attached" in notes) == ("True\n", False), notes
+    assert int(re.search(r"attached (\d+) times", notes)[1]) >= 6
+
+
+def test_a_soak_has_flat_memory_and_a_small_archive(tmp_path, production):
+    """The program fails unless the GPU's own count of its kernels is right."""
+    launches = int(os.environ.get("CUFLOW_TEST_SOAK", 800_000))
+    recording = record(tmp_path / "run", production, "soak", launches, 8, options=LIGHT, timeout=600)
+    *memory, kernels = map(int, recording.done.stdout.split())
+    summary, archive = recording.check(), tmp_path / "run.cuflow.zst"
+    cuflow("archive", recording.folder, "-o", archive)
+    per_event = archive.stat().st_size / sum(summary[key] for key in ("kernels", "graph_runs", "api_calls"))
+    print(memory, "KiB;", per_event, "bytes an event")
+    assert (summary["kernels"] + summary["graph_runs"], summary["dropped"]) == (launches, 0)
+    assert summary["kernels"] + 10 * summary["graph_runs"] == kernels
+    assert (memory[-1] - memory[4] < 64 << 10, per_event <= 4) == (True, True)

@@ -45,7 +45,7 @@ def write(path, image, entry, blocks, error_address=0, lost_exception=0):
     sections, body, names = [bytes(64)], bytearray(64), bytearray(b"\0.shstrtab\0.strtab\0")
 
     def add(name, kind, entries, parent=(0, 0)):
-        size, data = len(entries[0]) if entries else 24, b"".join(entries)
+        size, data = 0 if kind == METADATA else len(entries[0]) if entries else 24, b"".join(entries)
         kind += 1 << 31
         sections.append(SECTION.pack(len(names), kind, 0, 0, len(body), len(data), *parent, 1, size))
         names.extend(f".cudbg.{name}\0".encode())
@@ -91,7 +91,8 @@ def write(path, image, entry, blocks, error_address=0, lost_exception=0):
     for name, data in (11, b"\0H200\0GH100\0sm_90\0"), (1, names):
         sections.append(SECTION.pack(name, 3, 0, 0, len(body), len(data), 0, 0, 1, 0))
         body.extend(data)
-    body.extend(bytes(-len(body) % 8))
+    # The driver does not align the section headers.
+    body.extend(bytes(-len(body) % 8 + 7))
     counts = 64, 0, 0, 64, len(sections), len(sections) - 1
     body[:64] = b"\x7fELF\2\1\1\x33\7".ljust(16, b"\0") + struct.pack(
         "<HHIQQQI6H", 4, 190, 1, 0, 0, len(body), 0, *counts

@@ -1,19 +1,26 @@
 // A driver with a GPU that runs in real time, for `--light`. It aborts on any use that a real one would punish.
 // Its events read long by what real ones were measured to.
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <time.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <map>
 #include <mutex>
 #include <string>
+#include <thread>
 
 using Lock = std::lock_guard<std::recursive_mutex>;
 struct Kernel { const char* name; long nanoseconds; };
-struct Stream { long free = 0; bool is_capturing = false, is_destroyed = false; };
+static std::atomic<long> streams{7};
+struct Stream { long free = 0, id = streams++; bool is_capturing = false, is_destroyed = false; };
 struct Event { long time = 0; int context; };
 struct Config { unsigned shape[7]; Stream* stream; };
 
@@ -57,12 +64,33 @@ static void check_query(Event* event) {
     need(!event || event->context == context, "an event of a context that was reset");
 }
 
+static std::string path_in(const char* variable) {
+    char host[256] = {};
+    gethostname(host, 255);
+    std::string path = getenv(variable);
+    return path.replace(path.find("%h.%p"), 5, host + ("." + std::to_string(getpid())));
+}
+
+static void await_order_to_dump() {
+    mkfifo(path_in("CUDA_COREDUMP_PIPE").c_str(), 0600);
+    std::thread([pipe = open(path_in("CUDA_COREDUMP_PIPE").c_str(), O_RDWR)] {
+        char byte;
+        read(pipe, &byte, 1), std::filesystem::copy_file(getenv("DOUBLE_DUMP"), path_in("CUDA_COREDUMP_FILE")), abort();
+    }).detach();
+}
+
 extern "C" {
 int cuInit(unsigned) {
+    if (getenv("CUDA_ENABLE_USER_TRIGGERED_COREDUMP")) await_order_to_dump();
     const char* path = getenv("CUDA_INJECTION64_PATH");
     return path && !((int (*)())dlsym(dlopen(path, RTLD_NOW), "InitializeInjection"))();
 }
 int cuCtxGetCurrent(long* handle) { return *handle = 100, 0; }
+int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
+int cuCtxGetId(long, long* id) { return *id = 1, 0; }
+int cuStreamGetId(Stream* stream, long* id) { Lock held(mutex); return *id = named(stream).id, 0; }
+// Odd addresses are pinned.
+int cuPointerGetAttributes(int, int*, int** values, long address) { return *values[0] = address & 1, *values[1] = 0; }
 int cuCtxSetCurrent(long) { return 0; }
 int cuCtxGetDevice(int* device) { return *device = 0; }
 int cuDevicePrimaryCtxReset_v2(int) { Lock held(mutex); return context++, 0; }

@@ -71,6 +71,14 @@ int main(int, char** arguments) {
     cuInit(0);
     if (scenario == "each way") each_way();
     if (scenario == "lifetimes") lifetimes();
+    for (int step = 0; scenario == "two sizes" && step < 400; step++) {
+        for (long nanoseconds : {20000, 100000}) {
+            cuflow_phase_begin(nanoseconds < 50000 ? "small" : "large");
+            gemm.nanoseconds = nanoseconds, launch(nanoseconds < 50000 ? tick : scale), launch(gemm);
+            cuflow_phase_end();
+        }
+        if (step % 10 == 9) cuStreamSynchronize(nullptr);
+    }
     for (int step = 0; scenario == "steps" && step < 60; step++) {
         cuflow_phase_begin(("step " + std::to_string(step)).c_str());
         for (int layer = 0; layer < 40; layer++) launch(gemm), launch(scale, nullptr, 2), launch(tick, nullptr, 3);

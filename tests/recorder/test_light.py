@@ -8,8 +8,10 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from gpu_dump import SECRET
 from recorded import record
-from support import ROOT, check, cuflow, report
+from support import CUFLOW, ROOT, check, cuflow, report
+from test_gpu_dumps import Program
 
 HERE, ERROR = Path(__file__).parent, "estimate error ns"
 
@@ -54,7 +56,8 @@ def test_every_way_to_the_driver_is_counted(run, program):
     assert len({kernel["stream"] for kernel in kernels}) == 4
     assert recording.counts("copies", "memsets", "graph_runs", "unlinked", "findings") == (1, 1, 1, 0, [])
     assert events(run, "gpu_memset")[0]["args"]["bytes"] == 100
-    assert ERROR not in events(run, "gpu_memcpy")[0]["args"]
+    [copy] = events(run, "gpu_memcpy")
+    assert (copy["name"], ERROR in copy["args"]) == ("Memcpy HtoD (Pageable -> Device)", False)
 
 
 def test_totals_are_close_and_a_timeline_has_only_what_was_measured(run, program):
@@ -69,6 +72,50 @@ def test_totals_are_close_and_a_timeline_has_only_what_was_measured(run, program
     assert "GPU times are estimates" in cuflow("report", run).stdout
     assert recording.names("kernel") == {name: row["count"] - row["estimated"] for name, row in rows.items()}
     assert "Record without --light" in cuflow("whatif", run, status=2).stderr
+
+
+def test_one_kernel_at_two_sizes_of_problem_is_not_averaged(run, program):
+    record(run, program, "two sizes", options=["--light"])
+    assert {row["name"]: row["gpu_ns"] / 400 for row in report("phases", run)} == pytest.approx(
+        {"small": 23_000, "large": 130_000}, rel=0.1
+    )
+
+
+# A runtime call goes to the driver between CUPTI's callbacks, and a direct one gets its callbacks inside the driver.
+LAUNCHER = """
+import ctypes, subprocess, sys, time
+from double import Gpu
+gpu, driver = Gpu(), ctypes.CDLL("libcuda.so.1")
+class Kernel(ctypes.Structure):
+    _fields_ = [("name", ctypes.c_char_p), ("nanoseconds", ctypes.c_long)]
+tick, count, end = ctypes.byref(Kernel(b"tick", 3000)), 0, time.monotonic() + 3
+while time.monotonic() < end:
+    count += 1
+    gpu.call("cudaLaunchKernel", 0, count)
+    assert driver.cuLaunchKernel(tick, 1, 1, 1, 1, 1, 1, 0, None, None, tick) == 0
+    gpu.kernel(count)
+    gpu.call("cudaLaunchKernel", 1, count)
+    if count == 100 and sys.argv[1:]:
+        order = subprocess.Popen(sys.argv[1:])
+    time.sleep(0.001)
+print(count)
+"""
+
+
+@pytest.mark.parametrize("how", ["option", "command", "never"])
+def test_detail_counts_nothing_twice(run, program, doubles, how):
+    options = ["--light", *["--detail", "300ms/700ms"] * (how == "option")]
+    order = [CUFLOW, "ctl", run, "detail", "500ms"] * (how == "command")
+    variables = {"LD_LIBRARY_PATH": f"{program.parent}:{doubles}/cupti-13", "PYTHONPATH": HERE}
+    recording = record(run, sys.executable, "-c", LAUNCHER, *order, options=options, **variables)
+    calls, launched = recording.names("cuda_runtime") + recording.names("cuda_driver"), int(recording.done.stdout)
+    assert (calls.total(), *recording.counts("kernels", "unlinked")) == (launched, launched, 0)
+    assert (calls["cudaLaunchKernel"] > 50, calls["cuLaunchKernel"] > 50) == (how != "never", True)
+    assert ("refuses `cuflow suspend`" in recording.done.stderr) == (how != "never")
+    if how != "never":
+        window = re.search(r"Add (--from \S+ --to \S+)", cuflow("whatif", run, status=2).stderr)[1].split()
+        assert "estimate" not in cuflow("report", run, *window).stdout
+        assert "tick" in {row["name"] for row in report("kernels", run, *window)}
 
 
 def test_a_program_with_a_sanitizer_starts(run, tmp_path):
@@ -98,6 +145,25 @@ def test_a_stuck_kernel_that_was_not_timed_is_among_those_named(run, program):
         "waits in (tick or )?spin$",
         check(run, status=1)["waiting"]["summary"],
     )
+
+
+@pytest.mark.parametrize("by_command", [False, True])
+def test_a_dump_ends_a_hung_job_and_only_its_places_are_kept(run, tmp_path, program, by_command):
+    options = ["--light", "--gpu-dumps", *["--end-hang", "1s"] * (not by_command)]
+    order = f"(sleep 1.5; {CUFLOW} ctl {run} dump) &" * by_command
+    job = "sh", "-c", f"{order} {program} spin; echo $?; wait"
+    recording = record(run, *job, options=options, DOUBLE_DUMP=Program(tmp_path).hang())
+    assert (recording.done.stdout, "Ended 1 process" in recording.done.stderr) == ("134\n", by_command)
+    assert [row["lanes"] for row in report("warps", run)] == [7, 25, 224]
+    said = cuflow("check", run, status=1).stdout
+    assert "\n    exchange: 7 lanes of block 3 at flag.cu:4, running\n" in said and "waits in spin" in said
+    assert not [file for file in run.rglob("*") if file.is_file() and SECRET in file.read_bytes()]
+
+
+def test_a_job_that_gets_on_is_not_dumped(run, program):
+    job = "sh", "-c", f"(sleep 0.4; {CUFLOW} ctl {run} dump) & {program} steps; echo $?; wait"
+    done = record(run, *job, options=["--light", "--gpu-dumps", "--end-hang", "300ms"]).done
+    assert (done.stdout, "none was ended" in done.stderr) == ("0\n", True)
 
 
 def test_a_lost_preload_is_a_finding(run, program):

@@ -112,7 +112,7 @@ struct Model {
 impl<'v> Modeller<'v> {
     /// None if there is no GPU work, if some is only estimated, or if a single step takes more than `effort` allows.
     pub fn new(view: &'v View<'v>, effort: Effort) -> Option<Self> {
-        view.processes().all(|process| !process.is_light()).then_some(())?;
+        (!view.has_estimates()).then_some(())?;
         let layouts = view.processes().map(|_| OnceLock::new()).collect();
         Some(Self { view, stretches: Stretches::of(view, effort)?, layouts })
     }

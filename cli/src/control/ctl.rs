@@ -5,9 +5,9 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use cuflow_job::folder::{ControlCommand, recordings};
+use cuflow_job::folder::{ControlCommand, Dumps, Order, recordings};
 use cuflow_job::live::{ControlReply, read_reply};
-use cuflow_job::settings::Time;
+use cuflow_job::settings::{AFTER_DETAIL, Time};
 
 use crate::terminal::{self, counted};
 
@@ -39,6 +39,14 @@ enum Action {
     Start,
     /// Stop recording, and detach CUPTI
     Stop,
+    /// Have a job that records with --light attach CUPTI for a while, to time every kernel exactly
+    Detail {
+        /// For how long
+        #[arg(value_name = "TIME", default_value = "1s")]
+        time: Time,
+    },
+    /// End each process whose GPU work is stuck, and save where its warps stand. It needs --gpu-dumps
+    Dump,
     /// Save the recent past of every process as one archive, and print its path
     Snapshot {
         /// How far back to go from the latest event
@@ -60,13 +68,30 @@ pub fn run(Args { folder, action }: &Args) -> Result<ExitCode> {
     let replies = match action {
         Action::Start | Action::Stop => {
             let is_start = matches!(action, Action::Start);
-            let replies = send_and_wait(folder, Some(is_start))?;
+            let replies = send_and_wait(folder, if is_start { Order::Start } else { Order::Stop })?;
             terminal::say(replies.describe(is_start));
+            replies
+        }
+        Action::Detail { time } => {
+            let replies = send_and_wait(folder, Order::Detail(time.nanoseconds))?;
+            let is_heard = replies.recording > 0 || !replies.missing.is_empty();
+            ensure!(is_heard, "{}: no process is recording there just now", folder.display());
+            terminal::say(format_args!("Asked {} for detail", counted(replies.recording, "process", "processes")));
+            terminal::warn(AFTER_DETAIL);
+            replies
+        }
+        Action::Dump => {
+            ensure!(Dumps::of(folder).exists(), "{}: the job was not started with --gpu-dumps", folder.display());
+            let replies = send_and_wait(folder, Order::Dump)?;
+            let (count, name) = (Dumps::of(folder).requests().len() as u64, folder.display());
+            ensure!(count > 0, "{name}: no process has GPU work that is stuck and can be dumped, so none was ended");
+            super::dumps::store_all(folder)?;
+            terminal::say(format_args!("Ended {}; next: cuflow check {name}", counted(count, "process", "processes")));
             replies
         }
         Action::Snapshot { last, output, force } => {
             // Whoever may only read the folder still gets what the processes have written by themselves.
-            let replies = send_and_wait(folder, None).unwrap_or_default();
+            let replies = send_and_wait(folder, Order::Flush).unwrap_or_default();
             terminal::print(super::snapshot::take(folder, *last, output.as_deref(), *force)?.display())?;
             replies
         }
@@ -110,8 +135,8 @@ impl Replies {
 }
 
 /// Sends a command, and waits until every running process has replied or the time is up.
-fn send_and_wait(folder: &Path, start: Option<bool>) -> Result<Replies> {
-    let sent = ControlCommand::send(folder, start).with_context(|| format!("cannot write in {}", folder.display()))?;
+fn send_and_wait(folder: &Path, order: Order) -> Result<Replies> {
+    let sent = ControlCommand::send(folder, order).with_context(|| format!("cannot write in {}", folder.display()))?;
     let files = recordings(folder).with_context(|| folder.display().to_string())?;
     let missing = files.into_iter().filter(|file| !file.is_segment && !file.is_archive).map(|file| file.path).collect();
     let (mut replies, start) = (Replies { missing, ..Replies::default() }, Instant::now());

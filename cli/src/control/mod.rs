@@ -2,6 +2,7 @@
 
 pub mod compression;
 pub mod ctl;
+pub mod dumps;
 mod snapshot;
 pub mod suspend;
 pub mod watch;

@@ -111,8 +111,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let opened = args.reading.open_latest()?;
     let view = opened.timeline.select(&args.reading.selection())?.undistorted();
     let inputs = || Vec::from_iter(args.reading.inputs.iter().map(|path| path.display().to_string())).join(", ");
-    if view.processes().any(|process| process.is_light()) {
-        bail!("{}: a prediction needs the time of every kernel. Record without --light", inputs());
+    if view.has_estimates() {
+        bail!("{}: a prediction needs the time of every kernel. {}", inputs(), cuflow_report::how_to_time_all(&view));
     }
     let changes = Vec::from_iter(args.scale.iter().chain(&args.fix));
     let scenarios = cuflow_report::whatif::scenarios(changes.iter().map(|named| named.1.clone()).collect());

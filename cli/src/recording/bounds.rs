@@ -58,10 +58,14 @@ pub struct Bounds {
     /// Record the first part of each period of the wall clock, such as 1s/30s
     #[arg(long, value_name = "ON/PERIOD", value_parser = checked::<Sampling>)]
     sample: Option<String>,
+
+    /// With --light, attach CUPTI for the first part of each period of the wall clock, such as 1s/60s
+    #[arg(long, value_name = "ON/PERIOD", value_parser = checked::<Sampling>, requires = "light")]
+    detail: Option<String>,
 }
 
 impl Bounds {
-    pub fn variables(&self) -> [(&'static str, Option<String>); 10] {
+    pub fn variables(&self) -> [(&'static str, Option<String>); 11] {
         [
             (settings::ROTATE, self.rotate.clone()),
             (settings::KEEP, self.keep.clone()),
@@ -73,6 +77,7 @@ impl Bounds {
             (settings::PAUSED, self.paused.then(|| "1".into())),
             (settings::CAPTURE, self.capture.clone()),
             (settings::SAMPLE, self.sample.clone()),
+            (settings::DETAIL, self.detail.clone()),
         ]
     }
 

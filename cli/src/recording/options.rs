@@ -15,13 +15,14 @@ use super::library::Location;
 use super::memory::MemoryOptions;
 use super::pytorch::PyTorch;
 use super::{preloads, search_paths};
+use crate::control::dumps;
 use crate::reading::output;
 use crate::terminal;
 
 #[rustfmt::skip]
-const NEED_CUPTI: [&str; 11] = [
+const NEED_CUPTI: [&str; 12] = [
     "api", "graphs", "flush", "external_ids", "memory", "unified", "gpu_counters", "replay", "metrics", "pc_sampling",
-    "sass_metrics",
+    "sass_metrics", "hardware_tracing",
 ];
 
 #[derive(clap::Args)]
@@ -33,6 +34,10 @@ pub struct Recording {
     /// Do without CUPTI: record every launch, time a few, and estimate the rest
     #[arg(long, conflicts_with_all = NEED_CUPTI)]
     light: bool,
+
+    /// With --light, arm the driver, so that `cuflow ctl DIR dump` can show where a stuck kernel stands
+    #[arg(long, requires = "light", conflicts_with = "detail")]
+    gpu_dumps: bool,
 
     /// Which CUDA calls to record: those that do work or wait, all (much slower), or none (and so no arrows)
     #[arg(long, default_value = Calls::NAMED[0].0, value_parser = choice::<Calls>())]
@@ -46,6 +51,10 @@ pub struct Recording {
     /// step: the host waits for every kernel and copy, so nothing overlaps, and launches are many times slower
     #[arg(long, default_value = Flush::NAMED[0].0, value_parser = choice::<Flush>())]
     flush: Flush,
+
+    /// Have the GPU's hardware time the kernels. It needs Blackwell, and CUPTI can then never be detached
+    #[arg(long)]
+    hardware_tracing: bool,
 
     /// Record the ids that the program pushes with cuptiActivityPushExternalCorrelationId, as phases
     #[arg(long)]
@@ -130,6 +139,7 @@ impl Recording {
             (settings::GRAPHS, Some(self.graphs.name().into())),
             (settings::FLUSH, (!is_periodic).then(|| self.flush.name().into())),
             (settings::EXTERNAL_IDS, self.external_ids.then(|| "1".into())),
+            (settings::HARDWARE_TRACING, self.hardware_tracing.then(|| "1".into())),
             (settings::PHASE_NAMES, self.phase_names.clone()),
             (settings::FULL_COMMAND, self.full_command.then(|| "1".into())),
             (settings::RUN, run.map(|run| run.to_string())),
@@ -154,6 +164,9 @@ impl Recording {
         variables.extend(self.pytorch.is_on().then(|| ("CUFLOW_PYTORCH_RECORDER", library.clone().into())));
         variables.extend(self.mpi.then(|| (preloads::MPI_RECORDER, library.into())));
         variables.extend((self.mpi || self.light).then(preloads::allow_before_sanitizer));
+        if self.gpu_dumps {
+            variables.extend(dumps::arm(&std::path::absolute(&folder)?)?);
+        }
         variables.extend(lists.into_iter().flatten());
         Ok(SetUp { folder, is_new_folder, variables })
     }

@@ -7,11 +7,14 @@ use std::process::{Command, ExitCode};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use cuflow_job::settings::{self, Time};
 use cuflow_timeline::BinaryCheck;
 
+use super::bounds::checked;
 use super::options::Recording;
 use super::stacks::{Sampler, Stacks};
 use super::{child, empty_run, outcome};
+use crate::control::dumps;
 use crate::control::watch::Background;
 use crate::presence;
 use crate::reading::{open, symbols};
@@ -35,6 +38,10 @@ pub struct Args {
     /// Sample stacks 100 times a second, so that the report can name the lines that keep the GPU waiting
     #[arg(long, value_enum, value_name = "WHICH", num_args = 0..=1, require_equals = true, default_missing_value = "auto")]
     host_stacks: Option<Stacks>,
+
+    /// With --gpu-dumps, take a dump once GPU work has been stuck for this long, which ends the process
+    #[arg(long, value_name = "TIME", value_parser = checked::<Time>, requires = "gpu_dumps")]
+    end_hang: Option<String>,
 
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
@@ -65,6 +72,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let sampler = args.host_stacks.map(Sampler::start).transpose()?;
     let mut command = Command::new(&args.program[0]);
     command.envs(sampler.iter().flat_map(Sampler::variables));
+    command.envs(args.end_hang.iter().map(|time| (settings::END_HANG, time)));
     let ended = child::run(command.args(&args.program[1..]).envs(set_up.variables.iter().cloned()));
     child::restore_default_signals();
     let status = ended.with_context(|| format!("cannot run {}", args.program[0].display())).inspect_err(|_| {
@@ -75,6 +83,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     })?;
 
     sampler.into_iter().for_each(Sampler::finish);
+    dumps::store_finished(folder);
     compression.into_iter().for_each(Background::finish);
     let is_new = |path: &PathBuf| !before.contains(path) && !before.contains(&path.with_extension(""));
     let files: Vec<_> =

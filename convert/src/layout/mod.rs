@@ -369,8 +369,9 @@ const NOTE_CATEGORY: &str = "recording";
 
 /// Shows where events are missing or distorted, so that an empty stretch is not taken for an idle one.
 fn draw_notes(process: &Process, span: Interval, canvas: &mut Canvas) {
-    let missing = (process.notes.iter())
-        .filter(|note| matches!(note.kind, NoteKind::Gap | NoteKind::Dropped | NoteKind::Incomplete));
+    let missing = (process.notes.iter()).filter(|note| {
+        matches!(note.kind, NoteKind::Gap | NoteKind::Dropped | NoteKind::Incomplete | NoteKind::Detail)
+    });
     let mut notes: Vec<_> = missing.filter_map(|note| Some((process.time_of(note)?, note.text.clone()))).collect();
     notes.extend(process.inspections().map(|(time, cause)| (time, format!("times are distorted by {cause}"))));
     notes.sort_by_key(|(time, _)| time.start);

@@ -38,6 +38,8 @@ pub fn notes_of<'a>(timeline: &Timeline, context: &'a ProcessContext) -> Vec<Not
             NoteKind::Recovered => "recovered",
             NoteKind::Attached => "attached",
             NoteKind::LastSeen => "last_seen",
+            NoteKind::Detail => "detail",
+            NoteKind::Warps => "warps",
         },
         is_loss: matches!(note.kind, NoteKind::Dropped | NoteKind::Incomplete),
         count: known(note.count),

@@ -125,6 +125,10 @@ choice! {
         Attached = 6,
         /// The process was alive at `time`, and its file had not been closed. It has no text.
         LastSeen = 7,
+        /// For this time `--light` left all GPU work to CUPTI.
+        Detail = 8,
+        /// Where a GPU core dump found the warps that explain most.
+        Warps = 9,
     }
 }
 

@@ -6,7 +6,7 @@ mod tables;
 
 use std::fs::File;
 
-use cuflow_format::{Anchor, Process};
+use cuflow_format::{Anchor, Encoder, Process};
 use foldhash::HashMap;
 
 use self::cubin::Cubin;
@@ -21,12 +21,8 @@ const WARP_BARRIER: u32 = 1;
 const NO_BARRIER_KNOWN: u32 = u32::MAX;
 
 pub(crate) fn import(file: &File) -> Result<Spool, Cause> {
-    let (dump, whole, mut places) = (Dump::open(file)?, Entry::default(), Places::default());
-    for device in dump.entries(Table::Devices, &whole)? {
-        Device::new(&dump, &device)?.add_to(&mut places)?;
-    }
-    let mut spool = Spool::new(file)?;
-    let (clock, seconds) = (spool.clock(), dump.entries(Table::Metadata, &whole)?.first().map_or(0, |it| it.u32(28)));
+    let (dump, mut spool) = (Dump::open(file)?, Spool::new(file)?);
+    let (clock, seconds) = (spool.clock(), dump.metadata()?.u32(28));
     let encoder = spool.process(ProcessIndex(0))?;
     encoder.push_with(|rows| Process {
         clock,
@@ -37,8 +33,20 @@ pub(crate) fn import(file: &File) -> Result<Spool, Cause> {
     if seconds > 0 {
         encoder.push(Anchor { time: 0, wall: i64::from(seconds) * 1_000_000_000 });
     }
-    places.write(&mut spool)?;
+    places(&dump)?.write(encoder, 0);
     Ok(spool)
+}
+
+pub(crate) fn add_places(file: &File, encoder: &mut Encoder, time: i64) -> Result<(), Cause> {
+    places(&Dump::open(file)?).map(|places| places.write(encoder, time))
+}
+
+fn places(dump: &Dump) -> Result<Places, Cause> {
+    let mut places = Places::default();
+    for device in dump.entries(Table::Devices, &Entry::default())? {
+        Device::new(dump, &device)?.add_to(&mut places)?;
+    }
+    Ok(places)
 }
 
 struct Device<'a> {

@@ -2,13 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cuflow_format::{Interval, NoteKind, Warps};
+use cuflow_format::{Encoder, Interval, NoteKind, Warps};
 use cuflow_meaning::words::counted;
 use cuflow_meaning::{Author, Name, file_name};
 
 use super::cubin::{Cubin, Frame, INSTRUCTION_BYTES};
-use crate::Cause;
-use crate::spool::{ProcessIndex, Spool};
 
 const PLACES_NOTED: usize = 3;
 
@@ -111,20 +109,19 @@ impl Places {
         }
     }
 
-    pub fn write(self, spool: &mut Spool) -> Result<(), Cause> {
+    pub fn write(self, encoder: &mut Encoder, time: i64) {
         let mut places = Vec::from_iter(self.0);
         // Few lanes keep many waiting.
         places.sort_by_key(|(place, count)| (place.state, count.lanes));
         let said = Vec::from_iter(places.iter().take(PLACES_NOTED).map(|(place, count)| place.describe(count)));
         let rest = if places.len() > PLACES_NOTED { "; `report --section warps` has the rest" } else { "" };
         let said = if places.is_empty() { "no kernel was running".into() } else { said.join("; ") + rest };
-        spool.note(NoteKind::Remark, 0, &said);
+        encoder.note(NoteKind::Warps, Interval::at(time), 0, &said);
         for (place, count) in places {
-            let encoder = spool.process(ProcessIndex(0))?;
             let (kernel, frame) = (encoder.symbol(place.kernel.as_bytes()), place.stack.first());
             let stack = Vec::from_iter(place.stack.iter().rev().map(Frame::title));
             encoder.push_with(|rows| Warps {
-                time: Interval::at(0),
+                time: Interval::at(time),
                 kernel,
                 function: rows.text(frame.map_or("", |frame| &frame.function)),
                 file: rows.text(frame.map_or("", |frame| &frame.file)),
@@ -139,7 +136,6 @@ impl Places {
                 first_blocks: rows.text(count.first_blocks()),
             });
         }
-        Ok(())
     }
 }
 

@@ -101,6 +101,11 @@ impl<'a> Dump<'a> {
         self.file.read_exact_at(&mut bytes, section.offset).map(|()| bytes).map_err(Cause::Read)
     }
 
+    /// It is one entry, whose size the section does not give.
+    pub fn metadata(&self) -> Result<Entry, Cause> {
+        Ok(Entry { bytes: self.bytes(Table::Metadata, &Entry::default())?, ..Entry::default() })
+    }
+
     pub fn entries(&self, table: Table, parent: &Entry) -> Result<Vec<Entry>, Cause> {
         let Some(section) = self.section(table, parent).filter(|it| it.bytes > 0) else { return Ok(Vec::new()) };
         if section.entry_bytes < 8 {

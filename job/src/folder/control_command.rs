@@ -1,7 +1,7 @@
 //! The files through which `cuflow ctl` controls a job. They are replaced by rename, so the folder's permissions guard
 //! them.
 //!
-//! Each holds a serial number and a word. There are two, so that asking for a snapshot cannot undo a stop.
+//! Each holds a serial number and a word. There is one for each kind, so that no command can undo a stop.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -10,7 +10,19 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 const SWITCH: &str = ".cuflow-switch";
 const FLUSH: &str = ".cuflow-flush";
+const DETAIL: &str = ".cuflow-detail";
+const DUMP: &str = ".cuflow-dump";
 const MAX_BYTES: u64 = 256;
+
+#[derive(Clone, Copy)]
+pub enum Order {
+    Start,
+    Stop,
+    Flush,
+    /// For so many nanoseconds.
+    Detail(i64),
+    Dump,
+}
 
 /// The latest commands in a folder. A serial of zero means that there has been none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,6 +32,9 @@ pub struct ControlCommand {
     /// The serial of the latest start or stop.
     pub switch_serial: u64,
     pub is_start: bool,
+    pub detail_serial: u64,
+    pub detail_nanoseconds: i64,
+    pub dump_serial: u64,
 }
 
 impl ControlCommand {
@@ -34,15 +49,30 @@ impl ControlCommand {
         };
         let (switch_serial, word) =
             read(SWITCH).filter(|(_, word)| word == "start" || word == "stop").unwrap_or_default();
-        Self { serial: switch_serial.max(read(FLUSH).unwrap_or_default().0), switch_serial, is_start: word == "start" }
+        let (detail_serial, detail_nanoseconds) =
+            read(DETAIL).and_then(|(serial, word)| Some((serial, word.parse().ok()?))).unwrap_or_default();
+        let [flush_serial, dump_serial] = [FLUSH, DUMP].map(|name| read(name).unwrap_or_default().0);
+        let serial = switch_serial.max(detail_serial).max(flush_serial).max(dump_serial);
+        Self { serial, switch_serial, is_start: word == "start", detail_serial, detail_nanoseconds, dump_serial }
     }
 
-    /// Sends a start, a stop, or with `None` only a flush. Returns the command's serial.
-    pub fn send(folder: &Path, start: Option<bool>) -> io::Result<u64> {
+    /// The serials of the commands that need CUPTI.
+    pub fn switches(&self) -> [u64; 2] {
+        [self.switch_serial, self.detail_serial]
+    }
+
+    /// Returns the command's serial.
+    pub fn send(folder: &Path, order: Order) -> io::Result<u64> {
         // The serial comes from the clock, so that none is repeated after the folder has been emptied.
         let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64);
         let serial = now.max(Self::read(folder).serial.saturating_add(1));
-        let (name, word) = start.map_or((FLUSH, "flush"), |start| (SWITCH, if start { "start" } else { "stop" }));
+        let (name, word) = match order {
+            Order::Start => (SWITCH, "start".into()),
+            Order::Stop => (SWITCH, "stop".into()),
+            Order::Flush => (FLUSH, "flush".into()),
+            Order::Dump => (DUMP, "dump".into()),
+            Order::Detail(nanoseconds) => (DETAIL, nanoseconds.to_string()),
+        };
         let draft = folder.join(format!("{name}-{serial}-{}", std::process::id()));
         // Every process of the job must be able to read it, whatever the umask of the sender.
         let readable = std::os::unix::fs::PermissionsExt::from_mode(0o644);

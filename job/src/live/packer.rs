@@ -353,7 +353,8 @@ impl Packer {
         if slot.tag != Tag::Enter {
             return body(&mut self.events, slot);
         }
-        let extras = [self.widen(slot.extra(0) as u32).0, slot.extra(1)].map(u64::to_le_bytes);
+        let id = u32::try_from(slot.extra(0)).map_or(slot.extra(0), |id| self.widen(id).0);
+        let extras = [id, slot.extra(1)].map(u64::to_le_bytes);
         body(&mut self.events, &Slot { extras: &extras, ..*slot });
     }
 

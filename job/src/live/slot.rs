@@ -28,7 +28,7 @@ pub enum Tag {
     End = 4,
     /// Extras: [`super::Attributes`], if any.
     Mark = 5,
-    /// Extras: the 32-bit correlation id, the [`cuflow_format::Api`]. The text is the function.
+    /// Extras: CUPTI's 32-bit correlation id or a larger one of our own, the [`cuflow_format::Api`]. The text is the function.
     Enter = 6,
     /// Extras: the result.
     Exit = 7,

@@ -25,6 +25,12 @@ pub const DURATION: &str = "CUFLOW_DURATION";
 pub const PAUSED: &str = "CUFLOW_PAUSED";
 pub const CAPTURE: &str = "CUFLOW_CAPTURE";
 pub const SAMPLE: &str = "CUFLOW_SAMPLE";
+pub const DETAIL: &str = "CUFLOW_DETAIL";
+/// What the user is told when `--light` attaches CUPTI.
+pub const AFTER_DETAIL: &str =
+    "CUPTI has been attached for detail, so from now on the driver refuses `cuflow suspend` and GPU core dumps";
+pub const END_HANG: &str = "CUFLOW_END_HANG";
+pub const HARDWARE_TRACING: &str = "CUFLOW_HARDWARE_TRACING";
 pub const SNAPSHOT_WHEN: &str = "CUFLOW_SNAPSHOT_WHEN";
 pub const SNAPSHOT_LAST: &str = "CUFLOW_SNAPSHOT_LAST";
 pub const COOLDOWN: &str = "CUFLOW_COOLDOWN";
@@ -135,6 +141,9 @@ pub struct Settings {
     pub is_paused: bool,
     pub capture: Option<Capture>,
     pub sampling: Option<Sampling>,
+    pub detail: Option<Sampling>,
+    pub end_hang: Option<Time>,
+    pub has_hardware_tracing: bool,
     pub snapshot_when: StallLimits,
     pub snapshot_last: Time,
     pub cooldown: Time,
@@ -165,6 +174,9 @@ impl Settings {
             is_paused: choice(value, PAUSED)?,
             capture: parsed(value, CAPTURE)?,
             sampling: parsed(value, SAMPLE)?,
+            detail: parsed(value, DETAIL)?,
+            end_hang: parsed(value, END_HANG)?,
+            has_hardware_tracing: choice(value, HARDWARE_TRACING)?,
             snapshot_when: parsed(value, SNAPSHOT_WHEN)?.unwrap_or_default(),
             snapshot_last: parsed(value, SNAPSHOT_LAST)?.unwrap_or(Time::seconds(10)),
             cooldown: parsed(value, COOLDOWN)?.unwrap_or(Time::seconds(60)),

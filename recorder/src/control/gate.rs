@@ -1,9 +1,13 @@
-//! Whether the process is recording just now. Only [`crate::control`] opens and shuts the gate.
+//! Whether the process is recording just now. Only [`crate::control`] opens and shuts the gates.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-static GENERATION: AtomicU32 = AtomicU32::new(0);
+static RECORDING: Gate = Gate(AtomicU32::new(0));
+/// Open while calls and GPU work come from CUPTI: with `--light` only in a window of detail, and otherwise while recording.
+pub static DETAIL: Gate = Gate(AtomicU32::new(0));
+
+pub struct Gate(AtomicU32);
 
 /// The number of a period between two switches. Recording is off in the odd ones.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -16,16 +20,32 @@ impl Generation {
     }
 }
 
+impl Gate {
+    #[inline(always)]
+    pub fn generation(&self) -> Generation {
+        Generation(self.0.load(Acquire))
+    }
+
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        !self.generation().is_gap()
+    }
+
+    pub fn set(&self, open: bool) {
+        self.0.fetch_add((open != self.is_open()).into(), Release);
+    }
+}
+
 #[inline(always)]
 pub fn generation() -> Generation {
-    Generation(GENERATION.load(Acquire))
+    RECORDING.generation()
 }
 
 #[inline(always)]
 pub fn is_open() -> bool {
-    !generation().is_gap()
+    RECORDING.is_open()
 }
 
 pub fn set(open: bool) {
-    GENERATION.fetch_add((open != is_open()).into(), Release);
+    RECORDING.set(open);
 }

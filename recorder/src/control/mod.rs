@@ -26,6 +26,10 @@ pub struct Control {
     schedule: Schedule,
     /// The serial of the last start or stop that was applied.
     switch_serial: u64,
+    /// Likewise of the last request for detail.
+    detail_serial: u64,
+    /// With `--light`, attaching CUPTI is tried only once.
+    has_tried_cupti: bool,
     /// How many ranges that `--capture` names are open.
     open_captures: u32,
 }
@@ -53,9 +57,12 @@ impl Control {
         let delay_left = |delay: Time| (delay.nanoseconds - clock::age_of_process()).max(0);
         let schedule =
             Schedule::new(settings, *DELAY_END.get_or_init(|| now.time + settings.delay.map_or(0, delay_left)));
-        let mut control = Self { schedule, switch_serial: settings.stale_command, open_captures: 0 };
-        control.apply_command(ControlCommand::read(&settings.folder), now.time);
+        let command = ControlCommand::read(&settings.folder);
+        let (switch_serial, detail_serial) = (settings.stale_command, command.detail_serial);
+        let mut control = Self { schedule, switch_serial, detail_serial, has_tried_cupti: false, open_captures: 0 };
+        control.apply_command(command, now.time);
         gate::set(control.schedule.is_on(now));
+        gate::DETAIL.set(gate::is_open() && !settings.is_light);
         let gap = OpenGap(Mutex::new((!gate::is_open()).then_some(now.time)));
         gap.note(events, now.time);
         (control, gap)
@@ -67,15 +74,35 @@ impl Control {
         {
             self.schedule.command(command.is_start, now);
         }
+        if command.detail_serial > self.detail_serial {
+            self.detail_serial = command.detail_serial;
+            self.schedule.ask_for_detail(command.detail_nanoseconds, now);
+        }
     }
 
-    fn follow_schedule(&mut self, session: &Session, linger: Time) {
-        let is_on = self.schedule.is_on(clock::anchor());
+    /// Attaches CUPTI or lets it go, and sets its gate.
+    fn set_detail(&mut self, session: &'static Session, mut is_wanted: bool, linger: Time) {
+        if session.settings.is_light {
+            if is_wanted && session.light().is_some() && !std::mem::replace(&mut self.has_tried_cupti, true) {
+                attach_to_light(session);
+            }
+            is_wanted &= session.gpu.get().is_some_and(cupti::Gpu::is_ours);
+        }
+        if is_wanted != gate::DETAIL.is_open() {
+            session.gpu.get().inspect(|gpu| if is_wanted { gpu.resume(session) } else { gpu.pause(session, linger) });
+            gate::DETAIL.set(is_wanted);
+            session.light().inspect(|light| light.detail_changes(session, is_wanted));
+        }
+        self.schedule.detail_begins(clock::now());
+    }
+
+    fn follow_schedule(&mut self, session: &'static Session, linger: Time) {
+        let now = clock::anchor();
+        let is_on = self.schedule.is_on(now);
+        self.set_detail(session, is_on && (!session.settings.is_light || self.schedule.wants_detail(now)), linger);
         if is_on == gate::is_open() {
             return;
         }
-        let gpu = session.gpu.get();
-        gpu.inspect(|gpu| if is_on { gpu.resume(session) } else { gpu.pause(session, linger) });
         // So that no sample reaches into the gap.
         session.pool.set_sampling(false);
         let now = clock::now();
@@ -103,6 +130,15 @@ pub fn cuda_starts(session: &'static Session) {
     session.gpu.get().filter(|_| !gate::is_open()).inspect(|gpu| gpu.pause(session, AT_ONCE));
 }
 
+/// CUPTI begins in a gap, which the calls that are under way belong to.
+fn attach_to_light(session: &'static Session) {
+    cupti::attach(session);
+    if session.gpu.get().is_some_and(cupti::Gpu::is_ours) {
+        session.warn(cuflow_job::settings::AFTER_DETAIL);
+        std::thread::sleep(cupti::SETTLE_TIME);
+    }
+}
+
 /// Attaches CUPTI again while recording stays off. Call with the control lock held.
 pub fn attach_in_gap(session: &Session, gpu: &cupti::Gpu) {
     gpu.resume(session);
@@ -110,7 +146,7 @@ pub fn attach_in_gap(session: &Session, gpu: &cupti::Gpu) {
 }
 
 /// Applies pending commands and the schedule, for the writer. Returns the time until the schedule next changes.
-pub fn update_schedule(session: &Session, command: Option<ControlCommand>) -> Duration {
+pub fn update_schedule(session: &'static Session, command: Option<ControlCommand>) -> Duration {
     requests::apply_pending();
     let mut control = lock(&session.control);
     command.into_iter().for_each(|command| control.apply_command(command, clock::now()));

@@ -16,6 +16,15 @@ pub struct Schedule {
     has_capture: bool,
     duration: Option<Time>,
     sampling: Option<Sampling>,
+    detail: Option<Sampling>,
+    /// The window of detail that `cuflow ctl` has asked for.
+    detail_until: i64,
+    /// Its length, while CUPTI has yet to be attached for it.
+    awaited_detail: Option<i64>,
+}
+
+fn is_sampled(Sampling { on, period }: Sampling, now: Now) -> bool {
+    now.wall.rem_euclid(period.nanoseconds) < on.nanoseconds
 }
 
 impl Schedule {
@@ -27,6 +36,9 @@ impl Schedule {
             has_capture,
             duration: settings.duration,
             sampling: settings.sampling,
+            detail: settings.detail,
+            detail_until: i64::MIN,
+            awaited_detail: None,
         }
     }
 
@@ -43,6 +55,19 @@ impl Schedule {
         self.wanted_from = if start { now } else { NEVER };
     }
 
+    pub fn ask_for_detail(&mut self, nanoseconds: i64, now: i64) {
+        (self.detail_until, self.awaited_detail) = (now.saturating_add(nanoseconds), Some(nanoseconds));
+    }
+
+    /// The time that attaching has taken is not part of the window.
+    pub fn detail_begins(&mut self, now: i64) {
+        self.detail_until = self.awaited_detail.take().map_or(self.detail_until, |length| now.saturating_add(length));
+    }
+
+    pub fn wants_detail(&self, now: Now) -> bool {
+        now.time < self.detail_until || self.detail.is_some_and(|detail| is_sampled(detail, now))
+    }
+
     fn from(&self) -> i64 {
         self.allowed_from.max(self.wanted_from)
     }
@@ -53,18 +78,22 @@ impl Schedule {
 
     /// Sampling follows the wall clock, so that all ranks sample the same moments without talking to each other.
     pub fn is_on(&self, now: Now) -> bool {
-        let is_sampled = |Sampling { on, period }| now.wall.rem_euclid(period.nanoseconds) < on.nanoseconds;
-        (self.from()..self.until()).contains(&now.time) && self.sampling.is_none_or(is_sampled)
+        (self.from()..self.until()).contains(&now.time)
+            && self.sampling.is_none_or(|sampling| is_sampled(sampling, now))
     }
 
-    /// In nanoseconds. [`Schedule::is_on`] stays as it is for at least this long.
+    /// In nanoseconds. What is wanted stays as it is for at least this long.
     pub fn steady_for(&self, now: Now) -> i64 {
         let to_edge = |Sampling { on, period }| {
             let into = now.wall.rem_euclid(period.nanoseconds);
             (if into < on.nanoseconds { on } else { period }).nanoseconds - into
         };
-        let ends = [self.from(), self.until()].map(|time| time.saturating_sub(now.time));
-        ends.into_iter().chain(self.sampling.map(to_edge)).filter(|&wait| wait > 0).min().unwrap_or(NEVER)
+        let ends = [self.from(), self.until(), self.detail_until].map(|time| time.saturating_sub(now.time));
+        ends.into_iter()
+            .chain([self.sampling, self.detail].into_iter().flatten().map(to_edge))
+            .filter(|&wait| wait > 0)
+            .min()
+            .unwrap_or(NEVER)
     }
 }
 
@@ -101,6 +130,15 @@ mod tests {
         let schedule = schedule(&[("CUFLOW_SAMPLE", "2s/30s")], 0);
         assert_eq!(seconds_on(&schedule), [3, 4, 33, 34, 63, 64]);
         assert_eq!([0, 3, 5].map(|second| schedule.steady_for(at(second)) / SECOND), [3, 2, 28]);
+    }
+
+    #[test]
+    fn detail_comes_by_the_wall_clock_or_for_its_whole_length_once_cupti_is_there() {
+        let mut schedule = schedule(&[("CUFLOW_DETAIL", "1s/30s")], 0);
+        schedule.ask_for_detail(3 * SECOND, 0);
+        schedule.detail_begins(2 * SECOND);
+        assert_eq!(Vec::from_iter((2..70).filter(|&second| schedule.wants_detail(at(second)))), [2, 3, 4, 33, 63]);
+        assert_eq!([4, 5].map(|second| schedule.steady_for(at(second)) / SECOND), [1, 28]);
     }
 
     #[test]

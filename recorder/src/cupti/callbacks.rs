@@ -11,7 +11,7 @@ use super::abi::*;
 use super::activity::buffers::BUFFER_BYTES;
 use super::calls::{self, roles};
 use super::library::Handle;
-use super::{Gpu, attached, inspect, memory};
+use super::{Gpu, attach, attached, inspect, memory};
 use crate::control::{self, gate};
 use crate::os::clock;
 use crate::os::ffi::bytes_of;
@@ -47,6 +47,9 @@ unsafe fn record(domain: u32, id: u32, data: *const c_void) {
             let context = unsafe { (*data.cast::<ResourceData>()).context };
             preserving_errno(|| memory::context_changes(session, gpu, id, context));
         }
+        CB_DOMAIN_RESOURCE if id == CBID_RESOURCE_CU_INIT_FINISHED => {
+            preserving_errno(|| attach::trace_in_hardware(gpu, session));
+        }
         CB_DOMAIN_RESOURCE if [CBID_RESOURCE_MODULE_LOADED, CBID_RESOURCE_MODULE_PROFILED].contains(&id) => {
             // SAFETY: the resource of these callbacks is a `CUpti_ModuleResourceData`.
             catch_panic(|| unsafe {
@@ -54,7 +57,7 @@ unsafe fn record(domain: u32, id: u32, data: *const c_void) {
                 module.into_iter().for_each(|module| gpu.untraced.on_module(session, module));
             });
         }
-        CB_DOMAIN_RESOURCE if gate::is_open() => {
+        CB_DOMAIN_RESOURCE if gate::DETAIL.is_open() => {
             // SAFETY: the other callbacks that we ask for are about graph nodes, whose resource is a `CUpti_GraphData`.
             let graph = unsafe { (*data.cast::<ResourceData>()).resourceDescriptor.cast::<GraphData>().as_ref() };
             graph.inspect(|graph| on_graph_node(gpu, graph, id));
@@ -95,7 +98,7 @@ unsafe fn api_called(session: &'static Session, gpu: &'static Gpu, domain: u32, 
     let has_launched_work = || roles::of(domain, id) & roles::QUEUES_WORK != 0 && has_succeeded();
     if roles::of(domain, id) & roles::STARTS_CAPTURE != 0 {
         control::request(true);
-    } else if !gate::is_open() {
+    } else if !gate::DETAIL.is_open() {
         has_left_cuda.then(|| gpu.exit_in_gap(session));
     } else if gpu.is_closed.load(Relaxed) && has_launched_work() && gpu.is_closed.swap(false, Relaxed) {
         let text = "the program launched GPU work during its exit, after CUPTI had been drained";
@@ -114,7 +117,7 @@ fn note_features(session: &Session, gpu: &Gpu, role: roles::Role) {
         (roles::MAKES_CONDITIONAL_NODE, &gpu.untraced.has_conditional_nodes),
     ];
     features.into_iter().filter(|(bit, _)| role & bit != 0).for_each(|(_, is_used)| is_used.store(true, Relaxed));
-    if role & roles::LAUNCHES_GRAPH != 0 && gate::is_open() {
+    if role & roles::LAUNCHES_GRAPH != 0 && gate::DETAIL.is_open() {
         gpu.untraced.on_recorded_graph_launch(session);
     }
 }

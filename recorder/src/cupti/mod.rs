@@ -34,6 +34,7 @@ pub use attach::attach;
 pub use calls::OpenCalls;
 #[cfg(test)]
 pub use memory::LAYOUTS as MEMORY_LAYOUTS;
+pub use switch::SETTLE_TIME;
 pub use worker::Worker;
 
 thread_local! {

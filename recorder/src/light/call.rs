@@ -1,4 +1,6 @@
 //! One call of the driver, on the program's thread. Nothing here waits for the GPU.
+//!
+//! A launch comes here with cold caches, so all that it seldom needs is kept out of line.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -6,16 +8,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use cuflow_format::{Api, Interval};
 use cuflow_job::live::{Slot, Tag};
-use cuflow_meaning::{Name, is_communication};
 
 use super::Light;
 use super::driver::Handle;
 use super::functions::{Arguments, Function, Role, Shape};
-use super::launches::{Operation, Stream, StreamKey, Timing, Turn};
+use super::launches::{Operation, Period, Stream, StreamKey, Timing, Turn};
 use super::sampling::Kind;
 use crate::control::gate;
 use crate::os::clock;
-use crate::os::isolation::lock;
+use crate::os::isolation::{lock, preserving_errno};
 use crate::session::{Session, process};
 use crate::thread;
 
@@ -23,13 +24,21 @@ use crate::thread;
 const MAX_WAITING: usize = 1 << 19;
 /// `cuStreamEndCapture` fails with these and leaves the capture open.
 const STILL_CAPTURING: [c_int; 2] = [903, 908];
+/// Recording has been on from the start, with no detail.
+const FIRST_PERIOD: Period = 1;
 
 pub struct Call {
     light: &'static Light,
-    /// None while recording is off.
-    correlation: Option<u64>,
-    start: i64,
+    /// None while recording is off, or left to CUPTI.
+    recorded: Option<Recorded>,
     after: After,
+}
+
+#[derive(Clone, Copy)]
+struct Recorded {
+    correlation: u64,
+    start_ticks: u64,
+    period: Period,
 }
 
 /// What is left to do once the driver has answered.
@@ -38,7 +47,7 @@ enum After {
     Queue {
         stream: Stream,
         kind: Arc<Kind>,
-        timing: Option<Timing>,
+        timing: Option<Box<Timing>>,
         generation: u64,
     },
     /// With no stream, all of the context.
@@ -48,133 +57,171 @@ enum After {
 }
 
 impl Call {
+    #[inline(always)]
     pub fn begin(light: &'static Light, session: &'static Session, function: &Function, arguments: &Arguments) -> Self {
-        let correlation = gate::is_open().then(|| light.last_correlation.fetch_add(1, Relaxed) + 1);
-        let start = clock::now();
-        let is_followed = function.role != Role::Other && !light.is_closed.load(Relaxed);
-        let after =
-            is_followed.then(|| After::of(light, session, function, arguments, correlation.map(|_| start))).flatten();
-        if let Some(correlation) = correlation {
-            let (extras, text) = (&[correlation, Api::Driver as u64].map(u64::to_le_bytes), function.name.as_bytes());
-            let slot = Slot { extras, text, ..Slot::new(Tag::Enter, clock::ticks()) };
-            thread::with(|thread| thread.light_calls.begin(&mut thread.slots, slot));
-        }
-        Self { light, correlation, start, after: after.unwrap_or(After::Nothing) }
+        let recorded = thread::with(|thread| {
+            let (recording, detail) = (gate::generation(), thread.calls.begin_driver_call());
+            (!recording.is_gap() && detail.is_gap()).then(|| {
+                let (correlation, start_ticks) = (light.last_correlation.fetch_add(1, Relaxed) + 1, clock::ticks());
+                let (extras, text) =
+                    (&[correlation, Api::Driver as u64].map(u64::to_le_bytes), function.name.as_bytes());
+                thread
+                    .light_calls
+                    .begin(&mut thread.slots, Slot { extras, text, ..Slot::new(Tag::Enter, start_ticks) });
+                Recorded { correlation, start_ticks, period: recording.0.wrapping_add(detail.0) }
+            })
+        });
+        let after = match (function.role, recorded) {
+            (Role::Other, _) => None,
+            _ if light.is_closed.load(Relaxed) => None,
+            (role, Some(Recorded { period, .. })) if role.queues_work() => {
+                After::queue(light, function, arguments, period)
+            }
+            (role, None) if role.queues_work() => None,
+            _ => After::of_other(light, session, function, arguments),
+        };
+        Self { light, recorded, after: after.unwrap_or(After::Nothing) }
     }
 
+    #[inline(always)]
     pub fn end(self, result: c_int) {
-        let (light, correlation, call) = (self.light, self.correlation, Interval::new(self.start, clock::now()));
-        if correlation.is_some() {
-            let extras = &[u64::from(result as u32).to_le_bytes()];
-            let slot = Slot { extras, ..Slot::new(Tag::Exit, clock::ticks()) };
-            thread::with(|thread| thread.light_calls.end(&mut thread.slots, slot));
-        }
-        let correlation = correlation.unwrap_or(0);
+        let (light, ticks) = (self.light, clock::ticks());
+        let Recorded { correlation, start_ticks, .. } =
+            self.recorded.unwrap_or(Recorded { correlation: 0, start_ticks: 0, period: 0 });
+        let call = Interval::new(start_ticks as i64, ticks as i64);
         match self.after {
             After::Queue { stream, kind, timing, generation } => {
-                let recorded = timing.filter(|it| result == 0 && light.driver.record(it.events[1], stream.key.0));
-                let recorded =
-                    recorded.map(|it| Timing { recorded: Interval::new(it.recorded.start, clock::now()), ..it });
-                if let (Shape::Kernel { function, .. }, Some(code), 0) = (kind.shape, &kind.code, result) {
-                    code.name.get_or_init(|| {
-                        let name = light.driver.kernel_name(function);
-                        let communicates = is_communication(&Name::new(&String::from_utf8_lossy(&name)));
-                        (name, communicates)
-                    });
+                let timing = timing.and_then(|timing| light.end_timing(timing, stream, generation, result));
+                if result == 0 {
+                    kind.learn_name(|| light.driver.kernel_name(kind.shape.code()));
+                    let mut launches = lock(&light.launches);
+                    match launches.generation == generation {
+                        true => launches.add(stream, Operation { kind, correlation, call, timing }),
+                        // Its context may be gone, so the collector must not hear of it.
+                        false => process::count_dropped(),
+                    }
                 }
-                let mut launches = lock(&light.launches);
-                if launches.generation != generation {
-                    // Its context may be gone, so the collector must not hear of it.
-                    return process::count_dropped();
-                } else if result == 0 {
-                    launches.add(stream, Operation { kind, correlation, call, timing: recorded });
-                }
-                timing
-                    .filter(|_| recorded.is_none())
-                    .inspect(|unused| launches.give_back(stream.context, unused.events));
             }
-            After::Finish(stream, context) if result == 0 => {
-                lock(&light.launches).finish(stream, context, call, correlation)
-            }
-            After::UndoCaptureOnFailure(stream) if result != 0 => _ = lock(&light.launches).captures.remove(&stream),
-            After::EndCapture(stream) if !STILL_CAPTURING.contains(&result) => {
-                _ = lock(&light.launches).captures.remove(&stream)
-            }
-            _ => {}
+            After::Nothing => {}
+            other => other.end_other(light, result, call, correlation),
         }
+        thread::with(|thread| {
+            thread.calls.end_driver_call();
+            if self.recorded.is_some() {
+                let extras = &[u64::from(result as u32).to_le_bytes()];
+                thread.light_calls.end(&mut thread.slots, Slot { extras, ..Slot::new(Tag::Exit, ticks) });
+            }
+        });
     }
 }
 
 impl After {
-    fn of(
+    /// None for work that goes into a capture.
+    #[inline(always)]
+    fn queue(light: &Light, function: &Function, arguments: &Arguments, period: Period) -> Option<Self> {
+        let (current, shape) = (light.driver.current_context().unwrap_or(0), function.shape(arguments, &light.driver)?);
+        let key = StreamKey::new(function.stream(arguments), current);
+        let mut launches = lock(&light.launches);
+        let is_usual = launches.captures.is_empty() && launches.waiting < MAX_WAITING;
+        let begun = is_usual.then(|| launches.begin(key, current, shape, period)).flatten();
+        let begun = begun.map(|begun| (begun, launches.generation));
+        drop(launches);
+        let ((stream, kind, turn), generation) = begun.or_else(|| light.begin_slowly(key, current, shape, period))?;
+        Some(Self::Queue { stream, kind, timing: turn.and_then(|turn| light.begin_timing(turn, stream)), generation })
+    }
+
+    #[inline(never)]
+    fn of_other(
         light: &'static Light,
         session: &'static Session,
         function: &Function,
         arguments: &Arguments,
-        recorded_at: Option<i64>,
     ) -> Option<Self> {
         let current = light.driver.current_context().unwrap_or(0);
         let key = StreamKey::new(function.stream(arguments), current);
         match function.role {
             Role::BeginCapture => {
                 let _no_query = lock(&light.stream_queries);
-                lock(&light.launches).captures.insert(key).then_some(Self::UndoCaptureOnFailure(key))
+                return lock(&light.launches).captures.insert(key).then_some(Self::UndoCaptureOnFailure(key));
             }
-            Role::EndCapture => Some(Self::EndCapture(key)),
+            Role::EndCapture => return Some(Self::EndCapture(key)),
+            Role::StreamSync => return Some(Self::Finish(Some(key), current)),
+            Role::NamedContextSync if arguments[0] != 0 => return Some(Self::Finish(None, arguments[0])),
+            Role::ContextSync | Role::NamedContextSync => return Some(Self::Finish(None, current)),
             Role::DestroyStream => {
                 let _no_query = lock(&light.stream_queries);
                 lock(&light.launches).remove_stream(key);
-                None
             }
-            Role::ReleaseContext => {
-                light.forget_contexts(session);
-                None
-            }
-            Role::Unload => {
-                lock(&light.launches).unload(arguments[0], function.name.contains("Graph"));
-                None
-            }
-            _ if recorded_at.is_none() => None,
-            Role::StreamSync => Some(Self::Finish(Some(key), current)),
-            // From CUDA 13 it may name another context, which cannot be told from an argument that is not there.
-            Role::ContextSync => Some(Self::Finish(None, current)),
-            _ => Self::queue(light, key, current, function.shape(arguments)?, recorded_at?),
+            Role::ReleaseContext => preserving_errno(|| light.forget_contexts(session)),
+            Role::UnloadCode => lock(&light.launches).forget_code(),
+            Role::DestroyGraph => lock(&light.launches).forget_graph(arguments[0]),
+            _ => {}
         }
+        None
     }
 
-    /// None for work that goes into a capture.
-    fn queue(light: &Light, key: StreamKey, current: Handle, shape: Shape, now: i64) -> Option<Self> {
-        let (driver, mut launches) = (&light.driver, lock(&light.launches));
-        let stream = match launches.stream(key).filter(|_| launches.captures.is_empty()) {
-            Some(stream) => stream,
-            None => {
-                let known = launches.stream(key);
-                drop(launches);
-                (!driver.is_capturing(key.0)).then_some(())?;
-                let context = known.map(|stream| stream.context).or_else(|| driver.context_of(key.0))?;
-                launches = lock(&light.launches);
-                launches.add_stream(key, context)
-            }
-        };
-        if launches.queue.len() + light.held.load(Relaxed) >= MAX_WAITING {
+    #[inline(never)]
+    fn end_other(self, light: &Light, result: c_int, call: Interval, correlation: u64) {
+        let mut launches = lock(&light.launches);
+        match self {
+            Self::Finish(stream, context) if result == 0 => launches.finish(stream, context, call, correlation),
+            Self::UndoCaptureOnFailure(stream) if result != 0 => _ = launches.captures.remove(&stream),
+            Self::EndCapture(stream) if !STILL_CAPTURING.contains(&result) => _ = launches.captures.remove(&stream),
+            _ => {}
+        }
+    }
+}
+
+impl Light {
+    /// For a stream that is new, or while any is being captured.
+    #[cold]
+    #[expect(clippy::type_complexity)]
+    fn begin_slowly(
+        &self,
+        key: StreamKey,
+        current: Handle,
+        shape: Shape,
+        period: Period,
+    ) -> Option<((Stream, Arc<Kind>, Option<Turn>), u64)> {
+        let (driver, known) = (&self.driver, lock(&self.launches).stream(key));
+        (!driver.is_capturing(key.0)).then_some(())?;
+        let new = || Some(Stream { key, id: driver.stream_id(key.0)?, context: driver.context_of(key.0)? });
+        let (stream, mut launches) = (known.or_else(new)?, lock(&self.launches));
+        if launches.waiting >= MAX_WAITING {
             process::count_dropped();
             return None;
         }
-        let (kind, generation) = (launches.kind(shape), launches.generation);
-        // An event belongs to the context that is current when it is made.
-        let turn = (stream.context == current).then(|| launches.turn(stream, &kind, now)).flatten();
-        drop(launches);
-        let timing = turn.and_then(|Turn { events, was_idle }| {
-            let events = events.map(|event| if event == 0 { driver.create_event().unwrap_or(0) } else { event });
-            let (can_record, recorded) =
-                (!events.contains(&0) && !driver.is_capturing(key.0), Interval::at(clock::now()));
-            let timing =
-                (can_record && driver.record(events[0], key.0)).then_some(Timing { events, recorded, was_idle });
-            if timing.is_none() {
-                lock(&light.launches).give_back(stream.context, events);
-            }
-            timing
-        });
-        Some(Self::Queue { stream, kind, timing, generation })
+        launches.add_stream(stream, period, period == FIRST_PERIOD);
+        Some((launches.begin(key, current, shape, period)?, launches.generation))
+    }
+
+    #[inline(never)]
+    fn begin_timing(&self, Turn { events, was_idle }: Turn, stream: Stream) -> Option<Box<Timing>> {
+        let driver = &self.driver;
+        let events = events.map(|event| if event == 0 { driver.create_event().unwrap_or(0) } else { event });
+        let can_record = !events.contains(&0) && !driver.is_capturing(stream.key.0);
+        let timing = Box::new(Timing { events, recorded: Interval::at(clock::now()), was_idle });
+        if can_record && driver.record(events[0], stream.key.0) {
+            return Some(timing);
+        }
+        lock(&self.launches).give_back(stream.context, events);
+        None
+    }
+
+    #[inline(never)]
+    fn end_timing(
+        &self,
+        mut timing: Box<Timing>,
+        stream: Stream,
+        generation: u64,
+        result: c_int,
+    ) -> Option<Box<Timing>> {
+        if result == 0 && self.driver.record(timing.events[1], stream.key.0) {
+            timing.recorded.end = clock::now();
+            return Some(timing);
+        }
+        let mut launches = lock(&self.launches);
+        (launches.generation == generation).then(|| launches.give_back(stream.context, timing.events));
+        None
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::LazyLock;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cuflow_format::{
     Builder, Context, Correlation, ESTIMATE_ERROR, Encoder, Event, GraphRun, Interval, Kernel, Launch, Memcpy, Memset,
@@ -10,12 +11,13 @@ use cuflow_format::{
 use cuflow_job::settings::variable;
 
 use super::Light;
+use super::copies::Transfer;
 use super::driver::{Driver, Handle, PER_THREAD_STREAM};
 use super::functions::Shape;
 use super::launches::{Item, Operation, Stream, Timing};
 use super::placement::{ClockOffset, Limit, Untimed, between_events, lay_out};
 use crate::control::gate;
-use crate::os::clock;
+use crate::os::clock::{self, Calibration};
 use crate::os::isolation::lock;
 use crate::session::Session;
 
@@ -31,10 +33,9 @@ const WAKE_UP: i64 = 2_000;
 static LAUNCHES_BLOCK: LazyLock<bool> =
     LazyLock::new(|| variable("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value == "1"));
 
-#[derive(Default)]
 pub struct Collector {
+    calibration: Calibration,
     contexts: BTreeMap<Handle, Gpu>,
-    contexts_seen: u32,
     streams: BTreeMap<u32, Lane>,
 }
 
@@ -50,11 +51,15 @@ struct Gpu {
 struct Lane {
     stream: Stream,
     items: VecDeque<Item>,
+    /// An empty list, for the program's threads to fill next.
+    spare: Vec<Item>,
     /// When the last operation that has been written ended.
     free: i64,
     has_news: bool,
     /// For how many rounds the oldest item has been known to be unfinished.
     stalled_rounds: u32,
+    /// The first of those.
+    stalled_since: i64,
 }
 
 /// How far a round goes with work that is not known to have ended.
@@ -72,25 +77,46 @@ pub enum Round {
 }
 
 impl Collector {
+    pub fn new() -> Self {
+        Self { calibration: Calibration::begin(), contexts: BTreeMap::new(), streams: BTreeMap::new() }
+    }
+
     /// Returns how many items are left.
     pub fn collect(&mut self, light: &Light, session: &Session, round: Round) -> usize {
         let is_final = matches!(round, Round::Forget | Round::Last);
-        let (queue, spare) = {
+        let (taken, spare) = {
             let mut launches = lock(&light.launches);
-            (std::mem::take(&mut launches.queue), if is_final { launches.forget_contexts() } else { Vec::new() })
+            launches.sampler.now = clock::now();
+            let mut spare =
+                |stream: Stream| self.streams.get_mut(&stream.id).map(|lane| std::mem::take(&mut lane.spare));
+            (
+                launches.take_items(|stream| spare(stream).unwrap_or_default()),
+                is_final.then(|| launches.forget_contexts()),
+            )
         };
-        for (stream, item) in queue {
-            let new = || Lane { stream, items: VecDeque::new(), free: 0, has_news: false, stalled_rounds: 0 };
+        let rate = self.calibration.rate();
+        for (stream, mut items) in taken {
+            let new = || Lane {
+                stream,
+                items: VecDeque::new(),
+                spare: Vec::new(),
+                free: 0,
+                has_news: false,
+                stalled_rounds: 0,
+                stalled_since: 0,
+            };
             let lane = self.streams.entry(stream.id).or_insert_with(new);
-            lane.has_news = true;
-            lane.items.push_back(item);
+            for Item::Operation(Operation { call, .. }) | Item::Finished(call) in &mut items {
+                *call = Interval::new(rate.time_of(call.start as u64), rate.time_of(call.end as u64));
+            }
+            lane.items.extend(items.drain(..));
+            (lane.has_news, lane.spare) = (true, items);
         }
+        let held = self.held();
         for lane in self.streams.values_mut().filter(|lane| !lane.items.is_empty()) {
             light.driver.enter(lane.stream.context);
-            let gpu = self.contexts.entry(lane.stream.context).or_insert_with(|| {
-                self.contexts_seen += 1;
-                Gpu::new(&light.driver, self.contexts_seen, session)
-            });
+            let gpu =
+                self.contexts.entry(lane.stream.context).or_insert_with_key(|&it| Gpu::new(&light.driver, it, session));
             lane.collect(light, gpu, session, round);
         }
         for (&context, gpu) in &mut self.contexts {
@@ -100,22 +126,29 @@ impl Collector {
             }
             lock(&light.launches).give_back(context, gpu.used_events.drain(..));
         }
-        if is_final {
+        if let Some(spare) = spare {
             spare.into_iter().for_each(|event| light.driver.destroy_event(event));
             light.driver.enter(0);
             (self.contexts, self.streams) = Default::default();
         }
-        let launches = lock(&light.launches);
+        let mut launches = lock(&light.launches);
+        launches.waiting -= held - self.held();
         self.streams.retain(|&id, lane| {
             !lane.items.is_empty() || launches.stream(lane.stream.key).is_some_and(|it| it.id == id)
         });
+        let stalled = self.streams.values().filter(|lane| lane.stalled_rounds > 1);
+        light.stalled_since.store(stalled.map(|lane| lane.stalled_since).min().unwrap_or(0), Relaxed);
+        self.held()
+    }
+
+    fn held(&self) -> usize {
         self.streams.values().map(|lane| lane.items.len()).sum()
     }
 }
 
 impl Gpu {
-    fn new(driver: &Driver, context: u32, session: &Session) -> Self {
-        let device = driver.device();
+    fn new(driver: &Driver, context: Handle, session: &Session) -> Self {
+        let (device, context) = (driver.device(), driver.context_id(context).unwrap_or(0));
         let events = &mut session.packer().events;
         device.write(events);
         events.push(Context { id: context, device: device.id, default_stream: None });
@@ -161,8 +194,11 @@ impl Lane {
             Some(true) => 1,
             _ => 0,
         };
+        if self.stalled_rounds == 1 {
+            self.stalled_since = clock::now();
+        }
         if is_final {
-            let timings = self.operations(self.items.len()).filter_map(|operation| operation.timing);
+            let timings = self.operations(self.items.len()).filter_map(|operation| operation.timing.as_ref());
             gpu.used_events.extend(timings.flat_map(|timing| timing.events));
         }
         if is_running == Some(false) {
@@ -181,7 +217,7 @@ impl Lane {
     fn pass_marks(&mut self, driver: &Driver, gpu: &mut Gpu, session: &Session, queue: Queue) -> bool {
         while let Some(at) = self.items.iter().position(Item::is_mark) {
             let (operation, timing) = match &self.items[at] {
-                Item::Operation(operation @ Operation { timing: Some(timing), .. }) => (operation, *timing),
+                Item::Operation(operation @ Operation { timing: Some(timing), .. }) => (operation, **timing),
                 &Item::Finished(wait) => {
                     let limit = Limit { time: wait.end - WAKE_UP, is_tight: wait.duration() >= REAL_WAIT };
                     self.estimate(at + 1, limit, session, queue);
@@ -218,11 +254,14 @@ impl Lane {
         let _no_capture_or_destruction = lock(&light.stream_queries);
         let launches = lock(&light.launches);
         let is_live = launches.stream(self.stream.key).is_some_and(|stream| stream.id == self.stream.id);
-        // While recording is off, the stream may be busy with work that is not known here.
-        let can_ask =
-            is_live && gate::is_open() && launches.captures.is_empty() && self.stream.key.0 != PER_THREAD_STREAM;
+        // While recording is off or left to CUPTI, the stream may be busy with work that is not known here.
+        let can_ask = is_live
+            && gate::is_open()
+            && !gate::DETAIL.is_open()
+            && launches.captures.is_empty()
+            && self.stream.key.0 != PER_THREAD_STREAM;
         // What has been launched since would pass for this.
-        let has_more = launches.queue.iter().any(|(stream, _)| stream.id == self.stream.id);
+        let has_more = is_live && launches.has_items(self.stream.key);
         drop(launches);
         has_more || can_ask && !light.driver.is_stream_done(self.stream.key.0)
     }
@@ -300,13 +339,15 @@ impl Operation {
                 let queue = Queue { graph: self.kind.number, ..queue };
                 events.push_with(|rows| GraphRun { time, correlation, queue, args: args(rows, error) });
             }
-            Shape::Copy(direction, bytes) => events.push_with(|rows| Memcpy {
+            Shape::Copy(Transfer { direction, from, to, bytes }) => events.push_with(|rows| Memcpy {
                 time,
                 correlation,
                 queue,
                 args: args(rows, error),
                 bytes,
                 direction,
+                source: from,
+                destination: to,
                 ..Memcpy::default()
             }),
             Shape::Memset(bytes) => {

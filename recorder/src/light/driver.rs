@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use cuflow_format::{Device, Encoder};
+use cuflow_format::{Device, Encoder, Memory};
 
 use crate::os::ffi::bytes_of;
 
@@ -43,6 +43,9 @@ macro_rules! functions {
 functions! {
     cuCtxGetCurrent(&mut Handle);
     cuCtxSetCurrent(Handle);
+    cuCtxGetId(Handle, &mut u64);
+    cuPointerGetAttributes(c_uint, &[c_int; 2], &[*mut c_uint; 2], usize);
+    cuStreamGetId(Handle, &mut u64);
     cuCtxGetDevice(&mut c_int);
     cuDeviceGetName(*mut c_char, c_int, c_int);
     cuDeviceGetAttribute(&mut c_int, c_int, c_int);
@@ -98,6 +101,31 @@ impl Driver {
     pub fn context_of(&self, stream: Handle) -> Option<Handle> {
         // SAFETY: the stream is live.
         output(|context| unsafe { (self.cuStreamGetCtx)(stream, context) })
+    }
+
+    /// This and the next are the numbers that CUPTI gives too.
+    pub fn context_id(&self, context: Handle) -> Option<u32> {
+        // SAFETY: the context is live.
+        output(|id| unsafe { (self.cuCtxGetId)(context, id) }).map(|id| id as u32)
+    }
+
+    pub fn stream_id(&self, stream: Handle) -> Option<u32> {
+        // SAFETY: the stream is live.
+        output(|id| unsafe { (self.cuStreamGetId)(stream, id) }).map(|id| id as u32)
+    }
+
+    pub fn memory_at(&self, address: usize) -> Memory {
+        const TYPE_AND_IS_MANAGED: [c_int; 2] = [2, 8];
+        let (mut kind, mut is_managed) = (0, 0);
+        let outputs = [&raw mut kind, &raw mut is_managed];
+        // SAFETY: it only writes its outputs, and gives zeros for an address that it does not know.
+        match (unsafe { (self.cuPointerGetAttributes)(2, &TYPE_AND_IS_MANAGED, &outputs, address) }, kind) {
+            (0, _) if is_managed != 0 => Memory::Managed,
+            (0, 0) => Memory::Pageable,
+            (0, 1) => Memory::Pinned,
+            (0, 2) => Memory::Device,
+            _ => Memory::Unknown,
+        }
     }
 
     /// The legacy stream answers with an error while a stream that it takes turns with is captured.

@@ -1,9 +1,12 @@
 //! What each of the driver's functions means to `--light`, and where its arguments are.
 
+use std::ffi::CStr;
+
 use cuflow_format::Direction;
 use cuflow_meaning::{CallKind, does_work_or_waits, has_any};
 
-use super::driver::{Handle, LEGACY_STREAM, PER_THREAD_STREAM};
+use super::copies::{Form, Transfer};
+use super::driver::{Driver, Handle, LEGACY_STREAM, PER_THREAD_STREAM};
 
 pub type Arguments = [usize; 16];
 
@@ -20,34 +23,32 @@ pub enum Role {
     Launch,
     LaunchWithConfig,
     Graph,
-    /// With the position of its size, if that is an argument.
-    Copy(Direction, Option<usize>),
+    Copy(Form),
     /// With the bytes of an element.
     Memset(usize),
+    /// The same in two dimensions.
+    MemsetRows(usize),
     StreamSync,
     ContextSync,
+    /// Its context is an argument, as from CUDA 13.
+    NamedContextSync,
     BeginCapture,
     EndCapture,
     DestroyStream,
     /// It may destroy a context.
     ReleaseContext,
-    /// The handles of functions or graphs may mean others from now on.
-    Unload,
+    /// The handles of functions may mean others from now on.
+    UnloadCode,
+    DestroyGraph,
     Other,
 }
 
 /// Operations that are alike, and so take about the same time.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Shape {
-    Kernel {
-        function: Handle,
-        grid: [u32; 3],
-        block: [u32; 3],
-        shared_bytes: u32,
-    },
+    Kernel { function: Handle, grid: [u32; 3], block: [u32; 3], shared_bytes: u32 },
     Graph(Handle),
-    /// Its size is zero if unknown.
-    Copy(Direction, u64),
+    Copy(Transfer),
     Memset(u64),
 }
 
@@ -60,33 +61,58 @@ struct LaunchConfig {
     stream: Handle,
 }
 
+impl Role {
+    pub fn queues_work(self) -> bool {
+        use Role::*;
+        matches!(self, Launch | LaunchWithConfig | Graph | Copy(_) | Memset(_) | MemsetRows(_))
+    }
+}
+
+impl Shape {
+    /// Tells it from other work, whatever its size.
+    pub fn code(&self) -> Handle {
+        match *self {
+            Self::Kernel { function: handle, .. } | Self::Graph(handle) => handle,
+            Self::Copy(_) => 1,
+            Self::Memset(_) => 2,
+        }
+    }
+}
+
 impl Function {
-    /// None for one that is not recorded.
-    pub fn named(name: &str, is_per_thread: bool) -> Option<Self> {
+    /// None for one that is not recorded. A look-up gives a name with no version, so `is_named` tells by the address.
+    pub fn named(name: &str, is_per_thread: bool, is_named: impl Fn(&CStr) -> bool) -> Option<Self> {
         let base = name.split('_').next()?.strip_prefix("cu").filter(|_| does_work_or_waits(name))?;
         let (plain, is_async) = base.strip_suffix("Async").map_or((base, false), |plain| (plain, true));
-        let copy = |direction, size, stream| (Role::Copy(direction, size), is_async.then_some(stream));
+        let copy = |form, stream| (Role::Copy(form), is_async.then_some(stream));
+        let memset_rows = |bytes| (Role::MemsetRows(bytes), is_async.then_some(5));
         let memset = |bytes| (Role::Memset(bytes), is_async.then_some(3));
         let (role, stream) = match (plain, CallKind::of(name)) {
             ("LaunchKernel" | "LaunchCooperativeKernel", _) => (Role::Launch, Some(8)),
             ("LaunchKernelEx", _) => (Role::LaunchWithConfig, None),
             ("GraphLaunch", _) => (Role::Graph, Some(1)),
-            ("Memcpy", _) => copy(Direction::Unknown, Some(2), 3),
-            ("MemcpyHtoD", _) => copy(Direction::HostToDevice, Some(2), 3),
-            ("MemcpyDtoH", _) => copy(Direction::DeviceToHost, Some(2), 3),
-            ("MemcpyDtoD", _) => copy(Direction::DeviceToDevice, Some(2), 3),
-            ("MemcpyPeer", _) => copy(Direction::PeerToPeer, Some(4), 5),
-            ("Memcpy2D" | "Memcpy2DUnaligned" | "Memcpy3D" | "Memcpy3DPeer", _) => copy(Direction::Unknown, None, 1),
+            ("Memcpy", _) => copy(Form::Linear(Direction::Unknown), 3),
+            ("MemcpyHtoD", _) => copy(Form::Linear(Direction::HostToDevice), 3),
+            ("MemcpyDtoH", _) => copy(Form::Linear(Direction::DeviceToHost), 3),
+            ("MemcpyDtoD", _) => copy(Form::Linear(Direction::DeviceToDevice), 3),
+            ("MemcpyPeer", _) => copy(Form::Peer, 5),
+            ("Memcpy2D" | "Memcpy2DUnaligned", _) => copy(Form::Rows, 1),
+            ("Memcpy3D" | "Memcpy3DPeer", _) => copy(Form::Slices, 1),
+            ("MemsetD2D8", _) => memset_rows(1),
+            ("MemsetD2D16", _) => memset_rows(2),
+            ("MemsetD2D32", _) => memset_rows(4),
             ("MemsetD8", _) => memset(1),
             ("MemsetD16", _) => memset(2),
             ("MemsetD32", _) => memset(4),
             ("StreamSynchronize", _) => (Role::StreamSync, Some(0)),
             ("StreamDestroy", _) => (Role::DestroyStream, Some(0)),
+            ("CtxSynchronize", _) if is_named(c"cuCtxSynchronize_v2") => (Role::NamedContextSync, None),
             ("CtxSynchronize", _) => (Role::ContextSync, None),
             (_, CallKind::BeginCapture) => (Role::BeginCapture, Some(0)),
             (_, CallKind::EndCapture) => (Role::EndCapture, Some(0)),
             _ if has_any(base, "CtxDestroy CtxDetach CtxRelease PrimaryCtxReset") => (Role::ReleaseContext, None),
-            _ if has_any(base, "Unload GraphExecDestroy") => (Role::Unload, None),
+            ("GraphExecDestroy", _) => (Role::DestroyGraph, None),
+            _ if base.contains("Unload") => (Role::UnloadCode, None),
             _ => (Role::Other, None),
         };
         let is_per_thread = is_per_thread || name.ends_with("_ptsz") || name.ends_with("_ptds");
@@ -103,7 +129,8 @@ impl Function {
     }
 
     /// None if the call gives the GPU no work.
-    pub fn shape(&self, arguments: &Arguments) -> Option<Shape> {
+    #[inline(always)]
+    pub fn shape(&self, arguments: &Arguments, driver: &Driver) -> Option<Shape> {
         let number = |at: usize| arguments[at] as u32;
         let size = |at: usize| Some(arguments[at] as u64).filter(|&size| size > 0);
         Some(match self.role {
@@ -116,7 +143,8 @@ impl Function {
                 Shape::Kernel { function: arguments[1], grid, block, shared_bytes }
             }
             Role::Graph => Shape::Graph(arguments[0]),
-            Role::Copy(direction, at) => Shape::Copy(direction, at.map_or(Some(0), size)?),
+            Role::Copy(form) => Shape::Copy(Transfer::of(form, arguments, driver)?),
+            Role::MemsetRows(bytes) => Shape::Memset(size(3)?.saturating_mul(size(4)?).saturating_mul(bytes as u64)),
             Role::Memset(bytes) => Shape::Memset(size(2)?.saturating_mul(bytes as u64)),
             _ => return None,
         })

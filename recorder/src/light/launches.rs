@@ -8,16 +8,14 @@ use foldhash::{HashMap, HashSet};
 
 use super::driver::{Handle, LEGACY_STREAM, PER_THREAD_STREAM};
 use super::functions::Shape;
-use super::sampling::{Code, Kind, MOST_UNTIMED, Sampler};
+use super::sampling::{Code, Kind, Sampler};
 use crate::os::ffi::thread_id;
+use crate::os::pages::prefetch_for_write;
 
-/// As CUPTI numbers the first default stream.
-const FIRST_STREAM: u32 = 7;
 const MAX_KINDS: usize = 1 << 16;
 /// For each context. With none to spare, an operation is estimated.
 const MAX_EVENTS: usize = 1 << 15;
-/// An operation on an idle stream shows how the clocks stand. One is timed for that about this often, in nanoseconds.
-const CLOCK_CHECK: i64 = 100_000_000;
+const PREFETCH_ITEMS: usize = 4;
 
 /// A stream's handle, and for a default stream the context and the thread that it belongs to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -43,10 +41,21 @@ pub struct Stream {
 
 struct StreamState {
     stream: Stream,
+    /// Their times are still in ticks.
+    items: Vec<Item>,
     /// The latest operation, unless a wait has seen it end.
     unfinished: Option<u64>,
-    untimed: u32,
+    /// One operation is timed when this runs out.
+    countdown: u32,
+    /// An operation on an idle stream shows how the clocks stand, so one is timed in each round.
+    has_checked_clock: bool,
+    /// The code of the last two operations.
+    history: [Handle; 2],
+    period: Period,
 }
+
+/// Changes with each switch of either gate. A stream may have been given work in between that is not known here.
+pub type Period = u32;
 
 pub enum Item {
     Operation(Operation),
@@ -58,7 +67,7 @@ pub struct Operation {
     pub kind: Arc<Kind>,
     pub correlation: u64,
     pub call: Interval,
-    pub timing: Option<Timing>,
+    pub timing: Option<Box<Timing>>,
 }
 
 #[derive(Clone, Copy)]
@@ -80,25 +89,25 @@ pub struct Turn {
 struct Events {
     spare: Vec<Handle>,
     made: usize,
-    next_clock_check: i64,
 }
 
 #[derive(Default)]
 pub struct Launches {
-    pub queue: Vec<(Stream, Item)>,
     /// The streams on which a capture began.
     pub captures: HashSet<StreamKey>,
     /// Counts the times that all contexts were forgotten.
     pub generation: u64,
+    /// How many items have not been written, here and in the collector.
+    pub waiting: usize,
+    pub sampler: Sampler,
     streams: HashMap<StreamKey, StreamState>,
-    /// They outlast a context that was only released.
-    stream_ids: HashMap<StreamKey, u32>,
-    streams_seen: u32,
-    kinds: HashMap<Shape, Arc<Kind>>,
+    /// What was left of streams when they were destroyed.
+    retired: Vec<(Stream, Vec<Item>)>,
+    /// One kernel and grid can serve problems of many sizes, as cuBLAS's do. The work before it tells those apart.
+    kinds: HashMap<(Shape, [Handle; 2]), Arc<Kind>>,
     graphs_seen: u32,
     code: HashMap<Handle, Arc<Code>>,
     events: HashMap<Handle, Events>,
-    sampler: Sampler,
 }
 
 impl Launches {
@@ -106,73 +115,91 @@ impl Launches {
         self.streams.get(&key).map(|state| state.stream)
     }
 
-    pub fn add_stream(&mut self, key: StreamKey, context: Handle) -> Stream {
-        let id = *self.stream_ids.entry(key).or_insert_with(|| {
-            self.streams_seen += 1;
-            FIRST_STREAM + self.streams_seen - 1
+    pub fn has_items(&self, key: StreamKey) -> bool {
+        self.streams.get(&key).is_some_and(|state| !state.items.is_empty())
+    }
+
+    /// `is_idle` if it can have had no work yet.
+    pub fn add_stream(&mut self, stream: Stream, period: Period, is_idle: bool) {
+        self.streams.entry(stream.key).or_insert_with(|| StreamState {
+            stream,
+            items: Vec::new(),
+            unfinished: (!is_idle).then_some(0),
+            countdown: 0,
+            has_checked_clock: false,
+            history: [0; 2],
+            period,
         });
-        let new = StreamState { stream: Stream { key, id, context }, unfinished: None, untimed: 0 };
-        self.streams.entry(key).or_insert(new).stream
     }
 
     pub fn remove_stream(&mut self, key: StreamKey) {
-        self.streams.remove(&key);
-        self.stream_ids.remove(&key);
+        self.retired.extend(self.streams.remove(&key).map(|state| (state.stream, state.items)));
     }
 
-    pub fn kind(&mut self, shape: Shape) -> Arc<Kind> {
-        if self.kinds.len() == MAX_KINDS {
-            self.kinds.clear();
-        }
-        let new = || {
-            self.graphs_seen += u32::from(matches!(shape, Shape::Graph(_)));
-            let function = if let Shape::Kernel { function, .. } = shape { Some(function) } else { None };
-            Arc::new(Kind::new(shape, self.graphs_seen, function.map(|it| self.code.entry(it).or_default().clone())))
+    pub fn forget_graph(&mut self, graph: Handle) {
+        self.kinds.remove(&(Shape::Graph(graph), [0; 2]));
+    }
+
+    pub fn forget_code(&mut self) {
+        self.kinds.retain(|(shape, _), _| !matches!(shape, Shape::Kernel { .. }));
+        self.code.clear();
+    }
+
+    /// The next operation of a stream, and its events if it is to be timed. None if the stream is new.
+    #[inline(always)]
+    pub fn begin(
+        &mut self,
+        key: StreamKey,
+        current: Handle,
+        shape: Shape,
+        period: Period,
+    ) -> Option<(Stream, Arc<Kind>, Option<Turn>)> {
+        let state = self.streams.get_mut(&key)?;
+        let history = state.history;
+        state.history = [history[1], shape.code()];
+        let kind_key = (shape, if matches!(shape, Shape::Graph(_)) { [0; 2] } else { history });
+        let kind = match self.kinds.get(&kind_key) {
+            Some(kind) => kind.clone(),
+            None => new_kind(&mut self.kinds, &mut self.code, &mut self.graphs_seen, kind_key),
         };
-        self.kinds.entry(shape).or_insert_with(new).clone()
-    }
-
-    /// `handle` is that of a graph, or else of a module or a library.
-    pub fn unload(&mut self, handle: Handle, is_graph: bool) {
-        if is_graph {
-            self.kinds.remove(&Shape::Graph(handle));
-        } else {
-            self.kinds.retain(|shape, _| !matches!(shape, Shape::Kernel { .. }));
-            self.code.clear();
+        if std::mem::replace(&mut state.period, period) != period {
+            (state.unfinished, state.countdown) = (Some(0), 0);
         }
-    }
-
-    /// None if the operation is not to be timed.
-    pub fn turn(&mut self, stream: Stream, kind: &Kind, now: i64) -> Option<Turn> {
-        let (state, events) = (self.streams.get_mut(&stream.key)?, self.events.entry(stream.context).or_default());
         let was_idle = state.unfinished.is_none();
-        let checks_clock = was_idle && now >= events.next_clock_check;
-        state.untimed += 1;
-        let is_chosen = checks_clock || state.untimed > MOST_UNTIMED || self.sampler.chooses(kind, now);
-        if !is_chosen || events.spare.len() < 2 && events.made >= MAX_EVENTS {
-            return None;
+        let is_chosen = state.countdown == 0 || was_idle && !state.has_checked_clock || self.sampler.chooses(&kind);
+        // An event belongs to the context that is current when it is made.
+        if !is_chosen || state.stream.context != current {
+            state.countdown = state.countdown.saturating_sub(1);
+            return Some((state.stream, kind, None));
         }
-        state.untimed = 0;
-        events.next_clock_check = if was_idle { now + CLOCK_CHECK } else { events.next_clock_check };
-        let pair = [(); 2].map(|()| events.spare.pop().unwrap_or(0));
-        events.made += pair.iter().filter(|&&event| event == 0).count();
-        Some(Turn { events: pair, was_idle })
+        state.countdown = self.sampler.countdown();
+        state.has_checked_clock |= was_idle;
+        let events = self.events.entry(current).or_default().take_pair();
+        Some((state.stream, kind, events.map(|events| Turn { events, was_idle })))
     }
 
     pub fn give_back(&mut self, context: Handle, events: impl IntoIterator<Item = Handle>) {
         self.events.entry(context).or_default().spare.extend(events.into_iter().filter(|&event| event != 0));
     }
 
+    #[inline(always)]
     pub fn add(&mut self, stream: Stream, operation: Operation) {
-        self.streams.entry(stream.key).and_modify(|state| state.unfinished = Some(operation.correlation));
-        self.queue.push((stream, Item::Operation(operation)));
+        self.waiting += 1;
+        let Some(state) = self.streams.get_mut(&stream.key).filter(|state| state.stream.id == stream.id) else {
+            return self.retired.push((stream, vec![Item::Operation(operation)]));
+        };
+        state.unfinished = Some(operation.correlation);
+        state.items.push(Item::Operation(operation));
+        prefetch_for_write(state.items.as_ptr().wrapping_add(state.items.len() + PREFETCH_ITEMS).cast());
     }
 
     /// A call has waited for one stream, or else for all of `context`. Another thread may have launched more meanwhile.
     pub fn finish(&mut self, key: Option<StreamKey>, context: Handle, call: Interval, correlation: u64) {
         let finish = |state: &mut StreamState| {
-            let is_done = state.unfinished.take_if(|latest| *latest < correlation).is_some();
-            self.queue.extend(is_done.then_some((state.stream, Item::Finished(call))));
+            if state.unfinished.take_if(|latest| *latest < correlation).is_some() {
+                state.items.push(Item::Finished(call));
+                self.waiting += 1;
+            }
         };
         match key {
             Some(key) => self.streams.get_mut(&key).into_iter().for_each(finish),
@@ -180,11 +207,45 @@ impl Launches {
         }
     }
 
+    /// Swaps each stream's items for the list that `spare` gives, so that the program's threads touch no new memory.
+    pub fn take_items(&mut self, mut spare: impl FnMut(Stream) -> Vec<Item>) -> Vec<(Stream, Vec<Item>)> {
+        let mut taken = std::mem::take(&mut self.retired);
+        for state in self.streams.values_mut().filter(|state| !state.items.is_empty()) {
+            state.has_checked_clock = false;
+            taken.push((state.stream, std::mem::replace(&mut state.items, spare(state.stream))));
+        }
+        taken
+    }
+
     /// Returns the spare events.
     pub fn forget_contexts(&mut self) -> Vec<Handle> {
         self.generation += 1;
         self.streams.clear();
-        self.unload(0, false);
+        self.forget_code();
         self.events.drain().flat_map(|(_, events)| events.spare).collect()
     }
+}
+
+impl Events {
+    fn take_pair(&mut self) -> Option<[Handle; 2]> {
+        (self.spare.len() >= 2 || self.made < MAX_EVENTS).then(|| {
+            self.made += 2usize.saturating_sub(self.spare.len());
+            [(); 2].map(|()| self.spare.pop().unwrap_or(0))
+        })
+    }
+}
+
+#[cold]
+fn new_kind(
+    kinds: &mut HashMap<(Shape, [Handle; 2]), Arc<Kind>>,
+    code: &mut HashMap<Handle, Arc<Code>>,
+    graphs_seen: &mut u32,
+    key: (Shape, [Handle; 2]),
+) -> Arc<Kind> {
+    if kinds.len() >= MAX_KINDS {
+        kinds.retain(|(shape, _), _| matches!(shape, Shape::Graph(_)));
+    }
+    *graphs_seen += u32::from(matches!(key.0, Shape::Graph(_)));
+    let code = matches!(key.0, Shape::Kernel { .. }).then(|| code.entry(key.0.code()).or_default().clone());
+    kinds.entry(key).or_insert(Arc::new(Kind::new(key.0, *graphs_seen, code))).clone()
 }

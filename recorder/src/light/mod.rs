@@ -4,20 +4,21 @@
 
 mod call;
 mod collector;
+mod copies;
 mod driver;
 mod functions;
 mod launches;
 mod placement;
 mod sampling;
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use cuflow_format::NoteKind;
+use cuflow_format::{Interval, NoteKind};
 
 use self::call::Call;
 use self::collector::{Collector, Round};
@@ -25,13 +26,17 @@ use self::driver::{Driver, Find};
 use self::functions::{Arguments, Function};
 use self::launches::Launches;
 use crate::cupti::Worker;
-use crate::os::isolation::{lock, preserving_errno};
+use crate::os::clock;
+use crate::os::isolation::{catch_panic, lock, preserving_errno};
 use crate::session::{Session, process};
 
 /// How long anyone waits for the collector, which may be stuck in the driver behind a kernel that never ends.
 const TIMEOUT: Duration = Duration::from_millis(500);
 /// How long an exit waits for work in flight.
 const LAST_WAIT: Duration = Duration::from_millis(25);
+
+/// Above all of CUPTI's.
+const FIRST_CORRELATION: u64 = 1 << 40;
 
 static FIND: OnceLock<Find> = OnceLock::new();
 
@@ -43,18 +48,17 @@ pub struct Light {
     collector: Mutex<Collector>,
     worker: Worker,
     last_correlation: AtomicU64,
-    /// How many operations the collector holds.
-    held: AtomicUsize,
+    detail_start: AtomicI64,
+    /// Since when a stream has finished nothing of its work, or else zero.
+    stalled_since: AtomicI64,
     should_repeat: AtomicBool,
     is_closed: AtomicBool,
 }
 
 impl Light {
     /// None if the driver is too old.
-    fn of(session: &'static Session) -> Option<&'static Self> {
-        if let Some(light) = session.light.get() {
-            return light.as_ref();
-        }
+    #[cold]
+    fn start(session: &'static Session) -> Option<&'static Self> {
         // It takes the loader's lock, whose holder may be waiting below.
         // SAFETY: it is the preloaded library's.
         let driver = unsafe { Driver::new(*FIND.get()?) };
@@ -66,28 +70,35 @@ impl Light {
             session.note(NoteKind::Attached, 1, "--light, with no CUPTI");
             // SAFETY: the handler's library is never unloaded. It runs before those that the driver has registered.
             unsafe { libc::atexit(process::close_gpu_at_exit) };
-            let (launches, stream_queries, collector, worker, last_correlation, held, should_repeat, is_closed) =
-                Default::default();
+            let mut launches = Launches::default();
+            launches.sampler.now = clock::now();
             Some(Self {
                 driver,
-                launches,
-                stream_queries,
-                collector,
-                worker,
-                last_correlation,
-                held,
-                should_repeat,
-                is_closed,
+                launches: launches.into(),
+                stream_queries: Mutex::default(),
+                collector: Collector::new().into(),
+                worker: Worker::default(),
+                last_correlation: FIRST_CORRELATION.into(),
+                detail_start: 0.into(),
+                stalled_since: 0.into(),
+                should_repeat: false.into(),
+                is_closed: false.into(),
             })
         };
         session.light.get_or_init(start).as_ref()
     }
 
-    pub fn collect(&'static self, session: &'static Session, should_repeat: bool) {
-        self.run(
-            session,
-            if self.should_repeat.swap(false, Relaxed) || should_repeat { Round::Repeat } else { Round::Usual },
-        );
+    pub fn collect(&'static self, session: &'static Session) {
+        self.run(session, if self.should_repeat.swap(false, Relaxed) { Round::Repeat } else { Round::Usual });
+    }
+
+    /// Notes each window of detail, at its end.
+    pub fn detail_changes(&self, session: &Session, begins: bool) {
+        let now = clock::now();
+        let window = Interval::new(self.detail_start.swap(now, Relaxed), now);
+        if !begins {
+            session.packer().events.note(NoteKind::Detail, window, 1, "CUPTI timed all GPU work");
+        }
     }
 
     /// It waits for as long as the driver holds the collector up, as the program's own call would.
@@ -95,6 +106,10 @@ impl Light {
         while self.run(session, Round::Forget).is_none() && !self.is_closed.load(Relaxed) {
             std::thread::sleep(Duration::from_millis(1));
         }
+    }
+
+    pub fn stalled_for(&self) -> Option<i64> {
+        Some(self.stalled_since.load(Relaxed)).filter(|&since| since != 0).map(|since| clock::now() - since)
     }
 
     pub fn repeat_pending(&self) {
@@ -126,8 +141,7 @@ impl Light {
     }
 
     fn run(&'static self, session: &'static Session, round: Round) -> Option<usize> {
-        let left = self.worker.run(TIMEOUT, move || lock(&self.collector).collect(self, session, round));
-        left.inspect(|&left| self.held.store(left, Relaxed))
+        self.worker.run(TIMEOUT, move || lock(&self.collector).collect(self, session, round))
     }
 }
 
@@ -148,7 +162,7 @@ const _: () = assert!(size_of::<Scratch>() <= 24 * 8, "SCRATCH_WORDS there");
 /// `struct recorder` there.
 #[repr(C)]
 struct Recorder {
-    describe: unsafe extern "C" fn(name: *const c_char, is_per_thread: c_int, find: Find) -> Option<&'static Function>,
+    describe: unsafe extern "C" fn(*const c_char, c_int, *mut c_void, Find) -> Option<&'static Function>,
     begin: extern "C" fn(&Function, &Arguments, &mut Scratch),
     end: unsafe extern "C" fn(&mut Scratch, result: c_int),
 }
@@ -158,22 +172,27 @@ extern "C" fn cuflow_light_recorder() -> &'static Recorder {
     &Recorder { describe, begin, end }
 }
 
-unsafe extern "C" fn describe(name: *const c_char, is_per_thread: c_int, find: Find) -> Option<&'static Function> {
+unsafe extern "C" fn describe(
+    name: *const c_char,
+    is_per_thread: c_int,
+    real: *mut c_void,
+    find: Find,
+) -> Option<&'static Function> {
     preserving_errno(|| {
         process::set_up();
         FIND.get_or_init(|| find);
-        // SAFETY: the name is a C string.
-        Some(&*Box::leak(Box::new(Function::named(
-            unsafe { CStr::from_ptr(name) }.to_str().ok()?,
-            is_per_thread != 0,
-        )?)))
+        // SAFETY: the names are C strings, and `find` is the preloaded library's.
+        let (name, is_named) =
+            unsafe { (CStr::from_ptr(name).to_str().ok()?, |name: &CStr| find(name.as_ptr()) == real) };
+        Some(&*Box::leak(Box::new(Function::named(name, is_per_thread != 0, is_named)?)))
     })
 }
 
 extern "C" fn begin(function: &Function, arguments: &Arguments, scratch: &mut Scratch) {
-    scratch.write(preserving_errno(|| {
+    scratch.write(catch_panic(|| {
         let session = process::start()?;
-        Some(Call::begin(Light::of(session)?, session, function, arguments))
+        let light = session.light.get().map_or_else(|| preserving_errno(|| Light::start(session)), Option::as_ref)?;
+        Some(Call::begin(light, session, function, arguments))
     }));
 }
 
@@ -182,5 +201,5 @@ extern "C" fn begin(function: &Function, arguments: &Arguments, scratch: &mut Sc
 unsafe extern "C" fn end(scratch: &mut Scratch, result: c_int) {
     // SAFETY: the caller's promise.
     let call = unsafe { scratch.assume_init_read() };
-    preserving_errno(|| call.map(|call| call.end(result)));
+    catch_panic(|| call.map(|call| call.end(result)));
 }

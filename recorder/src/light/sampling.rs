@@ -4,6 +4,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI64, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use cuflow_meaning::{Name, is_communication};
+
 use super::functions::Shape;
 use crate::os::isolation::lock;
 
@@ -11,9 +13,9 @@ use crate::os::isolation::lock;
 const PAIR_COST: i64 = 4_000;
 /// An operation is timed in proportion to its length, so that the pairs cost at most this share of it.
 const BUDGET_ONE_IN: i64 = 200;
-const SHORT_ONE_IN: u64 = 97;
-/// No stream goes longer with no mark of how far it has got.
-pub const MOST_UNTIMED: u32 = 128;
+const EARNED_IN: i64 = PAIR_COST * BUDGET_ONE_IN;
+/// No stream goes longer with no mark of how far it has got. The number is drawn at random up to this.
+const MOST_UNTIMED: u32 = 255;
 /// A new shape is timed this often at once, from a budget of its own, which can be saved up to this many pairs.
 const FIRST_TURNS: u32 = 3;
 const SAVED_PAIRS: i64 = 4096;
@@ -32,14 +34,16 @@ pub struct Code {
     latest: AtomicI64,
 }
 
+/// What a launch reads comes first, beside the counts of its `Arc`.
+#[repr(C)]
 pub struct Kind {
-    pub shape: Shape,
+    /// Its mean time, or more if it is always timed. For the program's threads, which take no lock for it.
+    weight: AtomicI64,
+    turns: AtomicU32,
     /// A graph's id.
     pub number: u32,
     pub code: Option<Arc<Code>>,
-    turns: AtomicU32,
-    /// A copy for the program's threads, which take no lock for it.
-    mean: AtomicI64,
+    pub shape: Shape,
     times: Mutex<Times>,
 }
 
@@ -60,7 +64,13 @@ pub struct Estimate {
 
 impl Kind {
     pub fn new(shape: Shape, number: u32, code: Option<Arc<Code>>) -> Self {
-        Self { shape, number, code, turns: 0.into(), mean: 0.into(), times: Mutex::default() }
+        let kind = Self { shape, number, code, turns: 0.into(), weight: 0.into(), times: Mutex::default() };
+        kind.weigh(0);
+        kind
+    }
+
+    fn weigh(&self, mean: i64) {
+        self.weight.store(if self.is_always_timed() { EARNED_IN } else { mean }, Relaxed);
     }
 
     pub fn add_time(&self, duration: i64) {
@@ -70,7 +80,7 @@ impl Kind {
         times.mean += weight * change;
         times.longest = times.longest.max(duration);
         times.variance = (1.0 - weight) * (times.variance + weight * change * change);
-        self.mean.store(times.mean as i64, Relaxed);
+        self.weigh(times.mean as i64);
         self.code.iter().for_each(|code| code.latest.store(duration, Relaxed));
     }
 
@@ -83,10 +93,22 @@ impl Kind {
         Estimate { duration, longest, error: error.max(1) }
     }
 
+    /// Call after each launch. The driver is asked only after a function's first.
+    #[inline(always)]
+    pub fn learn_name(&self, name_of: impl FnOnce() -> Vec<u8>) {
+        let Some(code) = self.code.as_ref().filter(|_| self.weight.load(Relaxed) == EARNED_IN) else { return };
+        code.name.get_or_init(|| {
+            let name = name_of();
+            let communicates = is_communication(&Name::new(&String::from_utf8_lossy(&name)));
+            (name, communicates)
+        });
+        self.weigh(lock(&self.times).mean as i64);
+    }
+
     fn is_always_timed(&self) -> bool {
         match self.shape {
             Shape::Graph(_) => true,
-            Shape::Copy(_, bytes) => bytes == 0 || bytes >= LARGE_COPY_BYTES,
+            Shape::Copy(transfer) => transfer.bytes >= LARGE_COPY_BYTES,
             _ => self.code.as_ref().is_some_and(|code| code.name.get().is_none_or(|&(_, communicates)| communicates)),
         }
     }
@@ -95,27 +117,34 @@ impl Kind {
 #[derive(Default)]
 pub struct Sampler {
     random: u64,
+    /// As of the collector's last round.
+    pub now: i64,
     /// The first turns have used their budget up to this time.
     spent_until: i64,
 }
 
 impl Sampler {
-    pub fn chooses(&mut self, kind: &Kind, now: i64) -> bool {
+    fn random(&mut self) -> u32 {
         self.random = self.random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-        let chance = self.random >> 33;
-        let is_long_enough = (chance as i64) % (PAIR_COST * BUDGET_ONE_IN) < kind.mean.load(Relaxed);
-        kind.is_always_timed()
-            || chance.is_multiple_of(SHORT_ONE_IN)
-            || is_long_enough
-            || self.has_first_turn(kind, now)
+        (self.random >> 32) as u32
     }
 
-    fn has_first_turn(&mut self, kind: &Kind, now: i64) -> bool {
-        const EARNED_IN: i64 = PAIR_COST * BUDGET_ONE_IN;
-        let has_turn = kind.turns.load(Relaxed) < FIRST_TURNS && self.spent_until <= now;
+    /// How many operations of a stream may pass before one is timed, however short.
+    pub fn countdown(&mut self) -> u32 {
+        self.random() % (MOST_UNTIMED + 1)
+    }
+
+    #[inline(always)]
+    pub fn chooses(&mut self, kind: &Kind) -> bool {
+        i64::from(self.random()) % EARNED_IN < kind.weight.load(Relaxed) || self.has_first_turn(kind)
+    }
+
+    #[inline(always)]
+    fn has_first_turn(&mut self, kind: &Kind) -> bool {
+        let has_turn = kind.turns.load(Relaxed) < FIRST_TURNS && self.spent_until <= self.now;
         if has_turn {
             kind.turns.fetch_add(1, Relaxed);
-            self.spent_until = self.spent_until.max(now - SAVED_PAIRS * EARNED_IN) + EARNED_IN;
+            self.spent_until = self.spent_until.max(self.now - SAVED_PAIRS * EARNED_IN) + EARNED_IN;
         }
         has_turn
     }
@@ -132,18 +161,20 @@ mod tests {
         let timed = |duration| {
             let (kind, mut sampler) = (Kind::new(Shape::Memset(1), 0, None), Sampler::default());
             kind.add_time(duration);
-            (0..100_000).filter(|_| sampler.chooses(&kind, SECOND)).count()
+            (0..100_000).filter(|_| sampler.chooses(&kind)).count()
         };
-        assert!((1_000..1_600).contains(&timed(2_000)));
-        assert!((10_000..12_000).contains(&timed(80_000)));
+        assert!((200..300).contains(&timed(2_000)));
+        assert!((9_500..10_500).contains(&timed(80_000)));
         assert_eq!(timed(1_000_000), 100_000);
     }
 
     #[test]
     fn shapes_that_never_repeat_stay_within_the_budget() {
         let mut sampler = Sampler::default();
-        let is_timed =
-            |&at: &i64| sampler.has_first_turn(&Kind::new(Shape::Memset(1), 0, None), 10 * SECOND + 10_000 * at);
+        let is_timed = |&at: &i64| {
+            sampler.now = 10 * SECOND + 10_000 * at;
+            sampler.has_first_turn(&Kind::new(Shape::Memset(1), 0, None))
+        };
         assert_eq!((0..100_000).filter(is_timed).count() as i64, SAVED_PAIRS + SECOND / BUDGET_ONE_IN / PAIR_COST);
     }
 }

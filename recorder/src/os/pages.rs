@@ -103,3 +103,18 @@ impl DerefMut for Buffer {
         &mut (if self.mapped.is_empty() { &mut self.inline[..] } else { &mut self.mapped[..] })[..self.length]
     }
 }
+
+/// Memory that the writer has handed back is in another core's cache, so it is fetched ahead of the writes.
+#[inline(always)]
+pub fn prefetch_for_write(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a hint, which never faults, whatever the address.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a hint, which never faults, whatever the address.
+    unsafe {
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+    }
+}

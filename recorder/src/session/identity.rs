@@ -96,7 +96,7 @@ fn text(name: &str) -> Option<String> {
     Some(variable(name)?.to_string_lossy().into_owned())
 }
 
-fn host_name() -> String {
+pub fn host_name() -> String {
     let mut name = [0u8; 256];
     // SAFETY: the buffer is writable for the given length, and its last byte stays zero.
     unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };

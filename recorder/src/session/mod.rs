@@ -13,6 +13,7 @@ use cuflow_job::live::{Packer, Pool, slots_path};
 use cuflow_job::settings::{self, Settings};
 
 use self::identity::Identity;
+pub use self::identity::host_name;
 use crate::control::{Control, OpenGap};
 use crate::cupti::Gpu;
 use crate::light::Light;
@@ -40,7 +41,7 @@ pub struct Session {
     pub pool_bytes: usize,
     pub pool: Pool<'static>,
     pub gpu: OnceLock<Gpu>,
-    /// It takes the place of `gpu`. None if it cannot work.
+    /// It takes the place of `gpu`, but for windows of detail. None if it cannot work.
     pub light: OnceLock<Option<Light>>,
     /// Locked before anything else.
     pub control: Mutex<Control>,
@@ -112,6 +113,12 @@ impl Session {
 
     pub fn light(&self) -> Option<&Light> {
         self.light.get()?.as_ref()
+    }
+
+    /// Has unfinished work reported again, for a new segment or a snapshot.
+    pub fn repeat_pending(&self) {
+        self.gpu.get().inspect(|gpu| gpu.repeat_pending());
+        self.light().inspect(|light| light.repeat_pending());
     }
 
     pub fn note(&self, kind: NoteKind, count: u64, text: &str) {

@@ -5,6 +5,7 @@ use cuflow_job::live::{Cursor, Slot, Tag};
 use crate::os::clock;
 use crate::os::ffi::thread_id;
 use crate::os::isolation::preserving_errno;
+use crate::os::pages::prefetch_for_write;
 use crate::os::thread_name::ThreadName;
 use crate::session::Session;
 use crate::session::process::{self, count_dropped};
@@ -81,20 +82,5 @@ impl SlotWriter {
             let text = name.as_c_str().to_bytes();
             self.write(Slot { text, ..Slot::new(Tag::ThreadBegins, clock::ticks()) });
         }
-    }
-}
-
-/// A block that the writer has freed is in another core's cache, so it is fetched ahead of the writes.
-#[inline(always)]
-fn prefetch_for_write(_address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a hint, which never faults, whatever the address.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a hint, which never faults, whatever the address.
-    unsafe {
-        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
     }
 }

@@ -1,5 +1,6 @@
 //! The thread that packs events and writes them, so that the program's threads never do.
 
+mod dump;
 pub mod maintenance;
 pub mod segments;
 mod snapshot;
@@ -14,6 +15,7 @@ use cuflow_job::MappedFile;
 use cuflow_job::folder::ControlCommand;
 use cuflow_job::live::{ControlReply, Packer, slots_path};
 
+use self::dump::Dumper;
 use self::maintenance::Maintenance;
 use self::segments::Segments;
 use self::snapshot::Snapshotter;
@@ -144,7 +146,7 @@ impl WriterThread {
         let mut is_gpu_closed = false;
         // Prune at the start too, since a short-lived worker may never rotate.
         self.segments.iter_mut().for_each(|segments| segments.prune(&session.settings));
-        let mut maintenance = Maintenance::default();
+        let (mut maintenance, mut dumper) = (Maintenance::default(), Dumper::new(session));
         loop {
             let mut wanted =
                 session.wait_for_work(next_round.saturating_duration_since(Instant::now()).min(steady_for));
@@ -158,8 +160,11 @@ impl WriterThread {
             let steady_from = Instant::now();
             if is_round {
                 next_round = Instant::now() + PERIOD;
+                if self.applied.serial != self.acknowledged {
+                    session.repeat_pending();
+                }
                 session.gpu.get().inspect(|gpu| self.collect(gpu));
-                session.light().inspect(|light| light.collect(session, self.applied.serial != self.acknowledged));
+                session.light().inspect(|light| light.collect(session));
                 if is_last_thread() {
                     wanted = Stage::Closed;
                 }
@@ -178,6 +183,7 @@ impl WriterThread {
                 self.last_anchor = Instant::now();
                 session.packer().events.push(clock::anchor());
             }
+            let trigger = is_round.then(|| dumper.prepare(session, self.applied, &self.path)).flatten();
             let packed_until = clock::now();
             let has_caught_up = self.write_waiting()?;
             session.set_written_until(packed_until);
@@ -190,6 +196,7 @@ impl WriterThread {
             if is_round {
                 self.acknowledge(self.applied.serial);
             }
+            trigger.into_iter().for_each(dump::Trigger::pull);
             if has_caught_up {
                 self.check_stalls(packed_until);
             }
@@ -201,13 +208,13 @@ impl WriterThread {
     fn update_schedule(&mut self, command: Option<ControlCommand>) -> Duration {
         let session = self.session;
         let update_schedule = move || control::update_schedule(session, command);
-        let steady_for = match session.gpu.get() {
-            Some(_) => self.scheduler.run(CUPTI_TIMEOUT, update_schedule),
-            None => Some(update_schedule()),
+        let steady_for = match session.gpu.get().is_some() || session.light().is_some() {
+            true => self.scheduler.run(CUPTI_TIMEOUT, update_schedule),
+            false => Some(update_schedule()),
         };
         // A command that neither starts nor stops, as for a snapshot, needs nothing of CUPTI.
         if let Some(command) =
-            command.filter(|command| steady_for.is_some() || command.switch_serial == self.applied.switch_serial)
+            command.filter(|command| steady_for.is_some() || command.switches() == self.applied.switches())
         {
             self.applied = ControlCommand { serial: self.applied.serial.max(command.serial), ..command };
         }
@@ -216,9 +223,6 @@ impl WriterThread {
 
     fn collect(&mut self, gpu: &'static Gpu) {
         let session = self.session;
-        if self.applied.serial != self.acknowledged {
-            gpu.repeat_pending();
-        }
         gpu.flusher.run(CUPTI_TIMEOUT, || gpu.collect(session));
         gpu.read_held_buffers(session);
         let is_stuck = gpu.flusher.busy_for().max(self.scheduler.busy_for()) > CUPTI_STUCK;
@@ -274,8 +278,7 @@ impl WriterThread {
             Packer::commit(pass, &session.pool, self.file.length());
             if let Some(segments) = self.segments.as_mut().filter(|segments| segments.is_due(self.file.length())) {
                 segments.rotate(session, &self.path, &mut self.file)?;
-                session.gpu.get().inspect(|gpu| gpu.repeat_pending());
-                session.light().inspect(|light| light.repeat_pending());
+                session.repeat_pending();
             }
             if !is_behind {
                 return Ok(true);

@@ -4,7 +4,7 @@ use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::time::{Duration, Instant, SystemTime};
 
 use cuflow_format::NoteKind;
-use cuflow_job::folder::{ControlCommand, Snapshots};
+use cuflow_job::folder::{ControlCommand, Order, Snapshots};
 
 use super::stalls::DetectedStall;
 use crate::os::clock;
@@ -33,7 +33,7 @@ impl Snapshotter {
             self.last_detected.is_none_or(|last| last.elapsed() >= session.settings.cooldown.duration());
         if has_cooled_down && self.waiting.is_none() {
             // This makes the other ranks flush their events, and report their unfinished GPU work again.
-            _ = ControlCommand::send(&session.settings.folder, None);
+            _ = ControlCommand::send(&session.settings.folder, Order::Flush);
             session.note(NoteKind::Remark, 0, &detected.description);
             (self.last_detected, self.waiting) = (Some(Instant::now()), Some(detected));
         }

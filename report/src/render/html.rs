@@ -65,7 +65,7 @@ impl Table {
     fn section(&self, out: &mut Formatter) -> fmt::Result {
         writeln!(out, r#"<section id="{0}"><h2>{0} <small>{1}</small></h2>"#, self.name, Text(self.about))?;
         if self.rows == 0 {
-            writeln!(out, r#"<p class="note">{}</p>"#, Text(self.if_empty))?;
+            writeln!(out, r#"<p class="note">{}</p>"#, Text(&self.if_empty))?;
         } else {
             self.plots.iter().try_for_each(|plot| match plot {
                 Plot::Bars(keys) => self.bars(keys, out),

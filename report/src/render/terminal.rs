@@ -72,7 +72,7 @@ impl Table {
         let rows = self.rows.min(limit);
         let best = self.best(rows);
         let source = best.as_ref().unwrap_or(self);
-        let mut body = if rows == 0 { vec![self.if_empty.into()] } else { source.grid(width.saturating_sub(2), rows) };
+        let mut body = if rows == 0 { vec![self.if_empty.clone()] } else { source.grid(width.saturating_sub(2), rows) };
         if let more @ 1.. = self.rows - rows + self.rows_left_out {
             body.push(format!("and {} more: --section {}", words::count(more as u64), self.name));
         }

@@ -38,11 +38,11 @@ fn table(facts: &Facts) -> Table {
         .notes(study.into_iter().flat_map(notes))
         .bars(&["path_ns"])
         .if_empty(match has_work {
-            false => NO_WORK,
-            true if facts.view().processes().any(|process| process.is_light()) => {
-                "The path needs the time of every kernel. Record without --light."
+            false => NO_WORK.into(),
+            true if facts.view().has_estimates() => {
+                format!("The path needs the time of every kernel. {}.", crate::how_to_time_all(facts.view()))
             }
-            true => "A step has too many events to model here. cuflow whatif takes it.",
+            true => "A step has too many events to model here. cuflow whatif takes it.".into(),
         })
 }
 

@@ -39,6 +39,8 @@ pub struct Ending {
     pub cuda_error: Option<u32>,
     /// The streams with unfinished work, oldest first. Work on any but the first may have ended unseen.
     pub streams: Vec<StreamState>,
+    /// Where a GPU core dump found that work's warps.
+    pub warps: Option<String>,
     /// The threads that are in a call, a range or the user's code.
     pub threads: Vec<ThreadState>,
     /// The last collective that it called on each communicator.
@@ -201,6 +203,7 @@ impl<'t> EndReader<'t> {
                 || self.notes(NoteKind::Attached).next().is_some()
                 || chunks.iter().any(|entry| !entry.header.correlations().is_empty()),
             streams,
+            warps: self.process.notes.iter().rfind(|note| note.kind == NoteKind::Warps).map(|note| note.text.clone()),
             threads: self.threads(),
             last_collectives: self.last_collectives(),
             mpi: self.mpi_wait(),

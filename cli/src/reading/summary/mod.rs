@@ -227,6 +227,9 @@ impl Summary {
                 }
                 NoteKind::Attached if count > 1 => self.notes.push(format!("{name}: {text}, attached {count} times")),
                 NoteKind::Skipped => self.omissions.push(format!("{name}: skipped {records}: {text}")),
+                NoteKind::Detail => {
+                    self.notes.push(format!("{name}: {text} in {}", counted(count, "window", "windows")))
+                }
                 NoteKind::LastSeen => {}
                 _ => self.notes.push(format!("{name}: {text}")),
             }

@@ -34,7 +34,10 @@ pub fn attach(session: &'static Session) {
     if session.gpu.get().is_none()
         && let Err(cause) = thread_names::naming_new_threads(|| try_attach(session))
     {
-        session.warn_incomplete(&format!("GPU work is not being recorded: {cause}"));
+        match session.settings.is_light {
+            true => session.warn(&format!("there is no detail, and --light goes on: {cause}")),
+            false => session.warn_incomplete(&format!("GPU work is not being recorded: {cause}")),
+        }
     }
 }
 
@@ -136,6 +139,14 @@ fn switch_on(gpu: &Gpu, session: &Session) -> Result<(), String> {
         (cupti.enable_callback)(1, gpu.subscriber(), CB_DOMAIN_RESOURCE, CBID_RESOURCE_MODULE_LOADED);
         SETTING_KINDS.into_iter().try_for_each(|kind| checked!(cupti.enable(kind)))?;
         roles::enable(cupti, gpu.subscriber(), roles::TRIGGERS, settings.calls)?;
+        if settings.has_hardware_tracing {
+            (cupti.enable_callback)(1, gpu.subscriber(), CB_DOMAIN_RESOURCE, CBID_RESOURCE_CU_INIT_FINISHED);
+        }
+    }
+    if settings.is_light {
+        gpu.ids.gaps().begin();
+        gpu.ids.gaps().add(0);
+        catch_up(gpu)?;
     }
     memory::switch_on(gpu, session)?;
     if settings.capture == Some(Capture::Profiler) && settings.graphs == Graphs::Nodes && !gate::is_open() {
@@ -156,18 +167,35 @@ pub fn reattach(gpu: &Gpu, session: &Session) -> Result<(), String> {
     unsafe { checked!(cupti.subscribe(&mut subscriber, callbacks::called, std::ptr::null_mut()))? };
     gpu.subscriber.store(subscriber, Release);
     register(gpu)?;
-    // SAFETY: plain values, and the subscription is live.
-    unsafe {
-        // The dump lists the contexts that were made meanwhile. Modules are reported only as their kernels are
-        // launched.
-        checked!(cupti.enable_and_dump(ACTIVITY_KIND_CONTEXT))?;
-        (cupti.enable_callback)(1, subscriber, CB_DOMAIN_RESOURCE, CBID_RESOURCE_MODULE_PROFILED);
-    }
+    catch_up(gpu)?;
     record_work(gpu, &session.settings)?;
     // SAFETY: the count is valid to write. CUPTI 13 drops a record of its own as it comes back, while we are still off.
     unsafe { (cupti.take_dropped)(std::ptr::null_mut(), 0, &mut 0) };
     note_versions(gpu, session);
     Ok(())
+}
+
+/// Learns of the contexts that were made while CUPTI was away. Modules are reported only as their kernels are launched.
+fn catch_up(gpu: &Gpu) -> Result<(), String> {
+    let cupti = &gpu.cupti;
+    // SAFETY: plain values, and the subscription is live.
+    unsafe {
+        (cupti.enable_callback)(1, gpu.subscriber(), CB_DOMAIN_RESOURCE, CBID_RESOURCE_MODULE_PROFILED);
+        checked!(cupti.enable_and_dump(ACTIVITY_KIND_CONTEXT))
+    }
+}
+
+/// Call once the driver has started, and before it has a context.
+pub fn trace_in_hardware(gpu: &Gpu, session: &Session) {
+    // SAFETY: that is the function's declaration, and it takes a plain value.
+    let enable = unsafe { gpu.cupti.optional::<unsafe extern "C" fn(u8) -> u32>(c"cuptiActivityEnableHWTrace") };
+    // SAFETY: as above.
+    match enable.map_or(Err("it needs CUPTI 12.8".into()), |enable| gpu.cupti.check(unsafe { enable(1) })) {
+        Ok(()) => gpu.switch.traces_in_hardware.store(true, Relaxed),
+        Err(cause) => {
+            session.warn(&format!("--hardware-tracing is not to be had, so kernels are timed as usual: {cause}"))
+        }
+    }
 }
 
 fn note_versions(gpu: &Gpu, session: &Session) {

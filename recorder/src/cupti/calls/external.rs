@@ -75,7 +75,7 @@ impl ExternalIds {
     pub fn catch_up(&mut self, cupti: &Cupti, slots: &mut SlotWriter, names: &PhaseNames) -> u64 {
         let stacks: [_; KINDS] = std::array::from_fn(|index| stack(cupti, index as u32 + 1));
         let (moves, now) = (MOVES.take(), ticks());
-        let is_after_gap = std::mem::replace(&mut self.generation, gate::generation()) != self.generation;
+        let is_after_gap = std::mem::replace(&mut self.generation, gate::DETAIL.generation()) != self.generation;
         for ((kind, ids), ((before, nesting), (_, lowest))) in (1..).zip(stacks).zip(self.stacks.iter_mut().zip(moves))
         {
             let untouched = if is_after_gap { 0 } else { before.len().saturating_add_signed(lowest as isize) };

@@ -32,6 +32,8 @@ pub struct OpenCalls {
     calls: [([u32; 3], bool); MAX_NESTED_CALLS],
     /// The gate's generation when the latest outermost call began.
     generation: Generation,
+    /// The generation by which `--light` has decided whose call this is. CUPTI's callbacks come later, and must agree.
+    decided: Option<Generation>,
     /// The value of [`Gpu::epoch`] at the latest call. A call from an earlier epoch gets no exit callback.
     epoch: u32,
     pub registration: Registration,
@@ -44,10 +46,23 @@ impl OpenCalls {
         count: 0,
         calls: [([0; 3], false); MAX_NESTED_CALLS],
         generation: Generation(0),
+        decided: None,
         epoch: 0,
         registration: Registration::NONE,
         external: ExternalIds::NONE,
     };
+
+    /// For `--light`, before a call of the driver. Unless this is a gap, CUPTI records the call.
+    #[inline(always)]
+    pub fn begin_driver_call(&mut self) -> Generation {
+        let is_in_call = self.count > 0 && super::attached().is_some_and(|(_, gpu)| gpu.epoch() == self.epoch);
+        *self.decided.insert(if is_in_call { self.generation } else { gate::DETAIL.generation() })
+    }
+
+    #[inline(always)]
+    pub fn end_driver_call(&mut self) {
+        self.decided = None;
+    }
 }
 
 /// # Safety
@@ -63,8 +78,9 @@ pub unsafe fn enter(thread: &mut Thread, domain: u32, id: u32, data: &CallbackDa
     let (threads, uses_gpu) = (&gpu.switch.threads, role & roles::USES_GPU != 0);
     if innermost.is_none() {
         open.registration.member(threads).set(Position::InCall, epoch, correlation);
-        let generation = gate::generation();
-        let is_first = std::mem::replace(&mut open.generation, generation) != generation;
+        let latest = gate::DETAIL.generation();
+        let generation = open.decided.unwrap_or(latest);
+        let is_first = std::mem::replace(&mut open.generation, generation) != generation || generation != latest;
         if is_first || generation.is_gap() {
             gpu.enter_near_gap(correlation, generation, is_first, uses_gpu);
         }

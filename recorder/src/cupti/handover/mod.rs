@@ -11,6 +11,7 @@ use super::activity::kinds;
 use super::library::CUDA_13_0_UPDATE_1;
 use super::switch::{Attachment, barrier};
 use super::{Gpu, abi};
+use crate::control::gate;
 use crate::os::clock;
 use crate::os::isolation::lock;
 use crate::session::Session;
@@ -21,6 +22,10 @@ const HANDOVER_GRACE: Duration = Duration::from_millis(500);
 impl Gpu {
     pub fn take_ownership(&self) {
         self.owns_cupti.store(true, Release);
+    }
+
+    pub fn is_ours(&self) -> bool {
+        self.owns_cupti.load(Acquire)
     }
 
     /// Leaves CUPTI as another tool expects to find it. Runs on the thread that is starting that tool.
@@ -70,7 +75,14 @@ impl Gpu {
         let was_owner = self.owns_cupti.swap(false, AcqRel);
         if was_owner {
             lock(&self.collector).are_buffers_invalid = true;
-            session.warn_incomplete(&format!("GPU work is no longer being recorded: {cause}"));
+            match (session.settings.is_light, gate::DETAIL.is_open()) {
+                (false, _) => session.warn_incomplete(&format!("GPU work is no longer being recorded: {cause}")),
+                (true, true) => {
+                    session.warn_incomplete(&format!("a moment of GPU work is missing, and --light goes on: {cause}"))
+                }
+                (true, false) => session.warn(&format!("there is no more detail, and --light goes on: {cause}")),
+            }
+            session.wake_writer();
         }
         was_owner
     }

@@ -40,7 +40,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long threads are held while we wait for another thread to stop.
 const THREAD_TIMEOUT: Duration = Duration::from_millis(50);
 /// A pause after attaching, for calls that were under way, so that their work is not recorded without them.
-const SETTLE_TIME: Duration = Duration::from_millis(10);
+pub const SETTLE_TIME: Duration = Duration::from_millis(10);
 /// With `--api none`, calls are observed for this long before detaching, to learn which threads launch work.
 const OBSERVATION_TIME: i64 = 1_000_000_000;
 /// How long Python's main thread has to reach its next bytecode.
@@ -84,7 +84,12 @@ pub struct State {
 impl State {
     fn remark_once(&mut self, session: &Session, cause: &str) {
         if !std::mem::replace(&mut self.has_remarked, true) {
-            let text = format!("CUPTI stayed attached while recording was off, which slows launches: {cause}");
+            let text = match session.settings.is_light {
+                true => {
+                    format!("CUPTI stayed attached after the detail, which slows launches by about a tenth: {cause}")
+                }
+                false => format!("CUPTI stayed attached while recording was off, which slows launches: {cause}"),
+            };
             session.note(NoteKind::Remark, 0, &text);
         }
     }
@@ -100,6 +105,7 @@ pub struct Switch {
     python: Option<Python>,
     /// The time that `due` was postponed to, so that Python can call us first.
     due_after_python: AtomicI64,
+    pub traces_in_hardware: AtomicBool,
     pub has_graphs: AtomicBool,
     pub has_host_functions: AtomicBool,
 }
@@ -112,6 +118,7 @@ impl Switch {
             is_interrupted: false.into(),
             python: Python::find(),
             due_after_python: 0.into(),
+            traces_in_hardware: false.into(),
             has_graphs: false.into(),
             has_host_functions: false.into(),
         }
@@ -149,6 +156,9 @@ impl Gpu {
             let settings = &session.settings;
             if settings.graphs == Graphs::Whole {
                 return state.remark_once(session, "it can crash if it starts to time whole graphs that already exist");
+            }
+            if self.switch.traces_in_hardware.load(Relaxed) {
+                return state.remark_once(session, "hardware tracing cannot be switched off");
             }
             if state.attachment == Attachment::Recording && !std::mem::replace(&mut state.has_hooked_callbacks, true) {
                 // SAFETY: the subscription is live while CUPTI is attached.

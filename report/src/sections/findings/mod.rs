@@ -22,6 +22,7 @@ use cuflow_analysis::strings::StringTable;
 use cuflow_analysis::usage::Usage;
 use cuflow_analysis::waste::{Occurrence, Waste};
 use cuflow_analysis::{Facts, Pass};
+use cuflow_format::Interval;
 use cuflow_timeline::{StackFrame, View};
 
 use crate::table::Builder;
@@ -201,7 +202,7 @@ fn table(facts: &Facts) -> Table {
         .column("line", "", Unit::Id, |finding| finding.line.as_ref().map(|line| line.line).filter(|&line| line > 0))
         .column("start_ns", "", Unit::Time, |finding| finding.waste.worst.time.start)
         .column("end_ns", "", Unit::Time, |finding| finding.waste.worst.time.end)
-        .column("window", "", Unit::Text, |finding| window(finding.waste.worst))
+        .column("window", "", Unit::Text, |finding| window(finding.waste.worst.time))
         .process(|finding| processes.get(finding.waste.worst.gpu.process))
         .column("device", "", Unit::Id, |finding| finding.waste.worst.gpu.device)
         .notes(rare_stalls(facts))
@@ -219,7 +220,7 @@ pub(crate) fn sentences<'r>(
 ) -> Builder<'r, Finding> {
     let (processes, is_one_gpu) = (Processes::of(facts.view()), facts.get::<Usage>().gpus.len() == 1);
     let place = |at: Occurrence| {
-        window(at) + &if is_one_gpu { String::new() } else { format!(" ({})", processes.gpu_label(at.gpu)) }
+        window(at.time) + &if is_one_gpu { String::new() } else { format!(" ({})", processes.gpu_label(at.gpu)) }
     };
     table
         .column("title", "finding", Unit::Name, |finding| &*finding.title)
@@ -239,7 +240,7 @@ fn rare_stalls(facts: &Facts) -> Option<String> {
 }
 
 /// Options for any command that reads traces, rounded outwards to microseconds.
-fn window(Occurrence { time, .. }: Occurrence) -> String {
+pub fn window(time: Interval) -> String {
     format!("--from {} --to {}", seconds(time.start / 1000), seconds(time.end / 1000 + 1))
 }
 
