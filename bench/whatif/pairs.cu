@@ -113,6 +113,35 @@ Step uploads(bool is_overlapped) {
   };
 }
 
+void download(void* host, void* device, size_t bytes, cudaStream_t stream) {
+  MUST(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream));
+}
+
+// When overlapped, it copies the result of the step before.
+Step downloads(double solve_us, bool is_overlapped, bool is_pinned) {
+  constexpr size_t BYTES = 64 << 20;
+  void *host = memset(malloc(BYTES), 1, BYTES), *device;
+  if (is_pinned) MUST(cudaMallocHost(&host, BYTES));
+  MUST(cudaMalloc(&device, BYTES));
+  return [=, main = new_stream(), copier = new_stream(), solved = new_event()] {
+    if (is_overlapped) order(main, copier, solved), download(host, device, BYTES, copier);
+    launch(solve, solve_us, main);
+    if (!is_overlapped) download(host, device, BYTES, main);
+    MUST(cudaDeviceSynchronize());
+  };
+}
+
+Step relay(double side_us) {
+  return [=, one = new_stream(), two = new_stream(), three = new_stream(), event = new_event()] {
+    for (int part = 0; part < 4; part++) {
+      launch(prepare, 150, one), order(one, two, event);
+      launch(side, side_us, two), order(two, three, event);
+      launch(finish, 250, three);
+    }
+    MUST(cudaStreamSynchronize(three));
+  };
+}
+
 const std::map<std::string, std::function<Step(bool)>> PAIRS = {
     {"gpu-bound",
      [](bool after) {
@@ -147,6 +176,9 @@ const std::map<std::string, std::function<Step(bool)>> PAIRS = {
        };
      }},
     {"pageable-copy", uploads},
+    {"download", [](bool after) { return downloads(2500, after, after); }},
+    {"copy-bound", [](bool after) { return downloads(after ? 500 : 1000, true, true); }},
+    {"relay", [](bool after) { return relay(after ? 150 : 600); }},
     {"host-phase",
      [](bool after) -> Step {
        return [=] {
@@ -193,7 +225,7 @@ int main(int, char** arguments) {
   for (const Step& form : forms) run(form, 3);
   puts("ready"), fflush(stdout), getchar();
   run(forms[0], 30);
-  for (int round = 0; round < 3; round++)
+  for (int round = 0; round < 5; round++)
     for (const Step& form : forms) printf("%.0f ", run(form, 40));
   puts(""), fflush(stdout);
   cuflow_start();

@@ -149,6 +149,46 @@ def two_streams(after: bool) -> Step:
     return step
 
 
+def encoder_graph(after: bool) -> Step:
+    layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, 0, batch_first=True, device="cuda", dtype=torch.bfloat16)
+    model, tokens = torch.nn.TransformerEncoder(layer, 12).requires_grad_(False), on_gpu(8, 256, 1024)
+    forward = captured(lambda: model(tokens)) if after else lambda: model(tokens)
+    return lambda: (forward(), torch.cuda.synchronize())
+
+
+def checks(after: bool) -> Step:
+    weights, batch = [on_gpu(4096, 4096) / 64 for _ in range(12)], on_gpu(4096, 4096)
+
+    def step() -> None:
+        state = batch
+        for weight in weights:
+            host_work(0.1)
+            state = state @ weight
+            is_finite = state.isfinite().all()
+            assert after or is_finite
+
+    return step
+
+
+def activations(after: bool) -> Step:
+    layers = [torch.nn.Conv2d(64, 64, 3, padding=1) for _ in range(8)]
+    model = torch.nn.Sequential(*(it for layer in layers for it in [layer, *[torch.nn.Sigmoid()] * (not after)]))
+    model, images = model.cuda().bfloat16(), on_gpu(128, 64, 112, 112)
+    return lambda: model(images).sum().backward()
+
+
+def averaging(after: bool) -> Step:
+    train, batch, averages = trainer(4096), on_gpu(4096, 4096), [on_gpu(8192, 8192) for _ in range(8)]
+
+    def step() -> None:
+        train(batch)
+        with cuflow.phase("average"):
+            for average in averages[: 2 if after else 8]:
+                average.mul_(0.99).add_(0.01)
+
+    return step
+
+
 PAIRS: dict[str, Callable[[bool], Step]] = {
     "graph": graph,
     "smaller-products": smaller_products,
@@ -159,6 +199,10 @@ PAIRS: dict[str, Callable[[bool], Step]] = {
     "loader-bound": lambda after: loaded(9, 4096 if after else 8192),
     "fused-decoding": fused_decoding,
     "two-streams": two_streams,
+    "encoder-graph": encoder_graph,
+    "checks": checks,
+    "activations": activations,
+    "averaging": averaging,
 }
 
 
@@ -182,7 +226,7 @@ def main() -> None:
         run(form, 1)
     print("ready", flush=True)
     input()
-    print(*(round(run(form, 30)) for _ in range(3) for form in forms), flush=True)
+    print(*(round(run(form, 30)) for _ in range(5) for form in forms), flush=True)
     cuflow.start()
     run(make(False), 50)
 

@@ -36,6 +36,14 @@ CHANGES = {
     "torch-loader-bound": "--scale kernel:.=0.5",
     "torch-fused-decoding": "--scale kernel:tanh=0",
     "torch-two-streams": "--scale class:matrix=0.25",
+    # These were first run once the model was final.
+    "cuda-download": "--fix copies",
+    "cuda-copy-bound": "--scale kernel:solve=0.5",
+    "cuda-relay": "--scale kernel:side=0.25",
+    "torch-encoder-graph": "--fix graph",
+    "torch-checks": "--fix sync",
+    "torch-activations": "--scale kernel:sigmoid=0",
+    "torch-averaging": "--scale phase:average=0.25",
 }
 
 

@@ -61,10 +61,24 @@ const GPUS: [(&str, u32, [f64; 7]); 17] = [
     ("MI325X", 304, [163.4, 163.4, 653.7, 1307.4, 2614.9, 2614.9, 6000.0]),
 ];
 
+/// What a large copy from pinned memory reaches, in bytes a nanosecond: about four fifths of 16 lanes of the GPU's PCIe.
+pub fn pinned_copy_rate(gpu: &str) -> f64 {
+    let is_any = |models: &str| models.split(' ').any(|model| has_word(gpu, model));
+    match () {
+        () if is_any("H100 H200 H800 H20 GH200 B200 B300 GB200 MI300X MI325X") => 50.0,
+        () if is_any("A100 A800 A10 A10G A30 A40 L4 L40 L40S") => 25.0,
+        () => 12.0,
+    }
+}
+
+fn has_word(name: &str, word: &str) -> bool {
+    name.split([' ', '-']).any(|own| own.eq_ignore_ascii_case(word))
+}
+
 impl Peaks {
     /// A part of a GPU, as under MIG, has fewer `multiprocessors`, and no known peaks. Zero is an unknown count.
     pub fn of_gpu(name: &str, multiprocessors: u32) -> Self {
-        let has = |word: &str| name.split([' ', '-']).any(|own| own.eq_ignore_ascii_case(word));
+        let has = |word: &str| has_word(name, word);
         let known = GPUS.iter().find(|(words, ..)| words.split(' ').all(has) && !has("MIG"));
         known.filter(|it| [0, it.1].contains(&multiprocessors)).map(|it| Self(it.2)).unwrap_or_default()
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use cuflow_meaning::CallKind;
+use cuflow_meaning::peaks::pinned_copy_rate;
 
 use super::events::{Call, Events, STALL, Work};
 use super::graph::NodeId;
@@ -21,8 +22,10 @@ const BATCH_WAIT: i64 = 200_000;
 const BATCHES_AHEAD: usize = 16;
 /// What a launch takes if the trace does not show it, as for a graph without CUPTI.
 const PLAIN_CALL: i64 = 5_000;
-/// What CUPTI adds to a launch, and to each node of a graph.
-const TRACER_LAUNCH: i64 = 1_270;
+/// Likewise from one operation to the next, if the GPU never had two in a row.
+const PLAIN_GAP: i64 = 1_000;
+/// CUPTI takes a third of a launch, up to this. It adds the next to each node of a graph.
+const MAX_TRACER_LAUNCH: i64 = 8_000;
 const TRACER_NODE: i64 = 150;
 
 /// The usual delays of one process.
@@ -79,7 +82,7 @@ impl Usual {
         }
         Self {
             launch: mean_delay(launches),
-            gap: mean_delay(gaps),
+            gap: if gaps.is_empty() { PLAIN_GAP } else { mean_delay(gaps) },
             wake: mean_delay(order.of_calls.chunk_by(|a, b| a.0 == b.0).filter_map(wake).collect()),
             calls: calls.into_iter().filter_map(|(name, times)| Some((name, median(times)?))).collect(),
         }
@@ -270,7 +273,7 @@ impl Builder<'_> {
         let tracer = match call.kind {
             _ if !events.has_known_cost || call.work.is_empty() => 0,
             CallKind::GraphLaunch => own - PLAIN_CALL,
-            _ => TRACER_LAUNCH.min(own / 2),
+            _ => MAX_TRACER_LAUNCH.min(own / 3),
         };
         let (label, tracer) = (self.model.labels.id(what, call.place), tracer.max(call.in_profiler));
         self.causes.push(Cause { from: start, usual: own, label, tracer });
@@ -293,14 +296,21 @@ impl Builder<'_> {
     fn add_batches(&mut self) {
         let batches = Vec::from_iter(self.events.calls.iter().filter(|call| call.is_batch()));
         let own = batches.iter().map(|call| call.time.duration()).min().unwrap_or(0).min(BATCH_WAIT);
+        let is_late = |call: &Call| call.time.duration() > own + BATCH_WAIT;
+        let in_a_row = batches.windows(2).filter(|pair| is_late(pair[0]) && is_late(pair[1]));
+        let pace = median(in_a_row.map(|pair| pair[1].time.end - pair[0].time.end).collect()).unwrap_or(i64::MAX);
         let mut last_late = BTreeMap::new();
         for (number, call) in batches.into_iter().enumerate() {
             let Some((start, what)) = call.node.zip(call.label) else { continue };
             let (graph, labels) = (&mut self.model.graph, &mut self.model.labels);
-            let is_late = call.time.duration() > own + BATCH_WAIT;
+            let is_late = is_late(call);
             if is_late {
                 let ready = graph.node(call.time.end, self.events.lane(None));
-                let before = last_late.insert(call.thread, (number, ready)).filter(|it| number - it.0 <= BATCHES_AHEAD);
+                let never_rested = |&(earlier, node): &(usize, NodeId)| match number - earlier {
+                    1 => true,
+                    batches => batches <= BATCHES_AHEAD && graph.between(node, ready) / batches as i64 / 2 <= pace,
+                };
+                let before = last_late.insert(call.thread, (number, ready)).filter(never_rested);
                 graph.link(before.map_or(start, |(_, ready)| ready), ready, labels.id(What::Loader, call.place));
                 graph.link(ready, start + 1, LabelId::NOTHING);
             }
@@ -308,13 +318,13 @@ impl Builder<'_> {
         }
     }
 
-    /// A GPU has one engine for each direction. A pageable copy would run at the best rate of any pinned one, if there is one.
+    /// A GPU has one engine for each direction. A pageable copy would run at the best rate of any pinned one, or else at the usual.
     fn add_overlapped_copies(&mut self) -> Vec<(i64, NodeId)> {
         let large =
             || self.events.work.iter().filter_map(|work| Some((work, work.copy.filter(|copy| copy.is_large())?)));
         let pinned = large().filter(|(_, copy)| !copy.is_pageable);
-        let best_pace =
-            pinned.map(|(work, copy)| work.time.duration() as f64 / copy.bytes as f64).fold(f64::MAX, f64::min);
+        let best_pace = pinned.map(|(work, copy)| work.time.duration() as f64 / copy.bytes as f64).reduce(f64::min);
+        let usual_pace = |device| pinned_copy_rate(self.events.process.device_name(device).unwrap_or("")).recip();
         let (mut engines, mut ends) = (BTreeMap::new(), Vec::new());
         for (work, copy) in large() {
             let (What::Copy { name, .. }, Some(launch)) =
@@ -324,7 +334,7 @@ impl Builder<'_> {
             };
             let (graph, label) = (&mut self.model.graph, self.model.labels.plain(What::OverlappedCopy(name)));
             let time = work.time.duration().min(if copy.is_pageable {
-                (best_pace * copy.bytes as f64) as i64
+                (best_pace.unwrap_or_else(|| usual_pace(work.device)) * copy.bytes as f64) as i64
             } else {
                 i64::MAX
             });

@@ -15,7 +15,7 @@ use super::stretches::StretchPart;
 /// Threads take turns if at most one call in this many overlaps one of the other's.
 const OVERLAPS_ONE_IN: usize = 50;
 /// CUPTI slows the code between launches by this share, and by at most this much for each. docs/whatif.md has the source.
-const TRACER_SHARE: f64 = 0.095;
+const TRACER_SHARE: f64 = 0.07;
 const MAX_TRACER_COST: f64 = 3_500.0;
 
 /// Threads that take turns, as the main one does with that of a backward pass.
@@ -96,9 +96,9 @@ fn teams(events: &Events) -> Vec<Team> {
     // Each team, with the calls of the threads that have joined it.
     let (mut teams, mut by_stream) = (Vec::<(Team, Vec<usize>)>::new(), BTreeMap::new());
     for thread in threads {
-        let waits = thread.calls.iter().any(|&call| events.calls[call].kind.is_sync());
+        let syncs = thread.calls.iter().any(|&call| events.calls[call].kind.is_sync());
         let sharing = thread.streams.iter().find_map(|stream| by_stream.get(stream).copied());
-        let candidate = sharing.or((thread.launches == 0 && waits && !teams.is_empty()).then_some(0));
+        let candidate = sharing.or((thread.launches == 0 && syncs && !teams.is_empty()).then_some(0));
         match candidate.filter(|&at| take_turns(&events.calls, &teams[at].0.calls, &thread.calls)) {
             Some(at) => {
                 teams[at].1.extend(thread.calls);
@@ -140,6 +140,7 @@ impl Chain<'_> {
     fn add_calls(&mut self, events: &mut Events, cuts: &[i64], leader: Option<&Marks>) {
         let (team, is_dispatch) = (self.team, dispatch(events, &self.team.calls, cuts));
         let (mut cuts, mut idle_since) = (cuts.iter().copied().peekable(), None);
+        let mut follows_launch = false;
         for (&index, is_dispatch) in team.calls.iter().zip(is_dispatch) {
             let Call { time, thread, name, .. } = events.calls[index];
             let gap = Interval::new(idle_since.or(cuts.peek().copied()).unwrap_or(time.start), time.start);
@@ -152,10 +153,16 @@ impl Chain<'_> {
             let hand_off =
                 leader.and_then(|it| it.last_within(Interval::new(idle_since.unwrap_or(i64::MIN), time.start)));
             self.last = hand_off.or(own_last);
+            // A graph of the whole step also replaces the code after its last launch, and that before its first.
+            let at_edge = |is_launch| if is_launch && pace == Pace::Plain { Pace::Dispatch } else { pace };
+            let (mut is_first, launches) = (false, is_capturable(events, &events.calls[index]));
             while let Some(cut) = cuts.next_if(|&cut| cut < time.start) {
-                self.advance(events, team.main, cut, pace, 0.0);
+                self.advance(events, team.main, cut, at_edge(follows_launch && !is_first), 0.0);
+                is_first = true;
             }
-            let has_cost = is_dispatch && events.has_known_cost;
+            let pace = at_edge(is_first && launches);
+            follows_launch = launches;
+            let has_cost = pace == Pace::Dispatch && events.has_known_cost;
             let cost = if has_cost { TRACER_SHARE.min(MAX_TRACER_COST / gap.duration().max(1) as f64) } else { 0.0 };
             self.advance(events, thread, time.start, pace, cost);
             let start = self.start_at(events, time.start);
@@ -226,6 +233,14 @@ impl Chain<'_> {
     }
 }
 
+fn waits(events: &Events, call: &Call) -> bool {
+    call.kind.is_sync() || call.is_free || events.blocking_copy(call).is_some() || call.is_batch() || call.mpi.is_some()
+}
+
+fn is_capturable(events: &Events, call: &Call) -> bool {
+    !call.work.is_empty() && call.kind != CallKind::GraphLaunch && !waits(events, call)
+}
+
 /// For each call, whether a graph would replace it and the code before it. That holds from after the first launch of a
 /// run to its last. A wait, a stall or the edge of a step ends a run.
 fn dispatch(events: &Events, calls: &[usize], cuts: &[i64]) -> Vec<bool> {
@@ -233,13 +248,11 @@ fn dispatch(events: &Events, calls: &[usize], cuts: &[i64]) -> Vec<bool> {
     let mut cuts = cuts.iter().peekable();
     for (at, call) in calls.iter().map(|&call| &events.calls[call]).enumerate() {
         let is_cut = std::iter::from_fn(|| cuts.next_if(|&&cut| cut <= call.time.start)).count() > 0;
-        let waits_for_gpu = call.kind.is_sync() || call.is_free || events.blocking_copy(call).is_some();
-        let waits = waits_for_gpu || call.is_batch() || call.mpi.is_some();
         let is_graph = call.kind == CallKind::GraphLaunch;
-        if is_cut || waits || is_graph || call.time.start.saturating_sub(idle_since) >= STALL {
+        if is_cut || waits(events, call) || is_graph || call.time.start.saturating_sub(idle_since) >= STALL {
             last_launch = None;
         }
-        if !waits && !is_graph && !call.work.is_empty() {
+        if is_capturable(events, call) {
             last_launch.replace(at).into_iter().for_each(|last| flags[last + 1..=at].fill(true));
         }
         idle_since = call.time.end;

@@ -58,7 +58,10 @@ impl Pool<'static> {
         // file system without locks, a reader's own attempt fails too, so it leaves the recording alone.
         let _ = file.lock();
         reserve(&file, 0, file_words(1) as u64 * 8)?;
-        let words = shared_words(map_ahead(&file, 0, file_words(MAX_FILE_PAGES) as u64 * 8)?);
+        let map = map_ahead(&file, 0, file_words(MAX_FILE_PAGES) as u64 * 8)?;
+        // Reading ahead would hold a thread of the program for milliseconds, as it first touches a page.
+        _ = map.advise(memmap2::Advice::Random);
+        let words = shared_words(map);
         let backing = HiddenFile { path: path.into(), inode: file.metadata()?.ino() };
         let spare = anonymous_words((budget_pages + EXTRA_PAGES) * PAGE_WORDS)?;
         let mut pool = Self::new(words, 1, Some(Box::new(backing)), spare, budget_pages * PAGE_WORDS);
