@@ -1,9 +1,13 @@
 //! GPU time by class of module.
 
+use std::sync::Arc;
+
+use cuflow_meaning::names_compilation;
 use cuflow_timeline::{CallId, Process};
 
 use crate::operations::Operation;
 use crate::recent_calls::RecentCalls;
+use crate::steady::SteadyState;
 use crate::strings::{StringId, StringTable};
 use crate::{Accumulator, Context, Mapper, SliceFacts};
 
@@ -24,7 +28,10 @@ pub struct Modules {
     pub gpu: i64,
     /// Of work that has no module, forward or backward.
     pub outside: i64,
+    /// Of set-up, warm-up and compilation, which is in none of the others.
+    pub left_out: i64,
     recent: RecentCalls,
+    steady: Arc<[SteadyState]>,
 }
 
 #[derive(Default)]
@@ -33,17 +40,31 @@ pub struct Partial {
     totals: foldhash::HashMap<StringId, Totals>,
     replayed: foldhash::HashSet<(StringId, CallId)>,
     inside: i64,
+    left_out: i64,
 }
 
 impl Partial {
-    fn of(SliceFacts { time_slice, .. }: &SliceFacts) -> Self {
+    fn of(SliceFacts { time_slice, .. }: &SliceFacts, steady: &SteadyState) -> Self {
         let mut partial = Self { classes: StringTable::local(), ..Self::default() };
-        for class in time_slice.other_events().filter_map(|event| event.module_class()) {
+        for class in time_slice
+            .other_events()
+            .filter(|event| steady.holds(event.time()))
+            .filter_map(|event| event.module_class())
+        {
             partial.totals.entry(partial.classes.intern(class)).or_default().calls += 1;
         }
-        let mut seen = Vec::new();
+        let (mut seen, phases) = (Vec::new(), time_slice.has_provenance().then(|| time_slice.phases_of_work()));
+        let compiles = Vec::from_iter(
+            phases.into_iter().flat_map(|it| it.tree().ids().map(|id| names_compilation(&it.tree()[id].name))),
+        );
         for event in time_slice.work_events() {
-            let (Some(provenance), time) = (event.provenance(), event.time().duration()) else { continue };
+            let time = event.time().duration();
+            let mut around = phases.into_iter().flat_map(|phases| phases.instances(event.index));
+            if !steady.holds(event.time()) || around.any(|it| compiles[it.phase.index()]) {
+                partial.left_out = partial.left_out.saturating_add(time);
+                continue;
+            }
+            let Some(provenance) = event.provenance() else { continue };
             let forward = provenance.modules().map(|module| (module.class, module.id, false));
             // A forward pass that is run again for a checkpoint counts as forward.
             let is_forward = provenance.modules().next().is_some();
@@ -72,19 +93,25 @@ impl Partial {
 impl Accumulator for Modules {
     type Partial = Partial;
 
-    fn new(_: &Context) -> Self {
-        Self::default()
+    fn new(context: &Context) -> Self {
+        Self { steady: context.steady(), ..Self::default() }
     }
 
     fn mapper(&self) -> Mapper<Partial> {
-        Box::new(Partial::of)
+        let steady = self.steady.clone();
+        Box::new(move |facts| Partial::of(facts, &steady[facts.process.0]))
     }
 
     fn merge(&mut self, partial: Partial, operations: &[Operation], _: &Process) {
         let (ids, gpu) = (
             self.classes.adopt(&partial.classes),
-            operations.iter().map(|it| it.time.duration()).fold(0, i64::saturating_add),
+            operations
+                .iter()
+                .map(|it| it.time.duration())
+                .fold(0, i64::saturating_add)
+                .saturating_sub(partial.left_out),
         );
+        self.left_out = self.left_out.saturating_add(partial.left_out);
         (self.gpu, self.outside) = (self.gpu.saturating_add(gpu), self.outside.saturating_add(gpu - partial.inside));
         for (class, more) in partial.totals {
             let totals = self.totals.entry(ids[class.index()]).or_default();

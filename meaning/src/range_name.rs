@@ -38,6 +38,11 @@ impl<'a> RangeName<'a> {
     }
 }
 
+/// Whether a phase of this name is a compiler's work, such as tuning kernels.
+pub fn names_compilation(phase: &str) -> bool {
+    phase == "compile" || phase.starts_with("XlaCompile") || phase.starts_with("XlaAutotuner")
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum NameMatch {
     Exact,

@@ -4,6 +4,7 @@ use cuflow_format::Role;
 
 /// The name of torch.profiler's range around each step, before `#` and the step's number.
 pub const PROFILER_STEP: &str = "ProfilerStep";
+const BACKWARD_MODULE: &str = " backward";
 const BACKWARD_NODE: &str = "autograd::engine::evaluate_function: ";
 /// What `emit_nvtx` puts after an operator's name.
 const RANGE_SUFFIXES: [&str; 3] = [", seq = ", ", stashed seq = ", ", op_id = "];
@@ -93,9 +94,27 @@ impl<'a> OperatorRange<'a> {
         let shapes = rest.split_once(", sizes = ").and_then(|(_, rest)| rest.split(", input_op_ids").next());
         let is_own = rest.contains("seq = ")
             || shapes.is_some_and(|shapes| shapes.starts_with("[["))
+            || Self::is_compiled(text)
             || OWN_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
         let sequence = rest.split_once("seq = ").and_then(|(_, rest)| rest.split(',').next()?.parse().ok());
         Some(Self { name, shapes, is_annotation: !is_own, sequence })
+    }
+
+    /// Whether `--pytorch` has put it around a call in compiled code. Those are no phases.
+    pub fn is_compiled(text: &str) -> bool {
+        text.len() > 64 && text.contains(", input_op_ids = [], strides = ")
+    }
+
+    /// The strides, types and values of the inputs, and the line of source. Only `--pytorch` adds them, to compiled code.
+    pub fn details(text: &str) -> [&str; 4] {
+        let mut rest = text;
+        let mut details = [", source = ", ", values = ", ", types = ", ", strides = "].map(|key| {
+            let (before, value) = rest.split_once(key).unwrap_or((rest, ""));
+            rest = before;
+            value
+        });
+        details.reverse();
+        details
     }
 
     /// As [`SpanMeaning::subject`].
@@ -106,8 +125,13 @@ impl<'a> OperatorRange<'a> {
 
 /// The class in the name of a range that `--pytorch` puts around a module, such as `layers.0 (LlamaDecoderLayer)`.
 pub fn module_class(range: &str) -> Option<&str> {
-    let (path, class) = range.strip_suffix(')')?.rsplit_once(" (")?;
+    let (path, class) = range.trim_end_matches(BACKWARD_MODULE).strip_suffix(')')?.rsplit_once(" (")?;
     (path != "optimizer").then_some(class)
+}
+
+/// Whether a module's range is around compiled kernels of its backward pass.
+pub fn is_backward_module(range: &str) -> bool {
+    range.ends_with(BACKWARD_MODULE)
 }
 
 /// Whether a kernel is one that Inductor made. Its name then lists the operators that it fuses.

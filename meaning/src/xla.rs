@@ -22,9 +22,28 @@ pub fn thunk_operator(range: &str) -> Option<&str> {
 
 /// The jitted functions and named scopes in an operator such as `jit(step)/jvp(layer1)/attention/dot_general`.
 pub fn scopes(operator: &str) -> impl DoubleEndedIterator<Item = &str> {
-    let path = operator.rsplit_once('/').filter(|_| operator.starts_with("jit(") || operator.starts_with("pjit("));
-    path.into_iter().flat_map(|(path, _)| path.split('/')).filter(|scope| *scope != "jit(main)")
+    let is_primitive = |name: &str| {
+        let name = name.split(['[', ' ']).next().unwrap_or_default();
+        PRIMITIVES.split_whitespace().any(|known| known == name || known.ends_with('_') && name.starts_with(known))
+    };
+    // A fusion of several operations is named by the scopes that they share.
+    let path = operator.rsplit_once('/').filter(|(_, last)| is_primitive(last)).map_or(operator, |(path, _)| path);
+    let is_jitted = operator.starts_with("jit(") || operator.starts_with("pjit(");
+    is_jitted.then_some(path).into_iter().flat_map(|path| path.split('/')).filter(|scope| *scope != "jit(main)")
 }
+
+/// The jitted function, such as `jit_step`, whose run a range is.
+pub fn module(range: &str) -> Option<&str> {
+    detail(parts(range).filter(|it| it.0 == "XlaModule")?.1, "hlo_module")
+}
+
+/// The operations of `jax.lax`. One that ends in `_` is how several begin.
+const PRIMITIVES: &str = "abs acos add add_any all_ and argmax argmin asin atan atan2 bitcast_ broadcast_ cbrt ceil cholesky \
+    clamp concatenate cond conv_general_dilated convert_element_type copy cos cosh cumlogsumexp cummax cummin cumprod cumsum \
+    custom_ div dot_general dot_product_attention_ dynamic_ eigh eq erf erf_inv erfc exp exp2 expm1 ffi_call fft floor gather ge gt \
+    integer_pow iota is_finite le lgamma log log1p logistic lt lu max min mul ne neg not or pad pallas_call pmax pmin pow ppermute \
+    psum qr ragged_ random_ reduce_ rem reshape rev round rsqrt scan scatter scatter-add select_ sharding_constraint shift_ sign \
+    sin sinh slice sort split sqrt square squeeze sub svd tan tanh threefry2x32 top_k transpose triangular_solve while xor";
 
 /// A name for a range's phase that all of its kind share.
 pub fn phase_name(range: &str) -> Option<&str> {
@@ -57,6 +76,7 @@ mod tests {
         let operator = thunk_operator(THUNK).unwrap();
         assert_eq!(Vec::from_iter(scopes(operator)), ["jit(step)", "jvp(layer1)", "attention"]);
         assert_eq!(thunk_operator("TSL:Thunk:#hlo_op=fusion.3#"), Some("fusion.3"));
+        assert_eq!(Vec::from_iter(scopes("jit(step)/layer1/mlp")), ["jit(step)", "layer1", "mlp"]);
         assert_eq!(scopes("a/b").count(), 0);
     }
 

@@ -237,3 +237,36 @@ def test_operators_have_shapes_until_the_program_starts_its_own_profiler(tmp_pat
     assert (len(linear), "sizes = [[4, 8], [1, 8], [1]]" in linear[2]) == (3, True)
     assert (recording.done.stdout, "marks no more operators" in recording.done.stderr) == ("3\n", True)
     assert entered(recording)["forward (Model)"] == 3
+
+
+BLOCKS = """
+import torch
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(16, 32, bias=False), torch.nn.Linear(32, 16, bias=False)
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
+torch.manual_seed(0)
+model = torch.compile(torch.nn.Sequential(Block(), Block()))
+for _ in range(3):
+    model(torch.ones(8, 16)).sum().backward()
+print(sum(weight.grad.sum().item() for weight in model.parameters()))
+"""
+
+
+@needs_torch
+def test_compiled_kernels_have_their_module_operator_and_line_even_from_a_cache(tmp_path):
+    (script := tmp_path / "blocks.py").write_text(BLOCKS)
+    variables = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
+    plain = subprocess.run([TORCH, script], env=environment(**variables), capture_output=True, text=True)
+    recording = record(tmp_path / "run", TORCH, script, options=["--pytorch"], timeout=300, **variables)
+    assert (recording.done.stdout, "cannot mark" in recording.done.stderr) == (plain.stdout, False)
+    phases = entered(recording)
+    assert [phases[path] for path in phases if path.endswith("1 (Block) / up (Linear)")] == [3]
+    assert any(path.startswith("backward / ") and path.endswith("up (Linear) backward") for path in phases)
+    assert not any("aten::" in path for path in phases)
+    product = "aten::mm, op_id = 0, sizes = [[8, 16], [16, 32]], input_op_ids = [], strides = [[16, 1], [1, 16]], "
+    assert f'{product}types = ["float", "float"], values = ["", ""], source = {script}:8' in {
+        row["name"] for row in recording.rows("Range")
+    }

@@ -2,7 +2,7 @@
 
 use cuflow_format::{Direction, Interval};
 use cuflow_meaning::KernelClass;
-use cuflow_meaning::cost::{Cost, Family};
+use cuflow_meaning::cost::{Cost, Family, InputTexts, types_in_kernel};
 use cuflow_meaning::peaks::{Peaks, Resource};
 use cuflow_timeline::{CallId, Row};
 
@@ -74,6 +74,7 @@ impl Calls {
         let kernels = Vec::from_iter(time_slice.kernel_names().iter().map(describe));
         let (mut known, mut peaks) = (foldhash::HashMap::default(), foldhash::HashMap::default());
         let (mut positions, mut is_last_known) = (foldhash::HashMap::default(), foldhash::HashMap::default());
+        let mut typed = foldhash::HashMap::default();
         for ((event, work), operation) in time_slice.work_events().zip(time_slice.work()).zip(*operations) {
             let (class, stated) = event.name_index().map_or((KernelClass::Copy, None), |name| kernels[name.index()]);
             if class == KernelClass::MatrixProduct {
@@ -109,6 +110,14 @@ impl Calls {
             let call = &mut calls.all[position];
             (call.work, call.gpu) = (call.work.cover(work.time), call.gpu.saturating_add(work.time.duration()));
             call.stated = call.stated.max(stated);
+            if let (Row::Kernel(kernel), None) = (event.row, call.cost.bytes) {
+                let with_types = *typed.entry((call.names, kernel.name)).or_insert_with(|| {
+                    let inputs = Some(operator.inputs()).filter(|it| it.types.is_empty())?;
+                    let types = &types_in_kernel(operator.name, &process.symbol(kernel.name).full)?;
+                    Some(Cost::of(operator.name, InputTexts { types, ..inputs }))
+                });
+                call.cost = with_types.unwrap_or(call.cost);
+            }
             // These are limited by a link, and not by the GPU.
             let leaves_gpu = matches!(event.row, Row::Memcpy(copy) if copy.direction != Direction::DeviceToDevice);
             if call.cost.family != Family::Matrix && (leaves_gpu || operation.kind == OperationKind::Communication) {

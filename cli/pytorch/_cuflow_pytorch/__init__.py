@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_WATCHED = ("torch", "torch._dynamo")
+_WATCHED = ("torch", "torch._dynamo", "torch._inductor.codecache")
 
 
 def watch_imports() -> None:

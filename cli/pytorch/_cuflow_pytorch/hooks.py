@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from . import _Finder, _Loader, marks, names, operators, recorder, say
+from . import _Finder, _Loader, inductor, marks, names, operators, recorder, say
 
 
 def after_import(name: str) -> None:
     """A part that this PyTorch lacks is left out, and the others go on."""
-    for what, install in (_EAGER if name == "torch" else _COMPILER).items():
+    for what, install in _PARTS[name].items():
         try:
             install()
         except Exception as cause:
@@ -65,7 +65,7 @@ def _operators() -> None:
 
 def _skip_our_functions() -> None:
     """After a graph break torch.compile tries each function that is called. It would compile ours for each module."""
-    for owner in marks, names, operators, _Finder, _Loader, sys.modules[__name__]:
+    for owner in marks, names, operators, inductor, inductor._Site, _Finder, _Loader, sys.modules[__name__]:
         for value in vars(owner).values():
             if isinstance(value, types.FunctionType) and value.__module__.startswith(__package__):
                 for code in _with_inner_code(value.__code__):
@@ -83,6 +83,19 @@ def _compilation() -> None:
     _wrap(type(torch._dynamo.callback_handler), "install_callbacks", marks.compilation)
 
 
+def _captures() -> None:
+    _wrap(torch.cuda.CUDAGraph, "capture_begin", operators.starting_with)
+    _wrap(torch.cuda.CUDAGraph, "capture_end", operators.stopping_after)
+
+
+def _compiled_modules() -> None:
+    _wrap(sys.modules["torch._dynamo.output_graph"].OutputGraph, "call_user_compiler", inductor.noting_modules)
+
+
+def _compiled_kernels() -> None:
+    _wrap(sys.modules["torch._inductor.codecache"].PyCodeCache, "load_by_key_path", inductor.marking_calls)
+
+
 _EAGER = {
     "modules": _modules,
     "backward passes": _backward,
@@ -90,5 +103,11 @@ _EAGER = {
     "data loaders": _loaders,
     "garbage collection": _collections,
     "operators": _operators,
+    "the operators of graphs": _captures,
 }
-_COMPILER = {"compiled code": _skip_our_functions, "compilation": _compilation}
+_COMPILER = {"compiled code": _skip_our_functions, "compilation": _compilation, "compiled modules": _compiled_modules}
+_PARTS = {
+    "torch": _EAGER,
+    "torch._dynamo": _COMPILER,
+    "torch._inductor.codecache": {"compiled kernels": _compiled_kernels},
+}

@@ -44,12 +44,17 @@ def module_call(call: Any) -> Any:
         name, levels = (names.titled("forward", self), 1) if caller is None else names.describe(self, caller)
         # Other threads mark operators only during the call: PyTorch complains if one ends with them on.
         has_own_operators = caller is None and operators.is_wanted and operators.start()
+        batch = names.of_batch(self, args, keywords) if "past_key_values" in keywords else None
         try:
             thread.inside = self, room - levels
+            if batch:
+                recorder.begin(batch)
             recorder.begin(name)
             return call(self, *args, **keywords)
         finally:
             recorder.end()
+            if batch:
+                recorder.end()
             thread.inside = outside
             if has_own_operators:
                 operators.stop()
@@ -95,14 +100,16 @@ def compilation(install_callbacks: Any) -> Any:
     @contextlib.contextmanager
     def compiling(*args: Any, **keywords: Any) -> Iterator[Any]:
         with contextlib.ExitStack() as undo:
-            if not thread.is_quiet:
+            # The graph that it records is the one that runs, so its kernels need their marks.
+            if "CUDAGRAPH" in str(args[1:2]) and not thread.is_quiet:
+                undo.callback(_leave, *_enter(b"compile", hides_modules=False))
+            elif not thread.is_quiet:
                 undo.callback(_leave, *_enter(b"compile", hides_modules=True))
                 # It runs modules and backward passes on tensors with no data.
                 undo.callback(setattr, thread, "is_quiet", False)
                 thread.is_quiet = True
                 if operators.is_wanted:
-                    undo.callback(operators.show, True)
-                    operators.show(False)
+                    undo.enter_context(operators.hidden())
             yield undo.enter_context(install_callbacks(*args, **keywords))
 
     return compiling

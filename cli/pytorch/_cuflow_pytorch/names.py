@@ -37,6 +37,21 @@ def of_optimizer(optimizer: object) -> bytes:
     return _optimizers[key][0]
 
 
+def of_batch(module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> bytes | None:
+    """A pass of a language model of `transformers` that generates, in the words of SGLang's ranges."""
+    if not type(module).__name__.endswith(("ForCausalLM", "LMHeadModel")) or keywords["past_key_values"] is None:
+        return None
+    shape: Any = getattr(args[0] if args else keywords.get("input_ids"), "shape", ())
+    if len(shape) != 2:
+        return None
+    requests, length = shape
+    return (
+        b"step[DECODE bs=%d]" % requests
+        if length == 1
+        else b"step[EXTEND bs=%d toks=%d]" % (requests, requests * length)
+    )
+
+
 def describe(module: Any, caller: Any) -> tuple[bytes, int]:
     """Its name and the levels that it counts for."""
     kind, name, levels = (_tables.get(id(caller)) or _index_descendants(caller))[0].get(id(module), (None, b"", 0))

@@ -6,9 +6,11 @@ PyTorch keeps that switch for each thread, and hands it on to the threads that r
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -53,9 +55,43 @@ def stop() -> None:
         torch.autograd._disable_profiler()
 
 
-def show(is_shown: bool) -> None:
+def is_on() -> bool:
+    """In this thread, or in the one whose backward pass it runs."""
+    return is_wanted or "is_on" in vars(_thread)
+
+
+def starting_with(begin_capture: Any) -> Any:
+    """A graph's operators cost nothing in its replays, so they are always marked."""
+
+    @functools.wraps(begin_capture)
+    def begin(*args: Any, **keywords: Any) -> Any:
+        result = begin_capture(*args, **keywords)
+        _thread.is_for_capture = start()
+        return result
+
+    return begin
+
+
+def stopping_after(end_capture: Any) -> Any:
+    @functools.wraps(end_capture)
+    def end(*args: Any, **keywords: Any) -> Any:
+        if vars(_thread).pop("is_for_capture", False):
+            stop()
+        return end_capture(*args, **keywords)
+
+    return end
+
+
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
     """PyTorch logs an error at each operator whose shapes are symbols, as they are while it compiles."""
-    torch.autograd._enable_record_function(is_shown)
+    was_hidden, _thread.is_hidden = vars(_thread).get("is_hidden", False), True
+    torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        _thread.is_hidden = was_hidden
+        torch.autograd._enable_record_function(not was_hidden)
 
 
 def _stopping_ours_first(start_theirs: Any) -> Any:

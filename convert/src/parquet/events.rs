@@ -93,8 +93,9 @@ fn kernels<'s>(context: &'s ProcessContext, out: Table<'_, 's, Kernel>) {
     free_arguments(out);
     out.text("operator", |it| Some(it.event.provenance()?.operator()?.name));
     out.text("shapes", |it| it.event.provenance()?.operator()?.shapes());
-    out.text("module", |it| Some(&**it.event.provenance()?.module_path()?));
+    out.text("module", |it| it.event.provenance()?.module_path());
     out.text("class", |it| Some(context.process.kernel_class(it.row.name).name()));
+    out.text("source", |it| it.event.provenance()?.operator()?.source());
 }
 
 fn copies<'s>(context: &'s ProcessContext, out: Table<'_, 's, Memcpy>) {

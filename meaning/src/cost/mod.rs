@@ -41,6 +41,22 @@ impl Cost {
     }
 }
 
+/// The types of an operator's inputs as the name of its kernel states them, for a trace that has only shapes.
+pub fn types_in_kernel(operator: &str, kernel: &str) -> Option<String> {
+    // Their inputs are of several types.
+    let is_mixed =
+        crate::has_any(operator, "copy index embedding gather scatter where mask scaled_mm int_mm dropout loss");
+    let has = |name: &str| kernel.split(|it: char| !it.is_alphanumeric()).any(|word| word == name);
+    let name = match Resource::of_kernel(kernel).filter(|_| !kernel.contains("at::native")) {
+        _ if is_mixed => return None,
+        Some(Resource::Bf16) => "c10::BFloat16",
+        Some(Resource::Fp32 | Resource::Tf32) => "float",
+        Some(_) => return None,
+        None => ["BFloat16", "Half", "double", "float"].into_iter().find(|name| has(name))?,
+    };
+    Some(format!("{:?}", [name; 16]))
+}
+
 /// Such as `2x3 3x4`, of `[[2, 3], [3, 4], []]`.
 pub fn tensor_shapes(shapes: &str) -> String {
     let tensors =

@@ -141,7 +141,7 @@ fn notes(facts: &Facts, rows: &[Row]) -> Vec<String> {
         (share_of(&|row| row.shapes.is_empty()), "Some shapes are missing; torch.profiler needs record_shapes=True."),
         (
             share_of(&|row| !row.shapes.is_empty() && row.types.is_empty()),
-            "Bytes need types, which only torch.profiler records.",
+            "Bytes need types. A recording has those of compiled code, and those that a kernel's name states.",
         ),
         (
             share_of(&|row| row.totals.bytes.is_some() && row.totals.memory_time.is_none()),

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use cuflow_analysis::Facts;
 use cuflow_analysis::modules::Modules;
 
-use crate::words::share;
+use crate::words::{share, time};
 use crate::{Section, Table, Unit};
 
 pub const SECTION: Section = Section {
@@ -17,7 +17,7 @@ pub const SECTION: Section = Section {
 };
 
 fn table(facts: &Facts) -> Table {
-    let Modules { classes, totals, gpu, outside, .. } = facts.get();
+    let Modules { classes, totals, gpu, outside, left_out, .. } = facts.get();
     let mut rows = Vec::from_iter(totals.iter().map(|(&class, totals)| (classes.text(class), totals)));
     rows.sort_unstable_by_key(|&(class, it)| {
         (Reverse(it.gpu.saturating_add(it.backward_gpu)), Reverse(it.calls), class)
@@ -33,6 +33,10 @@ fn table(facts: &Facts) -> Table {
         .notes(
             (*outside > 0 && !rows.is_empty())
                 .then(|| format!("{} of GPU time is in no module.", share(of_all(*outside)))),
+        )
+        .notes(
+            (*left_out > 0 && !rows.is_empty())
+                .then(|| format!("Left out: {} of GPU work in set-up, warm-up and compilation.", time(*left_out))),
         )
         .bars(&["gpu_ns", "backward_gpu_ns"])
         .only_with_rows()

@@ -224,6 +224,7 @@ impl DecodedChunk {
     /// [`crate::Process::annotation`] gives the name to show.
     pub fn annotation(&self, row: Row) -> Option<Text> {
         match row {
+            Row::Range(range) if range.domain != 0 && OperatorRange::is_compiled(self.text(range.name)) => None,
             Row::Range(range) if range.style != RangeStyle::Mark => Some(range.name),
             Row::Span(span) if span.device.is_none() && span.role == Role::Annotation => Some(span.name),
             _ => None,

@@ -22,9 +22,14 @@ pub(crate) fn moments(timeline: &Timeline, process: &Process, wanted: foldhash::
         if nodes.is_empty() || process.graph_nodes.is_empty() {
             break;
         }
-        let origins = origins(timeline, process, &nodes);
+        let (origins, mut unpacked) = (origins(timeline, process, &nodes), foldhash::HashMap::default());
         nodes.retain_mut(|(node, asked)| {
-            let Some(&Some(GraphNode { time, thread, original, .. })) = origins.get(node) else { return false };
+            let Some(&Some(GraphNode { time, thread, original, .. })) = origins.get(node) else {
+                let graph = *node >> 32;
+                let (first, children) = unpacked.entry(graph).or_insert_with(|| children(timeline, process, graph));
+                let child = node.checked_sub(*first).and_then(|at| children.get(at as usize));
+                return child.map(|child| *node = *child).is_some();
+            };
             if original == 0 && time.is_timed() {
                 moments.push((*asked, time.start, thread));
             }
@@ -35,7 +40,26 @@ pub(crate) fn moments(timeline: &Timeline, process: &Process, wanted: foldhash::
     moments
 }
 
-fn origins(timeline: &Timeline, process: &Process, nodes: &[(u64, u64)]) -> foldhash::HashMap<u64, Option<GraphNode>> {
+/// Instantiating a graph unpacks its child graphs, unreported, into nodes that are numbered after its own. Returns the first such
+/// number, and the nodes of the children, which were copied meanwhile.
+fn children(timeline: &Timeline, process: &Process, graph: u64) -> (u64, Vec<u64>) {
+    let rows = |last: u64| {
+        let chunks =
+            index(timeline, process).overlapping(&(graph << 32..=last.saturating_mul(1 << 32) | u64::from(u32::MAX)));
+        Vec::from_iter(chunks.into_iter().flat_map(|chunk| read(timeline, &process.graph_nodes[chunk])))
+    };
+    let own = rows(graph).into_iter().filter(|row| row.node >> 32 == graph && row.original != 0);
+    let Some(last) = own.max_by_key(|row| (row.node, row.time.start)) else { return (0, Vec::new()) };
+    let is_child = |row: &GraphNode| {
+        row.node >> 32 > graph && row.original != 0 && row.thread == last.thread && row.time.start <= last.time.start
+    };
+    let mut children =
+        Vec::from_iter(rows(graph + u64::from(last.node as u32) + 1).into_iter().filter(is_child).map(|it| it.node));
+    children.sort_unstable();
+    (last.node.saturating_add(1), children)
+}
+
+fn index<'p>(timeline: &Timeline, process: &'p Process) -> &'p IntervalTree<u64> {
     let Index(index) = process.phases.nodes.get_or_init(|| {
         let ids = |(chunk_index, entry)| {
             let rows = read(timeline, entry);
@@ -43,6 +67,11 @@ fn origins(timeline: &Timeline, process: &Process, nodes: &[(u64, u64)]) -> fold
         };
         Index(IntervalTree::new(process.graph_nodes.iter().enumerate().filter_map(ids)))
     });
+    index
+}
+
+fn origins(timeline: &Timeline, process: &Process, nodes: &[(u64, u64)]) -> foldhash::HashMap<u64, Option<GraphNode>> {
+    let index = index(timeline, process);
     let mut origins = foldhash::HashMap::from_iter(nodes.iter().map(|&(node, _)| (node, None::<GraphNode>)));
     let mut chunk_indexes = Vec::from_iter(origins.keys().flat_map(|&node| index.overlapping(&(node..=node))));
     chunk_indexes.sort_unstable();

@@ -345,7 +345,9 @@ impl Process {
 
     pub fn device_name(&self, device: u32) -> Option<&str> {
         let model = || self.devices.get(&device).map(|batch| batch.text(batch.rows[0].name));
-        self.label(Subject::Device, device.into(), None).or_else(model).filter(|name| !name.is_empty())
+        // XLA's label is a list of numbers for Nsight Systems.
+        let label = self.label(Subject::Device, device.into(), None).filter(|label| !label.starts_with("Xla:#"));
+        label.or_else(model).filter(|name| !name.is_empty())
     }
 
     pub fn is_default_stream(&self, device: u32, stream: u32) -> bool {

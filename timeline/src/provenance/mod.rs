@@ -6,7 +6,7 @@ mod backward;
 mod replays;
 mod scopes;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use cuflow_meaning::cost::InputTexts;
 use cuflow_meaning::torch::{self, is_fused_kernel};
@@ -82,7 +82,20 @@ impl<'s> OperatorCall<'s> {
         self.scope?.operator()?.shapes
     }
 
+    /// Such as `model.py:88`.
+    pub fn source(&self) -> Option<&'s str> {
+        Some(self.details()?[3]).filter(|source| !source.is_empty())
+    }
+
+    fn details(&self) -> Option<[&'s str; 4]> {
+        let (scope, Row::Range(range)) = (self.scope?, self.scope?.row()) else { return None };
+        Some(torch::OperatorRange::details(scope.chunk.text(range.name)))
+    }
+
     pub fn inputs(&self) -> InputTexts<'s> {
+        if let Some([strides, types, values, _]) = self.details() {
+            return InputTexts { shapes: self.shapes().unwrap_or_default(), strides, types, values };
+        }
         let text = |key| self.scope.and_then(|it| it.chunk.text_arg(it.row(), key)).unwrap_or_default();
         let [strides, types, values] = [torch::STRIDES_KEY, torch::TYPES_KEY, torch::VALUES_KEY].map(text);
         InputTexts { shapes: self.shapes().unwrap_or_default(), strides, types, values }
@@ -111,22 +124,26 @@ impl<'s> Provenance<'s> {
 
     /// From the inside out.
     pub fn modules(self) -> impl Iterator<Item = ModuleCall<'s>> {
-        self.around().flat_map(|(scope, id)| {
+        let named = self.around().filter(|(scope, _)| !scope.is_backward_module()).flat_map(|(scope, id)| {
             let id = Some(id).filter(|_| scope.is_module);
             scope.classes().rev().map(move |class| ModuleCall { class, id })
-        })
+        });
+        let is_unnamed = self.around().all(|(scope, _)| scope.path.is_none());
+        let jitted = self.around().filter(move |_| is_unnamed).filter_map(|(scope, _)| scope.jitted_function());
+        named.chain(jitted.map(|class| ModuleCall { class, id: None }))
     }
 
     /// For the work of a backward pass, the classes of the modules that it is for. From the inside out.
     pub fn forward_modules(self) -> impl Iterator<Item = &'s str> {
-        self.scopes.outwards(self.place.forward).flat_map(|scope| scope.classes().rev())
+        let compiled = self.around().map(|(scope, _)| scope).filter(|scope| scope.is_backward_module());
+        compiled.chain(self.scopes.outwards(self.place.forward)).flat_map(|scope| scope.classes().rev())
     }
 
     /// Such as `LlamaModel/LlamaDecoderLayer/LlamaMLP`. For a backward pass, those of its forward operator.
-    pub fn module_path(self) -> Option<&'s Arc<str>> {
-        [self.place.capture, self.place.launch, self.place.forward]
-            .into_iter()
-            .find_map(|id| self.scopes[id?].path.as_ref())
+    pub fn module_path(self) -> Option<&'s str> {
+        let places = [self.place.capture, self.place.launch, self.place.forward];
+        let path = places.into_iter().find_map(|id| self.scopes[id?].path.as_deref());
+        path.or_else(|| self.around().find_map(|(scope, _)| scope.jitted_function()))
     }
 }
 
@@ -148,7 +165,8 @@ impl<'s> Event<'s> {
 
     /// The class of the module whose call this range or span is.
     pub fn module_class(&self) -> Option<&'s str> {
-        scopes::module_class(self.time_slice().process(), self.chunk, self.row)
+        let class = scopes::module_class(self.time_slice().process(), self.chunk, self.row);
+        class.filter(|_| !scopes::is_backward_module(self.chunk, self.row))
     }
 }
 

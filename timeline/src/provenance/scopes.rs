@@ -47,11 +47,28 @@ impl Scope {
         (!self.is_module).then(|| self.chunk.operator(self.row()))?
     }
 
+    pub fn is_backward_module(&self) -> bool {
+        self.is_module && is_backward_module(&self.chunk, self.row())
+    }
+
+    /// It stands in for a module where XLA names no scope.
+    pub fn jitted_function(&self) -> Option<&str> {
+        jitted_function(&self.chunk, self.row())
+    }
+
     /// Its class, or the scopes that XLA names an operator by. From the outside in.
     pub fn classes(&self) -> impl DoubleEndedIterator<Item = &str> {
         let own = self.is_module.then(|| class_in(&self.chunk, self.row())).flatten();
         own.into_iter().chain(self.operator().into_iter().flat_map(|operator| xla::scopes(operator.name)))
     }
+}
+
+pub(super) fn is_backward_module(chunk: &DecodedChunk, row: Row) -> bool {
+    matches!(row, Row::Range(range) if torch::is_backward_module(chunk.text(range.name)))
+}
+
+fn jitted_function<'a>(chunk: &'a DecodedChunk, row: Row) -> Option<&'a str> {
+    if let Row::Range(range) = row { xla::module(chunk.text(range.name)) } else { None }
 }
 
 fn class_in<'a>(chunk: &'a DecodedChunk, row: Row) -> Option<&'a str> {
@@ -104,7 +121,9 @@ impl Scopes {
     fn sweep(&mut self, timeline: &Timeline, moments: &[(usize, Moment)], innermost: &mut Vec<(usize, ScopeId)>) {
         let process = &timeline.processes[moments[0].1.process];
         let describe = |chunk: &DecodedChunk, row: Row| {
-            let is_scope = module_class(process, chunk, row).is_some() || chunk.operator(row).is_some();
+            let is_scope = module_class(process, chunk, row).is_some()
+                || chunk.operator(row).is_some()
+                || jitted_function(chunk, row).is_some();
             row.thread().filter(|_| is_scope).map(|thread| (thread, Style::Nested))
         };
         let times = Vec::from_iter(moments.iter().map(|(_, moment)| moment.time));

@@ -1,0 +1,54 @@
+"""What each kernel of a real model is for, from one recording."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from recorded import record
+from support import cuflow, report
+
+MODELS = Path(__file__).with_name("models.py")
+
+
+def recorded(tmp_path, model, *options):
+    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    recording = record(tmp_path / "run", sys.executable, MODELS, model, options=options, timeout=400, **variables)
+    assert "cannot mark" not in recording.done.stderr
+    return recording.folder
+
+
+def attributed(folder, *keys):
+    """The share of the kernels' time in the last three steps, but for the optimiser's."""
+    first = report("steps", folder)[-3]["start_ns"]
+    events = map(json.loads, cuflow("dump", folder, "--from", f"{first}ns", "--format", "json").stdout.splitlines())
+    kernels = [it for it in events if it["category"] == "kernel" and "adam" not in it["args"].get("operator", "")]
+    known = [it for it in kernels if all(key in it["args"] for key in keys)]
+    share = sum(it["duration_ns"] for it in known) / sum(it["duration_ns"] for it in kernels)
+    print(keys, share)
+    return share
+
+
+@pytest.mark.parametrize(("model", "option"), [("generate", "--pytorch=ops"), ("generate_compiled", "--pytorch")])
+def test_generating(tmp_path, model, option):
+    folder = recorded(tmp_path, model, option)
+    passes = {row["stage"]: (row["requests"], row["count"]) for row in report("serving", folder)}
+    assert passes == {"prefill": (4, 4), "decode": (4, 60)}
+    classes = {row["class"]: row["share"] for row in report("modules", folder)}
+    assert min(classes["LlamaAttention"], classes["LlamaMLP"]) > 0.1
+    assert attributed(folder, "operator", "shapes", "module") > 0.8
+    assert any(row["operator"] == "aten::mm" and row["of_roof"] for row in report("efficiency", folder))
+
+
+def test_a_compiled_training_step(tmp_path):
+    folder = recorded(tmp_path, "train_compiled", "--pytorch=ops")
+    [mlp] = [row for row in report("modules", folder) if row["class"] == "LlamaMLP"]
+    assert 1.5 * mlp["gpu_ns"] < mlp["backward_gpu_ns"] < 3 * mlp["gpu_ns"]
+    assert attributed(folder, "operator", "shapes", "module", "source") > 0.95
+
+
+def test_jax(tmp_path):
+    folder = recorded(tmp_path, "jax_training")
+    scopes = {row["class"]: row["share"] for row in report("modules", folder)}
+    assert scopes["mlp"] > scopes["attention"] > 0.1
+    assert attributed(folder, "operator", "module") > 0.95
