@@ -37,12 +37,15 @@ def main() -> None:
         folder, expected = Path(scratch), 2 * args.launches + 1
         program, run = folder / "launches", folder / "run"
         subprocess.run(["nvcc", "-O2", "-arch=native", tracers.HERE / "launches.cu", "-o", program], check=True)
+        cupti = {"CUFLOW_CUPTI": str(tracers.cupti_library())}
         modes: dict[str, tuple[list[str], dict[str, str]]] = {
             "untraced": ([], {}),
             "control": ([], {}),
             "floor": ([], {"CUDA_INJECTION64_PATH": str(tracers.build_floor(folder))}),
-            "cuflow": ([str(args.cuflow), "record", f"-o{run}", "--"], {"CUFLOW_CUPTI": str(tracers.cupti_library())}),
+            "cuflow": ([str(args.cuflow), "record", f"-o{run}", "--"], cupti),
+            "cuflow --host-stacks": ([str(args.cuflow), "record", "--host-stacks", f"-o{run}", "--"], cupti),
             "cuflow --light": ([str(args.cuflow), "record", "--light", f"-o{run}", "--"], {}),
+            "cuflow --gpu-dumps": ([str(args.cuflow), "record", "--light", "--gpu-dumps", f"-o{run}", "--"], {}),
             "Nsight Systems": (tracers.under_nsys(args.nsys, folder / "nsys"), {}),
         }
         results = defaultdict(list)
@@ -60,9 +63,9 @@ def main() -> None:
                     summary = tracers.checked(args.cuflow, trace)
                     if [summary[key] for key in ("kernels", "unlinked", "ranges")] != [expected, 0, args.launches]:
                         raise SystemExit(f"{name} did not record everything: {summary}")
-    print(f"{'':16}", *(f"{column:26}" for column in COLUMNS))
+    print(f"{'':22}", *(f"{column:26}" for column in COLUMNS))
     for name in filter(results.get, modes):
-        print(f"{name:16}", *(f"{tracers.with_interval(list(it), 0):26}" for it in zip(*results[name], strict=True)))
+        print(f"{name:22}", *(f"{tracers.with_interval(list(it), 0):26}" for it in zip(*results[name], strict=True)))
 
 
 if __name__ == "__main__":
