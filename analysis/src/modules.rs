@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use cuflow_meaning::names_compilation;
 use cuflow_timeline::{CallId, Process};
 
 use crate::operations::Operation;
@@ -53,14 +52,11 @@ impl Partial {
         {
             partial.totals.entry(partial.classes.intern(class)).or_default().calls += 1;
         }
-        let (mut seen, phases) = (Vec::new(), time_slice.has_provenance().then(|| time_slice.phases_of_work()));
-        let compiles = Vec::from_iter(
-            phases.into_iter().flat_map(|it| it.tree().ids().map(|id| names_compilation(&it.tree()[id].name))),
-        );
+        let mut seen = Vec::new();
+        let compiles = time_slice.has_provenance().then(|| time_slice.phases_of_work().compilation());
         for event in time_slice.work_events() {
             let time = event.time().duration();
-            let mut around = phases.into_iter().flat_map(|phases| phases.instances(event.index));
-            if !steady.holds(event.time()) || around.any(|it| compiles[it.phase.index()]) {
+            if !steady.holds(event.time()) || compiles.as_ref().is_some_and(|compiles| compiles(event.index)) {
                 partial.left_out = partial.left_out.saturating_add(time);
                 continue;
             }

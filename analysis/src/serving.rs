@@ -7,11 +7,13 @@ use cuflow_meaning::cost::token_ids;
 use cuflow_meaning::serving::{Batch, Stage, is_language_model};
 use cuflow_timeline::{CallId, Event, Process, ProcessIndex, TimeSlice};
 
+use crate::distribution::Distribution;
 use crate::operations::Operation;
 use crate::{Accumulator, Context, Mapper, SliceFacts};
 
 /// A longer pause after a pass, if it is also longer than the pass, is a wait for requests.
 const LONGEST_TURNAROUND: i64 = 10_000_000;
+const WARM_UP_FACTOR: i64 = 3;
 
 #[derive(Clone, Copy, Default)]
 pub struct Totals {
@@ -43,6 +45,7 @@ struct ModelPass {
     batch: Option<Batch>,
     work: Interval,
     gpu: i64,
+    has_compiled: bool,
 }
 
 #[derive(Default)]
@@ -55,14 +58,17 @@ impl Passes {
             batch: pass.batch.or(more.batch),
             work: pass.work.cover(more.work),
             gpu: pass.gpu.saturating_add(more.gpu),
+            has_compiled: pass.has_compiled || more.has_compiled,
         };
     }
 
     fn of(SliceFacts { time_slice, .. }: &SliceFacts) -> Self {
         let (mut passes, mut batches) = (Self::default(), foldhash::HashMap::default());
+        let compiles = time_slice.phases_of_work().compilation();
         for event in time_slice.work_events() {
             if let Some((id, batch)) = pass_of(time_slice, &event, &mut batches) {
-                passes.add(id, ModelPass { batch, work: event.time(), gpu: event.time().duration() });
+                let (work, has_compiled) = (event.time(), compiles(event.index));
+                passes.add(id, ModelPass { batch, work, gpu: work.duration(), has_compiled });
             }
         }
         passes
@@ -106,14 +112,15 @@ impl Accumulator for Serving {
         partial.0.into_iter().for_each(|(id, pass)| self.passes.add(id, pass));
     }
 
-    fn end(&mut self, _: &Process) {
+    fn end(&mut self, process: &Process) {
         let (mut passes, mut is_marked) = (Vec::new(), false);
         for (id, pass) in self.passes.0.drain() {
             is_marked |= matches!(id, PassId::Range(_));
-            passes
-                .extend(pass.batch.map(|batch| {
-                    (pass.work.start, pass.work.end, batch.stage, batch.requests, batch.tokens, pass.gpu)
-                }));
+            passes.extend(
+                pass.batch
+                    .filter(|_| !pass.has_compiled)
+                    .map(|batch| (pass.work.start, pass.work.end, batch.stage, batch.requests, batch.tokens, pass.gpu)),
+            );
         }
         // A model that never decodes is being trained or scored.
         if !is_marked && passes.iter().all(|pass| pass.2 != Stage::Decode) {
@@ -121,7 +128,17 @@ impl Accumulator for Serving {
         }
         passes.sort_unstable();
         let starts = passes.iter().skip(1).map(|pass| Some(pass.0)).chain([None]);
+        let mut lengths = BTreeMap::<_, Vec<_>>::new();
+        passes.iter().for_each(|it| lengths.entry((it.2, it.3, it.4)).or_default().push(it.1 - it.0));
+        let median = |(like, all): (_, Vec<_>)| Some((like, Distribution::of(all.into_iter()).median()?));
+        let mut cold = BTreeMap::from_iter(lengths.into_iter().filter(|_| process.is_recorded()).filter_map(median));
         for (&(start, end, stage, requests, tokens, gpu), next) in passes.iter().zip(starts) {
+            // A recording begins with the program, whose first passes load code and take memory.
+            let like = (stage, requests, tokens);
+            if cold.get(&like).is_some_and(|&median| end - start > median.saturating_mul(WARM_UP_FACTOR)) {
+                continue;
+            }
+            cold.remove(&like);
             let time = next.filter(|next| next - end <= LONGEST_TURNAROUND.max(end - start)).unwrap_or(end) - start;
             let totals = self.totals.entry((self.process, stage, requests)).or_default();
             (totals.passes, totals.time, totals.gpu) =

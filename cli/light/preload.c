@@ -63,9 +63,18 @@ static int starts_with(const char* text, const char* start) {
     return !*start;
 }
 
+// The driver writes no core dump if it is given a library to load. Ours would only check that this one is there.
+__attribute__((constructor)) static void make_way_for_dumps(void) {
+    const char *injected = getenv("CUDA_INJECTION64_PATH"), *ours = getenv("CUFLOW_LIGHT");
+    int is_armed = getenv("CUDA_ENABLE_USER_TRIGGERED_COREDUMP") || getenv("CUDA_ENABLE_COREDUMP_ON_EXCEPTION");
+    if (is_armed && injected && ours && *ours && starts_with(injected, ours)) unsetenv("CUDA_INJECTION64_PATH");
+}
+
 static const void* describe(const char* name, int is_per_thread, void* real) {
     const struct recorder* found = __atomic_load_n(&recorder, __ATOMIC_ACQUIRE);
     if (!found) {
+        // The program may have armed the driver since it started.
+        make_way_for_dumps();
         const char* path = getenv("CUFLOW_LIGHT");
         void* library = path && *path ? dlopen(path, RTLD_NOW | RTLD_LOCAL) : 0;
         const struct recorder* (*get)(void) = library ? next_dlsym()(library, "cuflow_light_recorder") : 0;

@@ -1,4 +1,4 @@
-// Kernels that are stuck for four seconds, and one that faults. The first argument picks one.
+// Kernels that are stuck for four seconds, and two that fault. The first argument picks one.
 #include <cstdio>
 #include <string>
 
@@ -30,7 +30,11 @@ __global__ void skip_barrier() {
 }
 
 __global__ void fault(int* nowhere) {
-  if (blockIdx.x == 1) nowhere[threadIdx.x] = 1;  // faults
+  if (blockIdx.x == 1) nowhere[threadIdx.x] = 1;
+}
+
+__global__ void fault_in_load(int* nowhere) {
+  if (blockIdx.x == 1) flag = nowhere[threadIdx.x];  // faults
 }
 
 int main(int, char** arguments) {
@@ -38,6 +42,7 @@ int main(int, char** arguments) {
   if (kind == "spin") spin<<<8, 256>>>();
   if (kind == "barrier") skip_barrier<<<2, 128>>>();
   if (kind == "fault") fault<<<2, 32>>>(nullptr);
+  if (kind == "load") fault_in_load<<<2, 32>>>(nullptr);
   if (cudaError_t error = cudaGetLastError()) return puts(cudaGetErrorName(error)), 1;
   puts("waiting"), fflush(stdout);
   printf("%d\n", cudaDeviceSynchronize());

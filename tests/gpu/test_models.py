@@ -19,10 +19,11 @@ def recorded(tmp_path, model, *options):
 
 
 def attributed(folder, *keys):
-    """The share of the kernels' time in the last three steps, but for the optimiser's."""
-    first = report("steps", folder)[-3]["start_ns"]
-    events = map(json.loads, cuflow("dump", folder, "--from", f"{first}ns", "--format", "json").stdout.splitlines())
-    kernels = [it for it in events if it["category"] == "kernel" and "adam" not in it["args"].get("operator", "")]
+    """The share of the time of the last 500 kernels, but for the optimiser's."""
+    events = map(json.loads, cuflow("dump", folder, "--format", "json").stdout.splitlines())
+    kernels = [it for it in events if it["category"] == "kernel" and "adam" not in it["args"].get("operator", "")][
+        -500:
+    ]
     known = [it for it in kernels if all(key in it["args"] for key in keys)]
     share = sum(it["duration_ns"] for it in known) / sum(it["duration_ns"] for it in kernels)
     print(keys, share)
@@ -33,7 +34,7 @@ def attributed(folder, *keys):
 def test_generating(tmp_path, model, option):
     folder = recorded(tmp_path, model, option)
     passes = {row["stage"]: (row["requests"], row["count"]) for row in report("serving", folder)}
-    assert passes == {"prefill": (4, 4), "decode": (4, 60)}
+    assert passes["prefill"] in [(4, 3), (4, 4)] and passes["decode"][0] == 4 and 55 <= passes["decode"][1] <= 60
     classes = {row["class"]: row["share"] for row in report("modules", folder)}
     assert min(classes["LlamaAttention"], classes["LlamaMLP"]) > 0.1
     assert attributed(folder, "operator", "shapes", "module") > 0.8

@@ -11,7 +11,7 @@ from support import cuflow, report
 @pytest.mark.parametrize("options", [[], ["--light"]])
 def test_the_slow_rank_and_its_function_are_named(tmp_path, build, options):
     program = build("ranks", "-ccbin=mpicxx", "-O2", "-g")
-    variables = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
+    variables = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1, "OMPI_MCA_plm": "isolated"}
     options = ["--mpi", "--host-stacks", *options]
     recording = record(tmp_path / "run", "mpirun", "-n", 4, program, options=options, **variables)
     assert recording.counts("kernels", "unlinked") == (200, 0)

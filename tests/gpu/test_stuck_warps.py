@@ -17,7 +17,7 @@ FLAGS = "skip_global_memory,skip_shared_memory,skip_local_memory,skip_constbank_
 @pytest.fixture(scope="module")
 def programs(build):
     stuck = build("stuck", "-lineinfo")
-    return {kind: [stuck, kind] for kind in ("spin", "barrier", "fault")} | {
+    return {kind: [stuck, kind] for kind in ("spin", "barrier", "fault", "load")} | {
         "triton": [sys.executable, HERE / "stuck_triton.py"]
     }
 
@@ -57,6 +57,7 @@ def test_lines_are_those_of_cuda_gdb(tmp_path, programs, kind):
     assert (ours - theirs, (theirs - ours).total()) == ({}, waiting)
 
 
-def test_arming_does_not_hide_a_fault(tmp_path, programs):
-    recording = record(tmp_path / "run", *programs["fault"], options=["--light", "--gpu-dumps"])
+@pytest.mark.parametrize("kind", ["fault", "load"])
+def test_arming_does_not_hide_a_fault(tmp_path, programs, kind):
+    recording = record(tmp_path / "run", *programs[kind], options=["--light", "--gpu-dumps"])
     assert recording.done.stdout == "waiting\n700\n"

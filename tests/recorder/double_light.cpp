@@ -81,7 +81,7 @@ static void await_order_to_dump() {
 
 extern "C" {
 int cuInit(unsigned) {
-    if (getenv("CUDA_ENABLE_USER_TRIGGERED_COREDUMP")) await_order_to_dump();
+    if (getenv("CUDA_ENABLE_USER_TRIGGERED_COREDUMP") && !getenv("CUDA_INJECTION64_PATH")) await_order_to_dump();
     const char* path = getenv("CUDA_INJECTION64_PATH");
     return path && !((int (*)())dlsym(dlopen(path, RTLD_NOW), "InitializeInjection"))();
 }

@@ -46,19 +46,13 @@ fn scramble(value: impl Hash) -> u64 {
 
 impl Store {
     #[inline]
-    fn count(&mut self, index: usize, nanoseconds: i64) {
+    fn add(&mut self, index: usize, shape: u32, nanoseconds: i64) {
         if self.series.len() <= index {
             self.series.resize_with(index + 1, Series::default);
         }
         let series = &mut self.series[index];
         series.count += 1;
         series.total = series.total.saturating_add(nanoseconds);
-    }
-
-    #[inline]
-    fn add(&mut self, index: usize, shape: u32, nanoseconds: i64) {
-        self.count(index, nanoseconds);
-        let series = &mut self.series[index];
         if series.halvings == 0 || scramble(series.count).trailing_zeros() >= series.halvings {
             series.samples.push(Sample { shape, nanoseconds: nanoseconds as f32 });
             self.kept += 1;
@@ -130,8 +124,8 @@ fn common_name(name: &Name) -> &str {
 pub struct PartialKernels {
     /// Each distinct kernel, grid and block.
     shapes: Vec<(KernelKey, [u32; 3], [u32; 3])>,
-    /// The index of each launch's shape, its duration, and whether that is only an estimate, and so no sample.
-    launches: Vec<(u32, i64, bool)>,
+    /// The index of each launch's shape, and its duration.
+    launches: Vec<(usize, i64)>,
 }
 
 impl Accumulator for KernelSamples {
@@ -152,9 +146,7 @@ impl Accumulator for KernelSamples {
                     partial.shapes.push(shape);
                     partial.shapes.len() - 1
                 });
-                let is_estimate =
-                    facts.time_slice.process().is_light() && event.chunk.estimate_error(event.row).is_some();
-                partial.launches.push((shape as u32, event.time().duration(), is_estimate));
+                partial.launches.push((shape, event.time().duration()));
             }
             partial
         })
@@ -167,10 +159,7 @@ impl Accumulator for KernelSamples {
             self.current_has_kernels |= matches!(kernel, KernelKey::Kernel(_));
             (self.named(&kernel.name(process)), scramble((self.process, grid, block)) as u32)
         }));
-        for (shape, time, is_estimate) in partial.launches {
-            let (index, shape) = shapes[shape as usize];
-            if is_estimate { self.store.count(index, time) } else { self.store.add(index, shape, time) }
-        }
+        partial.launches.into_iter().for_each(|(shape, time)| self.store.add(shapes[shape].0, shapes[shape].1, time));
     }
 
     fn end(&mut self, _: &Process) {

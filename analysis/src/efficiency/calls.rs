@@ -74,13 +74,13 @@ impl Calls {
         let kernels = Vec::from_iter(time_slice.kernel_names().iter().map(describe));
         let (mut known, mut peaks) = (foldhash::HashMap::default(), foldhash::HashMap::default());
         let (mut positions, mut is_last_known) = (foldhash::HashMap::default(), foldhash::HashMap::default());
-        let mut typed = foldhash::HashMap::default();
+        let (mut typed, compiles) = (foldhash::HashMap::default(), time_slice.phases_of_work().compilation());
         for ((event, work), operation) in time_slice.work_events().zip(time_slice.work()).zip(*operations) {
             let (class, stated) = event.name_index().map_or((KernelClass::Copy, None), |name| kernels[name.index()]);
             if class == KernelClass::MatrixProduct {
                 calls.product_time = calls.product_time.saturating_add(work.time.duration());
             }
-            let operator = event.provenance().and_then(|it| it.operator());
+            let operator = event.provenance().filter(|_| !compiles(event.index)).and_then(|it| it.operator());
             let follows_call = is_last_known.insert((work.device, work.stream), operator.is_some()) == Some(true);
             let Some(operator) = operator else { continue };
             let position = *positions.entry(operator.id).or_insert_with(|| {

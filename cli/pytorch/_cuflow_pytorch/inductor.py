@@ -23,16 +23,31 @@ from . import marks, operators, recorder, say
 # Each module's path and class, from the outside in.
 Modules = tuple[tuple[str, str], ...]
 
-_SOURCES = re.compile(r"Source Nodes: \[(.*?)\]")
+_SOURCES = re.compile(r"Source Nodes: \[(.*?)\], Original ATen: \[(.*?)\]")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _PATH_NOISE = re.compile(r"^[LG]\['\w+'\]|_modules|slice\(.*?\)|getattr|\bL\['\w+'\]")
 _TYPES = {"bfloat16": "c10::BFloat16", "float16": "c10::Half", "float32": "float", "float64": "double", "int64": "long"}
 _TYPES |= {"int32": "int", "int16": "short", "int8": "signed char", "uint8": "unsigned char"}
 _CONVOLUTION = "bias", "stride", "padding", "dilation", "transposed", "output_padding", "groups"
-_MAX_TRACES = 100_000
+_MAX_GRAPHS = 256
 
-# The nodes of Dynamo's graphs, by their stack and then their name. Inductor keeps both, even in its cache.
-_nodes: dict[str, dict[str, Modules]] = {}
+
+class _Graph:
+    """The nodes of one of Dynamo's graphs. Inductor keeps their names and their stacks, even in its cache."""
+
+    def __init__(self, nodes: Any = ()) -> None:
+        self.root = type(marks.thread.compiling).__name__ if marks.thread.compiling is not None else ""
+        self.by_name: dict[str, tuple[str, Modules]] = {}
+        self.by_place: dict[str, set[Modules]] = {}
+        for node in nodes:
+            stack = node.meta.get("nn_module_stack", {}).values()
+            modules = tuple((_plain_path(path), getattr(kind, "__name__", str(kind))) for path, kind in stack)
+            self.by_name[node.name] = (place := _place(node.stack_trace)), modules
+            self.by_place.setdefault(place, set()).add(modules)
+
+
+# By the id of their compilation, which that of a backward pass shares.
+_graphs: dict[str, _Graph] = {}
 
 
 class _Thread(threading.local):
@@ -45,15 +60,16 @@ _thread = _Thread()
 def noting_modules(call_compiler: Any) -> Any:
     @functools.wraps(call_compiler)
     def call_noting(self: Any, graph: Any, *args: Any, **keywords: Any) -> Any:
-        if len(_nodes) > _MAX_TRACES:
-            _nodes.clear()
-        for node in graph.graph.nodes:
-            stack = node.meta.get("nn_module_stack", {}).values()
-            modules = tuple((_plain_path(path), getattr(kind, "__name__", str(kind))) for path, kind in stack)
-            _nodes.setdefault(_place(node.stack_trace), {})[node.name] = modules
+        if len(_graphs) >= _MAX_GRAPHS:
+            del _graphs[next(iter(_graphs))]
+        _graphs[_compilation()] = _Graph(graph.graph.nodes)
         return call_compiler(self, graph, *args, **keywords)
 
     return call_noting
+
+
+def _compilation() -> str:
+    return str(torch._guards.CompileContext.current_compile_id())
 
 
 def _place(trace: str | None) -> str:
@@ -69,9 +85,9 @@ def marking_calls(load: Any) -> Any:
     @functools.wraps(load)
     def load_marked(key: str, path: str, linemap: Any = None, *args: Any, **keywords: Any) -> Any:
         module = load(key, path, linemap, *args, **keywords)
-        if linemap and not hasattr(module, "_cuflow_sites"):
+        if hasattr(module, "call") and not hasattr(module, "_cuflow_sites"):
             try:
-                _mark(module, path, linemap)
+                _mark(module, path, linemap or [])
             except Exception as cause:
                 say(f"cannot mark the kernels of a compiled graph: {cause!r}")
         return module
@@ -99,6 +115,7 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, source: str, linemap: list[tuple[int, str | None]]) -> None:
         self.sites: list[_Site] = []
         self._lines, self._linemap = source.split("\n"), linemap
+        self._graph = _graphs.get(_compilation()) or next(reversed(_graphs.values()), _Graph())
         self._starts = [line for line, _ in linemap]
         self._is_backward = "_backward" in self._lines[0]
         self._has_fixed_shapes = not re.search(r"^ +[su]\d+ = ", source, re.MULTILINE)
@@ -113,35 +130,43 @@ class _Rewriter(ast.NodeTransformer):
             operator = callee.removesuffix(".run")
         else:
             return call
-        place = _place(self._linemap[max(bisect.bisect_right(self._starts, call.lineno) - 1, 0)][1])
-        names = self._ranges(self._modules(place, call.lineno))
-        self.sites.append(_Site(operator, names, place.rpartition(" ")[2], self._has_fixed_shapes))
+        place, modules = self._origin(call.lineno)
+        self.sites.append(_Site(operator, self._ranges(modules), place.rpartition(" ")[2], self._has_fixed_shapes))
         site: Any = ast.parse(f"_cuflow_sites[{len(self.sites) - 1}]", mode="eval").body
         for node in ast.walk(site):
             ast.copy_location(node, call)
         return ast.copy_location(ast.Call(site, [call.func, *call.args], call.keywords), call)
 
-    def _modules(self, place: str, line: int) -> Modules:
-        """Those of the last node that the kernel fuses. If several could be that, what they share."""
-        nodes = _nodes.get(place, {})
+    def _origin(self, line: int) -> tuple[str, Modules]:
+        """That of the last node that the kernel fuses. If several could be that, the modules that they share."""
+        before = bisect.bisect_right(self._starts, line)
+        # Code that is cut up for CUDA graphs has no stacks.
+        place = _place(self._linemap[before - 1][1]) if before else ""
         comment = next(filter(None, map(_SOURCES.search, reversed(self._lines[max(line - 8, 0) : line]))), None)
-        named = [nodes[name] for name in (comment[1].split(", ") if comment else ()) if name in nodes]
-        if named and not self._is_backward:
+        names, fused = (comment[1].split(", "), comment[2]) if comment else ([], "")
+        if self._is_backward:
+            # Its own nodes are named after their operators, and so may be like unrelated ones of the forward pass.
+            names = [name for name in names if f"aten.{name.rstrip('_0123456789')}," not in f"{fused},"]
+        named = [self._graph.by_name[name] for name in names if name in self._graph.by_name]
+        named = [node for node in named if node[0] == place or place not in self._graph.by_place or not place]
+        if named:
             return named[-1]
         shared: list[tuple[str, str]] = []
-        for level in zip(*(named or nodes.values())):
+        for level in zip(*self._graph.by_place.get(place, ()) if place else ()):
             paths, kinds = map(set, zip(*level))
             if len(kinds) > 1:
                 break
             shared.append((paths.pop() if len(paths) == 1 else "", kinds.pop()))
-        return tuple(shared)
+        return place, tuple(shared)
 
     def _ranges(self, modules: Modules) -> tuple[bytes, ...]:
         names: list[bytes] = []
         outer, suffix = "", " backward" * self._is_backward
+        if self._is_backward and self._graph.root and not (modules and modules[0][1] == self._graph.root):
+            modules = ("", self._graph.root), *modules
         for path, kind in modules:
-            # One with no path is the compiled module itself, which is marked as it is called.
-            if path or names or self._is_backward:
+            # The compiled module itself is marked as it is called.
+            if path or names or self._is_backward or kind != self._graph.root:
                 own = path.removeprefix(outer).lstrip(".") or "module"
                 names.append(f"{own} ({kind}){suffix}".encode("utf-8", "backslashreplace"))
             outer = path
@@ -167,8 +192,7 @@ class _Site:
     def __call__(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         if marks.thread.is_quiet:
             return function(*args, **keywords)
-        caller, room = marks.thread.inside
-        ranges = self._ranges[: max(room - (caller is None), 0)]
+        ranges = self._ranges[: marks.thread.inside[1]]
         if ranges != _thread.open:
             _enter(ranges)
         if not (self._name and self._has_fixed_shapes):

@@ -27,6 +27,8 @@ class _Thread(threading.local):
     # The innermost marked module that is running, and how many more levels are marked inside it.
     inside: tuple[Any, int] = None, DEPTH
     is_quiet = False
+    # The module in whose call torch.compile is at work.
+    compiling: Any = None
 
 
 thread = _Thread()
@@ -104,6 +106,8 @@ def compilation(install_callbacks: Any) -> Any:
             if "CUDAGRAPH" in str(args[1:2]) and not thread.is_quiet:
                 undo.callback(_leave, *_enter(b"compile", hides_modules=False))
             elif not thread.is_quiet:
+                undo.callback(setattr, thread, "compiling", None)
+                thread.compiling = thread.inside[0]
                 undo.callback(_leave, *_enter(b"compile", hides_modules=True))
                 # It runs modules and backward passes on tensors with no data.
                 undo.callback(setattr, thread, "is_quiet", False)

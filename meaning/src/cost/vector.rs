@@ -75,10 +75,9 @@ pub(super) fn cost(name: &str, inputs: &[Input]) -> Option<Cost> {
             of(Some(0.0), &[twice(row * indexes.elements()), indexes.bytes()])
         }
         _ => {
-            // Inductor's kernels end with their counts of elements, and may touch only that much of a tensor.
-            let counts = [("triton_poi_", 1), ("triton_red_", 2), ("triton_per_", 2)];
-            let (_, counts) = counts.into_iter().find(|it| name.starts_with(it.0))?;
-            let most: f64 = inputs.iter().rev().take(counts).map(Input::number).product::<Option<_>>()?;
+            // Inductor's kernels end with a count of elements for each axis, and may touch only that much of a tensor.
+            ["triton_poi_", "triton_red_", "triton_per_"].iter().find(|kind| name.starts_with(*kind))?;
+            let most = inputs.iter().rev().take(3).map_while(Input::number).reduce(|a, b| a * b)?;
             let tensors = inputs.iter().filter(|it| !it.shape.is_empty());
             of(None, &Vec::from_iter(tensors.map(|it| Some(it.stored_elements().min(most) * it.element_bytes()?))))
         }

@@ -67,6 +67,8 @@ pub struct Gpu {
     /// Counts the times that call callbacks have been switched off, or CUPTI detached.
     epoch: AtomicU32,
     ids: Ids,
+    /// From CUPTI's numbers of streams to those of `--light`. Locked after the collector.
+    stream_ids: Mutex<foldhash::HashMap<u32, u32>>,
     /// Locked after the packer. Held while a buffer is read, so that it is not reused meanwhile.
     collector: Mutex<Collector>,
     attached_at: i64,
@@ -98,6 +100,7 @@ impl Gpu {
             untraced: Untraced::default(),
             epoch: AtomicU32::new(0),
             ids: Ids::default(),
+            stream_ids: Mutex::default(),
             collector: Mutex::default(),
             attached_at: clock::now(),
         }
@@ -139,6 +142,16 @@ impl Gpu {
     pub fn stream_id(&self, stream: Handle) -> Option<u32> {
         // SAFETY: the program named this stream, and CUPTI checks it.
         self.query_id(|id| unsafe { (self.cupti.get_stream_id)(std::ptr::null_mut(), stream, 0, id) })
+    }
+
+    /// `stream` is not null. Its work gets the number `id` from now on.
+    pub fn rename_stream(&self, current: usize, stream: usize, id: u32) {
+        let [current, stream] = [current, stream].map(std::ptr::without_provenance_mut);
+        let ask = |state: &mut State| {
+            (state.attachment != Attachment::Detached).then(|| calls::stream_id(&self.cupti, current, stream, false))
+        };
+        let own = self.with_state(ask).flatten();
+        lock(&self.stream_ids).extend(own.map(|own| (own, id)));
     }
 
     fn query_id(&self, query: impl FnOnce(&mut u32) -> u32) -> Option<u32> {

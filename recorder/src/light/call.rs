@@ -12,7 +12,7 @@ use cuflow_job::live::{Slot, Tag};
 use super::Light;
 use super::driver::Handle;
 use super::functions::{Arguments, Function, Role, Shape};
-use super::launches::{Operation, Period, Stream, StreamKey, Timing, Turn};
+use super::launches::{Begun, Operation, Period, Stream, StreamKey, Timing};
 use super::sampling::Kind;
 use crate::control::gate;
 use crate::os::clock;
@@ -62,7 +62,7 @@ impl Call {
         let recorded = thread::with(|thread| {
             let (recording, detail) = (gate::generation(), thread.calls.begin_driver_call());
             (!recording.is_gap() && detail.is_gap()).then(|| {
-                let (correlation, start_ticks) = (light.last_correlation.fetch_add(1, Relaxed) + 1, clock::ticks());
+                let (correlation, start_ticks) = (light.last_correlation.0.fetch_add(1, Relaxed) + 1, clock::ticks());
                 let (extras, text) =
                     (&[correlation, Api::Driver as u64].map(u64::to_le_bytes), function.name.as_bytes());
                 thread
@@ -77,7 +77,10 @@ impl Call {
             (role, Some(Recorded { period, .. })) if role.queues_work() => {
                 After::queue(light, function, arguments, period)
             }
-            (role, None) if role.queues_work() => None,
+            (role, None) if role.queues_work() => {
+                gate::DETAIL.is_open().then(|| light.tell_cupti_the_stream(session, function, arguments));
+                None
+            }
             _ => After::of_other(light, session, function, arguments),
         };
         Self { light, recorded, after: after.unwrap_or(After::Nothing) }
@@ -91,10 +94,10 @@ impl Call {
         let call = Interval::new(start_ticks as i64, ticks as i64);
         match self.after {
             After::Queue { stream, kind, timing, generation } => {
-                let timing = timing.and_then(|timing| light.end_timing(timing, stream, generation, result));
+                let timing = timing.and_then(|timing| light.end_timing(timing, stream, result));
                 if result == 0 {
                     kind.learn_name(|| light.driver.kernel_name(kind.shape.code()));
-                    let mut launches = lock(&light.launches);
+                    let mut launches = light.launches.of(stream.key);
                     match launches.generation == generation {
                         true => launches.add(stream, Operation { kind, correlation, call, timing }),
                         // Its context may be gone, so the collector must not hear of it.
@@ -121,13 +124,18 @@ impl After {
     fn queue(light: &Light, function: &Function, arguments: &Arguments, period: Period) -> Option<Self> {
         let (current, shape) = (light.driver.current_context().unwrap_or(0), function.shape(arguments, &light.driver)?);
         let key = StreamKey::new(function.stream(arguments), current);
-        let mut launches = lock(&light.launches);
-        let is_usual = launches.captures.is_empty() && launches.waiting < MAX_WAITING;
-        let begun = is_usual.then(|| launches.begin(key, current, shape, period)).flatten();
-        let begun = begun.map(|begun| (begun, launches.generation));
+        let mut launches = light.launches.of(key);
+        let is_usual = !light.has_captures.load(Relaxed) && launches.waiting + light.held.load(Relaxed) < MAX_WAITING;
+        let begun = is_usual.then(|| launches.begin(key, current, shape, period, &light.launches)).flatten();
         drop(launches);
-        let ((stream, kind, turn), generation) = begun.or_else(|| light.begin_slowly(key, current, shape, period))?;
-        Some(Self::Queue { stream, kind, timing: turn.and_then(|turn| light.begin_timing(turn, stream)), generation })
+        let Begun { stream, kind, generation, turn } =
+            begun.or_else(|| light.begin_slowly(key, current, shape, period))?;
+        Some(Self::Queue {
+            stream,
+            kind,
+            timing: turn.and_then(|was_idle| light.begin_timing(was_idle, stream)),
+            generation,
+        })
     }
 
     #[inline(never)]
@@ -142,7 +150,7 @@ impl After {
         match function.role {
             Role::BeginCapture => {
                 let _no_query = lock(&light.stream_queries);
-                return lock(&light.launches).captures.insert(key).then_some(Self::UndoCaptureOnFailure(key));
+                return light.set_capturing(key, true).then_some(Self::UndoCaptureOnFailure(key));
             }
             Role::EndCapture => return Some(Self::EndCapture(key)),
             Role::StreamSync => return Some(Self::Finish(Some(key), current)),
@@ -150,11 +158,12 @@ impl After {
             Role::ContextSync | Role::NamedContextSync => return Some(Self::Finish(None, current)),
             Role::DestroyStream => {
                 let _no_query = lock(&light.stream_queries);
-                lock(&light.launches).remove_stream(key);
+                light.launches.of(key).remove_stream(key);
+                lock(&light.told_streams).remove(&key);
             }
             Role::ReleaseContext => preserving_errno(|| light.forget_contexts(session)),
-            Role::UnloadCode => lock(&light.launches).forget_code(),
-            Role::DestroyGraph => lock(&light.launches).forget_graph(arguments[0]),
+            Role::UnloadCode => light.launches.each().for_each(|mut launches| launches.forget_code()),
+            Role::DestroyGraph => light.launches.forget_graph(arguments[0]),
             _ => {}
         }
         None
@@ -162,66 +171,81 @@ impl After {
 
     #[inline(never)]
     fn end_other(self, light: &Light, result: c_int, call: Interval, correlation: u64) {
-        let mut launches = lock(&light.launches);
         match self {
-            Self::Finish(stream, context) if result == 0 => launches.finish(stream, context, call, correlation),
-            Self::UndoCaptureOnFailure(stream) if result != 0 => _ = launches.captures.remove(&stream),
-            Self::EndCapture(stream) if !STILL_CAPTURING.contains(&result) => _ = launches.captures.remove(&stream),
+            Self::Finish(..) if result != 0 || correlation == 0 => {}
+            Self::Finish(Some(key), context) => light.launches.of(key).finish(Some(key), context, call, correlation),
+            Self::Finish(None, context) => {
+                light.launches.each().for_each(|mut it| it.finish(None, context, call, correlation))
+            }
+            Self::UndoCaptureOnFailure(stream) if result != 0 => _ = light.set_capturing(stream, false),
+            Self::EndCapture(stream) if !STILL_CAPTURING.contains(&result) => _ = light.set_capturing(stream, false),
             _ => {}
         }
     }
 }
 
 impl Light {
+    /// Returns whether that is a change.
+    fn set_capturing(&self, key: StreamKey, is_capturing: bool) -> bool {
+        let mut captures = lock(&self.captures);
+        let has_changed = if is_capturing { captures.insert(key) } else { captures.remove(&key) };
+        self.has_captures.store(!captures.is_empty(), Relaxed);
+        has_changed
+    }
+
     /// For a stream that is new, or while any is being captured.
     #[cold]
-    #[expect(clippy::type_complexity)]
-    fn begin_slowly(
-        &self,
-        key: StreamKey,
-        current: Handle,
-        shape: Shape,
-        period: Period,
-    ) -> Option<((Stream, Arc<Kind>, Option<Turn>), u64)> {
-        let (driver, known) = (&self.driver, lock(&self.launches).stream(key));
+    fn begin_slowly(&self, key: StreamKey, current: Handle, shape: Shape, period: Period) -> Option<Begun> {
+        let (driver, known) = (&self.driver, self.launches.of(key).stream(key));
         (!driver.is_capturing(key.0)).then_some(())?;
         let new = || Some(Stream { key, id: driver.stream_id(key.0)?, context: driver.context_of(key.0)? });
-        let (stream, mut launches) = (known.or_else(new)?, lock(&self.launches));
-        if launches.waiting >= MAX_WAITING {
+        let (stream, mut launches) = (known.or_else(new)?, self.launches.begin_using(key));
+        if launches.waiting + self.held.load(Relaxed) >= MAX_WAITING {
             process::count_dropped();
             return None;
         }
         launches.add_stream(stream, period, period == FIRST_PERIOD);
-        Some((launches.begin(key, current, shape, period)?, launches.generation))
+        launches.begin(key, current, shape, period, &self.launches)
+    }
+
+    /// CUPTI numbers streams for itself, and its work must go on the same tracks.
+    #[cold]
+    fn tell_cupti_the_stream(&self, session: &Session, function: &Function, arguments: &Arguments) {
+        let (stream, current) = (function.stream(arguments), self.driver.current_context().unwrap_or(0));
+        let key = StreamKey::new(stream, current);
+        if !lock(&self.told_streams).contains(&key)
+            && let Some((gpu, id)) = session.gpu.get().zip(self.stream_id(stream))
+        {
+            preserving_errno(|| gpu.rename_stream(current, stream, id));
+            lock(&self.told_streams).insert(key);
+        }
+    }
+
+    /// None while it is captured, when the driver may not be asked.
+    pub fn stream_id(&self, stream: Handle) -> Option<u32> {
+        (!self.driver.is_capturing(stream)).then(|| self.driver.stream_id(stream))?
     }
 
     #[inline(never)]
-    fn begin_timing(&self, Turn { events, was_idle }: Turn, stream: Stream) -> Option<Box<Timing>> {
-        let driver = &self.driver;
+    fn begin_timing(&self, was_idle: bool, stream: Stream) -> Option<Box<Timing>> {
+        let (driver, events) = (&self.driver, lock(&self.events).take_pair(stream.context)?);
         let events = events.map(|event| if event == 0 { driver.create_event().unwrap_or(0) } else { event });
         let can_record = !events.contains(&0) && !driver.is_capturing(stream.key.0);
         let timing = Box::new(Timing { events, recorded: Interval::at(clock::now()), was_idle });
         if can_record && driver.record(events[0], stream.key.0) {
             return Some(timing);
         }
-        lock(&self.launches).give_back(stream.context, events);
+        lock(&self.events).give_back(stream.context, events);
         None
     }
 
     #[inline(never)]
-    fn end_timing(
-        &self,
-        mut timing: Box<Timing>,
-        stream: Stream,
-        generation: u64,
-        result: c_int,
-    ) -> Option<Box<Timing>> {
+    fn end_timing(&self, mut timing: Box<Timing>, stream: Stream, result: c_int) -> Option<Box<Timing>> {
         if result == 0 && self.driver.record(timing.events[1], stream.key.0) {
             timing.recorded.end = clock::now();
             return Some(timing);
         }
-        let mut launches = lock(&self.launches);
-        (launches.generation == generation).then(|| launches.give_back(stream.context, timing.events));
+        lock(&self.events).give_back(stream.context, timing.events);
         None
     }
 }

@@ -12,7 +12,7 @@ use cuflow_job::settings::variable;
 
 use super::Light;
 use super::copies::Transfer;
-use super::driver::{Driver, Handle, PER_THREAD_STREAM};
+use super::driver::{Driver, Handle, LEGACY_STREAM, PER_THREAD_STREAM};
 use super::functions::Shape;
 use super::launches::{Item, Operation, Stream, Timing};
 use super::placement::{ClockOffset, Limit, Untimed, between_events, lay_out};
@@ -84,16 +84,14 @@ impl Collector {
     /// Returns how many items are left.
     pub fn collect(&mut self, light: &Light, session: &Session, round: Round) -> usize {
         let is_final = matches!(round, Round::Forget | Round::Last);
-        let (taken, spare) = {
-            let mut launches = lock(&light.launches);
+        let mut taken = Vec::new();
+        for mut launches in light.launches.each() {
+            let mut spare = |id| self.streams.get_mut(&id).map(|lane| std::mem::take(&mut lane.spare));
+            taken.extend(launches.take_items(|stream| spare(stream.id).unwrap_or_default()));
             launches.sampler.now = clock::now();
-            let mut spare =
-                |stream: Stream| self.streams.get_mut(&stream.id).map(|lane| std::mem::take(&mut lane.spare));
-            (
-                launches.take_items(|stream| spare(stream).unwrap_or_default()),
-                is_final.then(|| launches.forget_contexts()),
-            )
-        };
+            is_final.then(|| launches.forget_contexts());
+        }
+        let spare = is_final.then(|| lock(&light.events).forget_contexts());
         let rate = self.calibration.rate();
         for (stream, mut items) in taken {
             let new = || Lane {
@@ -112,11 +110,9 @@ impl Collector {
             lane.items.extend(items.drain(..));
             (lane.has_news, lane.spare) = (true, items);
         }
-        let held = self.held();
         for lane in self.streams.values_mut().filter(|lane| !lane.items.is_empty()) {
             light.driver.enter(lane.stream.context);
-            let gpu =
-                self.contexts.entry(lane.stream.context).or_insert_with_key(|&it| Gpu::new(&light.driver, it, session));
+            let gpu = self.contexts.entry(lane.stream.context).or_insert_with_key(|&it| Gpu::new(light, it, session));
             lane.collect(light, gpu, session, round);
         }
         for (&context, gpu) in &mut self.contexts {
@@ -124,34 +120,35 @@ impl Collector {
                 gpu.used_events.extend(gpu.reference.map(|(event, _)| event));
                 gpu.used_events.drain(..).for_each(|event| light.driver.destroy_event(event));
             }
-            lock(&light.launches).give_back(context, gpu.used_events.drain(..));
+            lock(&light.events).give_back(context, gpu.used_events.drain(..));
         }
         if let Some(spare) = spare {
             spare.into_iter().for_each(|event| light.driver.destroy_event(event));
             light.driver.enter(0);
             (self.contexts, self.streams) = Default::default();
         }
-        let mut launches = lock(&light.launches);
-        launches.waiting -= held - self.held();
         self.streams.retain(|&id, lane| {
-            !lane.items.is_empty() || launches.stream(lane.stream.key).is_some_and(|it| it.id == id)
+            !lane.items.is_empty()
+                || light.launches.of(lane.stream.key).stream(lane.stream.key).is_some_and(|it| it.id == id)
         });
         let stalled = self.streams.values().filter(|lane| lane.stalled_rounds > 1);
         light.stalled_since.store(stalled.map(|lane| lane.stalled_since).min().unwrap_or(0), Relaxed);
-        self.held()
-    }
-
-    fn held(&self) -> usize {
-        self.streams.values().map(|lane| lane.items.len()).sum()
+        let held = self.streams.values().map(|lane| lane.items.len()).sum();
+        light.held.store(held, Relaxed);
+        held
     }
 }
 
 impl Gpu {
-    fn new(driver: &Driver, context: Handle, session: &Session) -> Self {
+    fn new(light: &Light, context: Handle, session: &Session) -> Self {
+        let driver = &light.driver;
         let (device, context) = (driver.device(), driver.context_id(context).unwrap_or(0));
+        let no_capture = lock(&light.stream_queries);
+        let default_stream = (!light.has_captures.load(Relaxed)).then(|| driver.stream_id(LEGACY_STREAM)).flatten();
+        drop(no_capture);
         let events = &mut session.packer().events;
         device.write(events);
-        events.push(Context { id: context, device: device.id, default_stream: None });
+        events.push(Context { id: context, device: device.id, default_stream });
         let queue = Queue { device: device.id, context, ..Queue::default() };
         Self { queue, reference: None, offset: ClockOffset::default(), used_events: Vec::new() }
     }
@@ -252,13 +249,13 @@ impl Lane {
     /// A stream that cannot be asked is taken to have finished, since nothing could show otherwise.
     fn is_running(&self, light: &Light) -> bool {
         let _no_capture_or_destruction = lock(&light.stream_queries);
-        let launches = lock(&light.launches);
+        let launches = light.launches.of(self.stream.key);
         let is_live = launches.stream(self.stream.key).is_some_and(|stream| stream.id == self.stream.id);
         // While recording is off or left to CUPTI, the stream may be busy with work that is not known here.
         let can_ask = is_live
             && gate::is_open()
             && !gate::DETAIL.is_open()
-            && launches.captures.is_empty()
+            && !light.has_captures.load(Relaxed)
             && self.stream.key.0 != PER_THREAD_STREAM;
         // What has been launched since would pass for this.
         let has_more = is_live && launches.has_items(self.stream.key);

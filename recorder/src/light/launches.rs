@@ -1,20 +1,22 @@
 //! What the program's threads share: its streams and kinds of work, and the operations that the collector has yet to take.
-//! Its lock is never held across a call of the driver.
+//! No lock here is held across a call of the driver.
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use cuflow_format::Interval;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 
 use super::driver::{Handle, LEGACY_STREAM, PER_THREAD_STREAM};
 use super::functions::Shape;
 use super::sampling::{Code, Kind, Sampler};
 use crate::os::ffi::thread_id;
+use crate::os::isolation::lock;
 use crate::os::pages::prefetch_for_write;
 
 const MAX_KINDS: usize = 1 << 16;
-/// For each context. With none to spare, an operation is estimated.
-const MAX_EVENTS: usize = 1 << 15;
+const SHARDS: usize = 61;
 const PREFETCH_ITEMS: usize = 4;
 
 /// A stream's handle, and for a default stream the context and the thread that it belongs to.
@@ -22,6 +24,10 @@ const PREFETCH_ITEMS: usize = 4;
 pub struct StreamKey(pub Handle, Handle, u32);
 
 impl StreamKey {
+    fn shard(self) -> usize {
+        (self.0 ^ self.1 ^ self.2 as usize) % SHARDS
+    }
+
     pub fn new(stream: Handle, current: Handle) -> Self {
         thread_local!(static THREAD: u32 = thread_id());
         match stream {
@@ -79,25 +85,74 @@ pub struct Timing {
     pub was_idle: bool,
 }
 
-/// The events that an operation is to be timed with. Zero stands for one that has yet to be made.
-pub struct Turn {
-    pub events: [Handle; 2],
-    pub was_idle: bool,
+/// An operation that is about to be launched.
+pub struct Begun {
+    pub stream: Stream,
+    pub kind: Arc<Kind>,
+    pub generation: u64,
+    /// If it is to be timed, whether its stream is known to be idle.
+    pub turn: Option<bool>,
+}
+
+/// Streams are spread over many locks, so that threads with streams of their own do not wait for each other.
+pub struct Shards {
+    all: Box<[Shard; SHARDS]>,
+    /// A bit for each that has had a stream.
+    in_use: AtomicU64,
+    /// Each graph's number, and the last that was given. Locked after a shard.
+    graphs: Mutex<(HashMap<Handle, u32>, u32)>,
 }
 
 #[derive(Default)]
-struct Events {
-    spare: Vec<Handle>,
-    made: usize,
+#[repr(align(128))]
+struct Shard(Mutex<Launches>);
+
+impl Shards {
+    pub fn new(now: i64) -> Self {
+        let shards = Self {
+            all: Box::new(std::array::from_fn(|_| Shard::default())),
+            in_use: 0.into(),
+            graphs: Mutex::default(),
+        };
+        shards.all.iter().for_each(|shard| lock(&shard.0).sampler.now = now);
+        shards
+    }
+
+    #[inline(always)]
+    pub fn of(&self, key: StreamKey) -> MutexGuard<'_, Launches> {
+        lock(&self.all[key.shard()].0)
+    }
+
+    /// The same, for adding a stream.
+    pub fn begin_using(&self, key: StreamKey) -> MutexGuard<'_, Launches> {
+        self.in_use.fetch_or(1 << key.shard(), SeqCst);
+        self.of(key)
+    }
+
+    pub fn each(&self) -> impl Iterator<Item = MutexGuard<'_, Launches>> {
+        let in_use = self.in_use.load(SeqCst);
+        (0..SHARDS).filter(move |shard| in_use >> shard & 1 == 1).map(|shard| lock(&self.all[shard].0))
+    }
+
+    pub fn forget_graph(&self, graph: Handle) {
+        self.each().for_each(|mut launches| _ = launches.kinds.remove(&(Shape::Graph(graph), [0; 2])));
+        lock(&self.graphs).0.remove(&graph);
+    }
+
+    fn graph_number(&self, graph: Handle) -> u32 {
+        let (numbers, last) = &mut *lock(&self.graphs);
+        *numbers.entry(graph).or_insert_with(|| {
+            *last += 1;
+            *last
+        })
+    }
 }
 
 #[derive(Default)]
 pub struct Launches {
-    /// The streams on which a capture began.
-    pub captures: HashSet<StreamKey>,
     /// Counts the times that all contexts were forgotten.
     pub generation: u64,
-    /// How many items have not been written, here and in the collector.
+    /// How many items the collector has yet to take.
     pub waiting: usize,
     pub sampler: Sampler,
     streams: HashMap<StreamKey, StreamState>,
@@ -105,9 +160,7 @@ pub struct Launches {
     retired: Vec<(Stream, Vec<Item>)>,
     /// One kernel and grid can serve problems of many sizes, as cuBLAS's do. The work before it tells those apart.
     kinds: HashMap<(Shape, [Handle; 2]), Arc<Kind>>,
-    graphs_seen: u32,
     code: HashMap<Handle, Arc<Code>>,
-    events: HashMap<Handle, Events>,
 }
 
 impl Launches {
@@ -136,16 +189,12 @@ impl Launches {
         self.retired.extend(self.streams.remove(&key).map(|state| (state.stream, state.items)));
     }
 
-    pub fn forget_graph(&mut self, graph: Handle) {
-        self.kinds.remove(&(Shape::Graph(graph), [0; 2]));
-    }
-
     pub fn forget_code(&mut self) {
         self.kinds.retain(|(shape, _), _| !matches!(shape, Shape::Kernel { .. }));
         self.code.clear();
     }
 
-    /// The next operation of a stream, and its events if it is to be timed. None if the stream is new.
+    /// None if the stream is new.
     #[inline(always)]
     pub fn begin(
         &mut self,
@@ -153,14 +202,15 @@ impl Launches {
         current: Handle,
         shape: Shape,
         period: Period,
-    ) -> Option<(Stream, Arc<Kind>, Option<Turn>)> {
+        shards: &Shards,
+    ) -> Option<Begun> {
         let state = self.streams.get_mut(&key)?;
         let history = state.history;
         state.history = [history[1], shape.code()];
         let kind_key = (shape, if matches!(shape, Shape::Graph(_)) { [0; 2] } else { history });
         let kind = match self.kinds.get(&kind_key) {
             Some(kind) => kind.clone(),
-            None => new_kind(&mut self.kinds, &mut self.code, &mut self.graphs_seen, kind_key),
+            None => new_kind(&mut self.kinds, &mut self.code, shards, kind_key),
         };
         if std::mem::replace(&mut state.period, period) != period {
             (state.unfinished, state.countdown) = (Some(0), 0);
@@ -168,18 +218,10 @@ impl Launches {
         let was_idle = state.unfinished.is_none();
         let is_chosen = state.countdown == 0 || was_idle && !state.has_checked_clock || self.sampler.chooses(&kind);
         // An event belongs to the context that is current when it is made.
-        if !is_chosen || state.stream.context != current {
-            state.countdown = state.countdown.saturating_sub(1);
-            return Some((state.stream, kind, None));
-        }
-        state.countdown = self.sampler.countdown();
-        state.has_checked_clock |= was_idle;
-        let events = self.events.entry(current).or_default().take_pair();
-        Some((state.stream, kind, events.map(|events| Turn { events, was_idle })))
-    }
-
-    pub fn give_back(&mut self, context: Handle, events: impl IntoIterator<Item = Handle>) {
-        self.events.entry(context).or_default().spare.extend(events.into_iter().filter(|&event| event != 0));
+        let turn = (is_chosen && state.stream.context == current).then_some(was_idle);
+        state.countdown = if turn.is_some() { self.sampler.countdown() } else { state.countdown.saturating_sub(1) };
+        state.has_checked_clock |= turn == Some(true);
+        Some(Begun { stream: state.stream, kind, generation: self.generation, turn })
     }
 
     #[inline(always)]
@@ -210,6 +252,7 @@ impl Launches {
     /// Swaps each stream's items for the list that `spare` gives, so that the program's threads touch no new memory.
     pub fn take_items(&mut self, mut spare: impl FnMut(Stream) -> Vec<Item>) -> Vec<(Stream, Vec<Item>)> {
         let mut taken = std::mem::take(&mut self.retired);
+        self.waiting = 0;
         for state in self.streams.values_mut().filter(|state| !state.items.is_empty()) {
             state.has_checked_clock = false;
             taken.push((state.stream, std::mem::replace(&mut state.items, spare(state.stream))));
@@ -217,21 +260,10 @@ impl Launches {
         taken
     }
 
-    /// Returns the spare events.
-    pub fn forget_contexts(&mut self) -> Vec<Handle> {
+    pub fn forget_contexts(&mut self) {
         self.generation += 1;
         self.streams.clear();
         self.forget_code();
-        self.events.drain().flat_map(|(_, events)| events.spare).collect()
-    }
-}
-
-impl Events {
-    fn take_pair(&mut self) -> Option<[Handle; 2]> {
-        (self.spare.len() >= 2 || self.made < MAX_EVENTS).then(|| {
-            self.made += 2usize.saturating_sub(self.spare.len());
-            [(); 2].map(|()| self.spare.pop().unwrap_or(0))
-        })
     }
 }
 
@@ -239,13 +271,13 @@ impl Events {
 fn new_kind(
     kinds: &mut HashMap<(Shape, [Handle; 2]), Arc<Kind>>,
     code: &mut HashMap<Handle, Arc<Code>>,
-    graphs_seen: &mut u32,
+    shards: &Shards,
     key: (Shape, [Handle; 2]),
 ) -> Arc<Kind> {
     if kinds.len() >= MAX_KINDS {
-        kinds.retain(|(shape, _), _| matches!(shape, Shape::Graph(_)));
+        kinds.clear();
     }
-    *graphs_seen += u32::from(matches!(key.0, Shape::Graph(_)));
+    let number = if let Shape::Graph(graph) = key.0 { shards.graph_number(graph) } else { 0 };
     let code = matches!(key.0, Shape::Kernel { .. }).then(|| code.entry(key.0.code()).or_default().clone());
-    kinds.entry(key).or_insert(Arc::new(Kind::new(key.0, *graphs_seen, code))).clone()
+    kinds.entry(key).or_insert(Arc::new(Kind::new(key.0, number, code))).clone()
 }

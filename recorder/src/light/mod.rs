@@ -6,6 +6,7 @@ mod call;
 mod collector;
 mod copies;
 mod driver;
+mod events;
 mod functions;
 mod launches;
 mod placement;
@@ -14,17 +15,19 @@ mod sampling;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use cuflow_format::{Interval, NoteKind};
+use foldhash::HashSet;
 
 use self::call::Call;
 use self::collector::{Collector, Round};
 use self::driver::{Driver, Find};
+use self::events::Events;
 use self::functions::{Arguments, Function};
-use self::launches::Launches;
+use self::launches::{Shards, StreamKey};
 use crate::cupti::Worker;
 use crate::os::clock;
 use crate::os::isolation::{catch_panic, lock, preserving_errno};
@@ -40,14 +43,26 @@ const FIRST_CORRELATION: u64 = 1 << 40;
 
 static FIND: OnceLock<Find> = OnceLock::new();
 
+/// It has its cache lines to itself, since every thread writes it.
+#[repr(align(128))]
+struct Alone<T>(T);
+
 pub struct Light {
     driver: Driver,
-    launches: Mutex<Launches>,
+    launches: Shards,
+    events: Mutex<Events>,
+    /// The streams on which a capture began.
+    captures: Mutex<HashSet<StreamKey>>,
+    has_captures: AtomicBool,
+    /// The streams whose numbers CUPTI has been told in this window of detail.
+    told_streams: Mutex<HashSet<StreamKey>>,
+    /// How many items the collector holds.
+    held: AtomicUsize,
     /// Held while a stream of the program's is queried. Locked before `launches`.
     stream_queries: Mutex<()>,
     collector: Mutex<Collector>,
     worker: Worker,
-    last_correlation: AtomicU64,
+    last_correlation: Alone<AtomicU64>,
     detail_start: AtomicI64,
     /// Since when a stream has finished nothing of its work, or else zero.
     stalled_since: AtomicI64,
@@ -70,15 +85,18 @@ impl Light {
             session.note(NoteKind::Attached, 1, "--light, with no CUPTI");
             // SAFETY: the handler's library is never unloaded. It runs before those that the driver has registered.
             unsafe { libc::atexit(process::close_gpu_at_exit) };
-            let mut launches = Launches::default();
-            launches.sampler.now = clock::now();
             Some(Self {
                 driver,
-                launches: launches.into(),
+                launches: Shards::new(clock::now()),
+                events: Mutex::default(),
+                captures: Mutex::default(),
+                has_captures: false.into(),
+                told_streams: Mutex::default(),
+                held: 0.into(),
                 stream_queries: Mutex::default(),
                 collector: Collector::new().into(),
                 worker: Worker::default(),
-                last_correlation: FIRST_CORRELATION.into(),
+                last_correlation: Alone(FIRST_CORRELATION.into()),
                 detail_start: 0.into(),
                 stalled_since: 0.into(),
                 should_repeat: false.into(),
@@ -97,6 +115,7 @@ impl Light {
         let now = clock::now();
         let window = Interval::new(self.detail_start.swap(now, Relaxed), now);
         if !begins {
+            lock(&self.told_streams).clear();
             session.packer().events.note(NoteKind::Detail, window, 1, "CUPTI timed all GPU work");
         }
     }
@@ -145,7 +164,7 @@ impl Light {
     }
 }
 
-/// Call as CUDA starts.
+/// Call as CUDA starts. It does not, if the driver has been armed for core dumps.
 pub fn check_preload(session: &Session) {
     // SAFETY: the name is a C string.
     if unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"cuflow_light_preload".as_ptr()) }.is_null() {

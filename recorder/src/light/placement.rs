@@ -100,7 +100,9 @@ pub fn lay_out(operations: &[Untimed], free: i64, limit: Limit) -> Vec<Interval>
     }
     let scale = ((end - first) as f64 / (start - GAP - first) as f64).clamp(0.0, 1.0);
     let squeezed = |time: i64| first + ((time - first) as f64 * scale) as i64;
-    times[run..].iter_mut().for_each(|time| *time = Interval::new(squeezed(time.start), squeezed(time.end)));
+    for (time, Untimed { launched, .. }) in times[run..].iter_mut().zip(&operations[run..]) {
+        *time = Interval::new(squeezed(time.start).max(*launched), squeezed(time.end).max(*launched));
+    }
     times
 }
 

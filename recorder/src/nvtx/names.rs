@@ -10,12 +10,11 @@ use cuflow_job::live::{MAX_DOMAIN, Slot, Tag};
 use super::abi::{Message, ResourceAttributes};
 use super::strings::{ADDRESS_BITS, StoredBytes, hash_of};
 use super::table::Table;
-use crate::cupti::Gpu;
 use crate::os::clock;
 use crate::os::ffi::thread_id;
 use crate::os::isolation::{catch_panic, preserving_errno};
 use crate::os::signals::{self, Caller};
-use crate::session::process;
+use crate::session::{Session, process};
 use crate::thread;
 
 /// Maps the hash of a domain's name to its number (high bits) and the name's address (low bits). Libraries that use the
@@ -128,22 +127,26 @@ pub extern "C" fn name_device<M: Message>(device: c_int, name: M) {
 }
 
 pub extern "C" fn name_context<M: Message>(context: *mut c_void, name: M) {
-    name_object(Subject::Context, query_cupti(|gpu| gpu.context_id(context)), name);
+    name_object(Subject::Context, query_cuda(|session| session.gpu.get()?.context_id(context)), name);
 }
 
 pub extern "C" fn name_stream<M: Message>(stream: *mut c_void, name: M) {
-    name_object(Subject::Stream, query_cupti(|gpu| gpu.stream_id(stream)), name);
+    let id = |session: &Session| match session.light() {
+        Some(light) => light.stream_id(stream.addr()),
+        None => session.gpu.get()?.stream_id(stream),
+    };
+    name_object(Subject::Stream, query_cuda(id), name);
 }
 
 /// Returns None in a signal handler, which may have interrupted CUDA or CUPTI while they hold a lock.
-fn query_cupti(query: impl FnOnce(&Gpu) -> Option<u32>) -> Option<u32> {
+fn query_cuda(query: impl FnOnce(&Session) -> Option<u32>) -> Option<u32> {
     preserving_errno(|| {
-        let gpu = process::current()?.gpu.get()?;
+        let session = process::current().filter(|it| it.gpu.get().is_some() || it.light().is_some())?;
         if signals::caller() != Caller::Ordinary {
             process::count_dropped();
             return None;
         }
-        signals::deferring(|| query(gpu))
+        signals::deferring(|| query(session))
     })
 }
 

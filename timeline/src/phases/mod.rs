@@ -125,6 +125,13 @@ impl Attribution {
         &self.tree
     }
 
+    /// Tells whether a compiler launched some GPU work, as it does to tune a kernel.
+    pub fn compilation(&self) -> impl Fn(EventIndex) -> bool {
+        let compiles = Vec::from_iter(self.tree.ids().map(|id| cuflow_meaning::names_compilation(&self.tree[id].name)));
+        let has_any = compiles.contains(&true);
+        move |work| has_any && self.instances(work).any(|instance| compiles[instance.phase.index()])
+    }
+
     /// For GPU work, the phases open at its launch: each once, and after its parent. For a range, its own instance.
     ///
     /// There are several innermost ones where ranges cross, or where both ranges and external ids are open.

@@ -14,10 +14,17 @@ pub struct Destination<'a> {
     pub flusher_thread: u32,
     pub ids: &'a Ids,
     pub gaps: &'a Gaps,
+    pub stream_ids: &'a foldhash::HashMap<u32, u32>,
     pub settings: &'a Settings,
 }
 
 impl Destination<'_> {
+    /// With the number that `--light` has for its stream, if any.
+    #[inline]
+    pub fn renamed(&self, queue: Queue) -> Queue {
+        Queue { stream: self.stream_ids.get(&queue.stream).copied().unwrap_or(queue.stream), ..queue }
+    }
+
     /// None for work that was launched while recording was off.
     #[inline]
     pub fn correlation(&mut self, id: u32) -> Option<Correlation> {

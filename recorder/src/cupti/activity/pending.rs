@@ -79,7 +79,7 @@ impl PendingTracker {
                 // SAFETY: it is null or a string that lives until CUPTI detaches, which waits for our caller.
                 let name = unsafe { bytes_of(name) };
                 let name = if name.is_empty() { Default::default() } else { to.packer.events.symbol(name) };
-                let queue = decoder.place_on_gpu(queue, None);
+                let queue = to.renamed(decoder.place_on_gpu(queue, None));
                 to.packer.events.push(Pending {
                     time,
                     correlation: Some(correlation),

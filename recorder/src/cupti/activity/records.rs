@@ -67,7 +67,7 @@ macro_rules! queue {
 /// Packs GPU work. The fields that all of it has are under the same names in each record.
 macro_rules! work {
     ($event:ident { $($field:ident: $value:expr),* $(,)? }, $record:ident, $to:ident) => {
-        let (time, queue) = (Interval::measured($record.start as i64, $record.end as i64), queue!($record));
+        let (time, queue) = (Interval::measured($record.start as i64, $record.end as i64), $to.renamed(queue!($record)));
         if let Some(correlation) = $to.launch_of($record.correlationId, queue, time) {
             let event = $event {
                 time,

@@ -12,6 +12,7 @@ use cuflow_job::live::{Slot, Tag};
 use cuflow_job::settings::{Calls, Settings};
 
 use self::external::ExternalIds;
+pub use self::order::stream_id;
 use super::Gpu;
 use super::abi::{CB_DOMAIN_RUNTIME_API, CallbackData};
 use super::switch::barrier::Position;

@@ -8,6 +8,7 @@ use crate::cupti::abi::{CallbackData, SUCCESS};
 use crate::cupti::library::{Cupti, Handle};
 use crate::os::clock::ticks;
 use crate::os::isolation::preserving_errno;
+use crate::session::{Session, process};
 use crate::thread::slot_writer::SlotWriter;
 
 const STREAM_LEGACY: usize = 1;
@@ -37,17 +38,23 @@ pub unsafe fn write(slots: &mut SlotWriter, cupti: &Cupti, role: Role, data: &Ca
             _ => return,
         }
     };
+    let is_per_thread = role & roles::IS_PER_THREAD != 0;
+    let id_of = |stream: Handle| match (process::current().and_then(Session::light), stream.addr()) {
+        (None, _) => stream_id(cupti, data.context, stream, is_per_thread),
+        (Some(light), 0) => light.stream_id(if is_per_thread { STREAM_PER_THREAD } else { STREAM_LEGACY }),
+        (Some(light), stream) => light.stream_id(stream),
+    };
     let row = Dependency {
         correlation: Some(Correlation(correlation.into())),
         kind,
-        stream: stream.and_then(|stream| stream_id(cupti, data.context, stream, role & roles::IS_PER_THREAD != 0)),
+        stream: stream.and_then(id_of),
         event: event.map_or(0, |event| event.addr() as u64),
         ..Dependency::default()
     };
     slots.write(RowWords::of(&row).slot(ticks(), &[]));
 }
 
-fn stream_id(cupti: &Cupti, current: Handle, stream: Handle, is_per_thread: bool) -> Option<u32> {
+pub fn stream_id(cupti: &Cupti, current: Handle, stream: Handle, is_per_thread: bool) -> Option<u32> {
     // A default stream is that of the current context. Any other may belong to another GPU's.
     let (context, stream, is_per_thread) = match stream.addr() {
         0 => (current, stream, is_per_thread),
@@ -55,7 +62,7 @@ fn stream_id(cupti: &Cupti, current: Handle, stream: Handle, is_per_thread: bool
         _ => (Handle::default(), stream, false),
     };
     let mut id = 0;
-    // SAFETY: CUDA has just accepted the stream, CUPTI is attached during its own callback, and `id` is valid to write.
+    // SAFETY: CUDA has just accepted the stream, CUPTI is attached, and `id` is valid to write.
     let result = preserving_errno(|| unsafe { (cupti.get_stream_id)(context, stream, is_per_thread.into(), &mut id) });
     (result == SUCCESS).then_some(id)
 }
