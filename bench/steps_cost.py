@@ -61,15 +61,17 @@ def compare(workers: dict[str, Worker], workload: str, rounds: int) -> None:
         names = [it for it in workers if it.startswith(("cuflow", "floor")) or rounds < MANY_ROUNDS or turn % 3 == 0]
         answers = {name: workers[name].ask(workload) for name in random.sample(names, len(names))}
         answers = {name: answer for name, answer in answers.items() if answer}
-        untraced.append(statistics.median(plain[1] for plain, _, _ in answers.values() if plain))
-        for name, (plain, traced, counts) in answers.items():
-            tracer, workers[name].counts = name.removesuffix(TWIN), counts
+        samples = [(name, *sample) for name, answer in answers.items() for sample in answer[0]]
+        untraced.append(statistics.median(plain[1] for _, plain, _ in samples if plain))
+        for name, plain, traced in samples:
+            tracer, workers[name].counts = name.removesuffix(TWIN), answers[name][1]
             ratios[tracer].append(traced / (plain[1] if plain else untraced[-1]))
             controls[tracer] += [plain[1] / plain[0]] if plain else []
     print(f"\n{workload}: {statistics.median(untraced) * 1e3:.2f} ms untraced")
     for name in filter(ratios.get, workers):
         control = f"control {tracers.with_interval(controls[name])}" if controls[name] else "unpaired"
-        print(f"  {name:24}{tracers.with_interval(ratios[name])}  {control}  {len(ratios[name])} turns", flush=True)
+        print(f"  {name:24}{tracers.with_interval(ratios[name])}  {control}  {len(ratios[name])} turns", end="")
+        print(f", whose geometric mean is {statistics.geometric_mean(ratios[name]):.3f}", flush=True)
     if gaps := [ours - least for ours, least in zip(ratios["cuflow"], ratios["floor"], strict=False)]:
         print(f"  {'cuflow less the floor':24}{tracers.with_interval(gaps)}  turn by turn", flush=True)
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import workloads
 
 # For each workload: its step, and how many are timed in a row.
 WORKLOADS = {"launch-bound": (workloads.launch_bound, 12), "GPU-bound": (workloads.gpu_bound, 3)}
-WORKLOADS |= {"decoding": (workloads.decoding, 40), "generate": (workloads.generating, 3)}
+WORKLOADS |= {"decoding": (workloads.decoding, 40), "generate": (workloads.generating, 4)}
 WORKLOADS["compiled"] = (workloads.compiled_generating, 6)
 # The recorder stays attached this long after a stop, in case of another start.
 LINGER_SECONDS = 1.05
@@ -28,7 +29,6 @@ class Tracer:
     counts = ""
     attach_seconds = 0.0
     detached_at = 0.0
-    blocks = 1
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -36,9 +36,7 @@ class Tracer:
 
 
 class Light(Tracer):
-    """The process runs under `record --light --paused`. It switches at once, so a turn has many short blocks."""
-
-    blocks = 3
+    """The process runs under `record --light --paused`. It switches at once, so single steps take turns."""
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -99,14 +97,23 @@ class Profiler(Tracer):
         self.counts = f"{self.kernels} kernels, {self.calls} api_calls"
 
 
-def turn(tracer: Tracer, step: workloads.Step, count: int, is_paired: bool) -> tuple[list[float], float]:
-    """The times of a step untraced, twice, and traced."""
-    count, plain, traced = count // tracer.blocks, [0.0, 0.0] if is_paired else [], 0.0
-    for _ in range(tracer.blocks):
-        plain = [so_far + timed(step, count) / tracer.blocks for so_far in plain]
-        with tracer.tracing():
-            traced += timed(step, count) / tracer.blocks
-    return plain, traced
+def turn(tracer: Tracer, step: workloads.Step, count: int, is_paired: bool) -> list[tuple[list[float], float]]:
+    """Samples of a step's time: untraced, twice, and traced."""
+    if isinstance(tracer, Light):
+        return [single_steps(tracer, step) for _ in range(count)]
+    plain = [timed(step, count), timed(step, count)] if is_paired else []
+    with tracer.tracing():
+        return [(plain, timed(step, count))]
+
+
+def single_steps(tracer: Tracer, step: workloads.Step) -> tuple[list[float], float]:
+    times = [0.0] * 3
+    for which in random.sample(range(3), 3):
+        with tracer.tracing() if which == 2 else contextlib.nullcontext():
+            start = time.perf_counter()
+            step()
+            times[which] = time.perf_counter() - start
+    return times[:2], times[2]
 
 
 def timed(step: workloads.Step, count: int) -> float:
@@ -139,8 +146,7 @@ def main(address: str, chosen: str, kind: str, *settings: str) -> None:
         while (name := next(names)) != "end":
             step, count = steps[name]
             time.sleep(max(tracer.detached_at - time.monotonic(), 0))
-            plain, traced = turn(tracer, step, count, kind != "fixed")
-            print(json.dumps([plain, traced, tracer.counts]), file=output, flush=True)
+            print(json.dumps([turn(tracer, step, count, kind != "fixed"), tracer.counts]), file=output, flush=True)
         print("null", file=output, flush=True)
 
 

@@ -8,9 +8,12 @@ from torch import nn
 Step = Callable[[], None]
 
 
-def training(width: int, layers: int, sequences: int, tokens: int) -> Step:
+def training(width: int, layers: int, sequences: int, tokens: int, is_compiled: bool = False) -> Step:
     layer = nn.TransformerEncoderLayer(width, 8, 4 * width, batch_first=True, device="cuda", dtype=torch.bfloat16)
     model = nn.TransformerEncoder(layer, layers)
+    if is_compiled:
+        layer.compile()
+        model.layers = nn.ModuleList([layer] * layers)
     optimizer = torch.optim.AdamW(model.parameters())
     batch = torch.randn(sequences, tokens, width, device="cuda", dtype=torch.bfloat16)
 
@@ -23,8 +26,8 @@ def training(width: int, layers: int, sequences: int, tokens: int) -> Step:
     return step
 
 
-def launch_bound() -> Step:
-    return training(width=256, layers=6, sequences=8, tokens=64)
+def launch_bound(is_compiled: bool = False) -> Step:
+    return training(width=256, layers=6, sequences=8, tokens=64, is_compiled=is_compiled)
 
 
 def gpu_bound() -> Step:

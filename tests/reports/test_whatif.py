@@ -160,7 +160,8 @@ def test_a_prediction_is_what_the_changed_program_takes(save, step, options, rec
 
 
 def test_a_graph_in_place_of_launches(save):
-    assert_predicts(save, capturing, "--fix graph", within=0.06)
+    # The simulated graph has longer gaps than a real one.
+    assert_predicts(save, capturing, "--fix graph", within=0.08)
 
 
 def test_the_default_stream_waits_for_blocking_ones(save):

@@ -8,8 +8,8 @@ use super::label::{DelayKind, Label, LabelId, Labels, Pace, Place, WaitKind, Wha
 use super::steps::StepNodes;
 use super::{Model, Outcome};
 
-/// From one node of a graph to the next.
-const GRAPH_GAP: i64 = 500;
+/// From one node of a graph to the next is 500 ns, but a traced kernel outside a graph already reads 300 long.
+const GRAPH_GAP: i64 = 200;
 /// What an asynchronous copy takes to launch, and to start.
 const COPY_LAUNCH: i64 = 5_000;
 

@@ -24,7 +24,7 @@ const BATCHES_AHEAD: usize = 16;
 const PLAIN_CALL: i64 = 5_000;
 /// Likewise from one operation to the next, if the GPU never had two in a row.
 const PLAIN_GAP: i64 = 1_000;
-/// CUPTI takes a third of a launch, up to this. It adds the next to each node of a graph.
+/// CUPTI takes three eighths of a launch, up to this. It adds the next to each node of a graph.
 const MAX_TRACER_LAUNCH: i64 = 8_000;
 const TRACER_NODE: i64 = 150;
 
@@ -273,7 +273,7 @@ impl Builder<'_> {
         let tracer = match call.kind {
             _ if !events.has_known_cost || call.work.is_empty() => 0,
             CallKind::GraphLaunch => own - PLAIN_CALL,
-            _ => MAX_TRACER_LAUNCH.min(own / 3),
+            _ => MAX_TRACER_LAUNCH.min(own / 8 * 3),
         };
         let (label, tracer) = (self.model.labels.id(what, call.place), tracer.max(call.in_profiler));
         self.causes.push(Cause { from: start, usual: own, label, tracer });

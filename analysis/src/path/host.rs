@@ -15,7 +15,7 @@ use super::stretches::StretchPart;
 /// Threads take turns if at most one call in this many overlaps one of the other's.
 const OVERLAPS_ONE_IN: usize = 50;
 /// CUPTI slows the code between launches by this share, and by at most this much for each. docs/whatif.md has the source.
-const TRACER_SHARE: f64 = 0.07;
+const TRACER_SHARE: f64 = 0.08;
 const MAX_TRACER_COST: f64 = 3_500.0;
 
 /// Threads that take turns, as the main one does with that of a backward pass.
