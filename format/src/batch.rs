@@ -58,6 +58,12 @@ impl<E> Batch<E> {
         }
     }
 
+    /// Keeps the strings and arguments.
+    pub fn map<T>(self, convert: impl FnMut(E) -> T) -> Batch<T> {
+        let Self { rows, strings, bounds, args } = self;
+        Batch { rows: rows.into_iter().map(convert).collect(), strings, bounds, args }
+    }
+
     pub fn add_text(&mut self, text: &str) -> Text {
         if text.is_empty() {
             return Text::default();

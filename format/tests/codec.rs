@@ -149,7 +149,7 @@ fn the_specification_lists_every_field_under_its_number() {
     }
     check!(Process, Anchor, SymbolName, Label, Device, Context, Note, Segment);
     check!(Kernel, Memcpy, Memset, GraphRun, Call, Range, Span, Counter, Flow, Pending, GraphNode);
-    check!(Dependency, GraphEdge);
+    check!(Dependency, GraphEdge, CapturedRange);
     check!(Inspection, Replay, Skipped);
     check!(Frame, Sample);
     check!(Module, CodeLocation, Paging, Allocation, Caller);

@@ -3,13 +3,13 @@
 //! Their ranges have a domain of their own, so a push or pop of the program's can never pair with one.
 
 use std::cell::Cell;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 
 use cuflow_format::{Dependency, DependencyKind};
 use cuflow_job::live::RowWords;
 
-use crate::control::gate;
+use crate::control::{self, gate};
 use crate::nvtx::{self, Ascii, Domain, Message, Wide};
 use crate::os::clock;
 use crate::os::isolation::{catch_panic, preserving_errno};
@@ -41,6 +41,11 @@ extern "C" fn cuflow_pytorch_begin(name: Ascii) {
 #[unsafe(no_mangle)]
 extern "C" fn cuflow_pytorch_end() {
     nvtx::pop_in(domain());
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuflow_pytorch_capture(begins: c_int) {
+    control::graph_capture(begins != 0);
 }
 
 /// A data loader's workers have handed over a batch.

@@ -268,5 +268,5 @@ def test_compiled_kernels_have_their_module_operator_and_line_even_from_a_cache(
     assert not any("aten::" in path for path in phases)
     product = "aten::mm, op_id = 0, sizes = [[8, 16], [16, 32]], input_op_ids = [], strides = [[16, 1], [1, 16]], "
     assert f'{product}types = ["float", "float"], values = ["", ""], source = {script}:8' in {
-        row["name"] for row in recording.rows("Range")
+        row.name for row in recording.rows("Range")
     }

@@ -28,6 +28,21 @@ def generate_compiled():
     generate(cache_implementation="static")
 
 
+def generate_late():
+    """Recording starts once CUPTI has left again after the capture."""
+    import time
+
+    import cuflow
+    import torch
+
+    model, prompt = llama().eval(), torch.ones(4, 256, dtype=torch.long, device="cuda")
+    for turn in range(40):
+        model.generate(prompt, max_new_tokens=16, min_new_tokens=16, do_sample=False, cache_implementation="static")
+        time.sleep(0.1)
+        if turn == 20:
+            cuflow.start()
+
+
 def train(model, batch, loss):
     import torch
 

@@ -6,24 +6,23 @@ from pathlib import Path
 
 import pytest
 from recorded import record
-from support import cuflow, report
+from support import ROOT, cuflow, report
 
 MODELS = Path(__file__).with_name("models.py")
 
 
 def recorded(tmp_path, model, *options):
-    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": ROOT / "python"}
     recording = record(tmp_path / "run", sys.executable, MODELS, model, options=options, timeout=400, **variables)
     assert "cannot mark" not in recording.done.stderr
     return recording.folder
 
 
-def attributed(folder, *keys):
+def attributed(folder, *keys, only=None):
     """The share of the time of the last 500 kernels, but for the optimiser's."""
     events = map(json.loads, cuflow("dump", folder, "--format", "json").stdout.splitlines())
-    kernels = [it for it in events if it["category"] == "kernel" and "adam" not in it["args"].get("operator", "")][
-        -500:
-    ]
+    kernels = [it for it in events if it["category"] == "kernel" and (not only or only in it["args"])]
+    kernels = [it for it in kernels if "adam" not in it["args"].get("operator", "")][-500:]
     known = [it for it in kernels if all(key in it["args"] for key in keys)]
     share = sum(it["duration_ns"] for it in known) / sum(it["duration_ns"] for it in kernels)
     print(keys, share)
@@ -39,6 +38,14 @@ def test_generating(tmp_path, model, option):
     assert min(classes["LlamaAttention"], classes["LlamaMLP"]) > 0.1
     assert attributed(folder, "operator", "shapes", "module") > 0.8
     assert any(row["operator"] == "aten::mm" and row["of_roof"] for row in report("efficiency", folder))
+
+
+def test_graphs_that_were_captured_before_recording_began(tmp_path):
+    folder = recorded(tmp_path, "generate_late", "--pytorch", "--paused", "--rotate", "500ms")
+    cuflow("ctl", folder, "snapshot", "--last", "300ms", "-o", snapshot := tmp_path / "late.cuflow.zst")
+    for part in folder, snapshot, sorted(folder.glob("*.cuflow*"))[-2]:
+        assert attributed(part, "operator", "shapes", "module", "source", only="captured in") > 0.95
+    assert attributed(folder, "captured in") > 0.5
 
 
 def test_a_compiled_training_step(tmp_path):

@@ -122,3 +122,52 @@ def test_a_replayed_kernel_knows_where_it_was_captured(run, start_job):
     """)
     job.end()
     assert Recording(run).slices("kernel")[0]["args"]["captured in"] == "capture"
+
+
+CAPTURE = """
+    recorder = ctypes.CDLL(os.environ['CUDA_INJECTION64_PATH'])
+    begin, end = recorder.cuflow_pytorch_begin, recorder.cuflow_pytorch_end
+    recorder.cuflow_pytorch_capture(True)
+    with phase('capture'):
+        begin(b'forward (Model)')
+        for node in range(1, 3000):
+            begin(b'mlp (MLP%d)' % node), begin(b'aten::mm, op_id = 1, sizes = [[2, 3], [3, %d]]' % node)
+            gpu.cupti.double_node(node, 0), gpu.called('cudaLaunchKernel')
+            end(), end()
+        end()
+    gpu.cupti.double_node(9000, 1500)
+    recorder.cuflow_pytorch_capture(False)
+    struct.pack_into('<QII', gpu.kernels[0][0], 144, 9000, 0, 2)
+"""
+REPLAY = "gpu.kernel(gpu.called('cudaGraphLaunch'))"
+
+
+def assert_is_attributed(*inputs):
+    events = map(json.loads, cuflow("dump", *inputs, "--format", "json").stdout.splitlines())
+    args = [event["args"] for event in events if event["category"] == "kernel"][-1]
+    assert (args["module"], args["operator"], args["shapes"]) == ("Model/MLP1500", "aten::mm", [[2, 3], [3, 1500]])
+    assert args["captured in"].startswith("capture / forward (Model) / mlp (MLP1500) / aten::mm")
+
+
+def test_a_graph_that_is_captured_before_recording_starts_keeps_its_operators(run, start_job):
+    job = start_job("--paused")
+    assert job.do("gpu.launch(); answer = gpu.cupti.double_detachments()") == 1
+    job.do(CAPTURE)
+    assert job.do("time.sleep(1.1); gpu.launch(); answer = gpu.cupti.double_detachments()") == 2
+    cuflow("ctl", run, "start")
+    job.do(REPLAY)
+    job.end()
+    assert_is_attributed(run)
+    assert (Recording(run).counts("kernels", "api_calls"), Recording(run).names("nvtx")) == ((1, 1), {})
+
+
+@pytest.mark.parametrize("options", [[], ["--rotate", "1s"]])
+def test_snapshots_and_late_segments_keep_the_operators_of_a_graph(run, start_job, tmp_path, options):
+    job = start_job(*options)
+    job.do(CAPTURE)
+    job.do(f"for _ in range(25): {REPLAY}; time.sleep(0.1)")
+    cuflow("ctl", run, "snapshot", "--last", "300ms", "-o", snapshot := tmp_path / "late.cuflow.zst")
+    job.end()
+    assert not Recording(snapshot).names("nvtx")
+    for inputs in [snapshot, run, *sorted(run.glob("*.cuflow"))[1:2]]:
+        assert_is_attributed(inputs)

@@ -181,7 +181,8 @@ def test_blame_names_the_native_lines_under_python_when_asked(with_doubles, run,
         gpu.launch()
     """
     with_doubles(code, options=[f"--host-stacks={stacks_wanted}"], AWAIT_SAMPLES=AWAIT_SAMPLES)
-    rows = {row["function"]: row for row in report("blame", run)}
+    # Each function's longest row.
+    rows = {row["function"]: row for row in reversed(report("blame", run))}
     if stacks_wanted == "auto":
         assert "step" in rows and not {"add_up", "nap"} & set(rows)
         return

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use cuflow_format::{ChunkHeader, Damage, Interval, SourceId, Store};
+use cuflow_format::{CapturedRange, ChunkHeader, Damage, Event, Interval, SourceId, Store};
 use hashbrown::HashTable;
 use rayon::prelude::*;
 
@@ -79,6 +79,7 @@ impl ChunkEntry {
     /// The approximate size of the chunk once decoded. None for a kind that has no [`DecodedChunk`].
     pub fn decoded_bytes(&self) -> Option<usize> {
         let ChunkHeader { kind, rows, length, .. } = self.header;
+        let kind = if kind == CapturedRange::KIND { cuflow_format::Range::KIND } else { kind };
         // Strings and arguments grow about eightfold when decoded.
         Some(rows as usize * (DecodedChunk::row_bytes(kind)? + size_of::<CorrelationKey>()) + 8 * length as usize + 512)
     }
@@ -138,10 +139,12 @@ impl Timeline {
         // Stable, so that the order of the inputs decides only where nothing else does.
         processes.sort_by(|a, b| a.order().cmp(&b.order()));
         let mut next_row = 1;
-        for entry in processes.iter_mut().flat_map(|process| &mut process.chunks) {
+        let mut number = |entry: &mut ChunkEntry| {
             entry.first_row = next_row;
             next_row += u64::from(entry.header.rows).max(1);
-        }
+        };
+        processes.iter_mut().flat_map(|process| &mut process.chunks).for_each(&mut number);
+        processes.iter_mut().flat_map(|process| &mut process.captured_ranges).for_each(number);
         let wall_start = clocks::count_from_start(&mut processes);
         let timeline = Self { inputs, processes, runs, wall_start, repeated_events, read_state };
         // A damaged index loses no event, because a scan replaces it. It is checked so that the damage is still
@@ -208,7 +211,7 @@ impl Timeline {
     }
 
     /// The rows of a chunk that has no [`DecodedChunk`]. None if every copy is damaged.
-    pub(crate) fn batch<E: cuflow_format::Event>(&self, entry: &ChunkEntry) -> Option<cuflow_format::Batch<E>> {
+    pub(crate) fn batch<E: Event>(&self, entry: &ChunkEntry) -> Option<cuflow_format::Batch<E>> {
         let batch = entry
             .addresses()
             .find_map(|at| self.read_state.ok_or_record(at, self.input(at.input).store.batch(at.chunk_index)));
@@ -216,10 +219,7 @@ impl Timeline {
     }
 
     /// Decodes the chunks of one kind among `all`, and skips damaged ones.
-    pub(crate) fn batches<E: cuflow_format::Event>(
-        &self,
-        all: &[ChunkEntry],
-    ) -> impl Iterator<Item = cuflow_format::Batch<E>> {
+    pub(crate) fn batches<E: Event>(&self, all: &[ChunkEntry]) -> impl Iterator<Item = cuflow_format::Batch<E>> {
         all.iter().filter(|entry| entry.header.kind == E::KIND).filter_map(|entry| self.batch(entry))
     }
 

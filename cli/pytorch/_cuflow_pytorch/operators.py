@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from . import say
+from . import recorder, say
 
 is_wanted = False
 _thread = threading.local()
@@ -61,11 +61,16 @@ def is_on() -> bool:
 
 
 def starting_with(begin_capture: Any) -> Any:
-    """A graph's operators cost nothing in its replays, so they are always marked."""
+    """A graph's operators cost nothing in its replays, so they are always marked, even while recording is off."""
 
     @functools.wraps(begin_capture)
     def begin(*args: Any, **keywords: Any) -> Any:
-        result = begin_capture(*args, **keywords)
+        recorder.capture(True)
+        try:
+            result = begin_capture(*args, **keywords)
+        except BaseException:
+            recorder.capture(False)
+            raise
         _thread.is_for_capture = start()
         return result
 
@@ -77,7 +82,10 @@ def stopping_after(end_capture: Any) -> Any:
     def end(*args: Any, **keywords: Any) -> Any:
         if vars(_thread).pop("is_for_capture", False):
             stop()
-        return end_capture(*args, **keywords)
+        try:
+            return end_capture(*args, **keywords)
+        finally:
+            recorder.capture(False)
 
     return end
 

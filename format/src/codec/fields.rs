@@ -21,6 +21,7 @@ pub trait Field: Copy + Default {
     fn value(self) -> FieldValue;
 
     /// For a field that fits in one word. See [`crate::Event::to_words`].
+    #[inline(always)]
     fn to_word(self) -> Option<u64> {
         None
     }
@@ -79,6 +80,7 @@ impl<T: Integer> Field for T {
         Integer::value(self)
     }
 
+    #[inline(always)]
     fn to_word(self) -> Option<u64> {
         Some(self.to_bits())
     }

@@ -2,7 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 
-use crate::{Args, Correlation, Fault, Interval, Symbol, codec};
+use crate::{Args, Correlation, Event, Fault, Interval, Kind, Symbol, Text, codec};
 
 /// Where a GPU operation ran, and from which graph. A `graph` of zero is none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -241,5 +241,23 @@ event! {
         4 => node: u64,
         /// The node that it is a copy of, as when a graph is instantiated; else zero.
         6 => original: u64,
+    }
+}
+
+event! {
+    /// A push/pop range in which a [`GraphNode`] came to be. As a table, it outlasts the range's own row.
+    CapturedRange = 16, indexed by time {
+        /// From the range's start to one of its nodes. It may be written again, with a later end.
+        1 => time: Interval,
+        3 => thread: i64,
+        6 => name: Text,
+        8 => domain: u32,
+    }
+}
+
+impl Kind {
+    /// Whether its rows say how a graph was built, and so are needed for as long as that is replayed.
+    pub fn describes_graph(self) -> bool {
+        [GraphNode::KIND, super::GraphEdge::KIND, CapturedRange::KIND].contains(&self)
     }
 }

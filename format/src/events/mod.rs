@@ -95,9 +95,11 @@ macro_rules! event {
                 $(visit(stringify!($field), $crate::codec::Field::value(self.$field));)*
             }
 
-            #[inline]
+            #[inline(always)]
             fn to_words(&self, mut visit: impl FnMut(u8, u64)) {
-                $($crate::codec::Field::to_word(self.$field).into_iter().for_each(|word| visit($number, word));)*
+                $(if let Some(word) = $crate::codec::Field::to_word(self.$field) {
+                    visit($number, word);
+                })*
             }
 
             fn from_words(mut word: impl FnMut(u8) -> u64, context: $crate::RowContext) -> Self {

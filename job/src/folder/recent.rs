@@ -1,4 +1,4 @@
-//! The recent past of a recording or an archive: its tables, and the chunks that end after a given time.
+//! The recent past of a recording or an archive: its tables and graphs, and the chunks that end after a given time.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -43,7 +43,8 @@ impl<'a> RecentChunks<'a> {
         let end = |index: usize| wall_end(&all[index], &anchors);
         let reaches = (0..all.len()).filter_map(end).chain(anchors.values().map(|it| it.wall)).any(|end| end >= since);
         let is_wanted = |&index: &usize| {
-            all[index].kind.is_table() || all[index].kind.is_event() && end(index).is_none_or(|end| end >= since)
+            let kind = all[index].kind;
+            kind.is_table() || kind.describes_graph() || kind.is_event() && end(index).is_none_or(|end| end >= since)
         };
         let indexes: Vec<_> = (0..all.len()).filter(is_wanted).collect();
         let mut health = store.health().clone();

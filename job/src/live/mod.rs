@@ -6,6 +6,7 @@
 
 mod attributes;
 mod block;
+mod captured;
 mod checkpoint;
 mod collective;
 mod correlation;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Attributes;
+use super::captured::CapturedRanges;
 use super::checkpoint::{Checkpoint, MAX_OPEN_WORDS};
 use super::correlation::CorrelationUnwrapper;
 use super::geometry::MAX_FILE_PAGES;
@@ -11,7 +12,7 @@ use super::pool::{Header, PAGE_WORDS, Pool};
 use super::samples::{self, SAMPLER};
 use super::slot::{Slot, Tag, Word};
 use super::ticks::TickRate;
-use cuflow_format::{Allocation, Change, Correlation, Encoder, GraphNode, Interval, Label, NoteKind, Subject};
+use cuflow_format::{Allocation, Change, Correlation, Encoder, Event, GraphNode, Interval, Label, NoteKind, Subject};
 
 /// Blocks are freed only once their events are written, so a backlog is worked off in parts.
 const PAGES_PER_PASS: usize = 64;
@@ -246,7 +247,7 @@ impl Packer {
             return;
         }
         let mut thread = self.threads.remove(&id).unwrap_or_default();
-        let mut has_ended = false;
+        let (mut has_ended, mut captured) = (false, CapturedRanges::default());
         while let Some(mut slot) = Slot::take(&mut words) {
             thread.advance_to(rate.time_of(slot.ticks));
             slot.ticks = thread.latest as u64;
@@ -266,8 +267,17 @@ impl Packer {
                 }
             } else {
                 self.pack_slot(id, &mut thread, &slot);
+                if slot.tag == Tag::Row && slot.domain == GraphNode::KIND.0 {
+                    captured.add_node(
+                        &mut self.events,
+                        id,
+                        thread.latest,
+                        thread.ranges.values().flat_map(Stack::slots),
+                    );
+                }
             }
         }
+        captured.finish(&mut self.events, id);
         self.met_garbage |= !words.is_empty();
         if !has_ended {
             // A program may make a domain for each request.

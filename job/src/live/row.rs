@@ -13,30 +13,34 @@ const MAX_EXTRAS: usize = 7;
 pub struct RowWords {
     kind: Kind,
     mask: u32,
+    count: usize,
     extras: [Word; MAX_EXTRAS],
 }
 
 impl RowWords {
     /// At most seven fields may be set, and their numbers must be at most 14.
-    #[inline]
+    #[inline(always)]
     pub fn of<E: Event>(row: &E) -> Self {
-        let mut words = Self { kind: E::KIND, mask: 0, extras: Default::default() };
-        row.to_words(|number, word| {
-            let (bit, count) = (bit_of(number), words.mask.count_ones() as usize);
-            let fits = bit != 0 && count < MAX_EXTRAS;
-            debug_assert!(fits || word == 0, "field {number} of {row:?} does not fit in a slot");
-            if fits && word != 0 {
-                words.extras[count] = word.to_le_bytes();
-                words.mask |= bit;
-            }
-        });
+        let mut words = Self { kind: E::KIND, mask: 0, count: 0, extras: Default::default() };
+        row.to_words(
+            #[inline(always)]
+            |number, word| {
+                let (bit, count) = (bit_of(number), words.count);
+                let fits = bit != 0 && count < MAX_EXTRAS;
+                debug_assert!(fits || word == 0, "field {number} of {row:?} does not fit in a slot");
+                if fits && word != 0 {
+                    words.extras[count] = word.to_le_bytes();
+                    (words.mask, words.count) = (words.mask | bit, count + 1);
+                }
+            },
+        );
         words
     }
 
     /// `text` goes into each field that holds [`cuflow_format::Text::SENT`].
     #[inline]
     pub fn slot<'a>(&'a self, ticks: u64, text: &'a [u8]) -> Slot<'a> {
-        let extras = &self.extras[..self.mask.count_ones() as usize];
+        let extras = &self.extras[..self.count];
         Slot { depth: self.mask, domain: self.kind.0, extras, text, ..Slot::new(Tag::Row, ticks) }
     }
 }

@@ -145,6 +145,21 @@ pub fn attach_in_gap(session: &Session, gpu: &cupti::Gpu) {
     gpu.pause(session, AT_ONCE);
 }
 
+/// The capture of a graph begins or ends. Its nodes are recorded even in a gap, for the replays of later windows.
+pub fn graph_capture(begins: bool) {
+    preserving_errno(|| {
+        let session = process::current().filter(|session| !session.settings.is_light)?;
+        let (_control, gpu) = (lock(&session.control), session.gpu.get()?);
+        gpu.count_capture(begins);
+        if !gate::DETAIL.is_open() {
+            gpu.resume(session);
+            // A server captures many graphs in a row.
+            gpu.pause(session, LINGER);
+        }
+        Some(())
+    });
+}
+
 /// Applies pending commands and the schedule, for the writer. Returns the time until the schedule next changes.
 pub fn update_schedule(session: &'static Session, command: Option<ControlCommand>) -> Duration {
     requests::apply_pending();

@@ -57,7 +57,7 @@ unsafe fn record(domain: u32, id: u32, data: *const c_void) {
                 module.into_iter().for_each(|module| gpu.untraced.on_module(session, module));
             });
         }
-        CB_DOMAIN_RESOURCE if gate::DETAIL.is_open() => {
+        CB_DOMAIN_RESOURCE if gate::DETAIL.is_open() || gpu.switch.open_captures.load(Relaxed) > 0 => {
             // SAFETY: the other callbacks that we ask for are about graph nodes, whose resource is a `CUpti_GraphData`.
             let graph = unsafe { (*data.cast::<ResourceData>()).resourceDescriptor.cast::<GraphData>().as_ref() };
             graph.inspect(|graph| on_graph_node(gpu, graph, id));

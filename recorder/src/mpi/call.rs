@@ -9,10 +9,9 @@ use cuflow_job::live::{MpiCall, Partners, RowWords};
 
 use super::functions::{Completes, Function, Kind, Message, PROBED, USUAL};
 use super::library::{Library, Status, Word};
-use super::tables::{Communicator, Envelope, Request};
-use super::{Mpi, tables};
+use super::tables::{Communicator, Envelope, Request, Tables};
+use super::{Locked, Mpi, tables};
 use crate::control::gate;
-use crate::os::clock;
 use crate::{nvtx, thread};
 
 /// The position of the request that a call makes.
@@ -43,13 +42,15 @@ pub struct Call<'a> {
     pub function: &'a Function,
     pub arguments: &'a mut [Word; 12],
     pub scratch: &'a mut Scratch,
+    /// When the call began or ended. Its arrows share that reading of the clock.
+    pub ticks: u64,
 }
 
 fn pair(send: Option<&Envelope>, receive: Option<&Envelope>, bytes: Option<u64>) -> MpiCall {
-    let (peer, first) = (|it: &Envelope| it.communicator.peer(it.peer), send.or(receive));
+    let (peer, first) = (|it: &Envelope| it.peer, send.or(receive));
     let tag = first.and_then(|it| it.tag.try_into().ok());
     let partners = Partners::Pair { destination: send.and_then(peer), source: receive.and_then(peer), tag };
-    MpiCall { communicator: first.map_or(0, |it| it.communicator.id), bytes, partners }
+    MpiCall { communicator: first.map_or(0, |it| it.communicator), bytes, partners }
 }
 
 impl Call<'_> {
@@ -76,50 +77,44 @@ impl Call<'_> {
         self.library.bytes(count, self.arguments[data_type])
     }
 
-    fn communicator(&self, position: usize) -> Option<Arc<Communicator>> {
-        let handle = self.library.handle(self.arguments[position]);
-        let known = tables().communicator(handle);
-        known.or_else(|| {
-            let (members, world) = (self.library.members(handle)?, self.library.members(self.library.world)?);
-            Some(tables().add_communicator(handle, members, world.own.len()))
-        })
+    #[inline]
+    fn communicator<'t>(&self, tables: &'t mut Tables, position: usize) -> Option<&'t Arc<Communicator>> {
+        let (library, handle) = (self.library, self.library.handle(self.arguments[position]));
+        tables.communicator(handle, || Some((library.members(handle)?, library.members(library.world)?.own.len())))
     }
 
-    fn envelope(&self, communicator: Arc<Communicator>, message: Message, is_send: bool) -> Envelope {
-        Envelope { communicator, is_send, peer: self.int(message.peer), tag: self.int(message.tag) }
+    #[inline]
+    fn envelope(&self, communicator: &Arc<Communicator>, message: Message, is_send: bool) -> Envelope {
+        Envelope::new(communicator, is_send, [self.int(message.peer), self.int(message.tag)], self.library.any_source())
     }
 
-    fn has_wildcard(&self, envelope: &Envelope) -> bool {
-        !envelope.is_send && (envelope.peer == self.library.any_source() || envelope.tag < 0)
-    }
-
+    #[inline]
     fn open(&mut self, call: MpiCall) {
         if !std::mem::replace(&mut self.scratch.is_open, true) {
-            nvtx::push_mpi(self.mpi.domain, &self.function.name, call);
+            nvtx::push_mpi(self.mpi.domain, &self.function.name, call, self.ticks);
         }
     }
 
+    #[inline(always)]
     fn arrow(&self, id: Option<u64>, step: FlowStep) {
         if let Some(id) = id.filter(|_| gate::is_open()) {
             let (id, track, name) = (Some(Correlation(id)), self.scratch.thread, Text::SENT);
             let flow = Flow { id, track, name, category: name, step, crosses: true, ..Flow::default() };
-            thread::write(RowWords::of(&flow).slot(clock::ticks(), cuflow_meaning::mpi::MESSAGE.as_bytes()));
+            thread::write(RowWords::of(&flow).slot(self.ticks, cuflow_meaning::mpi::MESSAGE.as_bytes()));
         }
     }
 
-    fn send(&self, envelope: &Envelope) {
-        let id = tables().next_message(envelope);
-        self.arrow(id, FlowStep::Start);
-    }
-
-    /// Its status is the `index`th at `position`.
-    fn received(&mut self, mut envelope: Envelope, position: usize, index: usize) {
-        if self.has_wildcard(&envelope) {
+    /// Its status is the `index`th at `position`. `tables` are unlocked before anything is written.
+    #[inline(always)]
+    fn received(&mut self, mut tables: Locked, mut envelope: Envelope, position: usize, index: usize) {
+        if let Some(communicator) = envelope.wildcard.take() {
             // SAFETY: the call has written that status, to the program's array or to ours.
-            [envelope.peer, envelope.tag] = unsafe { self.library.status_at(self.arguments[position], index) };
+            let [peer, tag] = unsafe { self.library.status_at(self.arguments[position], index) };
+            (envelope.peer, envelope.tag) = (communicator.peer(peer), tag);
         }
+        let id = tables.next_message(&envelope);
+        drop(tables);
         self.open(pair(None, Some(&envelope), None));
-        let id = tables().next_message(&envelope);
         self.arrow(id, FlowStep::End);
     }
 
@@ -151,29 +146,32 @@ impl Call<'_> {
             Kind::Plain => return None,
             Kind::Transfer { send, receive, communicator, status, flag } => {
                 let bytes = send.or(receive)?.data.and_then(|data| self.bytes(data));
-                let communicator = self.communicator(communicator)?;
-                let send = send.map(|message| self.envelope(communicator.clone(), message, true));
+                let mut tables = tables();
+                let communicator = self.communicator(&mut tables, communicator)?;
+                let send = send.map(|message| self.envelope(communicator, message, true));
                 let receive = receive.map(|message| self.envelope(communicator, message, false));
+                let id = send.as_ref().and_then(|envelope| tables.next_message(envelope));
+                drop(tables);
                 if flag.is_none() {
                     self.open(pair(send.as_ref(), receive.as_ref(), bytes));
                 }
-                send.iter().for_each(|envelope| self.send(envelope));
-                if receive.as_ref().is_some_and(|envelope| self.has_wildcard(envelope)) {
+                self.arrow(id, FlowStep::Start);
+                if receive.as_ref().is_some_and(|envelope| envelope.wildcard.is_some()) {
                     self.keep_statuses(status, 1);
                 }
                 self.scratch.envelope = receive;
             }
-            Kind::Probe => self.open(pair(None, Some(&self.envelope(self.communicator(2)?, PROBED, false)), None)),
+            Kind::Probe => {
+                let envelope = self.envelope(self.communicator(&mut tables(), 2)?, PROBED, false);
+                self.open(pair(None, Some(&envelope), None));
+            }
             Kind::Post { is_send, is_persistent } => {
-                let (envelope, bytes) = (self.envelope(self.communicator(5)?, USUAL, is_send), self.bytes(USUAL.data?));
-                self.open(pair(
-                    is_send.then_some(&envelope),
-                    (!is_send).then_some(&envelope),
-                    bytes.filter(|_| !is_persistent),
-                ));
-                if is_send && !is_persistent {
-                    self.send(&envelope);
-                }
+                let (bytes, mut tables) = (self.bytes(USUAL.data?).filter(|_| !is_persistent), tables());
+                let envelope = self.envelope(self.communicator(&mut tables, 5)?, USUAL, is_send);
+                let id = (is_send && !is_persistent).then(|| tables.next_message(&envelope)).flatten();
+                drop(tables);
+                self.open(pair(is_send.then_some(&envelope), (!is_send).then_some(&envelope), bytes));
+                self.arrow(id, FlowStep::Start);
                 self.scratch.envelope = Some(envelope);
             }
             Kind::Start { is_many } => {
@@ -183,7 +181,8 @@ impl Call<'_> {
                         request.is_active = true;
                         request.envelope.clone()
                     });
-                    started.filter(|envelope| envelope.is_send).iter().for_each(|envelope| self.send(envelope));
+                    let id = started.filter(|it| it.is_send).and_then(|envelope| tables().next_message(&envelope));
+                    self.arrow(id, FlowStep::Start);
                 }
             }
             Kind::Wait { completes, is_test } => self.begin_wait(completes, is_test),
@@ -197,14 +196,17 @@ impl Call<'_> {
                 return None;
             }
             Kind::Collective { communicator, data, root } => {
-                let communicator = self.communicator(communicator)?;
+                let mut tables = tables();
+                let communicator = self.communicator(&mut tables, communicator)?;
                 let members = &communicator.members;
                 let data = root.filter(|(root, _)| self.int(*root) == members.own_rank).map(|it| it.1).or(data);
                 // Between two groups, some ranks' counts and types mean nothing.
                 let bytes = data.filter(|_| members.remote.is_none()).and_then(|data| self.bytes(data));
                 let ranks = (members.own.len() + members.remote.as_ref().map_or(0, Vec::len)) as u32;
                 let partners = Partners::All { ranks, sequence: communicator.collectives.fetch_add(1, Relaxed) + 1 };
-                self.open(MpiCall { communicator: communicator.id, bytes, partners });
+                let call = MpiCall { communicator: communicator.id, bytes, partners };
+                drop(tables);
+                self.open(call);
             }
         }
         Some(())
@@ -218,15 +220,14 @@ impl Call<'_> {
         requests.extend(self.handles(array, count).enumerate().filter_map(known));
         drop(tables);
         let active = || requests.iter().filter(|it| it.2.is_active).map(|it| &it.2.envelope);
-        if active().any(|envelope| self.has_wildcard(envelope)) {
+        if active().any(|envelope| envelope.wildcard.is_some()) {
             self.keep_statuses(statuses, count);
         }
         if !is_test {
             // A wait names a peer only if it has no other.
-            let is_same = |a: &Envelope, b: &Envelope| a.communicator.peer(a.peer) == b.communicator.peer(b.peer);
             let only = |is_send| {
                 let mut all = active().filter(|it| it.is_send == is_send);
-                all.next().filter(|first| all.all(|other| is_same(first, other)))
+                all.next().filter(|first| all.all(|other| first.peer == other.peer))
             };
             self.open(pair(only(true), only(false), None));
         }
@@ -239,19 +240,19 @@ impl Call<'_> {
             (Kind::Transfer { status, flag, .. }, Some(envelope))
                 if flag.is_none_or(|flag| self.result(flag, 0) != 0) =>
             {
-                self.received(envelope, status, 0);
+                self.received(tables(), envelope, status, 0);
             }
             (Kind::Post { is_persistent, .. }, Some(envelope)) => {
-                self.handles(NEW_REQUEST, 1)
-                    .take(1)
-                    .for_each(|handle| tables().add_request(handle, envelope.clone(), is_persistent));
+                if let Some(handle) = self.handles(NEW_REQUEST, 1).next() {
+                    tables().add_request(handle, envelope, is_persistent);
+                }
             }
             (Kind::Wait { completes, is_test }, _) => self.end_wait(completes, is_test),
             _ => {}
         }
         self.scratch.requests.clear();
         if std::mem::take(&mut self.scratch.is_open) {
-            nvtx::pop_in(self.mpi.domain);
+            nvtx::pop_at(self.mpi.domain, self.ticks);
         }
     }
 
@@ -271,9 +272,10 @@ impl Call<'_> {
                 _ => (Some(turn), requests[turn].0),
             };
             let Some((_, handle, request)) = at.map(|at| &requests[at]) else { continue };
-            tables().complete(*handle, request.serial);
+            let mut tables = tables();
+            tables.complete(*handle, request.serial);
             if request.is_active && !request.envelope.is_send {
-                self.received(request.envelope.clone(), statuses, status);
+                self.received(tables, request.envelope.clone(), statuses, status);
             }
         }
         requests.clear();

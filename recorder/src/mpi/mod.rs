@@ -14,6 +14,7 @@ use self::functions::Function;
 use self::library::{Find, Library, Word};
 use self::tables::Tables;
 use crate::nvtx::{self, Ascii, Domain};
+use crate::os::clock::ticks;
 use crate::os::ffi::thread_id;
 use crate::os::isolation::{catch_panic, lock, preserving_errno, say};
 use crate::session::process;
@@ -29,7 +30,10 @@ thread_local! {
     static SCRATCH: RefCell<Scratch> = RefCell::new(Scratch::of_thread(thread_id().into()));
 }
 
-fn tables() -> MutexGuard<'static, Tables> {
+type Locked = MutexGuard<'static, Tables>;
+
+#[inline]
+fn tables() -> Locked {
     static TABLES: LazyLock<Mutex<Tables>> = LazyLock::new(Mutex::default);
     lock(&TABLES)
 }
@@ -68,7 +72,7 @@ fn with_call(function: &Function, arguments: &mut [Word; 12], body: impl FnOnce(
     let Some((mpi, library)) = MPI.get().and_then(|mpi| Some((mpi, mpi.library.as_ref()?))) else { return false };
     // A destructor may call MPI after this thread's storage has gone.
     let run = |scratch: &RefCell<Scratch>| {
-        body(Call { mpi, library, function, arguments, scratch: &mut scratch.borrow_mut() })
+        body(Call { mpi, library, function, arguments, scratch: &mut scratch.borrow_mut(), ticks: ticks() })
     };
     catch_panic(|| SCRATCH.try_with(run).is_ok())
 }
@@ -77,7 +81,7 @@ extern "C" fn begin(function: &Function, arguments: &mut [Word; 12]) {
     if !with_call(function, arguments, |call| call.begin())
         && let Some(mpi) = MPI.get().filter(|_| !function.polls())
     {
-        nvtx::push_mpi(mpi.domain, &function.name, Default::default());
+        nvtx::push_mpi(mpi.domain, &function.name, Default::default(), ticks());
     }
 }
 

@@ -2,6 +2,7 @@
 //! is off too.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ffi::c_int;
 use std::hash::{BuildHasherDefault, Hasher};
 use std::sync::Arc;
@@ -31,7 +32,7 @@ impl Hasher for WordHasher {
     }
 
     fn write_u64(&mut self, word: u64) {
-        self.0 = mix(1, word);
+        self.0 = word.wrapping_mul(0x9E37_79B9_7F4A_7C15).rotate_left(26);
     }
 
     fn finish(&self) -> u64 {
@@ -56,13 +57,25 @@ impl Communicator {
     }
 }
 
-/// One side of a message. The `peer` and the `tag` are as the program gave them.
+/// One side of a message. Its ranks are those of the world.
 #[derive(Clone)]
 pub struct Envelope {
-    pub communicator: Arc<Communicator>,
+    pub communicator: u32,
     pub is_send: bool,
-    pub peer: c_int,
+    own: Option<u32>,
+    pub peer: Option<u32>,
     pub tag: c_int,
+    /// Only of a receive with a wildcard, whose status names a rank of it.
+    pub wildcard: Option<Arc<Communicator>>,
+}
+
+impl Envelope {
+    #[inline]
+    pub fn new(of: &Arc<Communicator>, is_send: bool, [peer, tag]: [c_int; 2], any_source: c_int) -> Self {
+        let own = of.members.own.get(of.members.own_rank as usize).and_then(|&own| own.try_into().ok());
+        let wildcard = (!is_send && (peer == any_source || tag < 0)).then(|| of.clone());
+        Self { communicator: of.id, is_send, own, peer: of.peer(peer), tag, wildcard }
+    }
 }
 
 #[derive(Clone)]
@@ -86,21 +99,34 @@ pub struct Tables {
 }
 
 impl Tables {
-    pub fn communicator(&self, handle: Word) -> Option<Arc<Communicator>> {
-        self.communicators.get(&(handle as u64)).cloned()
+    /// `describe` gives its members and the size of the world. It is called once for each.
+    #[inline]
+    pub fn communicator(
+        &mut self,
+        handle: Word,
+        describe: impl FnOnce() -> Option<(Members, usize)>,
+    ) -> Option<&Arc<Communicator>> {
+        Some(match self.communicators.entry(handle as u64) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(Self::new_communicator(&mut self.collectives, describe()?)),
+        })
     }
 
-    pub fn add_communicator(&mut self, handle: Word, members: Members, world_size: usize) -> Arc<Communicator> {
+    #[cold]
+    fn new_communicator(
+        counts: &mut Map<Arc<AtomicU64>>,
+        (members, world_size): (Members, usize),
+    ) -> Arc<Communicator> {
         let hash = |ranks: &Vec<c_int>| ranks.iter().fold(1, |hash, &rank| mix(hash, rank as u64));
         let id = match &members.remote {
             None if members.own.iter().copied().eq(0..world_size as c_int) => MpiCall::WORLD,
             remote => ((hash(&members.own) ^ remote.as_ref().map_or(0, hash)) as u32).max(MpiCall::WORLD + 1),
         };
-        let collectives = self.collectives.get(&id.into()).cloned().unwrap_or_default();
-        if self.collectives.len() < MAX_GROUPS {
-            self.collectives.insert(id.into(), collectives.clone());
+        let collectives = counts.get(&id.into()).cloned().unwrap_or_default();
+        if counts.len() < MAX_GROUPS {
+            counts.insert(id.into(), collectives.clone());
         }
-        self.communicators.entry(handle as u64).or_insert(Arc::new(Communicator { id, members, collectives })).clone()
+        Arc::new(Communicator { id, members, collectives })
     }
 
     pub fn free_communicator(&mut self, handle: Word) {
@@ -108,11 +134,11 @@ impl Tables {
     }
 
     /// The id of the next message with this envelope. Messages between two ranks with one tag never overtake.
-    pub fn next_message(&mut self, &Envelope { ref communicator, is_send, peer, tag }: &Envelope) -> Option<u64> {
-        let Members { own, own_rank, .. } = &communicator.members;
-        let (own, peer) = (*own.get(*own_rank as usize)? as u64, u64::from(communicator.peer(peer)?));
+    #[inline]
+    pub fn next_message(&mut self, &Envelope { communicator, is_send, own, peer, tag, .. }: &Envelope) -> Option<u64> {
+        let (own, peer) = (u64::from(own?), u64::from(peer?));
         let ends = if is_send { own << 32 | peer } else { peer << 32 | own };
-        let channel = mix(mix(1, u64::from(communicator.id) << 32 | u64::from(tag as u32)), ends);
+        let channel = mix(mix(1, u64::from(communicator) << 32 | u64::from(tag as u32)), ends);
         // A rank may send to itself.
         let key = channel ^ u64::from(is_send);
         let count = match self.channels.len() {
@@ -143,10 +169,11 @@ impl Tables {
     }
 
     pub fn complete(&mut self, handle: Word, serial: u64) {
-        match self.request(handle).filter(|request| request.serial == serial) {
-            Some(request) if request.is_persistent => request.is_active = false,
-            Some(_) => self.free_request(handle),
-            None => {}
+        match self.requests.entry(handle as u64) {
+            Entry::Occupied(request) if request.get().serial != serial => {}
+            Entry::Occupied(request) if request.get().is_persistent => request.into_mut().is_active = false,
+            Entry::Occupied(request) => _ = request.remove(),
+            Entry::Vacant(_) => {}
         }
     }
 }

@@ -98,11 +98,25 @@ pub fn record_deferred(thread: &mut Thread, slot: Slot) {
     }
 }
 
-pub fn push_mpi(domain: Domain, name: &[u8], call: MpiCall) {
+#[expect(clippy::redundant_closure, reason = "a function that is passed by name is not always inlined")]
+#[inline(always)]
+pub fn pop_at(domain: Domain, ticks: u64) {
+    thread::record(
+        Slot { domain: domain.id(), ..Slot::new(Tag::Pop, ticks) },
+        #[inline(always)]
+        |thread, slot| record_pop(thread, slot),
+    );
+}
+
+pub fn push_mpi(domain: Domain, name: &[u8], call: MpiCall, ticks: u64) {
     let ([a, b, c], [d, e, f]) = (Attributes::default().to_words(), call.to_words());
     let (is_captured, extras) = (is_captured(Text::of(name)), &[a, b, c, d, e, f]);
-    let slot = Slot { domain: domain.id(), extras, text: name, ..Slot::new(Tag::Push, ticks()) };
-    thread::record(slot, |thread, slot| record_push(thread, slot, is_captured));
+    let slot = Slot { domain: domain.id(), extras, text: name, ..Slot::new(Tag::Push, ticks) };
+    thread::record(
+        slot,
+        #[inline(always)]
+        |thread, slot| record_push(thread, slot, is_captured),
+    );
 }
 
 #[inline(always)]

@@ -256,7 +256,7 @@ impl WriterThread {
         self.session.pool.begin_writing();
         for chunk in chunks {
             self.file.append(chunk)?;
-            self.segments.iter_mut().for_each(|segments| segments.on_chunk(chunk));
+            self.segments.iter_mut().for_each(|segments| segments.on_chunk(chunk, &self.session.settings));
             self.stalls.iter_mut().for_each(|stalls| stalls.on_chunk(chunk));
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! Rotation: closes the recording as a numbered segment, and carries on in a new file of the old name.
 
+use std::collections::VecDeque;
 use std::io;
 use std::path::Path;
 
@@ -34,6 +35,11 @@ const REPEATED: [(Kind, usize); 8] = [
     (cuflow_format::Inspection::KIND, 64 << 10),
 ];
 
+/// The same for how graphs were built, of which the oldest goes first. It may also take only this part of a process's
+/// share of `--keep`.
+const GRAPH_BYTES: u64 = 16 << 20;
+const GRAPH_PART_OF_KEEP: u64 = 4 * SEGMENTS_KEPT;
+
 pub struct Segments {
     /// A segment is closed at whichever comes first.
     bytes: Option<u64>,
@@ -48,6 +54,8 @@ pub struct Segments {
     has_events: bool,
     /// The chunks of each kind in [`REPEATED`]. They are identical in every segment, so readers decode them only once.
     tables: [Vec<Chunk>; REPEATED.len()],
+    graphs: VecDeque<Chunk>,
+    graph_bytes: u64,
     has_forgotten_labels: bool,
     has_failed_to_prune: bool,
 }
@@ -98,6 +106,8 @@ impl Segments {
             opening_bytes: 0,
             has_events: false,
             tables,
+            graphs: VecDeque::new(),
+            graph_bytes: 0,
             has_forgotten_labels: false,
             has_failed_to_prune: false,
         })
@@ -108,9 +118,17 @@ impl Segments {
     }
 
     /// Call with each chunk that is written.
-    pub fn on_chunk(&mut self, chunk: &Chunk) {
+    pub fn on_chunk(&mut self, chunk: &Chunk, settings: &Settings) {
         let kind = chunk.header().kind;
         self.has_events |= kind.is_event();
+        if kind.describes_graph() {
+            let limit = settings.keep.map_or(u64::MAX, |keep| keep.bytes / GRAPH_PART_OF_KEEP / self.processes);
+            self.graph_bytes += chunk.bytes().len() as u64;
+            self.graphs.push_back(chunk.clone());
+            while let Some(oldest) = self.graphs.pop_front_if(|_| self.graph_bytes > limit.min(GRAPH_BYTES)) {
+                self.graph_bytes -= oldest.bytes().len() as u64;
+            }
+        }
         let Some(index) = REPEATED.iter().position(|repeated| repeated.0 == kind) else { return };
         let tables = &mut self.tables[index];
         tables.push(chunk.clone());
@@ -152,7 +170,7 @@ impl Segments {
         let mut step = || {
             let mut next = Writer::new(MappedFile::create(&draft)?)?;
             opening.write_all(&mut next)?;
-            self.tables.iter().flatten().try_for_each(|table| next.append(table))?;
+            self.tables.iter().flatten().chain(&self.graphs).try_for_each(|table| next.append(table))?;
             if self.has_forgotten_labels {
                 Names.describe_at(anchor.time, &mut opening);
                 opening.write_all(&mut next)?;

@@ -3,8 +3,8 @@
 use std::sync::OnceLock;
 
 use cuflow_format::{
-    Allocation, Api, Arg, Args, Batch, Call, Correlation, Counter, Damage, Event, Flow, GraphRun, Interval, Kernel,
-    Kind, Memcpy, Memset, Paging, Queue, Range, RangeStyle, Role, Sample, Span, Store, Text, Value,
+    Allocation, Api, Arg, Args, Batch, Call, CapturedRange, Correlation, Counter, Damage, Event, Flow, GraphRun,
+    Interval, Kernel, Kind, Memcpy, Memset, Paging, Queue, Range, RangeStyle, Role, Sample, Span, Store, Text, Value,
 };
 use cuflow_meaning::torch::OperatorRange;
 
@@ -48,10 +48,11 @@ macro_rules! kinds {
                 }
             }
 
-            /// [`DecodedChunk::row_bytes`] must know the chunk's kind.
+            /// [`DecodedChunk::row_bytes`] must know the chunk's kind, unless it holds captured ranges.
             pub(crate) fn read(store: &dyn Store, chunk_index: usize) -> Result<Self, Damage> {
                 let mut rows = match store.headers()[chunk_index].kind {
                     $($kind::KIND => Rows::$kind(store.batch(chunk_index)?),)*
+                    CapturedRange::KIND => Rows::Range(store.batch(chunk_index)?.map(as_range)),
                     kind => unreachable!("{kind:?} is not in the catalog"),
                 };
                 if let Rows::Span(spans) = &mut rows {
@@ -93,6 +94,10 @@ macro_rules! kinds {
 }
 
 kinds!(Kernel, Memcpy, Memset, GraphRun, Call, Range, Span, Counter, Flow, Paging, Allocation, Sample);
+
+fn as_range(CapturedRange { time, thread, name, domain }: CapturedRange) -> Range {
+    Range { time, thread, name, domain, style: RangeStyle::Nested, ..Range::default() }
+}
 
 /// Whether events of this kind run on a GPU because a call launched them.
 pub(crate) fn is_gpu_work(kind: Kind) -> bool {

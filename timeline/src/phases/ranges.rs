@@ -10,6 +10,7 @@ use crate::util::interval_tree::IntervalTree;
 use crate::{DecodedChunk, Process, Row, Timeline};
 
 pub(crate) struct Index {
+    /// The process's captured ranges are numbered after its events.
     chunks: IntervalTree<i64>,
     /// For each of the process's chunks that has been read, the time that its ranges cover. Most imported chunks
     /// hold only operators and frames, and are never read twice.
@@ -51,11 +52,12 @@ pub(crate) struct FoundRanges {
 impl Index {
     pub fn new(process: &Process) -> Self {
         let chunks = process.chunks.iter().enumerate().filter(|(_, entry)| holds_annotations(entry.header.kind));
+        let chunks = chunks.chain((process.chunks.len()..).zip(&process.captured_ranges));
         Self {
             chunks: IntervalTree::new(
                 chunks.map(|(chunk_index, entry)| (chunk_index, entry.header.time.start..=entry.header.time.end)),
             ),
-            covers: vec![OnceLock::new(); process.chunks.len()],
+            covers: vec![OnceLock::new(); process.chunks.len() + process.captured_ranges.len()],
         }
     }
 
@@ -78,7 +80,8 @@ impl Index {
             time.overlaps(Interval::new(first, last)) && times[times.partition_point(|&at| at < time.start)] <= time.end
         };
         for chunk_index in self.chunks.overlapping(&(first..=last)) {
-            let entry = &process.chunks[chunk_index];
+            let entry = process.chunks.get(chunk_index);
+            let entry = entry.unwrap_or_else(|| &process.captured_ranges[chunk_index - process.chunks.len()]);
             let is_wanted = is_asked(*self.covers[chunk_index].get().unwrap_or(&entry.header.time));
             let Some(chunk) = is_wanted.then(|| timeline.decoded(entry)).flatten() else { continue };
             self.covers[chunk_index].get_or_init(|| {
@@ -101,6 +104,13 @@ impl Index {
         found
             .ranges
             .sort_unstable_by_key(|range| (range.time.start, Reverse(range.time.end), range.depth, range.number));
+        if let Some(first) = process.captured_ranges.first() {
+            // A copy is never longer than its range, so it gives way to that.
+            let mut seen = foldhash::HashSet::default();
+            found
+                .ranges
+                .retain(|range| seen.insert((range.thread, range.time.start)) || range.number < first.first_row);
+        }
         found
     }
 }

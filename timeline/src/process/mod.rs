@@ -78,6 +78,7 @@ pub struct Process {
     pub(crate) other_chunks: Vec<ChunkEntry>,
     /// Chunks that say how its graphs were built, which are not events of the timeline.
     pub(crate) graph_nodes: Vec<ChunkEntry>,
+    pub(crate) captured_ranges: Vec<ChunkEntry>,
     pub(crate) phases: crate::phases::Indexes,
     pub(crate) provenance: crate::provenance::Indexes,
     /// What the user says of its GPUs.
@@ -161,6 +162,7 @@ impl Process {
                 }
                 format::Frame::KIND => table.each(|batch, row| process.frames.add(batch, row)),
                 format::GraphNode::KIND => process.graph_nodes.push(entry),
+                format::CapturedRange::KIND => process.captured_ranges.push(entry),
                 kind if crate::memory::Indexes::holds(kind) => process.memory.chunks.push(entry),
                 _ => process.other_chunks.push(entry),
             }

@@ -28,7 +28,7 @@ impl Index {
     fn new(timeline: &Timeline, process: &Process) -> Self {
         let (mut operators, mut has_modules) = (Vec::new(), false);
         let entries = process.chunks.iter().filter(|entry| holds_annotations(entry.header.kind));
-        for chunk in entries.filter_map(|entry| timeline.decoded(entry)) {
+        for chunk in process.captured_ranges.iter().chain(entries).filter_map(|entry| timeline.decoded(entry)) {
             for row in chunk.rows() {
                 has_modules = has_modules || module_class(process, &chunk, row).is_some();
                 let is_forward =

@@ -14,7 +14,7 @@ pub mod threads;
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32};
 use std::time::{Duration, Instant};
 
 use cuflow_format::NoteKind;
@@ -105,6 +105,8 @@ pub struct Switch {
     python: Option<Python>,
     /// The time that `due` was postponed to, so that Python can call us first.
     due_after_python: AtomicI64,
+    /// How many graphs PyTorch is capturing. CUPTI stays for them, to report their nodes.
+    pub open_captures: AtomicU32,
     pub traces_in_hardware: AtomicBool,
     pub has_graphs: AtomicBool,
     pub has_host_functions: AtomicBool,
@@ -118,6 +120,7 @@ impl Switch {
             is_interrupted: false.into(),
             python: Python::find(),
             due_after_python: 0.into(),
+            open_captures: 0.into(),
             traces_in_hardware: false.into(),
             has_graphs: false.into(),
             has_host_functions: false.into(),
@@ -125,7 +128,7 @@ impl Switch {
     }
 
     fn is_due(&self) -> bool {
-        clock::now() >= self.due.load(Acquire)
+        clock::now() >= self.due.load(Acquire) && self.open_captures.load(Acquire) == 0
     }
 }
 
@@ -170,6 +173,11 @@ impl Gpu {
             let linger = linger.nanoseconds.max(if settings.calls == Calls::None { OBSERVATION_TIME } else { 0 });
             self.switch.due.store(state.retry_at.max(clock::now() + linger), Release);
         });
+    }
+
+    pub fn count_capture(&self, begins: bool) {
+        let count = |open: u32| if begins { open.checked_add(1) } else { open.checked_sub(1) };
+        _ = self.switch.open_captures.fetch_update(Release, Relaxed, count);
     }
 
     /// Call before opening the gate.
