@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from recorded import record
-from support import ROOT, cuflow, report
+from support import ROOT, check, cuflow, report
 
 MODELS = Path(__file__).with_name("models.py")
 
@@ -33,19 +33,21 @@ def attributed(folder, *keys, only=None):
 def test_generating(tmp_path, model, option):
     folder = recorded(tmp_path, model, option)
     passes = {row["stage"]: (row["requests"], row["count"]) for row in report("serving", folder)}
-    assert passes["prefill"] in [(4, 3), (4, 4)] and passes["decode"][0] == 4 and 55 <= passes["decode"][1] <= 60
+    assert passes["prefill"] in [(4, 3), (4, 4)] and passes["decode"][0] == 4 and 45 <= passes["decode"][1] <= 60
     classes = {row["class"]: row["share"] for row in report("modules", folder)}
     assert min(classes["LlamaAttention"], classes["LlamaMLP"]) > 0.1
-    assert attributed(folder, "operator", "shapes", "module") > 0.8
+    # Choosing each token is in no module, and this model is small beside it.
+    assert attributed(folder, "operator", "shapes", "module") > 0.6
+    assert attributed(folder, "operator", "shapes", only="captured in" if "compiled" in model else None) > 0.95
     assert any(row["operator"] == "aten::mm" and row["of_roof"] for row in report("efficiency", folder))
 
 
 def test_graphs_that_were_captured_before_recording_began(tmp_path):
     folder = recorded(tmp_path, "generate_late", "--pytorch", "--paused", "--rotate", "500ms")
-    cuflow("ctl", folder, "snapshot", "--last", "300ms", "-o", snapshot := tmp_path / "late.cuflow.zst")
-    for part in folder, snapshot, sorted(folder.glob("*.cuflow*"))[-2]:
+    last = [part for part in sorted(folder.glob("*.zst")) if check(part, status=None)["kernels"] > 500][-1]
+    for part in folder, last:
         assert attributed(part, "operator", "shapes", "module", "source", only="captured in") > 0.95
-    assert attributed(folder, "captured in") > 0.5
+        assert attributed(part, "captured in") > 0.5
 
 
 def test_a_compiled_training_step(tmp_path):

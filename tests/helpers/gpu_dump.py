@@ -59,7 +59,8 @@ def write(path, image, entry, blocks, error_address=0, lost_exception=0):
     [module] = add("modtbl", MODULES, [struct.pack("<Q", 6)], context)
     add("relfimg", CUBIN, [image], module)
     shape = max(blocks, default=0) + 1, 1, 1, 32 * max(map(len, blocks.values()), default=1), 1, 1
-    add("gridtbl", GRIDS, [struct.pack("<7Q20I", 1, 5, 7, entry, 6, 0, 0, 2, 0, 2, 8, *shape, *[0] * 10)], device)
+    grid = struct.pack("<7Q20I", 1, 5, 7, entry, 6, 0, 0, 2, 0, 2, 8, *shape, *[0] * 10)
+    add("gridtbl", GRIDS, [grid] if blocks else [], device)
     fault = lost_exception, bool(lost_exception), error_address
     sms = [struct.pack("<4IQ4IQ", sm, 0, *fault, 0, 0, 0, 0, 0) for sm in range(SM_COUNT)]
     for sm, (index, warps) in zip(add("smtbl", SMS, sms, device), blocks.items(), strict=False):

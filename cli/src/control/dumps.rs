@@ -22,7 +22,7 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(50);
 
 /// The driver's variables.
-pub fn arm(folder: &Path) -> Result<[(&'static str, OsString); 4]> {
+pub fn arm(folder: &Path) -> Result<[(&'static str, OsString); 5]> {
     let is_taken = variable(ON_EXCEPTION).is_some_and(|value| value != "0");
     ensure!(!is_taken, "{ON_EXCEPTION} is set, and its dumps would go to cuflow's hidden folder. Use one or the other");
     let dumps = Dumps::of(folder);
@@ -30,6 +30,8 @@ pub fn arm(folder: &Path) -> Result<[(&'static str, OsString); 4]> {
     let [pipe, file] = dumps.paths("%h", "%p");
     Ok([
         ("CUDA_ENABLE_USER_TRIGGERED_COREDUMP", "1".into()),
+        // Otherwise the line above turns it on, and a fault aborts the program instead of returning its error.
+        (ON_EXCEPTION, "0".into()),
         ("CUDA_COREDUMP_PIPE", pipe.into()),
         ("CUDA_COREDUMP_FILE", file.into()),
         ("CUDA_COREDUMP_GENERATION_FLAGS", FLAGS.into()),

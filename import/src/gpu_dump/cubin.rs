@@ -71,6 +71,11 @@ impl Cubin {
         self.function_at(address).map(|function| (&*function.name, address - function.addresses.start))
     }
 
+    /// The start of the outermost function that holds an address.
+    pub fn kernel_start(&self, address: u64) -> Option<u64> {
+        self.functions.iter().find(|function| function.addresses.contains(&address)).map(|it| it.addresses.start)
+    }
+
     /// Innermost first. Empty if the address is not of this module.
     pub fn frames(&self, address: u64) -> Vec<Frame> {
         let Some((symbol, _)) = self.function(address) else { return Vec::new() };

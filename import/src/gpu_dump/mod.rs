@@ -49,12 +49,16 @@ fn places(dump: &Dump) -> Result<Places, Cause> {
     Ok(places)
 }
 
+fn fault_address(multiprocessor: &Entry) -> Option<u64> {
+    (multiprocessor.u32(8) != 0 && multiprocessor.u32(12) != 0).then(|| multiprocessor.u64(16))
+}
+
 struct Device<'a> {
     dump: &'a Dump<'a>,
     entry: &'a Entry,
     /// By id, each grid's entry address and module.
     grids: HashMap<u64, (u64, u64)>,
-    /// By handle. Only the modules that have a grid.
+    /// By handle. Only the modules that have a grid or a fault.
     cubins: HashMap<u64, Cubin>,
 }
 
@@ -64,10 +68,15 @@ impl<'a> Device<'a> {
             dump.entries(Table::Grids, entry)?.into_iter().map(|grid| (grid.u64(0), (grid.u64(24), grid.u64(32))));
         let (grids, mut cubins): (HashMap<_, _>, _) = (grids.collect(), HashMap::default());
         cubins.extend(grids.values().map(|&(_, module)| (module, Cubin::default())));
+        // A kernel that ends just after its fault has no grid any more.
+        let mut faults = Vec::from_iter(dump.entries(Table::Multiprocessors, entry)?.iter().filter_map(fault_address));
         for context in dump.entries(Table::Contexts, entry)? {
             for module in dump.entries(Table::Modules, &context)? {
-                if let Some(cubin) = cubins.get_mut(&module.u64(0)) {
-                    *cubin = Cubin::new(dump.bytes(Table::Cubin, &module)?);
+                let has_grid = cubins.contains_key(&module.u64(0));
+                if has_grid || !faults.is_empty() {
+                    let cubin = Cubin::new(dump.bytes(Table::Cubin, &module)?);
+                    let found = faults.extract_if(.., |address| cubin.function(*address).is_some()).count();
+                    cubins.extend((has_grid || found > 0).then_some((module.u64(0), cubin)));
                 }
             }
         }
@@ -88,11 +97,9 @@ impl<'a> Device<'a> {
             }
             // The warps that faulted may have exited before the dump was made.
             let (exception, address) = (multiprocessor.u32(8), multiprocessor.u64(16));
-            let holds = |&(_, cubin): &(u64, &Cubin)| cubin.function(address).is_some();
-            let kernel =
-                self.grids.keys().map(|&grid| code(grid)).filter(holds).min_by_key(|it| address.wrapping_sub(it.0));
             if exception != 0 && !has_fault {
-                let (entry, cubin) = kernel.filter(|_| multiprocessor.u32(12) != 0).unwrap_or((0, &unknown));
+                let holder = |address| self.cubins.values().find_map(|it| Some((it.kernel_start(address)?, it)));
+                let (entry, cubin) = fault_address(&multiprocessor).and_then(holder).unwrap_or((0, &unknown));
                 let lanes = vec![Lanes { address, callers: Vec::new(), exception, is_active: true, count: 0 }];
                 places.add(&Block {
                     device,
