@@ -113,6 +113,20 @@ void graph(int replays) {
   MUST(cudaStreamSynchronize(stream));
 }
 
+// Replays of about 20 ms, so that one is running at each flush.
+void long_replays() {
+  cudaStream_t stream;
+  cudaGraph_t captured;
+  cudaGraphExec_t runnable;
+  MUST(cudaStreamCreate(&stream));
+  MUST(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  for (int i = 0; i < 4; i++) spin<<<1, 1, 0, stream>>>(10'000'000);
+  MUST(cudaStreamEndCapture(stream, &captured));
+  MUST(cudaGraphInstantiate(&runnable, captured, 0));
+  for (int i = 0; i < 50; i++) MUST(cudaGraphLaunch(runnable, stream));
+  MUST(cudaStreamSynchronize(stream));
+}
+
 // 30 kernels a round, 10 of them in a graph.
 void launches_and_replays(int rounds) {
   cudaStream_t stream;
@@ -149,6 +163,8 @@ int main(int argc, char** argv) {
     launches();
   } else if (program == "graph") {
     graph(5);
+  } else if (program == "long-replays") {
+    long_replays();
   } else if (program == "launches-and-graph") {
     launches();
     graph(5);

@@ -38,6 +38,10 @@ def test_whole_graphs(run_known):
     assert recording.counts("graph_runs", "kernels", "copies", "unlinked") == (5, 0, 0, 0)
 
 
+def test_a_whole_graph_that_is_running_at_a_flush_keeps_its_times(run_known):
+    assert run_known("long-replays", options=["--graphs", "whole"]).counts("graph_runs", "untimed") == (50, 0)
+
+
 def test_a_storm_from_eight_threads(run_known):
     assert run_known("storm").counts("kernels", "unlinked", "dropped", "untimed") == (240_000, 0, 0, 0)
 

@@ -57,17 +57,10 @@ def test_lines_are_those_of_cuda_gdb(tmp_path, programs, kind):
     assert (ours - theirs, (theirs - ours).total()) == ({}, waiting)
 
 
-@pytest.mark.parametrize("kind", ["fault", "load"])
-def test_arming_does_not_hide_a_fault(tmp_path, programs, kind):
-    recording = record(tmp_path / "run", *programs[kind], options=["--light", "--gpu-dumps"])
-    assert recording.done.stdout == "waiting\n700\n"
-
-
-@pytest.mark.parametrize("kind", ["fault", "load"])
-def test_a_dump_of_a_fault_has_its_line(tmp_path, programs, kind):
-    variables = {"CUDA_COREDUMP_FILE": tmp_path / "core.nvcudmp", "CUDA_COREDUMP_GENERATION_FLAGS": FLAGS}
-    subprocess.run(programs[kind], env=environment(CUDA_ENABLE_COREDUMP_ON_EXCEPTION=1, **variables), timeout=60)
-    [row] = report("warps", tmp_path / "core.nvcudmp")
-    # A store does not hold its warp, which has exited by the time of the fault.
-    line = {"fault": "}", "load": "// faults"}[kind]
+@pytest.mark.parametrize(("kind", "line"), [("fault", "}"), ("load", "// faults")])
+def test_arming_does_not_hide_a_fault(tmp_path, programs, kind, line):
+    """A store does not hold its warp, which has exited by the time of the fault."""
+    recording = record(tmp_path / "run", *programs[kind], options=["--light", "--gpu-dumps"], status=-6)
+    assert "a fault on the GPU ended the process" in recording.done.stderr
+    [row] = report("warps", recording.folder)
     assert (row["state"], row["function"][:5], remark_at(row).endswith(line)) == ("illegal address", "fault", True)

@@ -11,7 +11,7 @@ import pytest
 from gpu_dump import SECRET
 from recorded import record
 from support import CUFLOW, ROOT, check, cuflow, report
-from test_gpu_dumps import Program
+from test_gpu_dumps import STORE, Program
 
 HERE, ERROR = Path(__file__).parent, "estimate error ns"
 
@@ -158,6 +158,15 @@ def test_a_dump_ends_a_hung_job_and_only_its_places_are_kept(run, tmp_path, prog
     said = cuflow("check", run, status=1).stdout
     assert "\n    exchange: 7 lanes of block 3 at flag.cu:4, running\n" in said and "waits in spin" in said
     assert not [file for file in run.rglob("*") if file.is_file() and SECRET in file.read_bytes()]
+
+
+def test_a_dump_that_nobody_ordered_is_of_a_fault(run, tmp_path, program):
+    job = "sh", "-c", f"{program} spin & sleep 1; echo >$(ls {run}/.cuflow-dumps/*.pipe); wait"
+    dump = (built := Program(tmp_path)).dump({}, error_address=built.at(STORE), lost_exception=14)
+    recording = record(run, *job, options=["--light", "--gpu-dumps"], DOUBLE_DUMP=dump)
+    assert "a fault on the GPU ended the process" in recording.done.stderr
+    assert "exchange: a warp at flag.cu:13, illegal address" in cuflow("check", run, status=1).stdout
+    assert not list((run / ".cuflow-dumps").iterdir())
 
 
 def test_a_job_that_gets_on_is_not_dumped(run, program):

@@ -22,36 +22,40 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(50);
 
 /// The driver's variables.
-pub fn arm(folder: &Path) -> Result<[(&'static str, OsString); 5]> {
-    let is_taken = variable(ON_EXCEPTION).is_some_and(|value| value != "0");
-    ensure!(!is_taken, "{ON_EXCEPTION} is set, and its dumps would go to cuflow's hidden folder. Use one or the other");
+pub fn arm(folder: &Path) -> Result<[(&'static str, OsString); 4]> {
+    // With 1 its dumps would go to the hidden folder, and with 0 the driver takes no order either.
+    ensure!(variable(ON_EXCEPTION).is_none(), "--gpu-dumps also dumps at a fault, so unset {ON_EXCEPTION}");
     let dumps = Dumps::of(folder);
     dumps.create().with_context(|| format!("cannot write in {}", folder.display()))?;
     let [pipe, file] = dumps.paths("%h", "%p");
     Ok([
         ("CUDA_ENABLE_USER_TRIGGERED_COREDUMP", "1".into()),
-        // Otherwise the line above turns it on, and a fault aborts the program instead of returning its error.
-        (ON_EXCEPTION, "0".into()),
         ("CUDA_COREDUMP_PIPE", pipe.into()),
         ("CUDA_COREDUMP_FILE", file.into()),
         ("CUDA_COREDUMP_GENERATION_FLAGS", FLAGS.into()),
     ])
 }
 
-/// Turns the dump of each process that has ended into a small file beside its recording. True if there are others.
+/// Turns the dump of each process that has ended into a small file beside its recording. True if others
+/// have been ordered.
 pub fn store_finished(folder: &Path) -> bool {
     let dumps = Dumps::of(folder);
     let (running, ended): (Vec<_>, Vec<_>) = dumps.requests().into_iter().partition(|it| is_live(&it.recording));
     for request in ended {
+        let (name, has_faulted) = (request.recording.display(), !request.is_ordered && request.dump.exists());
+        if has_faulted {
+            terminal::warn(format_args!("{name}: a fault on the GPU ended the process; `cuflow check` says where"));
+        }
         // Another command may have done it meanwhile.
-        if let Err(error) = store(&request)
+        if (request.is_ordered || has_faulted)
+            && let Err(error) = store(&request)
             && !request.recording.with_extension("warps.cuflow").exists()
         {
-            terminal::warn(format_args!("{}: no warps were saved: {error:#}", request.recording.display()));
+            terminal::warn(format_args!("{name}: no warps were saved: {error:#}"));
         }
         dumps.remove(&request);
     }
-    !running.is_empty()
+    running.iter().any(|request| request.is_ordered)
 }
 
 pub fn store_all(folder: &Path) -> Result<()> {
@@ -67,7 +71,7 @@ pub fn store_all(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn store(DumpRequest { recording, source, time, dump }: &DumpRequest) -> Result<()> {
+fn store(DumpRequest { recording, source, time, dump, .. }: &DumpRequest) -> Result<()> {
     let mut encoder = Encoder::with_symbols_after(*source, FIRST_SYMBOL);
     cuflow_import::add_gpu_dump(dump, &mut encoder, *time)?;
     let mut draft = Draft::beside(&recording.with_extension("warps.cuflow"))?;

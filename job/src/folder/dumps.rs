@@ -11,12 +11,20 @@ const REQUEST: &str = "request";
 
 pub struct Dumps(PathBuf);
 
-/// A process has asked its driver for a dump.
+/// The driver of a process may write a dump.
 pub struct DumpRequest {
     pub recording: PathBuf,
     pub source: SourceId,
     pub time: i64,
+    /// Otherwise it does so only at a fault.
+    pub is_ordered: bool,
     pub dump: PathBuf,
+}
+
+impl DumpRequest {
+    pub fn pipe(&self) -> PathBuf {
+        self.dump.with_extension("pipe")
+    }
 }
 
 impl Dumps {
@@ -42,20 +50,22 @@ impl Dumps {
         self.0.join(recording.file_name().unwrap_or_default()).with_added_extension(REQUEST)
     }
 
-    pub fn announce(&self, DumpRequest { recording, source, time, dump }: &DumpRequest) -> io::Result<()> {
+    pub fn announce(&self, DumpRequest { recording, source, time, is_ordered, dump }: &DumpRequest) -> io::Result<()> {
         let name = dump.file_name().unwrap_or_default().display();
-        fs::write(self.request_path(recording), format!("{} {time} {name}\n", source.0))
+        fs::write(self.request_path(recording), format!("{} {time} {is_ordered} {name}\n", source.0))
     }
 
     pub fn requests(&self) -> Vec<DumpRequest> {
         let read = |entry: fs::DirEntry| {
             let path = Some(entry.path()).filter(|path| path.extension().is_some_and(|it| it == REQUEST))?;
             let line = fs::read_to_string(&path).ok()?;
-            let [source, time, name] = Vec::from_iter(line.strip_suffix('\n')?.splitn(3, ' ')).try_into().ok()?;
+            let [source, time, is_ordered, name] =
+                Vec::from_iter(line.strip_suffix('\n')?.splitn(4, ' ')).try_into().ok()?;
             Some(DumpRequest {
                 recording: self.0.with_file_name(path.file_stem()?),
                 source: SourceId(source.parse().ok()?),
                 time: time.parse().ok()?,
+                is_ordered: is_ordered.parse().ok()?,
                 dump: self.0.join(Path::new(name).file_name()?),
             })
         };
@@ -63,7 +73,7 @@ impl Dumps {
     }
 
     pub fn remove(&self, request: &DumpRequest) {
-        for path in [request.dump.clone(), request.dump.with_extension("pipe"), self.request_path(&request.recording)] {
+        for path in [request.dump.clone(), request.pipe(), self.request_path(&request.recording)] {
             _ = fs::remove_file(path);
         }
     }

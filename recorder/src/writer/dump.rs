@@ -24,7 +24,12 @@ pub struct Dumper {
 pub struct Trigger(File);
 
 impl Dumper {
-    pub fn new(session: &Session) -> Self {
+    pub fn new(session: &Session, recording: &Path) -> Self {
+        let dumps = Dumps::of(&session.settings.folder);
+        if session.settings.is_light && dumps.exists() {
+            // A driver that is armed also dumps at a fault, unasked.
+            _ = dumps.announce(&request(session, recording, false));
+        }
         Self { serial: ControlCommand::read(&session.settings.folder).dump_serial, has_tried: false }
     }
 
@@ -52,12 +57,16 @@ impl Dumper {
     }
 }
 
-fn open_pipe(session: &Session, recording: &Path) -> io::Result<File> {
-    let dumps = Dumps::of(&session.settings.folder);
-    let [pipe, dump] = dumps.paths(&host_name(), &std::process::id().to_string());
-    let pipe = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(pipe)?;
+fn request(session: &Session, recording: &Path, is_ordered: bool) -> DumpRequest {
+    let [_, dump] = Dumps::of(&session.settings.folder).paths(&host_name(), &std::process::id().to_string());
     let source = session.packer().events.source();
-    dumps.announce(&DumpRequest { recording: recording.into(), source, time: clock::now(), dump })?;
+    DumpRequest { recording: recording.into(), source, time: clock::now(), is_ordered, dump }
+}
+
+fn open_pipe(session: &Session, recording: &Path) -> io::Result<File> {
+    let request = request(session, recording, true);
+    let pipe = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(request.pipe())?;
+    Dumps::of(&session.settings.folder).announce(&request)?;
     Ok(pipe)
 }
 

@@ -146,7 +146,7 @@ impl WriterThread {
         let mut is_gpu_closed = false;
         // Prune at the start too, since a short-lived worker may never rotate.
         self.segments.iter_mut().for_each(|segments| segments.prune(&session.settings));
-        let (mut maintenance, mut dumper) = (Maintenance::default(), Dumper::new(session));
+        let (mut maintenance, mut dumper) = (Maintenance::default(), Dumper::new(session, &self.path));
         loop {
             let mut wanted =
                 session.wait_for_work(next_round.saturating_duration_since(Instant::now()).min(steady_for));
