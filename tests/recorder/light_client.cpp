@@ -85,6 +85,10 @@ int main(int, char** arguments) {
         cuStreamSynchronize(nullptr), usleep(2000);
         cuflow_phase_end();
     }
+    if (scenario == "idle" || scenario == "long kernel") {
+        if (scenario == "long kernel") gemm.nanoseconds = 2500000000;
+        launch(tick, nullptr, 200), launch(gemm), launch(tick, nullptr, 5), sleep(3);
+    }
     if (scenario == "spin" || scenario == "collective" || scenario == "untimed spin") {
         // It has always been short, so this time too it is most likely not timed.
         if (scenario == "untimed spin") spin.nanoseconds = 3000, launch(spin, nullptr, 9), spin.nanoseconds = reduce.nanoseconds;

@@ -175,6 +175,12 @@ def test_a_job_that_gets_on_is_not_dumped(run, program):
     assert (done.stdout, "none was ended" in done.stderr) == ("0\n", True)
 
 
+@pytest.mark.parametrize(("scenario", "snapshots"), [("idle", 1), ("long kernel", 0)])
+def test_a_gpu_that_falls_idle_gets_a_snapshot(run, program, scenario, snapshots):
+    record(run, program, scenario, options=["--light", "--keep", "64MiB", "--snapshot-when", "gap=700ms"])
+    assert [check(it)["kernels"] for it in run.glob("snapshots/auto-*")] == [206] * snapshots
+
+
 def test_a_lost_preload_is_a_finding(run, program):
     recording = record(run, "env", "LD_PRELOAD=", program, "each way", options=["--light"])
     assert "overwritten LD_PRELOAD" in recording.done.stderr and "LD_PRELOAD" in str(check(run, status=1)["findings"])

@@ -127,6 +127,11 @@ impl Light {
         }
     }
 
+    /// As of the last round, no work is running or waiting.
+    pub fn has_reported_all(&self) -> bool {
+        self.held.load(Relaxed) == 0 && self.worker.busy_for() < TIMEOUT
+    }
+
     pub fn stalled_for(&self) -> Option<i64> {
         Some(self.stalled_since.load(Relaxed)).filter(|&since| since != 0).map(|since| clock::now() - since)
     }

@@ -244,7 +244,11 @@ impl WriterThread {
 
     fn check_stalls(&mut self, packed_until: i64) {
         let (session, Some(stalls)) = (self.session, &mut self.stalls) else { return };
-        let is_gpu_known = session.gpu.get().is_some_and(Gpu::has_reported_all);
+        let gpu = session.gpu.get().filter(|gpu| gpu.is_ours());
+        let is_gpu_known = match session.light() {
+            Some(light) => light.has_reported_all() && gpu.is_none_or(Gpu::has_reported_all),
+            None => gpu.is_some_and(Gpu::has_reported_all),
+        };
         let detected = stalls.check(&session.packer(), packed_until, is_gpu_known);
         if let Some(detected) = detected {
             self.snapshotter.request(session, detected);
