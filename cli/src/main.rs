@@ -49,6 +49,8 @@ enum Command {
 const FAILED: u8 = 2;
 
 fn main() -> ExitCode {
+    // Once it has freed so large a block, glibc keeps twice as much for later, and time slices reuse their pages.
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(16 << 20)));
     let command = Command::parse();
     // It ends as its program does, whatever becomes of its summary.
     let is_record = matches!(command, Command::Record(_));

@@ -6,7 +6,7 @@ import sqlite3
 import subprocess
 
 import pytest
-from support import ROOT, cuflow, query, report
+from support import ROOT, check, cuflow, query, report
 
 WORLD, HALF = 900, 901
 
@@ -59,6 +59,14 @@ def test_a_call_with_several_rows_counts_once_and_gets_its_arrows(export):
     assert [rows[1, name]["count"] for name in ("MPI_Waitall", "MPI_Sendrecv")] == [1, 1]
     assert [rows[rank, "MPI_Allreduce"]["wait_ns"] for rank in range(3)] == [500, 0, 500]
     assert arrows(export) == 4
+
+
+def test_past_the_limit_every_call_is_kept_and_none_is_matched(export):
+    with sqlite3.connect(export) as database:
+        numbers = "with recursive n(at) as (select 2000 union all select at + 1 from n limit 2000000)"
+        database.execute(f"{numbers} insert into MPI_OTHER_EVENTS select 2 * at, 2 * at + 1, {thread(2)}, 1 from n")
+    summary = check(export)
+    assert summary["other"] == 2_000_019 and "over 2 million MPI calls" in str(summary["notes"])
 
 
 def test_a_size_is_one_ranks_part_or_else_unknown(export):

@@ -65,6 +65,7 @@ pub(crate) fn import(source: &dyn Source, file: &File, progress: Progress) -> Re
         callers: HashSet::default(),
         stacks: Default::default(),
         mpi_calls: Vec::new(),
+        has_too_many_mpi_calls: false,
         symbols: HashMap::default(),
         labels: BTreeMap::new(),
         latest: i64::MIN,
@@ -136,6 +137,7 @@ struct Importer<'a> {
     stacks: stacks::Stacks,
     /// They come from several tables, and are written once all are known.
     mpi_calls: Vec<mpi::Call>,
+    has_too_many_mpi_calls: bool,
     /// By process and string id.
     symbols: HashMap<(ProcessIndex, i64), Symbol>,
     /// By process, which may turn out to have no event.

@@ -17,6 +17,9 @@ use crate::{DenseMap, Row};
 /// Work comes in the order that it ran. This many launches may wait for earlier ones whose work ran later.
 const MOST_WAITING: usize = 1 << 19;
 
+/// So many stay in the processor's cache.
+const LINKED_AT_ONCE: usize = 4096;
+
 pub(super) type Token = u64;
 
 /// A launch and its work, in timeline time. The replay of a graph is one launch.
@@ -189,9 +192,11 @@ pub(super) fn launches_in(search: &StepSearch, entry: &ChunkEntry) -> Vec<Launch
     if search.lacks_calls {
         launches.extend(chunk.rows().filter_map(|row| describe(row, row.time(), 0)));
     } else {
-        let calls = Linker { timeline, process, near: entry.header.time.start }.find_launches_of(chunk.keys());
-        for (key, call) in chunk.keys().iter().zip(&calls) {
-            launches.extend(call.and_then(|call| describe(chunk.row(key.row as usize), call.time, call.thread)));
+        let linker = Linker { timeline, process, near: entry.header.time.start };
+        for keys in chunk.keys().chunks(LINKED_AT_ONCE) {
+            for (key, call) in keys.iter().zip(linker.find_launches_of(keys)) {
+                launches.extend(call.and_then(|call| describe(chunk.row(key.row as usize), call.time, call.thread)));
+            }
         }
     }
     sort_nearly_sorted(&mut launches, Launch::call);

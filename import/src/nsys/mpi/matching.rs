@@ -86,7 +86,7 @@ impl Importer<'_> {
     fn write_call(&mut self, call: &Call, communicators: &Communicators, counts: &mut Counts) -> Result<(), Cause> {
         let Call { thread, time, ref details, .. } = *call;
         let name = &*String::from_utf8_lossy(&call.name);
-        counts.is_whole |= name.starts_with("MPI_Init");
+        counts.is_whole |= name.starts_with("MPI_Init") && !self.has_too_many_mpi_calls;
         let communicator = details.communicator.and_then(|handle| {
             let made =
                 communicators.made.range((thread.process(), handle, i64::MIN)..=(thread.process(), handle, time.end));

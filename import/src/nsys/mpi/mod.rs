@@ -4,7 +4,7 @@ mod matching;
 
 use std::rc::Rc;
 
-use cuflow_format::Interval;
+use cuflow_format::{Interval, NoteKind};
 use cuflow_meaning::mpi::only_receives;
 use serde_json::Value;
 
@@ -12,6 +12,8 @@ use super::{GlobalId, Importer, Row};
 use crate::Cause;
 
 pub(super) const COMMUNICATORS: &str = "MPI_COMMUNICATORS";
+/// Numbering needs all calls in order of time.
+const MAX_HELD_CALLS: usize = 2_000_000;
 const MESSAGES: &str = "MPI_P2P_EVENTS";
 const COLLECTIVES: &str = "MPI_COLLECTIVES_EVENTS";
 const TABLES: [&str; 4] = [MESSAGES, "MPI_START_WAIT_EVENTS", COLLECTIVES, "MPI_OTHER_EVENTS"];
@@ -61,13 +63,13 @@ struct Envelope {
 impl Importer<'_> {
     pub(super) fn mpi_tables(&mut self) -> Result<(), Cause> {
         for table in TABLES {
-            let first = self.mpi_calls.len();
+            let mut is_first = true;
             self.tables.each(table, &COLUMNS, |row| {
                 let Some((time, _)) = self.timed(row)? else { return Ok(()) };
                 let (thread, name) = (row.global_id(2), self.strings.of(row, 3)?);
                 // A wait has a row for each request. MPI_Sendrecv has one for its send, and then one for its receive.
                 let is_same = |last: &Call| (last.thread, last.time.start, &last.name) == (thread, time.start, &name);
-                let is_continued = self.mpi_calls[first..].last().is_some_and(is_same);
+                let is_continued = !std::mem::take(&mut is_first) && self.mpi_calls.last().is_some_and(is_same);
                 let mut details = self.mpi_calls.pop_if(|_| is_continued).map(|call| call.details).unwrap_or_default();
                 let number = |column| row.optional::<i64>(column);
                 if table == MESSAGES {
@@ -81,8 +83,7 @@ impl Importer<'_> {
                 details.bytes = details.bytes.or(row.optional(7));
                 (details.bytes_received, details.root) = (row.optional(9), row.optional(10));
                 details.requests.extend(number(8).map(i64::cast_unsigned));
-                self.mpi_calls.push(Call { thread, time, name, details });
-                Ok(())
+                self.hold_mpi(Call { thread, time, name, details })
             })?;
         }
         Ok(())
@@ -112,7 +113,18 @@ impl Importer<'_> {
             root: payload["Root"].as_u64(),
             requests: requests.iter().filter_map(Value::as_u64).collect(),
         };
-        self.mpi_calls.push(Call { thread: row.global_id(2), time, name, details });
+        self.hold_mpi(Call { thread: row.global_id(2), time, name, details })
+    }
+
+    fn hold_mpi(&mut self, call: Call) -> Result<(), Cause> {
+        if self.mpi_calls.len() >= MAX_HELD_CALLS {
+            if !std::mem::replace(&mut self.has_too_many_mpi_calls, true) {
+                let text = "it has over 2 million MPI calls, so messages have no arrows and collectives no numbers";
+                self.spool.note(NoteKind::Remark, 0, text);
+            }
+            self.write_mpi()?;
+        }
+        self.mpi_calls.push(call);
         Ok(())
     }
 }
