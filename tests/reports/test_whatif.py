@@ -123,6 +123,10 @@ def loading(each, solve):
     return lambda cuda, after: (cuda.batch(each[after] * MS), cuda.launch("solve", solve[after] * MS), cuda.sync(7))
 
 
+def unpacking(cuda, after):
+    cuda.batch(MS, taking=1300 * US), cuda.launch("solve", (50 if after else 100) * MS), cuda.sync(7)
+
+
 HALF = "--scale kernel:solve=0.5"
 # These need no record of what waits for what.
 PAIRS = {
@@ -140,6 +144,7 @@ PAIRS = {
     "a pageable copy": (uploading, "--fix copies"),
     "a host function": (host_function, HALF),
     "a faster loader": (loading([12, 6], [4, 4]), "--scale loader=0.5"),
+    "a batch that is slow to take over was ready": (unpacking, HALF),
     "a loader that stays the limit": (loading([9, 9], [4, 2]), HALF),
 }
 

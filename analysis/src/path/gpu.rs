@@ -18,6 +18,8 @@ const LONGEST_USUAL: i64 = 50_000;
 const NOTABLY_LATE: i64 = 3_000;
 /// A longer wait for a batch, beyond the shortest, means that it was not ready.
 const BATCH_WAIT: i64 = 200_000;
+/// It must also be this part of the time between batches, since taking a large one over can last a millisecond.
+const BATCH_WAIT_PART: i64 = 32;
 /// Workers that were last waited for longer ago, in batches, have had time to stock up.
 const BATCHES_AHEAD: usize = 16;
 /// What a launch takes if the trace does not show it, as for a graph without CUPTI.
@@ -296,7 +298,8 @@ impl Builder<'_> {
     fn add_batches(&mut self) {
         let batches = Vec::from_iter(self.events.calls.iter().filter(|call| call.is_batch()));
         let own = batches.iter().map(|call| call.time.duration()).min().unwrap_or(0).min(BATCH_WAIT);
-        let is_late = |call: &Call| call.time.duration() > own + BATCH_WAIT;
+        let period = median(batches.windows(2).map(|pair| pair[1].time.end - pair[0].time.end).collect());
+        let is_late = |call: &Call| call.time.duration() > own + BATCH_WAIT.max(period.unwrap_or(0) / BATCH_WAIT_PART);
         let in_a_row = batches.windows(2).filter(|pair| is_late(pair[0]) && is_late(pair[1]));
         let pace = median(in_a_row.map(|pair| pair[1].time.end - pair[0].time.end).collect()).unwrap_or(i64::MAX);
         let mut last_late = BTreeMap::new();
