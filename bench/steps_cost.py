@@ -61,7 +61,7 @@ def compare(workers: dict[str, Worker], workload: str, rounds: int) -> None:
         names = [it for it in workers if it.startswith(("cuflow", "floor")) or rounds < MANY_ROUNDS or turn % 3 == 0]
         answers = {name: workers[name].ask(workload) for name in random.sample(names, len(names))}
         answers = {name: answer for name, answer in answers.items() if answer}
-        samples = [(name, *sample) for name, answer in answers.items() for sample in answer[0]]
+        samples: list[Any] = [(name, *sample) for name, answer in answers.items() for sample in answer[0]]
         untraced.append(statistics.median(plain[1] for _, plain, _ in samples if plain))
         for name, plain, traced in samples:
             tracer, workers[name].counts = name.removesuffix(TWIN), answers[name][1]
