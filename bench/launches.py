@@ -51,7 +51,7 @@ def main() -> None:
         results = defaultdict(list)
         for turn in range(args.rounds):
             for name in random.sample(list(modes), len(modes)):
-                if name == "Nsight Systems" and turn >= args.nsys_rounds:
+                if name == "Nsight Systems" and turn >= args.nsys_rounds or not re.search(args.tracers, name):
                     continue
                 shutil.rmtree(run, ignore_errors=True)
                 figures, said = measure([*modes[name][0], str(program), str(args.launches)], modes[name][1])

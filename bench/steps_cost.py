@@ -26,7 +26,7 @@ MANY_ROUNDS = 30
 # Ends the name of a second process with the same tracer.
 TWIN = " again"
 NSYS = "Nsight Systems"
-LIGHT = "cuflow --light"
+OPTIONS = ["cuflow --light", "cuflow --light" + TWIN, "cuflow --light --host-stacks=native", "cuflow --pytorch"]
 PATIENCE_SECONDS = 150
 
 
@@ -70,17 +70,16 @@ def compare(workers: dict[str, Worker], workload: str, rounds: int) -> None:
     print(f"\n{workload}: {statistics.median(untraced) * 1e3:.2f} ms untraced")
     for name in filter(ratios.get, workers):
         control = f"control {tracers.with_interval(controls[name])}" if controls[name] else "unpaired"
-        print(f"  {name:24}{tracers.with_interval(ratios[name])}  {control}  {len(ratios[name])} turns", end="")
+        print(f"  {name:37}{tracers.with_interval(ratios[name])}  {control}  {len(ratios[name])} turns", end="")
         print(f", whose geometric mean is {statistics.geometric_mean(ratios[name]):.3f}", flush=True)
     if gaps := [ours - least for ours, least in zip(ratios["cuflow"], ratios["floor"], strict=False)]:
-        print(f"  {'cuflow less the floor':24}{tracers.with_interval(gaps)}  turn by turn", flush=True)
+        print(f"  {'cuflow less the floor':37}{tracers.with_interval(gaps)}  turn by turn", flush=True)
 
 
 def main() -> None:
     options = tracers.parser(__doc__)
     options.add_argument("--rounds", type=float, default=1, help="as a multiple of the usual number")
     options.add_argument("--only", choices=ROUNDS, nargs="+", help="these workloads, for more turns in the same time")
-    options.add_argument("--tracers", default="", help="only those whose names match this pattern")
     args = options.parse_args()
     workloads = args.only or list(ROUNDS)
     with tempfile.TemporaryDirectory() as scratch:
@@ -98,9 +97,9 @@ def main() -> None:
             wrappers["cuflow, whole graphs"] = [str(args.cuflow), "record", "--graphs=whole", f"-o{folder}/whole", "--"]
             wrappers["floor, whole graphs"] = ["env", f"CUDA_INJECTION64_PATH={floor}", "FLOOR_GRAPHS=whole"]
         kinds |= {name: ["fixed"] for name in wrappers}
-        for name in LIGHT, LIGHT + TWIN:
-            kinds[name] = ["light"]
-            wrappers[name] = [str(args.cuflow), "record", "--light", "--paused", f"-o{folder / name}", "--"]
+        for name in OPTIONS:
+            kinds[name], flags = ["light" if "--light" in name else "paused"], name.removesuffix(TWIN).split()[1:]
+            wrappers[name] = [str(args.cuflow), "record", *flags, "--paused", f"-o{folder / name}", "--"]
         workers = {
             name: Worker(folder / f"{name}.socket", [",".join(workloads), *arguments], wrappers.get(name))
             for name, arguments in kinds.items()
@@ -126,10 +125,10 @@ def main() -> None:
             "cuflow" + TWIN: folder / "twin",
             "cuflow, whole graphs": folder / "whole",
         }
-        traces |= {NSYS: folder / "nsys.nsys-rep", LIGHT: folder / LIGHT, LIGHT + TWIN: folder / (LIGHT + TWIN)}
+        traces |= {NSYS: folder / "nsys.nsys-rep"} | {name: folder / name for name in OPTIONS}
         for name, worker in workers.items():
             held = tracers.contents(args.cuflow, traces[name]) if name in traces else worker.counts
-            print(f"  {name:24}{held}; exit status {worker.process.returncode}")
+            print(f"  {name:37}{held}; exit status {worker.process.returncode}")
 
 
 if __name__ == "__main__":

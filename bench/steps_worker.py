@@ -47,14 +47,8 @@ class Light(Tracer):
         cuflow.stop()
 
 
-class Cuflow(Tracer):
-    def __init__(self, cuflow: str, folder: str) -> None:
-        command = [cuflow, "env", "-o", folder, "--paused", "--format", "plain"]
-        lines = subprocess.check_output(command, text=True).splitlines()
-        os.environ.update(line.partition("=")[::2] for line in lines)
-        start = time.perf_counter()
-        ctypes.CDLL(os.environ["CUDA_INJECTION64_PATH"]).InitializeInjection()
-        self.attach_seconds = time.perf_counter() - start
+class Paused(Tracer):
+    """The process runs under `record --paused`."""
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -64,6 +58,18 @@ class Cuflow(Tracer):
         yield
         cuflow.stop()
         self.detached_at = time.monotonic() + LINGER_SECONDS
+
+
+class Cuflow(Paused):
+    """It comes into a process that has been running without it."""
+
+    def __init__(self, cuflow: str, folder: str) -> None:
+        command = [cuflow, "env", "-o", folder, "--paused", "--format", "plain"]
+        lines = subprocess.check_output(command, text=True).splitlines()
+        os.environ.update(line.partition("=")[::2] for line in lines)
+        start = time.perf_counter()
+        ctypes.CDLL(os.environ["CUDA_INJECTION64_PATH"]).InitializeInjection()
+        self.attach_seconds = time.perf_counter() - start
 
 
 class Floor(Tracer):
@@ -140,7 +146,7 @@ def main(address: str, chosen: str, kind: str, *settings: str) -> None:
         output = connection.makefile("w")
         next(names)
         kinds: dict[str, Any] = {"cuflow": Cuflow, "floor": Floor, "torch.profiler": Profiler, "fixed": Tracer}
-        kinds["light"] = Light
+        kinds |= {"light": Light, "paused": Paused}
         tracer = kinds[kind](*settings)
         print(json.dumps(tracer.attach_seconds), file=output, flush=True)
         while (name := next(names)) != "end":

@@ -18,6 +18,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
     add_cuflow_option(options)
     options.add_argument("--nsys", default="nsys", help="default: the one on PATH")
+    options.add_argument("--tracers", default="", help="only those whose names match this pattern")
     return options
 
 

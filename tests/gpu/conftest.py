@@ -5,6 +5,8 @@ from pathlib import Path
 
 import nvidia
 import pytest
+from recorded import Recording, environment
+from support import CUFLOW
 
 
 def listed(name):
@@ -46,6 +48,24 @@ def program(request, build):
 @pytest.fixture(scope="session", params=listed("CUFLOW_TEST_PRODUCTION") or ["built"], ids=short)
 def production(request, build):
     return build("production") if request.param == "built" else request.param
+
+
+@pytest.fixture
+def start_production(tmp_path, production):
+    """Records it in the background, and returns once it has printed its first line."""
+    children = []
+
+    def started(arguments, options, **variables):
+        command = [CUFLOW, "record", "-o", tmp_path / "run", *options, "--", production, *arguments]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        children.append(subprocess.Popen(command, env=environment(**variables), **pipes))
+        children[-1].stdout.readline()
+        return children[-1], Recording(tmp_path / "run")
+
+    yield started
+    for child in children:
+        child.terminate()
+        child.communicate()
 
 
 @pytest.fixture(scope="session", params=listed("CUFLOW_TEST_MEMORY") or ["built"], ids=short)

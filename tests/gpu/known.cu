@@ -90,25 +90,32 @@ void launches() {
   MUST(cudaFree(device));
 }
 
+template <typename Work> cudaGraphExec_t capture(cudaStream_t stream, cudaStreamCaptureMode mode, Work work) {
+  cudaGraph_t captured;
+  cudaGraphExec_t runnable;
+  MUST(cudaStreamBeginCapture(stream, mode));
+  work();
+  MUST(cudaStreamEndCapture(stream, &captured));
+  MUST(cudaGraphInstantiate(&runnable, captured, 0));
+  return runnable;
+}
+
 // A graph of 3 kernels and a copy, replayed this many times.
 void graph(int replays) {
   cudaStream_t stream;
-  cudaGraph_t captured;
-  cudaGraphExec_t runnable;
   char* memory;
   MUST(cudaStreamCreate(&stream));
   MUST(cudaMalloc(&memory, 2 * MEBIBYTE));
   char* pinned;
   MUST(cudaMallocHost(&pinned, MEBIBYTE));
-  MUST(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-  in_graph<1><<<1, 1, 0, stream>>>();
-  // The recorder flushes in the background meanwhile, which must not spoil the capture.
-  usleep(400'000);
-  in_graph<2><<<1, 1, 0, stream>>>();
-  MUST(cudaMemcpyAsync(memory, pinned, MEBIBYTE, cudaMemcpyHostToDevice, stream));
-  in_graph<3><<<1, 1, 0, stream>>>();
-  MUST(cudaStreamEndCapture(stream, &captured));
-  MUST(cudaGraphInstantiate(&runnable, captured, 0));
+  cudaGraphExec_t runnable = capture(stream, cudaStreamCaptureModeGlobal, [&] {
+    in_graph<1><<<1, 1, 0, stream>>>();
+    // The recorder flushes in the background meanwhile, which must not spoil the capture.
+    usleep(400'000);
+    in_graph<2><<<1, 1, 0, stream>>>();
+    MUST(cudaMemcpyAsync(memory, pinned, MEBIBYTE, cudaMemcpyHostToDevice, stream));
+    in_graph<3><<<1, 1, 0, stream>>>();
+  });
   for (int i = 0; i < replays; i++) MUST(cudaGraphLaunch(runnable, stream));
   MUST(cudaStreamSynchronize(stream));
 }
@@ -116,13 +123,10 @@ void graph(int replays) {
 // Replays of about 20 ms, so that one is running at each flush.
 void long_replays() {
   cudaStream_t stream;
-  cudaGraph_t captured;
-  cudaGraphExec_t runnable;
   MUST(cudaStreamCreate(&stream));
-  MUST(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-  for (int i = 0; i < 4; i++) spin<<<1, 1, 0, stream>>>(10'000'000);
-  MUST(cudaStreamEndCapture(stream, &captured));
-  MUST(cudaGraphInstantiate(&runnable, captured, 0));
+  cudaGraphExec_t runnable = capture(stream, cudaStreamCaptureModeGlobal, [&] {
+    for (int i = 0; i < 4; i++) spin<<<1, 1, 0, stream>>>(10'000'000);
+  });
   for (int i = 0; i < 50; i++) MUST(cudaGraphLaunch(runnable, stream));
   MUST(cudaStreamSynchronize(stream));
 }
@@ -130,13 +134,10 @@ void long_replays() {
 // 30 kernels a round, 10 of them in a graph.
 void launches_and_replays(int rounds) {
   cudaStream_t stream;
-  cudaGraph_t captured;
-  cudaGraphExec_t runnable;
   MUST(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  MUST(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
-  for (int i = 0; i < 10; i++) tick<<<1, 1, 0, stream>>>();
-  MUST(cudaStreamEndCapture(stream, &captured));
-  MUST(cudaGraphInstantiate(&runnable, captured, 0));
+  cudaGraphExec_t runnable = capture(stream, cudaStreamCaptureModeThreadLocal, [&] {
+    for (int i = 0; i < 10; i++) tick<<<1, 1, 0, stream>>>();
+  });
   for (int round = 0; round < rounds; round++) {
     for (int i = 0; i < 20; i++) tick<<<1, 1, 0, stream>>>();
     MUST(cudaGraphLaunch(runnable, stream));

@@ -11,8 +11,8 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from recorded import Recording, environment, record
-from support import CUFLOW, check, cuflow, report
+from recorded import record
+from support import check, cuflow, report
 
 HERE, LIGHT = Path(__file__).parent, ["--light"]
 KEYS = "grid", "block", "bytes"
@@ -68,20 +68,8 @@ def test_captures_are_not_spoilt(tmp_path, production, kind):
 
 
 @pytest.fixture
-def start(tmp_path, production):
-    children = []
-
-    def started(*arguments, options=()):
-        command = [CUFLOW, "record", "-o", tmp_path / "run", *LIGHT, *options, "--", production, *arguments]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        children.append(subprocess.Popen(command, env=environment(), **pipes))
-        children[-1].stdout.readline()
-        return children[-1], Recording(tmp_path / "run")
-
-    yield started
-    for child in children:
-        child.terminate()
-        child.communicate()
+def start(start_production):
+    return lambda *arguments, options=(): start_production(arguments, [*LIGHT, *options])
 
 
 @pytest.mark.parametrize("kind", ["lazy", "free", "free-host", "streams", "full-queue"])

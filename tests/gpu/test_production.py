@@ -8,8 +8,8 @@ import subprocess
 import time
 
 import pytest
-from recorded import Recording, environment, record
-from support import CUFLOW, check, cuflow
+from recorded import record
+from support import check, cuflow
 
 
 @pytest.fixture
@@ -21,20 +21,8 @@ def run(tmp_path, production, cupti):
 
 
 @pytest.fixture
-def start(tmp_path, production, cupti):
-    children = []
-
-    def started(name, *options, arguments=()):
-        command = [CUFLOW, "record", "-o", tmp_path / "run", *options, "--", production, name, *arguments]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        children.append(subprocess.Popen(command, env=environment(CUFLOW_CUPTI=cupti), **pipes))
-        children[-1].stdout.readline()
-        return children[-1], Recording(tmp_path / "run")
-
-    yield started
-    for child in children:
-        child.terminate()
-        child.communicate()
+def start(start_production, cupti):
+    return lambda name, *options, arguments=(): start_production([name, *arguments], options, CUFLOW_CUPTI=cupti)
 
 
 def counts_by_name(folder, section):

@@ -153,7 +153,7 @@ def test_a_dump_ends_a_hung_job_and_only_its_places_are_kept(run, tmp_path, prog
     order = f"(sleep 1.5; {CUFLOW} ctl {run} dump) &" * by_command
     job = "sh", "-c", f"{order} {program} spin; echo $?; wait"
     recording = record(run, *job, options=options, DOUBLE_DUMP=Program(tmp_path).hang())
-    assert (recording.done.stdout, "Ended 1 process" in recording.done.stderr) == ("134\n", by_command)
+    assert (recording.done.stdout, "A dump has ended 1 process" in recording.done.stderr) == ("134\n", by_command)
     assert [row["lanes"] for row in report("warps", run)] == [7, 25, 224]
     said = cuflow("check", run, status=1).stdout
     assert "\n    exchange: 7 lanes of block 3 at flag.cu:4, running\n" in said and "waits in spin" in said

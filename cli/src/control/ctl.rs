@@ -83,11 +83,13 @@ pub fn run(Args { folder, action }: &Args) -> Result<ExitCode> {
         Action::Dump => {
             ensure!(Dumps::of(folder).exists(), "{}: the job was not started with --gpu-dumps", folder.display());
             let replies = send_and_wait(folder, Order::Dump)?;
-            let ordered = Dumps::of(folder).requests().into_iter().filter(|request| request.is_ordered);
-            let (count, name) = (ordered.count() as u64, folder.display());
+            // A process that a fault has ended has a dump too.
+            let dumped = Dumps::of(folder).requests().into_iter().filter(|it| it.is_ordered || it.dump.exists());
+            let (count, name) = (dumped.count() as u64, folder.display());
             super::dumps::store_all(folder)?;
             ensure!(count > 0, "{name}: no process has GPU work that is stuck and can be dumped, so none was ended");
-            terminal::say(format_args!("Ended {}; next: cuflow check {name}", counted(count, "process", "processes")));
+            let processes = counted(count, "process", "processes");
+            terminal::say(format_args!("A dump has ended {processes}; next: cuflow check {name}"));
             replies
         }
         Action::Snapshot { last, output, force } => {

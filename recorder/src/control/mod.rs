@@ -20,7 +20,7 @@ use crate::{cupti, nvml};
 /// How long CUPTI stays attached after the program stops the recording. The program often starts it again at once, and
 /// attaching takes longer than many ranges last.
 const LINGER: Time = Time::seconds(1);
-const AT_ONCE: Time = Time::seconds(0);
+pub const AT_ONCE: Time = Time::seconds(0);
 
 pub struct Control {
     schedule: Schedule,
@@ -140,9 +140,9 @@ fn attach_to_light(session: &'static Session) {
 }
 
 /// Attaches CUPTI again while recording stays off. Call with the control lock held.
-pub fn attach_in_gap(session: &Session, gpu: &cupti::Gpu) {
+pub fn attach_in_gap(session: &Session, gpu: &cupti::Gpu, linger: Time) {
     gpu.resume(session);
-    gpu.pause(session, AT_ONCE);
+    gpu.pause(session, linger);
 }
 
 /// The capture of a graph begins or ends. Its nodes are recorded even in a gap, for the replays of later windows.
@@ -152,9 +152,8 @@ pub fn graph_capture(begins: bool) {
         let (_control, gpu) = (lock(&session.control), session.gpu.get()?);
         gpu.count_capture(begins);
         if !gate::DETAIL.is_open() {
-            gpu.resume(session);
             // A server captures many graphs in a row.
-            gpu.pause(session, LINGER);
+            attach_in_gap(session, gpu, LINGER);
         }
         Some(())
     });

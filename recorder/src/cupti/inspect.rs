@@ -179,7 +179,7 @@ fn load_for_checkpoints() -> Result<(), String> {
     let _control = lock(&session.control);
     load(session, gpu)?;
     if gpu.with_state(|state| state.attachment == Attachment::Detached) {
-        control::attach_in_gap(session, gpu);
+        control::attach_in_gap(session, gpu, control::AT_ONCE);
     }
     Ok(())
 }

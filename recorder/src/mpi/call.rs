@@ -252,7 +252,7 @@ impl Call<'_> {
         }
         self.scratch.requests.clear();
         if std::mem::take(&mut self.scratch.is_open) {
-            nvtx::pop_at(self.mpi.domain, self.ticks);
+            nvtx::pop_as(self.mpi.domain, &[], self.ticks);
         }
     }
 

@@ -98,16 +98,6 @@ pub fn record_deferred(thread: &mut Thread, slot: Slot) {
     }
 }
 
-#[expect(clippy::redundant_closure, reason = "a function that is passed by name is not always inlined")]
-#[inline(always)]
-pub fn pop_at(domain: Domain, ticks: u64) {
-    thread::record(
-        Slot { domain: domain.id(), ..Slot::new(Tag::Pop, ticks) },
-        #[inline(always)]
-        |thread, slot| record_pop(thread, slot),
-    );
-}
-
 pub fn push_mpi(domain: Domain, name: &[u8], call: MpiCall, ticks: u64) {
     let ([a, b, c], [d, e, f]) = (Attributes::default().to_words(), call.to_words());
     let (is_captured, extras) = (is_captured(Text::of(name)), &[a, b, c, d, e, f]);
@@ -141,8 +131,8 @@ pub extern "C" fn push_in<M: Message>(domain: Domain, message: M) -> c_int {
 /// Unless `name` is empty, the range gets that name.
 #[inline(always)]
 #[expect(clippy::redundant_closure, reason = "a function that is passed by name is not always inlined")]
-pub fn pop_as(domain: Domain, name: &[u8]) -> c_int {
-    let slot = Slot { domain: domain.id(), text: name, ..Slot::new(Tag::Pop, ticks()) };
+pub fn pop_as(domain: Domain, name: &[u8], ticks: u64) -> c_int {
+    let slot = Slot { domain: domain.id(), text: name, ..Slot::new(Tag::Pop, ticks) };
     thread::record(
         slot,
         #[inline(always)]
@@ -153,7 +143,7 @@ pub fn pop_as(domain: Domain, name: &[u8]) -> c_int {
 
 #[inline(always)]
 pub extern "C" fn pop_in(domain: Domain) -> c_int {
-    pop_as(domain, &[])
+    pop_as(domain, &[], ticks())
 }
 
 /// Records a range after the fact, from `start` until now. It begins no earlier than the thread's last event.

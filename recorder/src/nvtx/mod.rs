@@ -14,7 +14,7 @@ use std::ffi::{c_int, c_uint, c_void};
 #[cfg(test)]
 pub use abi::LAYOUTS;
 pub use abi::{Ascii, Message, Wide};
-pub use events::{pop, pop_at, pop_in, push, push_in, push_mpi, range_since, record_deferred};
+pub use events::{pop, pop_as, pop_in, push, push_in, push_mpi, range_since, record_deferred};
 pub use names::{Domain, Names, create_domain};
 pub use nccl::Group as NcclGroup;
 pub use strings::ResidentStrings;

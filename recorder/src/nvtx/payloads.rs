@@ -147,7 +147,7 @@ extern "C" fn pop(domain: Domain, payloads: Payloads, count: usize) -> c_int {
     if domain.is_nccl() {
         catch_panic(|| nccl::forget_if_destroyed(domain, payloads));
     }
-    Event::new(domain, Attributed::default(), payloads).read(|name, _| pop_as(domain, name))
+    Event::new(domain, Attributed::default(), payloads).read(|name, _| pop_as(domain, name, crate::os::clock::ticks()))
 }
 
 extern "C" fn start(domain: Domain, payloads: Payloads, count: usize) -> u64 {
