@@ -3,7 +3,7 @@
 //! A launch comes here with cold caches, so all that it seldom needs is kept out of line.
 
 use std::ffi::c_int;
-use std::sync::Arc;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cuflow_format::{Api, Interval};
@@ -12,8 +12,7 @@ use cuflow_job::live::{Slot, Tag};
 use super::Light;
 use super::driver::Handle;
 use super::functions::{Arguments, Function, Role, Shape};
-use super::launches::{Begun, Operation, Period, Stream, StreamKey, Timing};
-use super::sampling::Kind;
+use super::launches::{Begun, Launches, Operation, Period, Stream, StreamKey, Timing};
 use crate::control::gate;
 use crate::os::clock;
 use crate::os::isolation::{lock, preserving_errno};
@@ -29,27 +28,16 @@ const FIRST_PERIOD: Period = 1;
 
 pub struct Call {
     light: &'static Light,
-    /// None while recording is off, or left to CUPTI.
-    recorded: Option<Recorded>,
-    after: After,
-}
-
-#[derive(Clone, Copy)]
-struct Recorded {
+    /// Zero while recording is off, or left to CUPTI.
     correlation: u64,
     start_ticks: u64,
-    period: Period,
+    after: After,
 }
 
 /// What is left to do once the driver has answered.
 enum After {
     Nothing,
-    Queue {
-        stream: Stream,
-        kind: Arc<Kind>,
-        timing: Option<Box<Timing>>,
-        generation: u64,
-    },
+    Queue(&'static Mutex<Launches>, Begun),
     /// With no stream, all of the context.
     Finish(Option<StreamKey>, Handle),
     UndoCaptureOnFailure(StreamKey),
@@ -59,49 +47,36 @@ enum After {
 impl Call {
     #[inline(always)]
     pub fn begin(light: &'static Light, session: &'static Session, function: &Function, arguments: &Arguments) -> Self {
-        let recorded = thread::with(|thread| {
+        let (correlation, start_ticks, period) = thread::with(|thread| {
             let (recording, detail) = (gate::generation(), thread.calls.begin_driver_call());
-            (!recording.is_gap() && detail.is_gap()).then(|| {
-                let (correlation, start_ticks) = (light.last_correlation.0.fetch_add(1, Relaxed) + 1, clock::ticks());
-                let (extras, text) =
-                    (&[correlation, Api::Driver as u64].map(u64::to_le_bytes), function.name.as_bytes());
-                thread
-                    .light_calls
-                    .begin(&mut thread.slots, Slot { extras, text, ..Slot::new(Tag::Enter, start_ticks) });
-                Recorded { correlation, start_ticks, period: recording.0.wrapping_add(detail.0) }
-            })
+            if recording.is_gap() || !detail.is_gap() {
+                return (0, 0, 0);
+            }
+            let (correlation, ticks) = (light.last_correlation.0.fetch_add(1, Relaxed) + 1, clock::ticks());
+            let (extras, text) = (&[correlation.to_le_bytes(), (Api::Driver as u64).to_le_bytes()], &*function.name);
+            let slot = Slot { extras, text: text.as_bytes(), ..Slot::new(Tag::Enter, ticks) };
+            thread.light_calls.begin(&mut thread.slots, slot);
+            (correlation, ticks, recording.0.wrapping_add(detail.0))
         });
-        let after = match (function.role, recorded) {
-            (Role::Other, _) => None,
+        let after = match function.kernel(arguments) {
             _ if light.is_closed.load(Relaxed) => None,
-            (role, Some(Recorded { period, .. })) if role.queues_work() => {
-                After::queue(light, function, arguments, period)
-            }
-            (role, None) if role.queues_work() => {
-                gate::DETAIL.is_open().then(|| light.tell_cupti_the_stream(session, function, arguments));
-                None
-            }
-            _ => After::of_other(light, session, function, arguments),
+            Some(kernel) if correlation != 0 => After::queue(light, function.stream(arguments), kernel, period),
+            _ => After::of_other(light, session, function, arguments, (correlation != 0).then_some(period)),
         };
-        Self { light, recorded, after: after.unwrap_or(After::Nothing) }
+        Self { light, correlation, start_ticks, after: after.unwrap_or(After::Nothing) }
     }
 
     #[inline(always)]
     pub fn end(self, result: c_int) {
-        let (light, ticks) = (self.light, clock::ticks());
-        let Recorded { correlation, start_ticks, .. } =
-            self.recorded.unwrap_or(Recorded { correlation: 0, start_ticks: 0, period: 0 });
+        let (Self { light, correlation, start_ticks, after }, ticks) = (self, clock::ticks());
         let call = Interval::new(start_ticks as i64, ticks as i64);
-        match self.after {
-            After::Queue { stream, kind, timing, generation } => {
-                let timing = timing.and_then(|timing| light.end_timing(timing, stream, result));
+        match after {
+            After::Queue(shard, Begun { stream_id, kind, timing }) => {
+                let timing = timing.and_then(|timing| light.end_timing(timing, result));
                 if result == 0 {
                     kind.learn_name(|| light.driver.kernel_name(kind.shape.code()));
-                    let mut launches = light.launches.of(stream.key);
-                    match launches.generation == generation {
-                        true => launches.add(stream, Operation { kind, correlation, call, timing }),
-                        // Its context may be gone, so the collector must not hear of it.
-                        false => process::count_dropped(),
+                    if !lock(shard).add(stream_id, Operation { kind, correlation, call, timing }) {
+                        process::count_dropped();
                     }
                 }
             }
@@ -110,7 +85,7 @@ impl Call {
         }
         thread::with(|thread| {
             thread.calls.end_driver_call();
-            if self.recorded.is_some() {
+            if correlation != 0 {
                 let extras = &[u64::from(result as u32).to_le_bytes()];
                 thread.light_calls.end(&mut thread.slots, Slot { extras, ..Slot::new(Tag::Exit, ticks) });
             }
@@ -121,32 +96,39 @@ impl Call {
 impl After {
     /// None for work that goes into a capture.
     #[inline(always)]
-    fn queue(light: &Light, function: &Function, arguments: &Arguments, period: Period) -> Option<Self> {
-        let (current, shape) = (light.driver.current_context().unwrap_or(0), function.shape(arguments, &light.driver)?);
-        let key = StreamKey::new(function.stream(arguments), current);
-        let mut launches = light.launches.of(key);
+    fn queue(light: &'static Light, stream: Handle, shape: Shape, period: Period) -> Option<Self> {
+        let current = light.driver.current_context().unwrap_or(0);
+        let key = StreamKey::new(stream, current);
+        let shard = light.launches.shard(key);
+        let mut launches = lock(shard);
         let is_usual = !light.has_captures.load(Relaxed) && launches.waiting + light.held.load(Relaxed) < MAX_WAITING;
-        let begun = is_usual.then(|| launches.begin(key, current, shape, period, &light.launches)).flatten();
+        let begun = if is_usual { launches.begin(key, current, shape, period, &light.launches) } else { None };
         drop(launches);
-        let Begun { stream, kind, generation, turn } =
-            begun.or_else(|| light.begin_slowly(key, current, shape, period))?;
-        Some(Self::Queue {
-            stream,
-            kind,
-            timing: turn.and_then(|was_idle| light.begin_timing(was_idle, stream)),
-            generation,
-        })
+        let Begun { stream_id, kind, timing } = match begun {
+            Some(begun) => begun,
+            None => light.begin_slowly(stream, current, shape, period)?,
+        };
+        Some(Self::Queue(shard, Begun { stream_id, kind, timing: timing.and_then(|it| light.begin_timing(it)) }))
     }
 
+    /// With no `period`, the call is not recorded here.
     #[inline(never)]
     fn of_other(
         light: &'static Light,
         session: &'static Session,
         function: &Function,
         arguments: &Arguments,
+        period: Option<Period>,
     ) -> Option<Self> {
-        let current = light.driver.current_context().unwrap_or(0);
-        let key = StreamKey::new(function.stream(arguments), current);
+        let stream = function.stream(arguments);
+        if let Some(period) = period.filter(|_| function.role.queues_work()) {
+            return Self::queue(light, stream, function.shape(arguments, &light.driver)?, period);
+        } else if function.role.queues_work() {
+            gate::DETAIL.is_open().then(|| light.tell_cupti_the_stream(session, stream));
+            return None;
+        }
+        let current = (function.role != Role::Other).then(|| light.driver.current_context().unwrap_or(0))?;
+        let key = StreamKey::new(stream, current);
         match function.role {
             Role::BeginCapture => {
                 let _no_query = lock(&light.stream_queries);
@@ -195,7 +177,8 @@ impl Light {
 
     /// For a stream that is new, or while any is being captured.
     #[cold]
-    fn begin_slowly(&self, key: StreamKey, current: Handle, shape: Shape, period: Period) -> Option<Begun> {
+    fn begin_slowly(&self, stream: Handle, current: Handle, shape: Shape, period: Period) -> Option<Begun> {
+        let key = StreamKey::new(stream, current);
         let (driver, known) = (&self.driver, self.launches.of(key).stream(key));
         (!driver.is_capturing(key.0)).then_some(())?;
         let new = || Some(Stream { key, id: driver.stream_id(key.0)?, context: driver.context_of(key.0)? });
@@ -210,8 +193,8 @@ impl Light {
 
     /// CUPTI numbers streams for itself, and its work must go on the same tracks.
     #[cold]
-    fn tell_cupti_the_stream(&self, session: &Session, function: &Function, arguments: &Arguments) {
-        let (stream, current) = (function.stream(arguments), self.driver.current_context().unwrap_or(0));
+    fn tell_cupti_the_stream(&self, session: &Session, stream: Handle) {
+        let current = self.driver.current_context().unwrap_or(0);
         let key = StreamKey::new(stream, current);
         if !lock(&self.told_streams).contains(&key)
             && let Some((gpu, id)) = session.gpu.get().zip(self.stream_id(stream))
@@ -227,11 +210,12 @@ impl Light {
     }
 
     #[inline(never)]
-    fn begin_timing(&self, was_idle: bool, stream: Stream) -> Option<Box<Timing>> {
+    fn begin_timing(&self, mut timing: Box<Timing>) -> Option<Box<Timing>> {
+        let stream = timing.stream;
         let (driver, events) = (&self.driver, lock(&self.events).take_pair(stream.context)?);
         let events = events.map(|event| if event == 0 { driver.create_event().unwrap_or(0) } else { event });
         let can_record = !events.contains(&0) && !driver.is_capturing(stream.key.0);
-        let timing = Box::new(Timing { events, recorded: Interval::at(clock::now()), was_idle });
+        (timing.events, timing.recorded) = (events, Interval::at(clock::now()));
         if can_record && driver.record(events[0], stream.key.0) {
             return Some(timing);
         }
@@ -240,7 +224,8 @@ impl Light {
     }
 
     #[inline(never)]
-    fn end_timing(&self, mut timing: Box<Timing>, stream: Stream, result: c_int) -> Option<Box<Timing>> {
+    fn end_timing(&self, mut timing: Box<Timing>, result: c_int) -> Option<Box<Timing>> {
+        let stream = timing.stream;
         if result == 0 && self.driver.record(timing.events[1], stream.key.0) {
             timing.recorded.end = clock::now();
             return Some(timing);

@@ -69,6 +69,7 @@ fn output<T: Default>(call: impl FnOnce(&mut T) -> c_int) -> Option<T> {
 
 /// Each handle is one that the program is passing to the driver, or one of a context that it has not begun to destroy.
 impl Driver {
+    #[inline(always)]
     pub fn current_context(&self) -> Option<Handle> {
         // SAFETY: it only writes its output.
         output(|context| unsafe { (self.cuCtxGetCurrent)(context) }).filter(|&context| context != 0)

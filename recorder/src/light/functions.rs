@@ -1,9 +1,11 @@
 //! What each of the driver's functions means to `--light`, and where its arguments are.
 
 use std::ffi::CStr;
+use std::hash::BuildHasher;
 
 use cuflow_format::Direction;
 use cuflow_meaning::{CallKind, does_work_or_waits, has_any};
+use foldhash::fast::FixedState;
 
 use super::copies::{Form, Transfer};
 use super::driver::{Driver, Handle, LEGACY_STREAM, PER_THREAD_STREAM};
@@ -69,6 +71,21 @@ impl Role {
 }
 
 impl Shape {
+    /// Tells kinds of work apart. One kernel and grid can serve problems of many sizes, as cuBLAS's do, so the code of
+    /// the two operations before it counts too.
+    #[inline(always)]
+    pub fn fingerprint(&self, history: [Handle; 2]) -> u64 {
+        let (state, both) = (FixedState::default(), |low: u32, high: u32| u64::from(low) | u64::from(high) << 32);
+        match *self {
+            Self::Kernel { function, grid: [x, y, z], block: [width, height, depth], shared_bytes } => {
+                let sizes = (both(x, y), both(z, shared_bytes), both(width, height | depth << 16));
+                state.hash_one((function, sizes, history[0], history[1]))
+            }
+            Self::Graph(_) => state.hash_one(self),
+            _ => state.hash_one((self, history)),
+        }
+    }
+
     /// Tells it from other work, whatever its size.
     pub fn code(&self) -> Handle {
         match *self {
@@ -120,6 +137,7 @@ impl Function {
     }
 
     /// Never null, so that it means the same to every function.
+    #[inline(always)]
     pub fn stream(&self, arguments: &Arguments) -> Handle {
         match self.config(arguments).map(|it| it.stream).or(self.stream.map(|at| arguments[at])).unwrap_or(0) {
             0 if self.is_per_thread => PER_THREAD_STREAM,
@@ -128,28 +146,31 @@ impl Function {
         }
     }
 
-    /// None if the call gives the GPU no work.
+    /// None unless the call launches a kernel.
     #[inline(always)]
-    pub fn shape(&self, arguments: &Arguments, driver: &Driver) -> Option<Shape> {
+    pub fn kernel(&self, arguments: &Arguments) -> Option<Shape> {
         let number = |at: usize| arguments[at] as u32;
+        if self.role == Role::Launch {
+            let (grid, block) = ([number(1), number(2), number(3)], [number(4), number(5), number(6)]);
+            return Some(Shape::Kernel { function: arguments[0], grid, block, shared_bytes: number(7) });
+        }
+        let &LaunchConfig { grid, block, shared_bytes, .. } = self.config(arguments)?;
+        Some(Shape::Kernel { function: arguments[1], grid, block, shared_bytes })
+    }
+
+    /// None if the call gives the GPU no work.
+    pub fn shape(&self, arguments: &Arguments, driver: &Driver) -> Option<Shape> {
         let size = |at: usize| Some(arguments[at] as u64).filter(|&size| size > 0);
         Some(match self.role {
-            Role::Launch => {
-                let (grid, block) = ([1, 2, 3].map(number), [4, 5, 6].map(number));
-                Shape::Kernel { function: arguments[0], grid, block, shared_bytes: number(7) }
-            }
-            Role::LaunchWithConfig => {
-                let &LaunchConfig { grid, block, shared_bytes, .. } = self.config(arguments)?;
-                Shape::Kernel { function: arguments[1], grid, block, shared_bytes }
-            }
             Role::Graph => Shape::Graph(arguments[0]),
             Role::Copy(form) => Shape::Copy(Transfer::of(form, arguments, driver)?),
             Role::MemsetRows(bytes) => Shape::Memset(size(3)?.saturating_mul(size(4)?).saturating_mul(bytes as u64)),
             Role::Memset(bytes) => Shape::Memset(size(2)?.saturating_mul(bytes as u64)),
-            _ => return None,
+            _ => self.kernel(arguments)?,
         })
     }
 
+    #[inline(always)]
     fn config<'a>(&self, arguments: &'a Arguments) -> Option<&'a LaunchConfig> {
         // SAFETY: that is the function's first parameter, and the call has not returned.
         (self.role == Role::LaunchWithConfig).then(|| unsafe { (arguments[0] as *const LaunchConfig).as_ref() })?

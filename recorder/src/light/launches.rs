@@ -10,13 +10,13 @@ use foldhash::HashMap;
 
 use super::driver::{Handle, LEGACY_STREAM, PER_THREAD_STREAM};
 use super::functions::Shape;
-use super::sampling::{Code, Kind, Sampler};
+use super::kinds::{History, Kinds};
+use super::sampling::{Kind, Sampler};
 use crate::os::ffi::thread_id;
 use crate::os::isolation::lock;
 use crate::os::pages::prefetch_for_write;
 
-const MAX_KINDS: usize = 1 << 16;
-const SHARDS: usize = 61;
+const SHARDS: usize = 64;
 const PREFETCH_ITEMS: usize = 4;
 
 /// A stream's handle, and for a default stream the context and the thread that it belongs to.
@@ -25,9 +25,11 @@ pub struct StreamKey(pub Handle, Handle, u32);
 
 impl StreamKey {
     fn shard(self) -> usize {
-        (self.0 ^ self.1 ^ self.2 as usize) % SHARDS
+        const GOLDEN_RATIO: usize = 0x9e37_79b9_7f4a_7c15;
+        (self.0 ^ self.1 ^ self.2 as usize).wrapping_mul(GOLDEN_RATIO) >> (usize::BITS - SHARDS.ilog2())
     }
 
+    #[inline(always)]
     pub fn new(stream: Handle, current: Handle) -> Self {
         thread_local!(static THREAD: u32 = thread_id());
         match stream {
@@ -55,8 +57,7 @@ struct StreamState {
     countdown: u32,
     /// An operation on an idle stream shows how the clocks stand, so one is timed in each round.
     has_checked_clock: bool,
-    /// The code of the last two operations.
-    history: [Handle; 2],
+    history: History,
     period: Period,
 }
 
@@ -78,6 +79,7 @@ pub struct Operation {
 
 #[derive(Clone, Copy)]
 pub struct Timing {
+    pub stream: Stream,
     pub events: [Handle; 2],
     /// From before the first was asked for to after the second was.
     pub recorded: Interval,
@@ -87,11 +89,9 @@ pub struct Timing {
 
 /// An operation that is about to be launched.
 pub struct Begun {
-    pub stream: Stream,
+    pub stream_id: u32,
     pub kind: Arc<Kind>,
-    pub generation: u64,
-    /// If it is to be timed, whether its stream is known to be idle.
-    pub turn: Option<bool>,
+    pub timing: Option<Box<Timing>>,
 }
 
 /// Streams are spread over many locks, so that threads with streams of their own do not wait for each other.
@@ -119,8 +119,12 @@ impl Shards {
     }
 
     #[inline(always)]
+    pub fn shard(&self, key: StreamKey) -> &Mutex<Launches> {
+        &self.all[key.shard()].0
+    }
+
     pub fn of(&self, key: StreamKey) -> MutexGuard<'_, Launches> {
-        lock(&self.all[key.shard()].0)
+        lock(self.shard(key))
     }
 
     /// The same, for adding a stream.
@@ -135,7 +139,7 @@ impl Shards {
     }
 
     pub fn forget_graph(&self, graph: Handle) {
-        self.each().for_each(|mut launches| _ = launches.kinds.remove(&(Shape::Graph(graph), [0; 2])));
+        self.each().for_each(|mut launches| launches.kinds.forget_graph(graph));
         lock(&self.graphs).0.remove(&graph);
     }
 
@@ -150,48 +154,51 @@ impl Shards {
 
 #[derive(Default)]
 pub struct Launches {
-    /// Counts the times that all contexts were forgotten.
-    pub generation: u64,
+    /// Seldom more than one.
+    streams: Vec<StreamState>,
     /// How many items the collector has yet to take.
     pub waiting: usize,
     pub sampler: Sampler,
-    streams: HashMap<StreamKey, StreamState>,
+    kinds: Kinds,
     /// What was left of streams when they were destroyed.
     retired: Vec<(Stream, Vec<Item>)>,
-    /// One kernel and grid can serve problems of many sizes, as cuBLAS's do. The work before it tells those apart.
-    kinds: HashMap<(Shape, [Handle; 2]), Arc<Kind>>,
-    code: HashMap<Handle, Arc<Code>>,
 }
 
 impl Launches {
+    fn state(&self, key: StreamKey) -> Option<&StreamState> {
+        self.streams.iter().find(|state| state.stream.key == key)
+    }
+
     pub fn stream(&self, key: StreamKey) -> Option<Stream> {
-        self.streams.get(&key).map(|state| state.stream)
+        self.state(key).map(|state| state.stream)
     }
 
     pub fn has_items(&self, key: StreamKey) -> bool {
-        self.streams.get(&key).is_some_and(|state| !state.items.is_empty())
+        self.state(key).is_some_and(|state| !state.items.is_empty())
     }
 
     /// `is_idle` if it can have had no work yet.
     pub fn add_stream(&mut self, stream: Stream, period: Period, is_idle: bool) {
-        self.streams.entry(stream.key).or_insert_with(|| StreamState {
-            stream,
-            items: Vec::new(),
-            unfinished: (!is_idle).then_some(0),
-            countdown: 0,
-            has_checked_clock: false,
-            history: [0; 2],
-            period,
-        });
+        if self.state(stream.key).is_none() {
+            self.streams.push(StreamState {
+                stream,
+                items: Vec::new(),
+                unfinished: (!is_idle).then_some(0),
+                countdown: 0,
+                has_checked_clock: false,
+                history: History::default(),
+                period,
+            });
+        }
     }
 
     pub fn remove_stream(&mut self, key: StreamKey) {
-        self.retired.extend(self.streams.remove(&key).map(|state| (state.stream, state.items)));
+        let removed = self.streams.extract_if(.., |state| state.stream.key == key);
+        self.retired.extend(removed.map(|state| (state.stream, state.items)));
     }
 
     pub fn forget_code(&mut self) {
-        self.kinds.retain(|(shape, _), _| !matches!(shape, Shape::Kernel { .. }));
-        self.code.clear();
+        self.kinds = Kinds::default();
     }
 
     /// None if the stream is new.
@@ -204,48 +211,38 @@ impl Launches {
         period: Period,
         shards: &Shards,
     ) -> Option<Begun> {
-        let state = self.streams.get_mut(&key)?;
-        let history = state.history;
-        state.history = [history[1], shape.code()];
-        let kind_key = (shape, if matches!(shape, Shape::Graph(_)) { [0; 2] } else { history });
-        let kind = match self.kinds.get(&kind_key) {
-            Some(kind) => kind.clone(),
-            None => new_kind(&mut self.kinds, &mut self.code, shards, kind_key),
-        };
-        if std::mem::replace(&mut state.period, period) != period {
-            (state.unfinished, state.countdown) = (Some(0), 0);
+        let state = self.streams.iter_mut().find(|state| state.stream.key == key)?;
+        let kind = self.kinds.find(shape, &mut state.history, |graph| shards.graph_number(graph));
+        if state.period != period {
+            (state.period, state.unfinished, state.countdown) = (period, Some(0), 0);
         }
         let was_idle = state.unfinished.is_none();
         let is_chosen = state.countdown == 0 || was_idle && !state.has_checked_clock || self.sampler.chooses(&kind);
+        state.countdown = state.countdown.saturating_sub(1);
         // An event belongs to the context that is current when it is made.
-        let turn = (is_chosen && state.stream.context == current).then_some(was_idle);
-        state.countdown = if turn.is_some() { self.sampler.countdown() } else { state.countdown.saturating_sub(1) };
-        state.has_checked_clock |= turn == Some(true);
-        Some(Begun { stream: state.stream, kind, generation: self.generation, turn })
+        let timing = (is_chosen && state.stream.context == current).then(|| state.take_turn(&mut self.sampler));
+        Some(Begun { stream_id: state.stream.id, kind, timing })
     }
 
+    /// False if the stream or its context has gone meanwhile, so that the collector must not hear of it.
     #[inline(always)]
-    pub fn add(&mut self, stream: Stream, operation: Operation) {
+    pub fn add(&mut self, stream_id: u32, operation: Operation) -> bool {
+        let Some(state) = self.streams.iter_mut().find(|state| state.stream.id == stream_id) else { return false };
         self.waiting += 1;
-        let Some(state) = self.streams.get_mut(&stream.key).filter(|state| state.stream.id == stream.id) else {
-            return self.retired.push((stream, vec![Item::Operation(operation)]));
-        };
         state.unfinished = Some(operation.correlation);
         state.items.push(Item::Operation(operation));
         prefetch_for_write(state.items.as_ptr().wrapping_add(state.items.len() + PREFETCH_ITEMS).cast());
+        true
     }
 
     /// A call has waited for one stream, or else for all of `context`. Another thread may have launched more meanwhile.
     pub fn finish(&mut self, key: Option<StreamKey>, context: Handle, call: Interval, correlation: u64) {
-        let finish = |state: &mut StreamState| {
-            if state.unfinished.take_if(|latest| *latest < correlation).is_some() {
+        for state in &mut self.streams {
+            let is_meant = key.map_or(state.stream.context == context, |key| state.stream.key == key);
+            if state.unfinished.take_if(|latest| is_meant && *latest < correlation).is_some() {
                 state.items.push(Item::Finished(call));
                 self.waiting += 1;
             }
-        };
-        match key {
-            Some(key) => self.streams.get_mut(&key).into_iter().for_each(finish),
-            None => self.streams.values_mut().filter(|state| state.stream.context == context).for_each(finish),
         }
     }
 
@@ -253,7 +250,7 @@ impl Launches {
     pub fn take_items(&mut self, mut spare: impl FnMut(Stream) -> Vec<Item>) -> Vec<(Stream, Vec<Item>)> {
         let mut taken = std::mem::take(&mut self.retired);
         self.waiting = 0;
-        for state in self.streams.values_mut().filter(|state| !state.items.is_empty()) {
+        for state in self.streams.iter_mut().filter(|state| !state.items.is_empty()) {
             state.has_checked_clock = false;
             taken.push((state.stream, std::mem::replace(&mut state.items, spare(state.stream))));
         }
@@ -261,23 +258,17 @@ impl Launches {
     }
 
     pub fn forget_contexts(&mut self) {
-        self.generation += 1;
         self.streams.clear();
         self.forget_code();
     }
 }
 
-#[cold]
-fn new_kind(
-    kinds: &mut HashMap<(Shape, [Handle; 2]), Arc<Kind>>,
-    code: &mut HashMap<Handle, Arc<Code>>,
-    shards: &Shards,
-    key: (Shape, [Handle; 2]),
-) -> Arc<Kind> {
-    if kinds.len() >= MAX_KINDS {
-        kinds.clear();
+impl StreamState {
+    #[cold]
+    fn take_turn(&mut self, sampler: &mut Sampler) -> Box<Timing> {
+        let was_idle = self.unfinished.is_none();
+        self.countdown = sampler.countdown();
+        self.has_checked_clock |= was_idle;
+        Box::new(Timing { stream: self.stream, events: [0; 2], recorded: Interval::EMPTY, was_idle })
     }
-    let number = if let Shape::Graph(graph) = key.0 { shards.graph_number(graph) } else { 0 };
-    let code = matches!(key.0, Shape::Kernel { .. }).then(|| code.entry(key.0.code()).or_default().clone());
-    kinds.entry(key).or_insert(Arc::new(Kind::new(key.0, number, code))).clone()
 }

@@ -8,6 +8,7 @@ mod copies;
 mod driver;
 mod events;
 mod functions;
+mod kinds;
 mod launches;
 mod placement;
 mod sampling;

@@ -96,7 +96,14 @@ impl Kind {
     /// Call after each launch. The driver is asked only after a function's first.
     #[inline(always)]
     pub fn learn_name(&self, name_of: impl FnOnce() -> Vec<u8>) {
-        let Some(code) = self.code.as_ref().filter(|_| self.weight.load(Relaxed) == EARNED_IN) else { return };
+        if self.weight.load(Relaxed) == EARNED_IN {
+            self.ask_name(name_of);
+        }
+    }
+
+    #[cold]
+    fn ask_name(&self, name_of: impl FnOnce() -> Vec<u8>) {
+        let Some(code) = &self.code else { return };
         code.name.get_or_init(|| {
             let name = name_of();
             let communicates = is_communication(&Name::new(&String::from_utf8_lossy(&name)));
