@@ -30,6 +30,13 @@ def cupti(request):
     return request.param
 
 
+@pytest.fixture
+def whole_graphs(cupti):
+    if ".so.12" in str(cupti):
+        pytest.skip("--graphs whole needs CUPTI 13")
+    return ["--graphs", "whole"]
+
+
 @pytest.fixture(scope="session")
 def build(tmp_path_factory):
     def built(name, *flags):

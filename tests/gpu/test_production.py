@@ -60,8 +60,8 @@ def test_windows_inside_a_range(run, api):
 
 
 @pytest.mark.parametrize(("program", "capture"), [("range-windows", "range:window"), ("profiler-windows", "profiler")])
-def test_windows_of_whole_graphs(run, program, capture):
-    summary = run(program, options=["--capture", capture, "--graphs", "whole"]).check()
+def test_windows_of_whole_graphs(run, program, capture, whole_graphs):
+    summary = run(program, options=["--capture", capture, *whole_graphs]).check()
     assert [summary[key] for key in ("kernels", "graph_runs", "unlinked")] == [800, 20, 0]
     assert (attachments(summary), stayed_attached(summary)) == (1, True)
 

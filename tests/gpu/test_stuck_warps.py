@@ -57,9 +57,9 @@ def test_lines_are_those_of_cuda_gdb(tmp_path, programs, kind):
     assert (ours - theirs, (theirs - ours).total()) == ({}, waiting)
 
 
-@pytest.mark.parametrize(("kind", "line"), [("fault", "}"), ("load", "// faults")])
+@pytest.mark.parametrize(("kind", "line"), [("fault", ("= 1;", "}")), ("load", "// faults")])
 def test_arming_does_not_hide_a_fault(tmp_path, programs, kind, line):
-    """A store does not hold its warp, which has exited by the time of the fault."""
+    """A store does not hold its warp, which may have gone on to its end by the time of the fault."""
     recording = record(tmp_path / "run", *programs[kind], options=["--light", "--gpu-dumps"], status=-6)
     assert "a fault on the GPU ended the process" in recording.done.stderr
     [row] = report("warps", recording.folder)

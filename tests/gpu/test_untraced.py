@@ -30,15 +30,15 @@ def test_a_module_that_was_loaded_in_a_gap_is_seen_when_it_runs(run):
     assert "other kernels" in run("CHILD_KERNEL", "--delay", "3s", pause=2).check(status=1)["findings"][0]
 
 
-def test_whole_graphs_include_those_that_the_gpu_launches(run):
-    runs = run("DEVICE_GRAPH", "--graphs", "whole")
+def test_whole_graphs_include_those_that_the_gpu_launches(run, whole_graphs):
+    runs = run("DEVICE_GRAPH", *whole_graphs)
     assert runs.counts("graph_runs", "findings") == (4, [])
     assert len({graph["args"]["stream"] for graph in runs.slices("gpu_graph")}) == 1
     assert [row["busy_ns"] > 1_500_000 for row in report("gpu", runs.folder)] == [True]
 
 
-def test_a_whole_graph_that_starts_on_the_host_is_on_its_gpu(run):
-    assert [graph["args"]["device"] for graph in run("HOST_FIRST", "--graphs", "whole").slices("gpu_graph")] == [0, 0]
+def test_a_whole_graph_that_starts_on_the_host_is_on_its_gpu(run, whole_graphs):
+    assert [graph["args"]["device"] for graph in run("HOST_FIRST", *whole_graphs).slices("gpu_graph")] == [0, 0]
 
 
 def test_every_turn_of_a_while_node_is_recorded(run):

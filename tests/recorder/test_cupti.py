@@ -35,6 +35,12 @@ def test_no_calls(with_doubles):
     assert recording.counts("kernels", "api_calls", "unlinked") == (48, 0, 59)
 
 
+def test_whole_graphs_under_cupti_12_are_recorded_as_nodes(with_doubles):
+    code = "Gpu('cupti-12.8').launch()"
+    recording = with_doubles(code, options=["--graphs", "whole"], libraries=["driver-12", "cupti-12"])
+    assert "node by node" in recording.done.stderr and recording.counts("kernels") == (1,)
+
+
 def test_whole_graphs(with_doubles):
     recording = with_doubles("Gpu('cupti-13.0-whole-graphs').replay()", options=["--graphs", "whole"])
     assert recording.counts("graph_runs", "kernels", "unlinked") == (5, 0, 0)

@@ -88,11 +88,17 @@ unsafe fn api_called(session: &'static Session, gpu: &'static Gpu, domain: u32, 
         if roles::of(domain, id) & roles::USES_FEATURE != 0 {
             note_features(session, gpu, roles::of(domain, id));
         }
-        // SAFETY: it is what CUPTI passed.
-        return thread::with(|thread| unsafe { calls::enter(thread, domain, id, data, gpu, &session.settings) });
+        return thread::with(
+            #[inline(always)]
+            // SAFETY: it is what CUPTI passed.
+            |thread| unsafe { calls::enter(thread, domain, id, data, gpu, &session.settings) },
+        );
     }
-    // SAFETY: it is what CUPTI passed.
-    let has_left_cuda = thread::with(|thread| unsafe { calls::exit(thread, domain, id, data, gpu) });
+    let has_left_cuda = thread::with(
+        #[inline(always)]
+        // SAFETY: it is what CUPTI passed.
+        |thread| unsafe { calls::exit(thread, domain, id, data, gpu) },
+    );
     // SAFETY: on exit the result is null or valid.
     let has_succeeded = || unsafe { data.functionReturnValue.as_ref() } == Some(&0);
     let has_launched_work = || roles::of(domain, id) & roles::QUEUES_WORK != 0 && has_succeeded();

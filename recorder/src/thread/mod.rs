@@ -156,7 +156,10 @@ pub fn at_exit() {
 #[inline(always)]
 pub fn with<T: Default>(body: impl FnOnce(&mut Thread) -> T) -> T {
     match ThreadState::existing().or_else(ThreadState::create) {
-        Some(state) if !state.is_busy.load(Relaxed) => state.with_borrow(|thread| catch_panic(|| body(thread))),
+        Some(state) if !state.is_busy.load(Relaxed) => state.with_borrow(
+            #[inline(always)]
+            |thread| catch_panic(|| body(thread)),
+        ),
         Some(_) => {
             count_dropped();
             T::default()

@@ -1,22 +1,22 @@
 //! GPU work that CUPTI leaves out. It would read as idle time, so the recording says when there may be some.
 
-use std::collections::BTreeSet;
-use std::sync::Mutex;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use cuflow_format::NoteKind;
 
 use crate::cupti::abi::ModuleData;
-use crate::os::isolation::{lock, preserving_errno};
+use crate::os::isolation::preserving_errno;
 use crate::session::Session;
 
 /// What a module imports in order to launch kernels, under the first and the second dynamic parallelism.
 const KERNEL_LAUNCHES: [&[u8]; 2] = [b"cudaLaunchDevice", b"__cudaCDP2LaunchDevice"];
 const GRAPH_LAUNCH: &[u8] = b"cudaGraphLaunch";
 const SHT_STRTAB: usize = 3;
-/// Beyond this the modules that have been read are forgotten, and read again when they next run.
-const MAX_MODULES: usize = 1 << 16;
+const MODULES: usize = 1 << 13;
+
+/// The ids of modules that have been read, plus one. Each takes the place of any that is a multiple of [`MODULES`] away.
+static READ: [AtomicU32; MODULES] = [const { AtomicU32::new(0) }; MODULES];
 
 #[derive(Default)]
 pub struct Untraced {
@@ -26,7 +26,6 @@ pub struct Untraced {
     /// If so, graphs may have been built while CUPTI was not tracing.
     pub has_been_detached: AtomicBool,
     pub has_been_switched_off: AtomicBool,
-    modules: Mutex<BTreeSet<u32>>,
     has_noted_kernels: AtomicBool,
     has_noted_graphs: AtomicBool,
     has_noted_loops: AtomicBool,
@@ -37,17 +36,18 @@ impl Untraced {
     ///
     /// # Safety
     /// `module` must be what CUPTI passed to a callback that is under way.
+    #[inline(always)]
     pub unsafe fn on_module(&self, session: &Session, module: &ModuleData) {
-        let mut modules = lock(&self.modules);
-        if modules.len() >= MAX_MODULES {
-            modules.clear();
+        let (read, mark) = (&READ[module.moduleId as usize % MODULES], module.moduleId.wrapping_add(1));
+        if read.load(Relaxed) != mark && !module.pCubin.is_null() {
+            read.store(mark, Relaxed);
+            // SAFETY: CUPTI lends this many bytes for the length of the callback.
+            self.read_imports(session, unsafe { std::slice::from_raw_parts(module.pCubin, module.cubinSize) });
         }
-        if module.pCubin.is_null() || !modules.insert(module.moduleId) {
-            return;
-        }
-        drop(modules);
-        // SAFETY: CUPTI lends this many bytes for the length of the callback.
-        let cubin = unsafe { std::slice::from_raw_parts(module.pCubin, module.cubinSize) };
+    }
+
+    #[cold]
+    fn read_imports(&self, session: &Session, cubin: &[u8]) {
         for name in string_tables(cubin).flat_map(|table| table.split(|&byte| byte == 0)) {
             if KERNEL_LAUNCHES.iter().any(|launch| name.starts_with(launch)) {
                 let text = "the program has kernels that launch other kernels (dynamic parallelism). CUPTI does not \
@@ -55,7 +55,7 @@ impl Untraced {
                 note_once(session, &self.has_noted_kernels, NoteKind::Incomplete, text);
             } else if name == GRAPH_LAUNCH && !self.has_device_graph_records.load(Relaxed) {
                 let text = "the program has kernels that launch graphs. CUPTI reports those graphs only with \
-                    --graphs whole, from CUDA 12.8 on, so their time reads as idle";
+                    --graphs whole, from CUPTI 13 on, so their time reads as idle";
                 note_once(session, &self.has_noted_graphs, NoteKind::Incomplete, text);
             }
         }
@@ -75,7 +75,7 @@ impl Untraced {
 
     /// CUPTI numbers modules anew each time that it is attached.
     pub fn forget_modules(&self) {
-        lock(&self.modules).clear();
+        READ.iter().for_each(|read| read.store(0, Relaxed));
     }
 }
 

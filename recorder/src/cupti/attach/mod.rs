@@ -10,7 +10,7 @@ use cuflow_format::NoteKind;
 use cuflow_job::settings::{self, Capture, Graphs, Settings};
 
 use super::abi::*;
-use super::activity::kinds::{SETTING_KINDS, work_kinds};
+use super::activity::kinds::SETTING_KINDS;
 use super::calls::roles;
 use super::handover::intercept;
 use super::library::{CUDA_12_0, CUDA_12_8, CUDA_13_0, Cupti, Handle, checked, release_of};
@@ -128,10 +128,15 @@ fn switch_on(gpu: &Gpu, session: &Session) -> Result<(), String> {
     let (cupti, settings) = (&gpu.cupti, &session.settings);
     roles::classify_functions(cupti, settings);
     register(gpu)?;
+    let has_whole_graphs = gpu.has_whole_graphs(settings);
+    if settings.graphs == Graphs::Whole && !has_whole_graphs {
+        session.warn(
+            "graphs are recorded node by node, since CUPTI 12 loses whole ones. To time them cheaply, use --light, or CUPTI 13",
+        );
+    }
     // SAFETY: plain values, that is the function's declaration, and the subscription is live.
     unsafe {
-        if settings.graphs == Graphs::Whole
-            && gpu.version >= CUDA_12_8
+        if has_whole_graphs
             && let Some(enable) = cupti.optional::<unsafe extern "C" fn(u8) -> u32>(c"cuptiActivityEnableDeviceGraph")
         {
             gpu.untraced.has_device_graph_records.store(enable(1) == SUCCESS, Relaxed);
@@ -149,7 +154,7 @@ fn switch_on(gpu: &Gpu, session: &Session) -> Result<(), String> {
         catch_up(gpu)?;
     }
     memory::switch_on(gpu, session)?;
-    if settings.capture == Some(Capture::Profiler) && settings.graphs == Graphs::Nodes && !gate::is_open() {
+    if settings.capture == Some(Capture::Profiler) && !has_whole_graphs && !gate::is_open() {
         lock(&gpu.state).attachment = Attachment::Dormant;
         gpu.untraced.has_been_switched_off.store(true, Relaxed);
     } else {
@@ -231,13 +236,13 @@ pub fn record_work(gpu: &Gpu, settings: &Settings) -> Result<(), String> {
     // SAFETY: plain values, and the subscription is live.
     unsafe {
         roles::enable(cupti, gpu.subscriber(), roles::RECORDED | roles::USES_FEATURE, settings.calls)?;
-        for id in NODE_CALLBACKS.into_iter().filter(|_| settings.graphs == Graphs::Nodes) {
+        for id in NODE_CALLBACKS.into_iter().filter(|_| !gpu.has_whole_graphs(settings)) {
             (cupti.enable_callback)(1, gpu.subscriber(), CB_DOMAIN_RESOURCE, id);
         }
         if gpu.version >= CUDA_12_8 {
             (cupti.enable)(ACTIVITY_KIND_MEM_DECOMPRESS);
         }
-        work_kinds(settings).try_for_each(|kind| checked!(cupti.enable(kind)))
+        gpu.work_kinds(settings).try_for_each(|kind| checked!(cupti.enable(kind)))
     }
 }
 
@@ -245,7 +250,7 @@ pub fn record_work(gpu: &Gpu, settings: &Settings) -> Result<(), String> {
 pub fn stop_recording_work(gpu: &Gpu, settings: &Settings) {
     // SAFETY: plain values, and the subscription is live.
     unsafe {
-        work_kinds(settings).chain([ACTIVITY_KIND_MEM_DECOMPRESS]).for_each(|kind| _ = (gpu.cupti.disable)(kind));
+        gpu.work_kinds(settings).chain([ACTIVITY_KIND_MEM_DECOMPRESS]).for_each(|kind| _ = (gpu.cupti.disable)(kind));
         roles::disable_all_but_triggers(&gpu.cupti, gpu.subscriber());
     }
 }

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32};
 use std::time::{Duration, Instant};
 
 use cuflow_format::NoteKind;
-use cuflow_job::settings::{Calls, Capture, Graphs, Time};
+use cuflow_job::settings::{Calls, Capture, Time};
 
 use self::barrier::Change;
 use self::python::Python;
@@ -157,7 +157,7 @@ impl Gpu {
         self.ids.gaps().begin();
         self.with_state(|state| {
             let settings = &session.settings;
-            if settings.graphs == Graphs::Whole {
+            if self.has_whole_graphs(settings) {
                 return state.remark_once(session, "it can crash if it starts to time whole graphs that already exist");
             }
             if self.switch.traces_in_hardware.load(Relaxed) {
