@@ -192,7 +192,11 @@ fn descriptor(track: &Track, process: &Process, pid: u32, many_ranks: bool) -> T
             descriptor.name = Some(format!("{} of {} {}", track.name, process.title(), process.pid));
             descriptor.parent_uuid = Some(STEPS_UUID);
         }
-        TrackRole::Slices | TrackRole::Steps => descriptor.name = name,
+        // A pinned track is shown without its groups.
+        TrackRole::Stream if many_ranks => {
+            descriptor.name = process.rank.map(|rank| format!("{} of rank {rank}", track.name)).or(name)
+        }
+        TrackRole::Slices | TrackRole::Stream | TrackRole::Steps => descriptor.name = name,
         TrackRole::Counter { unit } => {
             let unit_name = Some(unit.to_string()).filter(|unit| !unit.is_empty());
             (descriptor.name, descriptor.counter) = (name, Some(CounterDescriptor { unit_name }));

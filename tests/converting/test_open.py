@@ -66,7 +66,7 @@ def test_ranks_appear_in_order(tmp_path):
         "rank 2",
         "rank 10",
     ]
-    assert shown["pinned"] == ["stream 7"] * 3
+    assert shown["pinned"] == [f"stream 7 of rank {rank}" for rank in (0, 2, 10)]
 
 
 @pytest.fixture

@@ -52,7 +52,11 @@ impl Encoder<'_> {
                 self.metadata(0, "process_name", "name", Field::Text(&track.flat_name));
                 self.metadata(0, "process_sort_index", "sort_index", number(track.order.into()));
             }
-            TrackRole::Thread { .. } | TrackRole::BesideThread { .. } | TrackRole::Slices | TrackRole::Steps => {
+            TrackRole::Thread { .. }
+            | TrackRole::BesideThread { .. }
+            | TrackRole::Slices
+            | TrackRole::Stream
+            | TrackRole::Steps => {
                 self.metadata(tid, "thread_name", "name", Field::Text(&track.flat_name));
                 self.metadata(tid, "thread_sort_index", "sort_index", number(tid.min(i32::MAX as u32).into()));
             }

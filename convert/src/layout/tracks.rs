@@ -80,6 +80,7 @@ pub enum TrackRole {
         thread: u32,
     },
     Slices,
+    Stream,
     Steps,
     Counter {
         unit: Arc<str>,
@@ -215,7 +216,8 @@ impl<'v> Tracks<'v> {
             (_, Some(device)) => {
                 let within_gpu = order as u32 % 400_000 * 25 + lane.min(24) as u32;
                 let tid = FIRST_GPU_TID + device % 100 * 10_000_000 + within_gpu;
-                (TrackRole::Slices, format!("GPU {device} {name}"), Some(tid))
+                let role = if matches!(key, TrackKey::Stream { .. }) { TrackRole::Stream } else { TrackRole::Slices };
+                (role, format!("GPU {device} {name}"), Some(tid))
             }
             (TrackKey::Steps | TrackKey::Path, _) => (TrackRole::Steps, name.clone(), None),
             (_, None) => (TrackRole::Slices, name.clone(), None),

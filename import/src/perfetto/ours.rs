@@ -95,7 +95,8 @@ impl Ours {
                     let (number, model) = gpu.split_once(" (").unwrap_or((gpu, ""));
                     let model = model.strip_suffix(')').zip(number.parse().ok().filter(|_| self.gpus.len() < 256));
                     self.gpus.extend(model.map(|(model, number)| (number, model.into())));
-                    (borrowed, format!("GPU {number} {own_name}"))
+                    let without_rank = numbered(&own_name).and_then(|(name, _)| name.strip_suffix(" of rank"));
+                    (borrowed, format!("GPU {number} {}", without_rank.unwrap_or(&own_name)))
                 }
                 _ => (borrowed, own_name),
             },

@@ -11,6 +11,8 @@ use crate::{Report, Table, Unit, words};
 /// A browser grows slow with more rows than this.
 const MAX_ROWS: usize = 2000;
 const MAX_TEXT: usize = 1000;
+/// About as many letters as the style sheet lets a cell show.
+const NAME_WIDTH: usize = 64;
 
 /// Text that is escaped for use in an element or a quoted attribute.
 pub(super) struct Text<'a>(pub &'a str);
@@ -94,7 +96,12 @@ impl Table {
             write!(out, "<th{}><button>{}</button>", class(index), Text(column.title))?;
         }
         writeln!(out, "<tbody>")?;
-        for row in 0..self.rows.min(MAX_ROWS) {
+        let rows = 0..self.rows.min(MAX_ROWS);
+        let names = columns.iter().find(|column| column.unit == Unit::Name && wide.is_none()).map(|column| {
+            let names = Vec::from_iter(rows.clone().map(|row| shown(&column.cells.get(row), column.unit)));
+            (column.title, words::cut_apart(&names, NAME_WIDTH))
+        });
+        for row in rows {
             write!(out, "<tr>")?;
             for (index, column) in columns.iter().enumerate() {
                 write!(out, "<td{}", class(index))?;
@@ -106,7 +113,8 @@ impl Table {
                     let full = self.column("name").map(|name| shown(&name.cells.get(row), name.unit));
                     write!(out, r#" title="{}""#, Text(full.as_ref().unwrap_or(&text)))?;
                 }
-                write!(out, ">{}", Text(&text))?;
+                let name = names.as_ref().filter(|(title, _)| *title == column.title).map(|(_, names)| &names[row]);
+                write!(out, ">{}", Text(name.unwrap_or(&text)))?;
                 for remark in prose.iter().filter(|it| wide == Some(index) && it.cells.get(row) != crate::Cell::Null) {
                     let text = shown(&remark.cells.get(row), remark.unit);
                     write!(out, "<p><b>{}</b><span>{}</span></p>", remark.title, Text(&text))?;

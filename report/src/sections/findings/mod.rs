@@ -104,7 +104,7 @@ impl Finding {
     fn with_top_lines(mut self, idle: &Idle, kind: WasteKind) -> Self {
         let lines = idle.by_line.top_lines(kind);
         if let Some((line, _)) = lines.first().filter(|(_, share)| *share > 0.5) {
-            self.title += &format!(", at {}", line.location());
+            self.title += &format!(", at {}", if line.line > 0 { line.location() } else { line.title() });
         }
         self.line = lines.first().map(|&(line, _)| line.clone());
         self.evidence += &sentence("It is at", &lines);
