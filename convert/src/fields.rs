@@ -221,7 +221,7 @@ fn provenance_fields(event: &Event, provenance: Provenance, field: &mut impl FnM
         ("operator", operator.map(|it| Field::Text(it.name))),
         ("shapes", operator.and_then(|it| it.shapes()).map(Field::Json)),
         ("module", provenance.module_path().map(Field::Text)),
-        ("source", operator.and_then(|it| it.source()).map(Field::Text)),
+        ("source", provenance.source().map(Field::Text)),
     ];
     // An export that is read back has them already.
     let is_new = |key: &str| event.chunk.args(event.row.args()).iter().all(|arg| event.chunk.text(arg.key) != key);

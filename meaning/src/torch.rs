@@ -88,9 +88,13 @@ pub struct OperatorRange<'a> {
 }
 
 impl<'a> OperatorRange<'a> {
+    /// What `--pytorch` puts before the line of source, which comes last.
+    pub const SOURCE: &'static str = ", source = ";
+
     pub fn parse(text: &'a str) -> Option<Self> {
         let mut commas = text.match_indices(',').map(|(at, _)| text.split_at(at));
         let (name, rest) = commas.find(|(_, rest)| RANGE_SUFFIXES.iter().any(|suffix| rest.starts_with(suffix)))?;
+        let rest = rest.split_once(Self::SOURCE).map_or(rest, |(rest, _)| rest);
         let shapes = rest.split_once(", sizes = ").and_then(|(_, rest)| rest.split(", input_op_ids").next());
         let is_own = rest.contains("seq = ")
             || shapes.is_some_and(|shapes| shapes.starts_with("[["))
@@ -105,10 +109,11 @@ impl<'a> OperatorRange<'a> {
         text.len() > 64 && text.contains(", input_op_ids = [], strides = ")
     }
 
-    /// The strides, types and values of the inputs, and the line of source. Only `--pytorch` adds them, to compiled code.
+    /// The strides, types and values of the inputs, and the line of source. Only `--pytorch` adds them, and to eager
+    /// code only the line.
     pub fn details(text: &str) -> [&str; 4] {
         let mut rest = text;
-        let mut details = [", source = ", ", values = ", ", types = ", ", strides = "].map(|key| {
+        let mut details = [Self::SOURCE, ", values = ", ", types = ", ", strides = "].map(|key| {
             let (before, value) = rest.split_once(key).unwrap_or((rest, ""));
             rest = before;
             value

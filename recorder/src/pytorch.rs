@@ -5,12 +5,15 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cuflow_format::{Dependency, DependencyKind};
 use cuflow_job::live::RowWords;
+use cuflow_meaning::torch::OperatorRange;
 
 use crate::control::{self, gate};
-use crate::nvtx::{self, Ascii, Domain, Message, Wide};
+use crate::nvtx::{self, Ascii, Domain, Message, Text, Wide};
 use crate::os::clock;
 use crate::os::isolation::{catch_panic, preserving_errno};
 use crate::session::process;
@@ -18,8 +21,13 @@ use crate::thread;
 
 /// Python collects its youngest objects all the time, in a few microseconds.
 const NOTABLE_COLLECTION_NANOSECONDS: i64 = 200_000;
+const MAX_LINE_BYTES: usize = 120;
+
+static HAS_LINES: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
+    /// The line of source that is running, such as `model.py:88`, and its length.
+    static LINE: Cell<([u8; MAX_LINE_BYTES], usize)> = const { Cell::new(([0; MAX_LINE_BYTES], 0)) };
     /// In ticks and in nanoseconds.
     static COLLECTION_START: Cell<Option<(u64, i64)>> = const { Cell::new(None) };
 }
@@ -41,6 +49,32 @@ extern "C" fn cuflow_pytorch_begin(name: Ascii) {
 #[unsafe(no_mangle)]
 extern "C" fn cuflow_pytorch_end() {
     nvtx::pop_in(domain());
+}
+
+/// Empty for none.
+#[unsafe(no_mangle)]
+extern "C" fn cuflow_pytorch_line(line: Ascii) {
+    line.read(|line, _| {
+        let (line, mut bytes) = (&line[line.len().saturating_sub(MAX_LINE_BYTES)..], [0; MAX_LINE_BYTES]);
+        bytes[..line.len()].copy_from_slice(line);
+        LINE.set((bytes, line.len()));
+        HAS_LINES.fetch_or(!line.is_empty(), Relaxed);
+    });
+}
+
+/// Begins PyTorch's own range for an operator with the running line in its name. None for any other range.
+#[inline(always)]
+pub fn push_with_line(message: impl Message) -> Option<c_int> {
+    #[inline(never)]
+    fn push(message: impl Message) -> Option<c_int> {
+        let name = message.read(|name, _| {
+            OperatorRange::parse(std::str::from_utf8(name).ok()?)?;
+            let (bytes, length) = Some(LINE.get()).filter(|&(_, length)| length > 0)?;
+            Some([name, OperatorRange::SOURCE.as_bytes(), &bytes[..length]].concat())
+        })?;
+        Some(nvtx::push_in(Domain::DEFAULT, Text::of(&name)))
+    }
+    HAS_LINES.load(Relaxed).then(|| preserving_errno(|| push(message)))?
 }
 
 #[unsafe(no_mangle)]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from recorded import environment, record
-from support import CUFLOW, cuflow, report
+from support import CUFLOW, ROOT, cuflow, report
 
 TORCH = os.environ.get("CUFLOW_TEST_TORCH") or (importlib.util.find_spec("torch") and sys.executable)
 needs_torch = pytest.mark.skipif(not TORCH, reason="set CUFLOW_TEST_TORCH to a python that has PyTorch")
@@ -237,6 +237,41 @@ def test_operators_have_shapes_until_the_program_starts_its_own_profiler(tmp_pat
     assert (len(linear), "sizes = [[4, 8], [1, 8], [1]]" in linear[2]) == (3, True)
     assert (recording.done.stdout, "marks no more operators" in recording.done.stderr) == ("3\n", True)
     assert entered(recording)["forward (Model)"] == 3
+
+
+LINES = """
+import cuflow, torch
+from _cuflow_pytorch import lines
+def operator(name):
+    with cuflow.phase(f"aten::{name}, op_id = 1"): return 0
+class Inner(torch.nn.Module):
+    def forward(self, fails):
+        return operator("inner") / (not fails)
+class Outer(torch.nn.Module):
+    @torch.no_grad()
+    def forward(self, fails=False):
+        operator("first")
+        with cuflow.phase("mine"): return Inner()(fails), operator("after")
+lines.start()
+Outer()(), operator("outside"), torch.jit.trace(torch.nn.Identity(), torch.ones(1))(torch.ones(1))
+try: Outer()(True)
+except ZeroDivisionError: operator("caught")
+lines.stop()
+Outer()()
+"""
+
+
+@needs_torch
+def test_an_operator_has_the_line_of_the_innermost_forward(tmp_path):
+    """The ranges are made by hand, since a PyTorch for the CPU has none."""
+    if subprocess.run([TORCH, "-c", "import sys; sys.monitoring"], capture_output=True).returncode:
+        pytest.skip("lines need Python 3.12")
+    (script := tmp_path / "lines.py").write_text(LINES)
+    recording = record(tmp_path / "run", TORCH, script, options=["--pytorch"], PYTHONPATH=ROOT / "python")
+    names = [it["name"] for it in sorted(recording.slices("nvtx"), key=lambda it: it["ts"])]
+    found = [it[6:].replace(", op_id = 1", "").replace(", source = lines.py", "") for it in names if "aten::" in it]
+    assert " ".join(found) == "first:12 inner:8 after:13 outside first:12 inner:8 caught first inner after"
+    assert names.count("mine") == 3
 
 
 BLOCKS = """

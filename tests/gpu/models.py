@@ -3,20 +3,21 @@
 import sys
 
 
-def llama():
+def llama(layers=3):
     import torch
     import transformers
 
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 4}
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=3, **sizes)).bfloat16()
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=layers, **sizes)).bfloat16()
 
 
 def generate(**options):
+    """With the 22 layers of TinyLlama, beside which choosing a token takes little."""
     import torch
 
-    model = llama().eval()
+    model = llama(22).eval()
     for _ in range(4):
         prompt = torch.ones(4, 256, dtype=torch.long, device="cuda")
         tokens = model.generate(prompt, max_new_tokens=16, min_new_tokens=16, do_sample=False, **options)

@@ -19,10 +19,10 @@ def recorded(tmp_path, model, *options):
 
 
 def attributed(folder, *keys, only=None):
-    """The share of the time of the last 500 kernels, but for the optimiser's."""
+    """The share of the time of the last 3,000 kernels, but for the optimiser's."""
     events = map(json.loads, cuflow("dump", folder, "--format", "json").stdout.splitlines())
     kernels = [it for it in events if it["category"] == "kernel" and (not only or only in it["args"])]
-    kernels = [it for it in kernels if "adam" not in it["args"].get("operator", "")][-500:]
+    kernels = [it for it in kernels if "adam" not in it["args"].get("operator", "")][-3000:]
     known = [it for it in kernels if all(key in it["args"] for key in keys)]
     share = sum(it["duration_ns"] for it in known) / sum(it["duration_ns"] for it in kernels)
     print(keys, share)
@@ -36,9 +36,7 @@ def test_generating(tmp_path, model, option):
     assert passes["prefill"] in [(4, 3), (4, 4)] and passes["decode"][0] == 4 and 45 <= passes["decode"][1] <= 60
     classes = {row["class"]: row["share"] for row in report("modules", folder)}
     assert min(classes["LlamaAttention"], classes["LlamaMLP"]) > 0.1
-    # Choosing each token is in no module, and this model is small beside it.
-    assert attributed(folder, "operator", "shapes", "module") > 0.6
-    assert attributed(folder, "operator", "shapes", only="captured in" if "compiled" in model else None) > 0.95
+    assert attributed(folder, "operator", "shapes", "module", "source") > 0.95
     assert any(row["operator"] == "aten::mm" and row["of_roof"] for row in report("efficiency", folder))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import _Finder, _Loader, inductor, marks, names, operators, recorder, say
+from . import _Finder, _Loader, inductor, lines, marks, names, operators, recorder, say
 
 
 def after_import(name: str) -> None:
@@ -65,7 +65,7 @@ def _operators() -> None:
 
 def _skip_our_functions() -> None:
     """After a graph break torch.compile tries each function that is called. It would compile ours for each module."""
-    for owner in marks, names, operators, inductor, inductor._Site, _Finder, _Loader, sys.modules[__name__]:
+    for owner in lines, marks, names, operators, inductor, inductor._Site, _Finder, _Loader, sys.modules[__name__]:
         for value in vars(owner).values():
             if isinstance(value, types.FunctionType) and value.__module__.startswith(__package__):
                 for code in _with_inner_code(value.__code__):

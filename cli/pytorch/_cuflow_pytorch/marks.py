@@ -18,7 +18,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from . import names, operators, recorder
+from . import lines, names, operators, recorder
 
 DEPTH = int(os.environ["CUFLOW_PYTORCH_DEPTH"])
 
@@ -41,6 +41,8 @@ def module_call(call: Any) -> Any:
         if is_dynamo_compiling():
             return call(self, *args, **keywords)
         outside = caller, room = thread.inside
+        if lines.is_on and not thread.is_quiet:
+            lines.watch(self)
         if not room:
             return call(self, *args, **keywords)
         name, levels = (names.titled("forward", self), 1) if caller is None else names.describe(self, caller)
@@ -60,6 +62,9 @@ def module_call(call: Any) -> Any:
             thread.inside = outside
             if has_own_operators:
                 operators.stop()
+            # An exception leaves `forward` unseen.
+            if caller is None and lines.is_on:
+                recorder.line(b"")
 
     return call_module
 

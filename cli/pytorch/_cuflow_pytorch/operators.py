@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from . import recorder, say
+from . import lines, recorder, say
 
 is_wanted = False
 _thread = threading.local()
@@ -34,6 +34,7 @@ def install() -> None:
         say("marks no operators: this PyTorch was built without CUDA, and so has no NVTX")
         return
     is_wanted = True
+    lines.start()
     start()
     atexit.register(stop)
 
@@ -72,6 +73,7 @@ def starting_with(begin_capture: Any) -> Any:
             recorder.capture(False)
             raise
         _thread.is_for_capture = start()
+        lines.start()
         return result
 
     return begin
@@ -82,6 +84,8 @@ def stopping_after(end_capture: Any) -> Any:
     def end(*args: Any, **keywords: Any) -> Any:
         if vars(_thread).pop("is_for_capture", False):
             stop()
+        if not is_wanted:
+            lines.stop()
         try:
             return end_capture(*args, **keywords)
         finally:
@@ -109,6 +113,7 @@ def _stopping_ours_first(start_theirs: Any) -> Any:
         if is_wanted:
             say(f"marks no more operators in process {os.getpid()}: the program has started a profiler of its own")
         is_wanted = False
+        lines.stop()
         stop()
         return start_theirs(*args, **keywords)
 

@@ -12,9 +12,9 @@ begin, end = _library.cuflow_pytorch_begin, _library.cuflow_pytorch_end
 on_collection = _library.cuflow_pytorch_collection
 on_collection.argtypes = ctypes.c_wchar_p, ctypes.py_object
 
-capture = _library.cuflow_pytorch_capture
+capture, line = _library.cuflow_pytorch_capture, _library.cuflow_pytorch_line
 
 got_batch = _library.cuflow_pytorch_batch
 got_batch.argtypes = (ctypes.c_uint64,)
 
-begin.restype = end.restype = capture.restype = got_batch.restype = on_collection.restype = None
+begin.restype = end.restype = capture.restype = line.restype = got_batch.restype = on_collection.restype = None

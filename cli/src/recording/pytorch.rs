@@ -17,6 +17,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "_cuflow_pytorch/__init__.py",
     "_cuflow_pytorch/hooks.py",
     "_cuflow_pytorch/inductor.py",
+    "_cuflow_pytorch/lines.py",
     "_cuflow_pytorch/marks.py",
     "_cuflow_pytorch/names.py",
     "_cuflow_pytorch/operators.py",

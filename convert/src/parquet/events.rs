@@ -95,7 +95,7 @@ fn kernels<'s>(context: &'s ProcessContext, out: Table<'_, 's, Kernel>) {
     out.text("shapes", |it| it.event.provenance()?.operator()?.shapes());
     out.text("module", |it| it.event.provenance()?.module_path());
     out.text("class", |it| Some(context.process.kernel_class(it.row.name).name()));
-    out.text("source", |it| it.event.provenance()?.operator()?.source());
+    out.text("source", |it| it.event.provenance()?.source());
 }
 
 fn copies<'s>(context: &'s ProcessContext, out: Table<'_, 's, Memcpy>) {

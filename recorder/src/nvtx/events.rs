@@ -211,7 +211,7 @@ pub extern "C" fn end_in(_: Domain, range: u64) {
 }
 
 pub extern "C" fn push<M: Message>(message: M) -> c_int {
-    push_in(Domain::DEFAULT, message)
+    crate::pytorch::push_with_line(message).unwrap_or_else(|| push_in(Domain::DEFAULT, message))
 }
 
 pub extern "C" fn pop() -> c_int {

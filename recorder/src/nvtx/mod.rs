@@ -13,7 +13,7 @@ use std::ffi::{c_int, c_uint, c_void};
 
 #[cfg(test)]
 pub use abi::LAYOUTS;
-pub use abi::{Ascii, Message, Wide};
+pub use abi::{Ascii, Message, Text, Wide};
 pub use events::{pop, pop_as, pop_in, push, push_in, push_mpi, range_since, record_deferred};
 pub use names::{Domain, Names, create_domain};
 pub use nccl::Group as NcclGroup;

@@ -87,6 +87,7 @@ fn discard(signal: libc::c_int) {
 }
 
 /// Ignores poisoning: the panic has already been reported, and is no reason for another.
+#[inline(always)]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -82,18 +82,8 @@ impl<'s> OperatorCall<'s> {
         self.scope?.operator()?.shapes
     }
 
-    /// Such as `model.py:88`.
-    pub fn source(&self) -> Option<&'s str> {
-        Some(self.details()?[3]).filter(|source| !source.is_empty())
-    }
-
-    fn details(&self) -> Option<[&'s str; 4]> {
-        let (scope, Row::Range(range)) = (self.scope?, self.scope?.row()) else { return None };
-        Some(torch::OperatorRange::details(scope.chunk.text(range.name)))
-    }
-
     pub fn inputs(&self) -> InputTexts<'s> {
-        if let Some([strides, types, values, _]) = self.details() {
+        if let Some([strides, types, values, _]) = self.scope.and_then(details) {
             return InputTexts { shapes: self.shapes().unwrap_or_default(), strides, types, values };
         }
         let text = |key| self.scope.and_then(|it| it.chunk.text_arg(it.row(), key)).unwrap_or_default();
@@ -102,7 +92,19 @@ impl<'s> OperatorCall<'s> {
     }
 }
 
+fn details(scope: &Scope) -> Option<[&str; 4]> {
+    let Row::Range(range) = scope.row() else { return None };
+    Some(torch::OperatorRange::details(scope.chunk.text(range.name)))
+}
+
 impl<'s> Provenance<'s> {
+    /// Such as `model.py:88`. For a backward pass, that of its forward operator.
+    pub fn source(self) -> Option<&'s str> {
+        let forward = self.scopes.outwards(self.place.forward).find(|scope| scope.operator().is_some());
+        let scopes = self.operator()?.scope.into_iter().chain(forward);
+        scopes.filter_map(details).map(|[.., source]| source).find(|source| !source.is_empty())
+    }
+
     /// From the inside out, each with its call.
     fn around(self) -> impl Iterator<Item = (&'s Scope, CallId)> {
         let from = move |id, replay| self.scopes.outwards(id).map(move |scope| (scope, CallId(scope.number, replay)));
