@@ -19,14 +19,30 @@ pub enum Field<'a> {
 /// Moves past a varint.
 #[inline(always)]
 pub fn varint(bytes: &mut &[u8]) -> Result<u64, Malformed> {
-    // Most are this short, and prost's call costs more than they do.
+    // prost's call costs more than these do.
     let (value, rest) = match **bytes {
         [low @ ..0x80, ref rest @ ..] => (low.into(), rest),
         [low, high @ ..0x80, ref rest @ ..] => (u64::from(low & 0x7F) | u64::from(high) << 7, rest),
-        _ => return decode_varint(bytes).map_err(|_| Malformed),
+        _ => match bytes.first_chunk().map(|&word| u64::from_le_bytes(word)).and_then(within_word) {
+            Some((value, length)) => (value, &bytes[length..]),
+            None => {
+                let mut rest = *bytes;
+                (decode_varint(&mut rest).map_err(|_| Malformed)?, rest)
+            }
+        },
     };
     *bytes = rest;
     Ok(value)
+}
+
+/// The value and length of a varint of up to 8 bytes.
+#[inline(always)]
+fn within_word(word: u64) -> Option<(u64, usize)> {
+    let ends = std::num::NonZero::new(!word & 0x8080_8080_8080_8080)?;
+    let bytes = word & (ends.get() ^ (ends.get() - 1));
+    let pairs = bytes & 0x007F_007F_007F_007F | (bytes & 0x7F00_7F00_7F00_7F00) >> 1;
+    let halves = pairs & 0x0000_3FFF_0000_3FFF | (pairs & 0x3FFF_0000_3FFF_0000) >> 2;
+    Some((halves & 0x0FFF_FFFF | halves >> 32 << 28, ends.trailing_zeros() as usize / 8 + 1))
 }
 
 /// Moves past a length and the bytes that it counts.
@@ -55,7 +71,10 @@ pub fn next<'a>(bytes: &mut &'a [u8]) -> Result<(u32, Field<'a>), Malformed> {
 
 /// The fields of a message, up to the first that is malformed.
 pub fn fields(mut message: &[u8]) -> impl Iterator<Item = (u32, Field<'_>)> {
-    std::iter::from_fn(move || if message.is_empty() { None } else { next(&mut message).ok() })
+    std::iter::from_fn(
+        #[inline(always)]
+        move || next(&mut message).ok(),
+    )
 }
 
 /// The strings or messages with this field number.
@@ -75,6 +94,7 @@ pub fn part(message: &[u8], number: u32) -> &[u8] {
     parts(message, number).next().unwrap_or_default()
 }
 
+#[inline]
 pub fn integer(mut message: &[u8], number: u32) -> Option<u64> {
     loop {
         match next(&mut message).ok()? {
@@ -122,5 +142,21 @@ impl<R: BufRead> Stream<R> {
         bytes.clear();
         let read = self.0.by_ref().take(length).read_to_end(bytes)?;
         if read as u64 == length { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn varints_of_every_length_read_as_they_were_written() {
+        for value in (0..64).flat_map(|shift| [1u64 << shift, u64::MAX >> shift, 0x9E37_79B9_7F4A_7C15 >> shift]) {
+            for after in [&[][..], &[0xFF; 9], &[0; 9]] {
+                let mut bytes = Vec::new();
+                prost::encoding::encode_varint(value, &mut bytes);
+                bytes.extend(after);
+                let mut rest = &bytes[..];
+                assert_eq!((super::varint(&mut rest).ok(), rest), (Some(value), after));
+            }
+        }
     }
 }

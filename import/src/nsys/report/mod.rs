@@ -41,6 +41,8 @@ const SAMPLE: u32 = 2;
 #[derive(Default)]
 struct Contents {
     events: Vec<(Class, u64)>,
+    /// For each event, the position of its class in `events`. They repeat, so this is packed with LZ4.
+    order: Box<[u8]>,
     samples: u64,
 }
 
@@ -115,10 +117,12 @@ impl<'a> Report<'a> {
     }
 
     /// The blocks with any of these events, each with the number of its first event in the file.
-    fn blocks_with(&self, classes: &[Class]) -> Vec<(&Block, u64)> {
+    fn blocks_with(&self, classes: &[Class]) -> Vec<(&Block, &Contents, u64)> {
         let (mut blocks, mut before) = (Vec::new(), 0);
         for (block, contents) in self.container.blocks.iter().zip(&self.contents) {
-            blocks.extend(contents.events.iter().any(|(class, _)| classes.contains(class)).then_some((block, before)));
+            blocks.extend(
+                contents.events.iter().any(|(class, _)| classes.contains(class)).then_some((block, contents, before)),
+            );
             before += contents.events.iter().map(|it| it.1).sum::<u64>();
         }
         blocks
@@ -127,18 +131,16 @@ impl<'a> Report<'a> {
     /// `visit` also gets each event's number in the file.
     fn each_event(
         &self,
-        (block, first): (&Block, u64),
+        (block, contents, first): (&Block, &Contents, u64),
         classes: &[Class],
         mut visit: impl FnMut(u64, &[u8]) -> Result<(), Cause>,
     ) -> Result<(), Cause> {
+        let is_wanted = Vec::from_iter(contents.events.iter().map(|(class, _)| classes.contains(class)));
+        let order = lz4_flex::block::decompress_size_prepended(&contents.order).expect("it was packed here");
         let mut buffers = Default::default();
-        for (ordinal, event) in (first..).zip(wire::parts(block.read(self.file, &mut buffers)?, EVENT)) {
-            let (class, body) = Class::of(event)?;
-            if classes.contains(&class) {
-                visit(ordinal, body)?;
-            }
-        }
-        Ok(())
+        let events = (first..).zip(wire::parts(block.read(self.file, &mut buffers)?, EVENT)).zip(order);
+        let mut wanted = events.filter(|(_, class)| is_wanted[usize::from(*class)]);
+        wanted.try_for_each(|((ordinal, event), _)| visit(ordinal, schema::body(event)?.1))
     }
 
     /// Other threads `decode` the next blocks while this one visits the rows of the last.
@@ -148,7 +150,7 @@ impl<'a> Report<'a> {
         decode: impl Fn(&mut Batch, u64, &[u8]) -> Result<(), Cause> + Sync,
         mut visit: impl FnMut(&Batch) -> Result<(), Cause>,
     ) -> Result<(), Cause> {
-        let batch_of = |&block: &(&Block, u64)| {
+        let batch_of = |&block: &(&Block, &Contents, u64)| {
             let mut batch = Batch::default();
             self.each_event(block, classes, |ordinal, event| decode(&mut batch, ordinal, event)).map(|()| batch)
         };
@@ -191,12 +193,14 @@ impl<'a> Report<'a> {
 }
 
 fn survey(mut message: &[u8]) -> Result<Contents, Cause> {
-    let mut contents = Contents::default();
+    let (mut contents, mut order) = (Contents::default(), Vec::new());
     while !message.is_empty() {
         match wire::next(&mut message)? {
             (EVENT, Field::Bytes(event)) => {
-                let (class, _) = Class::of(event)?;
-                match contents.events.iter().position(|it| it.0 == class) {
+                let class = Class::of(event)?;
+                let known = contents.events.iter().position(|it| it.0 == class);
+                order.push(known.unwrap_or(contents.events.len()) as u8);
+                match known {
                     Some(known) => contents.events[known].1 += 1,
                     None if contents.events.len() < MAX_CLASSES => contents.events.push((class, 1)),
                     None => return misfit("it has too many kinds of event"),
@@ -206,7 +210,7 @@ fn survey(mut message: &[u8]) -> Result<Contents, Cause> {
             (number, _) => return misfit(format!("a block has a field {number}")),
         }
     }
-    Ok(contents)
+    Ok(Contents { order: lz4_flex::block::compress_prepend_size(&order).into_boxed_slice(), ..contents })
 }
 
 fn each_at(message: &[u8], path: &[u32], visit: &mut dyn FnMut(&[u8]) -> Result<(), Cause>) -> Result<(), Cause> {

@@ -24,20 +24,24 @@ const MARKERS: [u64; 29] = [
     87, 88, 90, 91, 99,
 ];
 
+/// The field that holds an event's columns, with its number.
+#[inline(always)]
+pub fn body(mut event: &[u8]) -> Result<(u32, &[u8]), Malformed> {
+    match (wire::next(&mut event)?, wire::next(&mut event)?) {
+        ((1, Field::Varint(_)), (number, Field::Bytes(body))) => Ok((number, body)),
+        _ => Err(Malformed),
+    }
+}
+
 impl Class {
-    /// Also returns the message that holds the event's columns.
     #[inline]
-    pub fn of(mut event: &[u8]) -> Result<(Self, &[u8]), Malformed> {
-        let ((1, Field::Varint(_)), (number, Field::Bytes(body))) = (wire::next(&mut event)?, wire::next(&mut event)?)
-        else {
-            return Err(Malformed);
-        };
-        let class = match number {
+    pub fn of(event: &[u8]) -> Result<Self, Malformed> {
+        let (number, body) = body(event)?;
+        Ok(match number {
             107 => OnGpu(wire::fields(body).map(|field| field.0).find(|&number| number > 100).ok_or(Malformed)?),
             108 => OnThread(wire::integer(body, 6).ok_or(Malformed)?),
             _ => Other(number),
-        };
-        Ok((class, body))
+        })
     }
 
     /// Whether an event that is in no table is no loss.
