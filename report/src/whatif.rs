@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use cuflow_analysis::path::{Change, Outcome, Scenario, Study};
+use cuflow_analysis::path::{Change, Outcome, PartKind, Scenario, Study};
 
 use crate::sections::path;
 use crate::words::{number, share, time};
@@ -29,7 +29,11 @@ pub fn report(study: &Study, is_brief: bool) -> Report {
     let is_notable = |part: i64| part.abs() as f64 > measured as f64 * NOTABLE;
     // Kernels that overlap share the GPU. More overlap may cost as much as it saves, and less may speed up the rest.
     let more_overlap = after.overlap - before.overlap;
-    let least = (after.step + more_overlap.min(0)).max(after.step / 2);
+    // A long copy from the host empties the processor's caches. Without it, the code after it ran 29% faster.
+    let loses_copies = before.time_in(&[PartKind::Copy]) - after.time_in(&[PartKind::Copy]) > before.step / 4;
+    let host = [PartKind::Call, PartKind::Line, PartKind::Phase, PartKind::Operator, PartKind::Host];
+    let warmer = if loses_copies { after.time_in(&host) / 3 } else { 0 };
+    let least = (after.step + more_overlap.min(0) - warmer).max(after.step / 2);
     let most = cautious.step.max(after.step).saturating_add(more_overlap.max(0));
     let subject =
         if study.has_steps { "A step takes" } else { "From its first call to its last event, the trace takes" };
@@ -51,6 +55,7 @@ pub fn report(study: &Study, is_brief: bool) -> Report {
         }
         let doubts = [
             (is_notable(more_overlap), "kernels that overlap compete for the GPU"),
+            (is_notable(warmer), "host code may run faster once no copy empties its caches"),
             (
                 is_notable(cautious.step - after.step),
                 "streams may wait for each other in ways that the trace does not show",

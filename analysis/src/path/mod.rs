@@ -186,7 +186,12 @@ impl<'v> Modeller<'v> {
 impl Outcome {
     /// The part of the path that nothing in the trace explains.
     pub fn unexplained(&self) -> i64 {
-        self.path.iter().filter(|(part, _)| part.kind == PartKind::Unexplained).map(|it| it.1).sum()
+        self.time_in(&[PartKind::Unexplained])
+    }
+
+    /// On the path.
+    pub fn time_in(&self, kinds: &[PartKind]) -> i64 {
+        self.path.iter().filter(|(part, _)| kinds.contains(&part.kind)).map(|it| it.1).sum()
     }
 
     /// Whether the trace explains enough of the path to tell what a change would do.
