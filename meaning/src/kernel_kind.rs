@@ -21,7 +21,7 @@ pub enum KernelClass {
 const PARTS: [(KernelClass, &[&str]); 7] = [
     (KernelClass::Communication, &[
         "nccl", "rccl", "msccl", "nvshmem", "rocshmem", "deepep", "crossdevicereduce", "multimem", "allreduce",
-        "allgather", "reducescatter", "alltoall", "quickreduce",
+        "allgather", "reducescatter", "alltoall", "quickreduce", "hcombroadcast", "hcomsend", "hcomreceive", "hcombatchsendrecv",
     ]),
     (KernelClass::Attention, &["attention", "attn", "fmha", "flashfwd", "flashbwd", "sdpa", "pagedkv", "kvcachekernel"]),
     (KernelClass::Convolution, &["convolve", "convolution", "conv1d", "conv2d", "conv3d", "convdepthwise", "fprop", "dgrad", "wgrad", "winograd", "igemm", "scudnn", "miopensp3"]),

@@ -62,7 +62,8 @@ impl Receiver for Restating<'_> {
             (b'X', b"enqueue" | b"dequeue") => ascend.queued(draft(), to),
             (b'X', b"") if has("Task Type") => ascend.task(draft(), to),
             (b'X', b"") if *event.name == *b"Node@launch" => ascend.launch(draft(), to),
-            (b's' | b'f', b"HostToDevice" | b"async_npu") if ascend.has_links() => Ok(()),
+            (b's' | b'f', b"HostToDevice" | b"async_npu") => ascend.arrow(event, to),
+            (b'X', b"") if event.name.starts_with(b"hcom_") && has("connection_id") => ascend.collective(draft(), to),
             (b'X', b"") if has("BeginNs") && has("EndNs") => rocprof.slice(draft(), to),
             (b's' | b't', b"DataFlow") if rocprof.slices_seen > 0 => {
                 rocprof.arrow(event);

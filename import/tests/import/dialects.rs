@@ -38,6 +38,21 @@ fn an_ascend_task_is_linked_to_the_launch_in_its_operator() {
 }
 
 #[test]
+fn at_ascends_default_level_arrows_link_tasks_and_a_collective_is_one_kernel() {
+    let trace = r#"[
+    {"ph": "X", "cat": "enqueue", "name": "Enqueue@Hccl", "pid": 100, "tid": 100, "ts": "12", "dur": 1, "args": {"correlation_id": 7}},
+    {"ph": "X", "cat": "dequeue", "name": "Dequeue@Hccl", "pid": 100, "tid": 101, "ts": "21", "dur": 5, "args": {"correlation_id": 7}},
+    {"ph": "s", "cat": "HostToDevice", "name": "h", "id": "263", "pid": 102401, "tid": 101, "ts": "22"},
+    {"ph": "X", "name": "SDMA", "pid": 102433, "tid": 4, "ts": "30", "dur": 2, "args": {"Task Type": "SDMA", "connection_id": 40}},
+    {"ph": "X", "name": "hcom_allReduce__271_0_1", "pid": 102465, "tid": 0, "ts": "30", "dur": 20, "args": {"connection_id": 40}},
+    {"ph": "f", "cat": "HostToDevice", "name": "h", "id": "263", "pid": 102465, "tid": 0, "ts": "30", "bp": "e"}]"#;
+    let expected = r#"
+        Call 100 time=12000..13000 correlation=7 thread=100 name="Enqueue@Hccl"
+        Kernel 100 time=30000..50000 correlation=7 queue=0/0/1000/0 name="hcom_allReduce" | connection_id: 40"#;
+    assert_lines(&import(trace), WORK, expected);
+}
+
+#[test]
 fn onnx_runtime_has_copies_and_its_work_is_linked_to_nodes() {
     let expected = r#"
         Call 50 time=20000..20000 correlation=1 thread=50 name="(launch)"
