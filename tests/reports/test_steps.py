@@ -430,3 +430,15 @@ def test_the_layers_of_a_real_pass_are_called_layers():
     text = said(corpus() / "nsys/two-processes-nccl.sqlite")
     assert "what repeats is the 16 layers of a single pass" in text
     assert "layers" not in said(corpus() / "kineto/h200-train.json.gz")
+
+
+def test_a_step_ends_with_its_work_even_if_warm_up_holds_most_launches(save):
+    job = Job()
+    for step in range(12):
+        start = job.now
+        if step == 0:
+            job.run([f"tuning{at}" for at in range(500)]).wait()
+        job.run(["replay"], lasts=3 * MS)
+        job.range(start, job.now, "step")
+        job.wait()
+    assert min(column("wall_ns", save(job))) > 3 * MS

@@ -60,7 +60,7 @@ pub enum WasteKind {
     Wait(Activity),
     /// The stalls that follow such a wait.
     StallAfterWait(Activity),
-    Stall(Option<StringId>),
+    Stall(StallKey),
     LaunchBound,
     Pageable,
     Allocation,
@@ -301,7 +301,7 @@ impl Blame {
             let phase = longest
                 .1
                 .filter(|&phase| gpu.stalls.len() < MAX_SITES || gpu.stalls.contains_key(&(Some(phase), true)));
-            kind = WasteKind::Stall(phase);
+            kind = WasteKind::Stall((phase, at().is_steady));
             if is_warm_up {
                 self.rare_stalls.add(late, at());
                 self.warm_from = self.warm_from.max(Some(self.steady.start.max(gap.time.end)));

@@ -53,7 +53,13 @@ impl Xla {
     }
 
     fn on_gpu<'a>(&mut self, mut work: Draft<'a>) -> Draft<'a> {
-        let kinds = [("kernel_details", "kernel"), ("memcpy_details", "gpu_memcpy"), ("memset_details", "gpu_memset")];
+        let kinds = [
+            ("kernel_details", "kernel"),
+            ("memcpy_details", "gpu_memcpy"),
+            ("memset_details", "gpu_memset"),
+            // CUDA's tracer spells it so.
+            ("Memset_details", "gpu_memset"),
+        ];
         // The rest is drawn from the work: modules, scopes and steps.
         let Some((details, category)) = kinds.into_iter().find_map(|(key, kind)| Some((work.take(key)?, kind))) else {
             return work.category("device_task");
@@ -122,6 +128,7 @@ impl Xla {
         }
         // The program's own names and XLA's are alike in the file, but XLA's start as C++ classes do.
         let is_xlas = name.starts_with(char::is_uppercase) || name.contains("::") || name.starts_with("end: ");
+        let is_xlas = is_xlas || name.strip_prefix("cu").is_some_and(|rest| rest.starts_with(char::is_uppercase));
         match (name.strip_prefix('$'), slice.integer("step_num")) {
             _ if slice.event.duration.is_none_or(|duration| duration == 0) => slice,
             (Some(frame), _) => {

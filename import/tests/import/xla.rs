@@ -50,3 +50,13 @@ fn its_json_gives_the_same_work_and_the_empty_last_event_is_no_loss() {
         Span 701 time=11000..16000 track=100 name="dot.1" category="cpu_op" role=Operator"#;
     assert_lines(&import(json), &["Call", "Kernel", "Span", "Note"], expected);
 }
+
+#[test]
+fn a_memset_on_cuda_is_work() {
+    let trace = r#"[
+    {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "/device:GPU:0"}},
+    {"ph": "M", "name": "process_name", "pid": 701, "args": {"name": "/host:CPU"}},
+    {"ph": "X", "pid": 1, "tid": 48, "ts": 20, "dur": 1, "name": "Memset 3", "args": {"Memset_details": "kind:device num_bytes:4"}}]"#;
+    let memsets = Vec::from_iter(lines(&import(trace)).into_iter().filter(|line| line.starts_with("Memset")));
+    assert!(matches!(&memsets[..], [line] if line.contains("bytes=4")), "{memsets:?}");
+}

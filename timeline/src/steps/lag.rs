@@ -16,7 +16,8 @@ const CHUNKS_PROBED: usize = 8;
 const MANY_OPERATIONS: u64 = 1 << 17;
 const SPARSE_STRIDE: usize = 11;
 /// The GPU lags if more than one launch in `LATE_ONE_IN` finishes late. Late means after its step's mark ends, by more
-/// than the mark's length divided by `LATE_BY_ONE_IN`.
+/// than the mark's length divided by `LATE_BY_ONE_IN`. It also lags if a kernel is late in most steps, since warm-up may
+/// hold nearly all launches.
 const LATE_ONE_IN: usize = 20;
 const LATE_BY_ONE_IN: i64 = 10;
 
@@ -49,13 +50,19 @@ pub(super) fn end_with_work(search: &StepSearch, steps: &mut [Step]) -> bool {
 
 fn lags(search: &StepSearch, chunks: &[&ChunkEntry], steps: &[Step]) -> bool {
     let lateness = |launch: Launch| {
-        let mark = steps[index_of(&launch, steps)?].time;
-        Some(launch.done.saturating_sub(mark.end) > mark.duration() / LATE_BY_ONE_IN)
+        let index = index_of(&launch, steps)?;
+        let mark = steps[index].time;
+        Some((index, launch.kind, launch.done.saturating_sub(mark.end) > mark.duration() / LATE_BY_ONE_IN))
     };
     let stride = if rows_in(chunks.iter().copied()) > MANY_OPERATIONS { SPARSE_STRIDE } else { 1 };
     let probed = chunks.par_iter().step_by(chunks.len().div_ceil(CHUNKS_PROBED).max(stride));
     let all: Vec<_> = probed.flat_map_iter(|entry| launches::launches_in(search, entry)).filter_map(lateness).collect();
-    all.iter().filter(|&&is_late| is_late).count() * LATE_ONE_IN > all.len()
+    let mut by_step = foldhash::HashMap::<usize, bool>::default();
+    for &(index, kind, is_late) in &all {
+        *by_step.entry(index).or_default() |= is_late && kind == LaunchKind::Kernel;
+    }
+    all.iter().filter(|&&(.., is_late)| is_late).count() * LATE_ONE_IN > all.len()
+        || by_step.values().filter(|&&is_late| is_late).count() * 2 > by_step.len()
 }
 
 fn index_of(launch: &Launch, steps: &[Step]) -> Option<usize> {

@@ -93,7 +93,7 @@ fn stalls_in(
         _ => format!("{} each on average and {} at most", mean(waste), time(waste.most)),
     };
     let phase_name = phase.map(|phase| strings.text(phase));
-    let lines = idle.by_line.top_lines(WasteKind::Stall(phase));
+    let lines = idle.by_line.top_lines(WasteKind::Stall((phase, is_steady)));
     let line =
         lines.first().filter(|(_, share)| *share > 0.5).map(|(line, _)| [&*line.function, &line.location()].join(" "));
     let names = [line.as_deref(), phase_name, stalls.longest.1.map(|name| strings.text(name))];
@@ -113,7 +113,7 @@ fn stalls_in(
     let evidence = format!("{} host stalls left the GPU idle, {rest}.", count(waste.count));
     let change = is_steady.then(|| Change::RemoveStallsIn(phase_name.map(Into::into)));
     Finding { change, ..Finding::new("host_stall", title, waste, evidence, cure) }
-        .with_top_lines(idle, WasteKind::Stall(phase))
+        .with_top_lines(idle, WasteKind::Stall((phase, is_steady)))
 }
 
 pub fn cure_for(work: HostWork) -> &'static str {
