@@ -31,6 +31,11 @@ pub enum CallKind {
     Other,
 }
 
+/// Whether a trace of this producer may lack the calls in which the host waits for the GPU.
+pub fn omits_waits(producer: &str) -> bool {
+    ["XLA", "torch_npu", "ONNX Runtime"].iter().any(|name| producer.starts_with(name))
+}
+
 impl CallKind {
     pub fn of(function: &str) -> Self {
         let function = function.trim_start_matches('_');

@@ -56,10 +56,7 @@ pub fn report(study: &Study, is_brief: bool) -> Report {
         let doubts = [
             (is_notable(more_overlap), "kernels that overlap compete for the GPU"),
             (is_notable(warmer), "host code may run faster once no copy empties its caches"),
-            (
-                is_notable(cautious.step - after.step),
-                "streams may wait for each other in ways that the trace does not show",
-            ),
+            (is_notable(cautious.step - after.step), "the trace does not show all that streams and threads wait for"),
         ];
         let doubts = Vec::from_iter(doubts.into_iter().filter(|it| it.0).map(|it| it.1)).join(", and ");
         headline.extend(

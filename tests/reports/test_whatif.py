@@ -119,6 +119,13 @@ def host_function(cuda, after):
     cuda.sync(7)
 
 
+def woken_by_a_host_function(cuda, after):
+    cuda.work(300 * US)
+    cuda.launch("solve", 4 * MS / (1 + after))
+    cuda.host_function(0)
+    cuda.now = cuda.free[7]
+
+
 def loading(each, solve):
     return lambda cuda, after: (cuda.batch(each[after] * MS), cuda.launch("solve", solve[after] * MS), cuda.sync(7))
 
@@ -143,6 +150,7 @@ PAIRS = {
     "a backward thread": (backward_thread, "--scale kernel:forward=0.5"),
     "a pageable copy": (uploading, "--fix copies"),
     "a host function": (host_function, HALF),
+    "a host that sleeps until its host function": (woken_by_a_host_function, HALF),
     "a faster loader": (loading([12, 6], [4, 4]), "--scale loader=0.5"),
     "a batch that is slow to take over was ready": (unpacking, HALF),
     "a loader that stays the limit": (loading([9, 9], [4, 2]), HALF),

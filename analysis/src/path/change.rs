@@ -48,7 +48,7 @@ pub struct Scenario {
     pub is_untraced: bool,
     /// Each delay is the usual one of its kind, and unexplained ones are left out.
     pub has_usual_delays: bool,
-    /// With every wait between streams that the trace does not rule out.
+    /// With every wait between streams that the trace does not rule out, and with each guessed wait as host code.
     pub has_possible_waits: bool,
     /// The path and the overlap are wanted.
     pub has_details: bool,

@@ -8,9 +8,9 @@ use cuflow_timeline::{Collective, Event, Process, ProcessIndex, Row, View};
 
 use super::graph::{Lane, NodeId};
 use super::label::{Labels, Place, What};
-use super::mpi;
 use super::places::Places;
 use super::stretches::StretchPart;
+use super::{hidden_waits, mpi};
 pub use crate::idle::blame::STALL;
 use crate::operations::{HostCopy, Operation, OperationKind, Operations, SMALL_COPY_BYTES};
 use crate::strings::StringId;
@@ -28,6 +28,8 @@ pub struct Call {
     pub mpi: Option<Box<mpi::Ties>>,
     /// It gives memory back, which waits for the whole GPU.
     pub is_free: bool,
+    /// It stands for a pause that looks like a wait, and may have been host code.
+    pub is_guessed: bool,
     /// In [`Events::launched`].
     pub work: Range<usize>,
     /// This and the rest are set as it is added to the graph. Its end is the node after its start.
@@ -135,6 +137,7 @@ impl<'t> Events<'t> {
         events.places.finish();
         events.add_dependencies(&narrow, part.host, labels);
         reader.mpi.finish(&mut events.calls, part.host);
+        hidden_waits::add(&mut events, labels);
         events.link(&reader.launches);
         events
     }
@@ -294,6 +297,7 @@ impl Call {
             order,
             mpi,
             is_free,
+            is_guessed: false,
             work,
             node,
             place,

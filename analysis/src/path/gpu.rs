@@ -292,6 +292,10 @@ impl Builder<'_> {
             self.causes.push(Cause { from: end.node + 1, usual, label, tracer: 0 });
         }
         self.settle(start + 1);
+        if call.is_guessed {
+            let label = self.model.labels.plain(What::Delay(DelayKind::Possible));
+            self.model.graph.edge(start, start + 1, label, length);
+        }
     }
 
     /// Workers that are waited for never rest, so they set a pace of their own from one such batch to the next.

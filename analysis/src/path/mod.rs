@@ -7,6 +7,7 @@ mod change;
 mod events;
 mod gpu;
 mod graph;
+mod hidden_waits;
 mod host;
 mod label;
 mod mpi;
