@@ -62,6 +62,27 @@ def train_compiled():
     train(torch.compile(llama()), batch, lambda model, batch: model(batch, labels=batch).loss)
 
 
+def each_briefly():
+    """tests/fixtures/llama.cuflow.zst is this, under `--pytorch=ops --paused`."""
+    import cuflow
+    import torch
+
+    model, batch = llama(2), torch.ones(4, 256, dtype=torch.long, device="cuda")
+    compiled, options = torch.compile(llama(2)), {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
+    parts = {
+        "eager": lambda: model.generate(batch, **options),
+        "replayed": lambda: model.generate(batch, cache_implementation="static", **options),
+        "training": lambda: compiled(batch, labels=batch).loss.backward(),
+    }
+    for turn in range(4):
+        if turn == 3:
+            cuflow.start()
+        for name, part in parts.items():
+            with cuflow.phase(name):
+                part()
+                torch.cuda.synchronize()
+
+
 def convolutions():
     import timm
     import torch

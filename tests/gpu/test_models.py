@@ -19,19 +19,21 @@ def recorded(tmp_path, model, *options):
 
 
 def attributed(folder, *keys, only=None):
-    """The share of the time of the last 3,000 kernels, but for the optimiser's."""
-    events = map(json.loads, cuflow("dump", folder, "--format", "json").stdout.splitlines())
+    """The share of the time of the last `generate`, or else of the last 500 kernels, but for the optimiser's."""
+    events = list(map(json.loads, cuflow("dump", folder, "--format", "json").stdout.splitlines()))
+    start = max((at for at, it in enumerate(events) if it["name"].startswith("step[EXTEND")), default=0)
+    events = events[start if not only else 0 :]
     kernels = [it for it in events if it["category"] == "kernel" and (not only or only in it["args"])]
-    kernels = [it for it in kernels if "adam" not in it["args"].get("operator", "")][-3000:]
+    kernels = [it for it in kernels if "adam" not in it["args"].get("operator", "")][0 if start else -500 :]
     known = [it for it in kernels if all(key in it["args"] for key in keys)]
     share = sum(it["duration_ns"] for it in known) / sum(it["duration_ns"] for it in kernels)
     print(keys, share)
     return share
 
 
-@pytest.mark.parametrize(("model", "option"), [("generate", "--pytorch=ops"), ("generate_compiled", "--pytorch")])
-def test_generating(tmp_path, model, option):
-    folder = recorded(tmp_path, model, option)
+@pytest.mark.parametrize("model", ["generate", "generate_compiled"])
+def test_generating(tmp_path, model):
+    folder = recorded(tmp_path, model, "--pytorch=ops")
     passes = {row["stage"]: (row["requests"], row["count"]) for row in report("serving", folder)}
     assert passes["prefill"] in [(4, 3), (4, 4)] and passes["decode"][0] == 4 and 45 <= passes["decode"][1] <= 60
     classes = {row["class"]: row["share"] for row in report("modules", folder)}

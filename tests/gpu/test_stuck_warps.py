@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from recorded import environment, record
-from support import cuflow, report
+from support import CUFLOW, cuflow, report
 
 HERE = Path(__file__).parent
 FLAGS = "skip_global_memory,skip_shared_memory,skip_local_memory,skip_constbank_memory"
@@ -34,6 +34,14 @@ def test_a_hung_job_is_ended_with_the_place_of_its_warps(tmp_path, programs, kin
     assert sum(row["lanes"] for row in rows if remark_at(row).endswith("spins")) == lanes
     assert ("waiting at a barrier" in {row["state"] for row in rows}) == (kind != "triton")
     assert ", running\n" in cuflow("check", recording.folder, status=1).stdout
+
+
+def test_a_hung_job_is_ended_on_command(tmp_path, programs):
+    order = f"read waiting; sleep 1.2; {CUFLOW} ctl {tmp_path}/run dump"
+    job = "sh", "-c", f"{programs['spin'][0]} spin | ({order})"
+    recording = record(tmp_path / "run", *job, options=["--light", "--gpu-dumps"])
+    assert "A dump has ended 1 process" in recording.done.stderr
+    assert sum(row["lanes"] for row in report("warps", recording.folder) if remark_at(row).endswith("spins")) == 7
 
 
 @pytest.mark.parametrize("kind", ["spin", "barrier", "triton"])

@@ -5,7 +5,7 @@ import json
 import pyarrow.parquet
 import pytest
 from profiled import Profile
-from support import cuflow, query, report
+from support import ROOT, cuflow, query, report
 from synthetic import GRAPH_NODE, KERNEL, LABEL, Process, write
 
 
@@ -148,3 +148,29 @@ def test_a_recorded_node_gets_the_ranges_around_its_capture(tmp_path):
         ("jit(step)/layer1/attention/dot_general", None, "jit(step)/layer1/attention"),
     ]
     assert modules(path)["attention"] == (None, 20, 20, 0)
+
+
+def recorded_kernels(name, *selection):
+    """Of tests/gpu/models.py, on an H100."""
+    dumped = cuflow("dump", ROOT / f"tests/fixtures/{name}.cuflow.zst", *selection, "--format", "json").stdout
+    return [event["args"] for event in map(json.loads, dumped.splitlines()) if event["category"] == "kernel"]
+
+
+@pytest.mark.parametrize(("part", "products"), [("eager", 18), ("replayed", 18), ("training", 18)])
+def test_each_product_of_a_real_llamas_mlp_has_its_line(part, products):
+    """Two layers of three products each. There are three passes, or one with its two gradients."""
+    in_mlp = [it for it in recorded_kernels("llama", "--range", part) if it.get("module", "").endswith("LlamaMLP")]
+    found = [it for it in in_mlp if it["operator"] == "aten::mm" and it["class"] == "matrix product"]
+    assert len(found) == products
+    assert all(it["source"].endswith("modeling_llama.py:175") and "5632" in str(it["shapes"]) for it in found)
+
+
+def test_real_generation_has_its_stages():
+    rows = report("serving", ROOT / "tests/fixtures/llama.cuflow.zst")
+    assert [(row["stage"], row["count"], row["tokens"]) for row in rows] == [("prefill", 2, 2048), ("decode", 4, 16)]
+
+
+def test_real_jax_replays_have_their_scopes():
+    last_step = recorded_kernels("jax", "--step", "29")
+    assert all({"operator", "module"} <= it.keys() for it in last_step)
+    assert {"mlp", "attention"} <= {it["module"].split("/")[-1] for it in last_step}

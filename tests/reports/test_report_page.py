@@ -46,8 +46,8 @@ def test_tables_sort_by_value_and_hostile_names_stay_text(tmp_path):
     assert shown["sorted"] == [
         ["3.00 ms", "20.0 us", "900 ns", "5 ns"],
         ["5 ns", "900 ns", "20.0 us", "3.00 ms"],
-        [quote, script, "a\\u{1b}", "z" * 999 + "…"],
-        ["z" * 999 + "…", "a\\u{1b}", script, quote],
-        ["a\\u{1b}", quote, script, "z" * 999 + "…"],
+        [quote, script, "a\\u{1b}", "z" * 63 + "…"],
+        ["z" * 63 + "…", "a\\u{1b}", script, quote],
+        ["a\\u{1b}", quote, script, "z" * 63 + "…"],
     ]
     assert shown["sections"]["ranks"]["rows"][0][0] == f"rank 0 on {script}"
