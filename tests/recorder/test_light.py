@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from exports import convert
 from gpu_dump import SECRET
 from recorded import record
 from support import CUFLOW, ROOT, check, cuflow, report
@@ -71,6 +72,7 @@ def test_totals_are_close_and_a_timeline_has_only_what_was_measured(run, program
     assert len(report("steps", run)) == 60
     assert "GPU times are estimates" in cuflow("report", run).stdout
     assert recording.names("kernel") == {name: row["count"] - row["estimated"] for name, row in rows.items()}
+    assert convert(run.parent, ".pftrace", run).counter("queue depth") == []
     assert "Record without --light" in cuflow("whatif", run, status=2).stderr
 
 

@@ -19,6 +19,8 @@ const THINNED_TIME: i64 = 1_000_000;
 
 pub struct Gauges {
     derives: bool,
+    /// Otherwise what is launched would seem never to start.
+    has_all_work: bool,
     changes_per_sample: u32,
     queues: DenseMap<u32, Gauge>,
     copies: BTreeMap<(u32, Direction), Copies>,
@@ -56,10 +58,10 @@ struct Copies {
 const BYTES_PER_GB: f64 = 1e9;
 
 impl Gauges {
-    pub fn new(derives: bool, events: usize) -> Self {
+    pub fn new(derives: bool, has_all_work: bool, events: usize) -> Self {
         let (queues, copies, imported) = Default::default();
         let changes_per_sample = if events > EXACT_EVENTS { THINNED_CHANGES } else { 1 };
-        Self { derives, changes_per_sample, queues, copies, imported }
+        Self { derives, has_all_work, changes_per_sample, queues, copies, imported }
     }
 
     #[inline]
@@ -114,7 +116,7 @@ impl Gauges {
 
     #[inline]
     pub(super) fn enqueue(&mut self, device: u32, time: i64, change: i64, canvas: &mut Canvas) {
-        if self.derives {
+        if self.derives && self.has_all_work {
             let new = || {
                 Gauge::new(CounterTrack::new(Some(device), "queue depth", "ops", canvas), None, self.changes_per_sample)
             };

@@ -249,7 +249,7 @@ impl<'v> Layout<'v> {
         ProcessLayout {
             canvas,
             gpu_phases: has_gpu_phases.then(GpuPhases::default),
-            gauges: Gauges::new(self.view.shows_category("counter"), events),
+            gauges: Gauges::new(self.view.shows_category("counter"), !process.is_light(), events),
             bytes: self.view.shows_category("counter").then(|| {
                 let window = self.view.span_of(plan.process_index());
                 ByteCounters::new(Box::new(self.view.timeline().allocations(process).changes(window)))
