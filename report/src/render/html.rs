@@ -45,7 +45,10 @@ impl Report {
 <header><h1>{title}</h1><nav>"#
         )?;
         let tables = self.tables.iter().filter(|table| table.rows > 0 || !table.is_optional || self.tables.len() <= 2);
-        tables.clone().try_for_each(|Table { name, .. }| write!(out, r##"<a href="#{name}">{name}</a>"##))?;
+        let mut tables = Vec::from_iter(tables);
+        // With no GPU work, as in a core dump, the few that have rows would lie below many that have none.
+        tables.sort_by_key(|table| table.rows == 0 && self.headline.is_empty());
+        tables.iter().try_for_each(|Table { name, .. }| write!(out, r##"<a href="#{name}">{name}</a>"##))?;
         writeln!(out, "</nav></header>\n<main>")?;
         if !self.caveats.is_empty() {
             write!(out, "<aside><b>{CAVEAT}.</b>")?;
@@ -58,7 +61,7 @@ impl Report {
             writeln!(out, "</div>")?;
         }
         self.left_out.iter().try_for_each(|line| writeln!(out, r#"<p class="note">Note: {}.</p>"#, Text(line)))?;
-        tables.clone().try_for_each(|table| table.section(out))?;
+        tables.iter().try_for_each(|table| table.section(out))?;
         writeln!(out, "</main>\n<script>{REPORT_SCRIPT}</script>")
     }
 }
