@@ -83,8 +83,7 @@ pub fn run(Args { folder, action }: &Args) -> Result<ExitCode> {
         Action::Dump => {
             ensure!(Dumps::of(folder).exists(), "{}: the job was not started with --gpu-dumps", folder.display());
             let replies = send_and_wait(folder, Order::Dump)?;
-            // A process that a fault has ended has a dump too.
-            let dumped = Dumps::of(folder).requests().into_iter().filter(|it| it.is_ordered || it.dump.exists());
+            let dumped = Dumps::of(folder).requests().into_iter().filter(super::dumps::has_dump);
             let (count, name) = (dumped.count() as u64, folder.display());
             super::dumps::store_all(folder)?;
             ensure!(count > 0, "{name}: no process has GPU work that is stuck and can be dumped, so none was ended");

@@ -36,18 +36,23 @@ pub fn arm(folder: &Path) -> Result<[(&'static str, OsString); 4]> {
     ])
 }
 
+/// A process that a fault has ended has a dump too, which nobody ordered.
+pub fn has_dump(request: &DumpRequest) -> bool {
+    request.is_ordered || request.dump.exists()
+}
+
 /// Turns the dump of each process that has ended into a small file beside its recording. True if others
 /// have been ordered.
 pub fn store_finished(folder: &Path) -> bool {
     let dumps = Dumps::of(folder);
     let (running, ended): (Vec<_>, Vec<_>) = dumps.requests().into_iter().partition(|it| is_live(&it.recording));
     for request in ended {
-        let (name, has_faulted) = (request.recording.display(), !request.is_ordered && request.dump.exists());
-        if has_faulted {
+        let (name, is_dumped) = (request.recording.display(), has_dump(&request));
+        if is_dumped && !request.is_ordered {
             terminal::warn(format_args!("{name}: a fault on the GPU ended the process; `cuflow check` says where"));
         }
         // Another command may have done it meanwhile.
-        if (request.is_ordered || has_faulted)
+        if is_dumped
             && let Err(error) = store(&request)
             && !request.recording.with_extension("warps.cuflow").exists()
         {
