@@ -9,4 +9,4 @@ mod recording;
 pub mod settings;
 
 pub use mapped::{MappedFile, anonymous_words};
-pub use recording::{open_recording, read_recording};
+pub use recording::{across_rotation, open_recording, read_recording};

@@ -1,6 +1,7 @@
 //! Opens a recording together with its hidden file.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -26,8 +27,15 @@ pub fn open_recording(path: &Path) -> Result<TraceFile, OpenError> {
     during_rotation(path, attempt, is_settled)
 }
 
+/// Calls `access`, such as `File::open`, on a path that may be a recording. One that is being rotated has no name for a
+/// moment, so this waits for that to end.
+pub fn across_rotation<'a, T>(path: &'a Path, access: impl Fn(&'a Path) -> io::Result<T>) -> io::Result<T> {
+    let is_found = |outcome: &io::Result<T>| !outcome.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::NotFound);
+    during_rotation(path, || access(path), is_found)
+}
+
 /// Repeats `attempt` until its result `is_settled`, while the process runs. A rotation can be slow on a busy machine.
-pub(crate) fn during_rotation<T>(recording: &Path, attempt: impl Fn() -> T, is_settled: impl Fn(&T) -> bool) -> T {
+fn during_rotation<T>(recording: &Path, attempt: impl Fn() -> T, is_settled: impl Fn(&T) -> bool) -> T {
     let mut outcome = attempt();
     for _ in 0..ROTATION_RETRIES {
         if is_settled(&outcome) || !is_live(recording) {

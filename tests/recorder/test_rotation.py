@@ -5,7 +5,9 @@ import random
 import shutil
 import signal
 import subprocess
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from jobs import eventually, recording_variables
@@ -153,6 +155,28 @@ def test_an_open_range_is_seen_while_its_process_rotates(run, start_job):
     for _ in range(20):
         summary = check(run, status=1)
         assert summary["open"] >= 1, str((summary["findings"], summary["notes"], summary["processes"][0]["files"][-3:]))
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_recording_is_read_although_it_keeps_losing_its_name(run, start_job, is_named):
+    """Rotation takes the name away for microseconds. This does so about half of the time."""
+    job = start_job()
+    job.do("still = phase('open'); still.__enter__()")
+    (recording,) = run.glob("[!.]*.cuflow")
+    is_done = threading.Event()
+
+    def flicker():
+        while not is_done.is_set():
+            recording.rename(run / ".away").rename(recording)
+
+    with ThreadPoolExecutor() as pool:
+        flickering = pool.submit(flicker)
+        try:
+            seen = [check(recording if is_named else run, status=1)["open"] for _ in range(12)]
+        finally:
+            is_done.set()
+    flickering.result()
+    assert seen == [1] * 12
 
 
 def snapshots(run):

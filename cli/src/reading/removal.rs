@@ -68,7 +68,7 @@ impl<'a> Candidate<'a> {
         if self.stamp.is_none() && !path.exists() {
             return Ok(Some("it is not a file of its own"));
         }
-        let (file, hidden) = (File::open(path)?, slots_path(path));
+        let (file, hidden) = (cuflow_job::across_rotation(path, File::open)?, slots_path(path));
         let is_foreign = !cuflow_format::is_trace(&file)? && !cuflow_archive::is_archive(&file)?;
         let reason = if store.health().live || is_live(path) {
             Some("its process is still running")

@@ -6,14 +6,13 @@ use std::path::{Path, PathBuf};
 
 use super::segments::first_segment;
 use crate::live::{is_live, recording_name};
-use crate::recording::during_rotation;
+use crate::recording::across_rotation;
 use cuflow_format::Store;
 
-/// The recording that a hidden file belongs to, if its process is running. A listing can miss the recording, which has
-/// no name for a moment during rotation. This waits for the rotation to end.
+/// The recording that a hidden file belongs to, if its process is running. A listing during rotation misses it.
 pub fn live_recording(hidden: &Path) -> Option<PathBuf> {
     let path = hidden.with_file_name(recording_name(hidden.file_name()?.to_str()?)?);
-    (is_live(&path) && during_rotation(&path, || path.exists(), |&exists| exists)).then_some(path)
+    (is_live(&path) && across_rotation(&path, Path::metadata).is_ok()).then_some(path)
 }
 
 /// Which segment each running process was writing when it was read.

@@ -152,7 +152,7 @@ fn age(path: &Path) -> Option<Duration> {
 /// A new file with the group and permissions of `original`, which may be another user's. Failing that, a private one.
 fn create_like(original: &Path, path: &Path) -> io::Result<File> {
     let file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
-    if let Ok(original) = fs::metadata(original)
+    if let Ok(original) = crate::across_rotation(original, fs::metadata)
         && (original.mode() & 0o044 == 0o044 || fchown(&file, None, Some(original.gid())).is_ok())
     {
         _ = file.set_permissions(original.permissions());

@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use cuflow_job::across_rotation;
 use cuflow_job::folder::{is_snapshot_folder, live_recording};
 
 use tempfile::TempDir;
@@ -66,7 +67,7 @@ impl Listing {
                 }
                 continue;
             }
-            let metadata = fs::metadata(path).with_context(|| path.display().to_string())?;
+            let metadata = across_rotation(path, fs::metadata).with_context(|| path.display().to_string())?;
             if metadata.is_dir() {
                 listing.search(entries(path).with_context(|| path.display().to_string())?, argument, is_wanted)?;
             } else if !metadata.is_file() {
@@ -142,7 +143,7 @@ impl Listing {
                     Err(error) => self.closed_folders.push((path, error)),
                 }
             } else if !is_folder && is_wanted(argument, &path) {
-                match fs::metadata(&path).ok() {
+                match across_rotation(&path, fs::metadata).ok() {
                     Some(target) if target.is_dir() => self.linked_folders.push(path),
                     Some(target) if !target.is_file() => {}
                     metadata => {

@@ -69,7 +69,7 @@ impl Opener {
     pub fn open(&self, candidate: &Candidate, progress: &ProgressBar) -> Result<OpenedFile, Refusal> {
         let path = &candidate.path;
         let failed = |cause| OpenError::Io { path: path.clone(), cause };
-        let file = File::open(candidate.file()).map_err(failed)?;
+        let file = cuflow_job::across_rotation(candidate.file(), File::open).map_err(failed)?;
         if cuflow_format::is_trace(&file).map_err(failed)? {
             progress.inc(candidate.bytes());
             drop(file);

@@ -25,7 +25,7 @@ pub fn ensure_held_by(old: &Path, archive: &Path) -> Result<()> {
 /// Fails if `path` holds events that the stores lack, or might.
 pub fn ensure_no_loss(path: &Path, new: &[&dyn Store]) -> Result<()> {
     let in_doubt = || format!("it exists and may be an only copy; {ADVICE}");
-    let file = match File::open(path) {
+    let file = match cuflow_job::across_rotation(path, File::open) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         file => file.with_context(in_doubt)?,
     };
