@@ -52,9 +52,15 @@ impl Drop for Witness {
 pub fn run(command: &mut Command) -> io::Result<ExitStatus> {
     let mut witness = Witness::start();
     cuflow_recorder::inherit_sigpipe(command);
+    // On a busy machine the program can be running, and be signalled, before `spawn` returns. A signal that is ignored,
+    // as under `nohup`, is caught only after that, so that the program inherits it as ignored.
+    let ignored = ignored_signals().unwrap_or(u64::MAX);
+    let is_ignored = |signal: &c_int| ignored >> (signal - 1) & 1 == 1;
+    let (late, early): (Vec<_>, Vec<_>) = FORWARDED.into_iter().chain([SIGCHLD]).partition(is_ignored);
+    let signals = Signals::new(early);
     let mut child = command.spawn()?;
-    // Handlers are installed only now, so that the program inherits signals that were ignored, as under `nohup`.
-    let Ok(mut signals) = Signals::new(FORWARDED.into_iter().chain([SIGCHLD])) else { return child.wait() };
+    let add_late = |signals: Signals| late.iter().try_for_each(|&it| signals.add_signal(it)).map(|()| signals);
+    let Ok(mut signals) = signals.and_then(add_late) else { return child.wait() };
     loop {
         if let Some(status) = child.try_wait()? {
             return Ok(status);
@@ -69,6 +75,12 @@ pub fn run(command: &mut Command) -> io::Result<ExitStatus> {
             witness = Witness::start();
         }
     }
+}
+
+/// A bit for each, from signal 1.
+fn ignored_signals() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    u64::from_str_radix(status.lines().find_map(|line| line.strip_prefix("SigIgn:"))?.trim(), 16).ok()
 }
 
 /// Gives the signals that [`run`] caught their usual effect back, for work that follows the program.
