@@ -183,6 +183,9 @@ impl Distribution {
         let Some(Values { counts, pending }) = self.values.as_deref() else {
             return (self.count > 0).then_some(self.min);
         };
+        if counts.is_empty() {
+            return Some(*pending.clone().select_nth_unstable(rank.max(1) as usize - 1).1);
+        }
         let counted = counts.iter().map(|(&value, &count)| (value, count));
         let mut counts = Vec::from_iter(counted.chain(pending.iter().map(|&value| (value, 1))));
         counts.sort_unstable();

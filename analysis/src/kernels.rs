@@ -9,7 +9,7 @@ use cuflow_timeline::{DenseMap, Name, Process, Row, TimeSlice, WorkKind};
 use crate::distribution::{Distribution, Distributions, Grouped, SeriesId};
 use crate::occupancy::{self, Occupancy};
 use crate::operations::Operation;
-use crate::steady::SteadyState;
+use crate::steady::{Cursor, SteadyState};
 use crate::{Accumulator, Context, Mapper};
 
 #[derive(Default)]
@@ -113,29 +113,39 @@ fn map(time_slice: &TimeSlice, steady: &SteadyState) -> Partial {
     let (process, new) =
         (time_slice.process(), |name| Kernel { name, steady: Tally::default(), occupancies: Vec::new() });
     let mut kernels = Vec::from_iter(time_slice.kernel_names().iter().map(|&name| new(process.symbol(name).clone())));
-    // For each kernel, the shape and occupancy of its last launch. The next launch most often has the same shape.
-    let mut last_shapes = vec![None; kernels.len()];
+    // For each kernel and shape, the index of its occupancy.
+    let mut shapes = DenseMap::default();
+    // The same for each kernel's latest shape, which is most often its next.
+    let mut latest = vec![None; kernels.len()];
     let (mut graphs, mut durations) = (DenseMap::default(), Vec::with_capacity(time_slice.work().len()));
-    let mut steady_copies = Tally::default();
+    let (mut steady_copies, mut cursor) = (Tally::default(), Cursor::default());
     for (index, work) in time_slice.work().iter().enumerate() {
         let duration = work.time.duration();
-        let tally = if steady.holds(work.time) { Tally { count: 1, time: duration } } else { Tally::default() };
-        match (work.kind, time_slice.work_event(index).row) {
-            (WorkKind::Kernel(name), Row::Kernel(row)) => {
-                let (kernel, last) = (&mut kernels[name.index()], &mut last_shapes[name.index()]);
-                let shape = (work.device, occupancy::inputs(&row.launch));
-                if last.is_none_or(|(last, _)| last != shape) {
-                    let device = process.devices.get(&work.device);
-                    let found = device.and_then(|device| occupancy::theoretical(&device.rows[0], &row.launch));
-                    *last = Some((shape, found.map(|found| kernel.index_of(found))));
+        let tally = if steady.holds_next(work.time, &mut cursor) {
+            Tally { count: 1, time: duration }
+        } else {
+            Tally::default()
+        };
+        match (work.kind, time_slice.with_kernel(work, |it| occupancy::inputs(&it.launch))) {
+            (WorkKind::Kernel(name), Some(shape)) => {
+                let kernel = &mut kernels[name.index()];
+                let (key, latest) = ((work.device, shape), &mut latest[name.index()]);
+                if latest.is_none_or(|(known, _)| known != key) {
+                    let occupancy = shapes.entry((name.index(), key), || {
+                        let device = &process.devices.get(&work.device)?.rows[0];
+                        let occupancy = time_slice.with_kernel(work, |it| occupancy::theoretical(device, &it.launch));
+                        Some(kernel.index_of(occupancy??))
+                    });
+                    *latest = Some((key, *occupancy));
                 }
-                if let Some((_, Some(occupancy))) = *last {
+                if let Some((_, Some(occupancy))) = *latest {
                     kernel.add_time(occupancy, duration);
                 }
                 kernel.steady.add(tally);
                 durations.push((name.index(), duration));
             }
-            (_, Row::GraphRun(run)) => {
+            (WorkKind::GraphRun, _) => {
+                let Row::GraphRun(run) = time_slice.work_event(index).row else { continue };
                 let graph = graphs.entry(run.queue.graph, || {
                     kernels.push(new(Name::of_graph(run.queue.graph)));
                     kernels.len() - 1

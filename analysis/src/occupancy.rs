@@ -19,8 +19,9 @@ pub struct Occupancy {
 #[inline]
 pub(crate) fn inputs(
     &Launch { block: [x, y, z], registers, static_shared_bytes, dynamic_shared_bytes, .. }: &Launch,
-) -> impl Copy + Eq + use<> {
-    (x, y, z, registers, static_shared_bytes, dynamic_shared_bytes)
+) -> impl Copy + Eq + std::hash::Hash + use<> {
+    let both = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+    (both(x, y), both(z, registers), both(static_shared_bytes, dynamic_shared_bytes))
 }
 
 /// None if the trace does not say enough, or the GPU is not one of NVIDIA's.

@@ -64,7 +64,11 @@ impl Passes {
 
     fn of(SliceFacts { time_slice, .. }: &SliceFacts) -> Self {
         let (mut passes, mut batches) = (Self::default(), foldhash::HashMap::default());
-        let compiles = time_slice.phases_of_work().compilation();
+        let (phases, process) = (time_slice.phases_of_work(), time_slice.process());
+        if !time_slice.has_provenance() && phases.all_instances().iter().all(|range| range.batch(process).is_none()) {
+            return passes;
+        }
+        let compiles = phases.compilation();
         for event in time_slice.work_events() {
             if let Some((id, batch)) = pass_of(time_slice, &event, &mut batches) {
                 let (work, has_compiled) = (event.time(), compiles(event.index));

@@ -29,6 +29,13 @@ pub struct SteadyStep {
     pub gap: i64,
 }
 
+/// The latest answer of one [`SteadyState`], and the times for which it holds.
+#[derive(Default)]
+pub struct Cursor {
+    times: std::ops::Range<i64>,
+    is_steady: bool,
+}
+
 impl SteadyState {
     /// For each process. If some have steps and GPU work, nothing of the others is steady.
     pub(crate) fn of(view: &View, pauses: &[Pauses]) -> Vec<Self> {
@@ -76,8 +83,27 @@ impl SteadyState {
     /// Whether the middle of `time` is steady.
     #[inline]
     pub fn holds(&self, time: Interval) -> bool {
+        self.holds_next(time, &mut Cursor::default())
+    }
+
+    /// The same, for times that come nearly in order.
+    #[inline]
+    pub fn holds_next(&self, time: Interval, cursor: &mut Cursor) -> bool {
         let middle = time.start.midpoint(time.end);
-        let next = if self.runs.len() > 1 { self.runs.partition_point(|run| run.end <= middle) } else { 0 };
-        self.runs.get(next).is_some_and(|run| (run.start..run.end).contains(&middle))
+        if !cursor.times.contains(&middle) {
+            *cursor = self.cursor_at(middle);
+        }
+        cursor.is_steady
+    }
+
+    fn cursor_at(&self, moment: i64) -> Cursor {
+        let (before, rest) = self.runs.split_at(self.runs.partition_point(|run| run.end <= moment));
+        match rest.first() {
+            Some(run) if run.start <= moment => Cursor { times: run.start..run.end, is_steady: true },
+            next => {
+                let times = before.last().map_or(i64::MIN, |run| run.end)..next.map_or(i64::MAX, |run| run.start);
+                Cursor { times, is_steady: false }
+            }
+        }
     }
 }

@@ -19,6 +19,17 @@ impl StringId {
     pub fn index(self) -> usize {
         self.0.get() as usize - 1
     }
+
+    /// Zero for none.
+    #[inline]
+    pub(crate) fn to_bits(id: Option<Self>) -> u32 {
+        id.map_or(0, |id| id.0.get())
+    }
+
+    #[inline]
+    pub(crate) fn from_bits(bits: u32) -> Option<Self> {
+        NonZeroU32::new(bits).map(Self)
+    }
 }
 
 #[derive(Clone, Default)]

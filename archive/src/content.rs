@@ -54,9 +54,13 @@ impl Content {
     fn slot(&self, frame: &Frame) -> Slot {
         let threads = rayon::current_num_threads();
         let mut cache = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
-        let index = cache.iter().rposition(|cached| cached.frame == *frame && Arc::ptr_eq(&cached.file, &self.file));
-        let slot = index.and_then(|index| cache.remove(index)).map(|cached| cached.slot).unwrap_or_default();
-        let mut bytes: u64 = cache.iter().map(|cached| cached.frame.content_length).sum();
+        let is_wanted = |cached: &Cached| cached.frame == *frame && Arc::ptr_eq(&cached.file, &self.file);
+        if let Some(cached) = cache.iter().rposition(is_wanted).and_then(|index| cache.remove(index)) {
+            let slot = cached.slot.clone();
+            cache.push_back(cached);
+            return slot;
+        }
+        let (slot, mut bytes) = (Slot::default(), cache.iter().map(|cached| cached.frame.content_length).sum::<u64>());
         while cache.len() > CACHED_FRAMES_PER_THREAD * threads || bytes > CACHED_BYTES_PER_THREAD * threads as u64 {
             bytes -= cache.pop_front().map_or(0, |cached| cached.frame.content_length);
         }

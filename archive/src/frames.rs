@@ -1,16 +1,18 @@
 //! One zstd frame: where it lies, and its bytes to and from zstd.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::os::unix::fs::FileExt;
 
 use cuflow_format::{ChunkHeader, Damage, Fault, layout};
+use zstd::bulk::Decompressor;
 
 pub const MAGIC: [u8; 4] = 0xFD2F_B528u32.to_le_bytes();
 pub const MAX_CONTENT_BYTES: u64 = layout::MAX_CHUNK_BYTES as u64;
 
 const READ_BYTES: u64 = 32 << 10;
-const MAX_READ_BYTES: u64 = 1 << 20;
+const DOES_NOT_DECOMPRESS: Fault = Fault::Malformed("a frame does not decompress");
 const LEVEL: i32 = 3;
 /// zstd allocates the window that a frame asks for. 8 MiB serves every level up to 19.
 const MAX_WINDOW_LOG: u32 = 23;
@@ -33,11 +35,21 @@ impl Frame {
     }
 
     pub fn read(&self, file: &dyn FileExt) -> Result<Vec<u8>, Fault> {
+        thread_local!(static CONTEXT: RefCell<Decompressor<'static>> = RefCell::default());
+        let not_as_listed = Fault::Malformed("a frame is not the one listed");
+        if self.length > 2 * self.content_length + READ_BYTES {
+            return Err(not_as_listed);
+        }
         // In one read, since a file that is not held open is opened for each.
-        let (content, length) =
-            decode(decoder(file, self.offset, self.length.min(MAX_READ_BYTES))?, self.content_length)?;
-        let is_as_listed = (length, content.len() as u64) == (self.length, self.content_length);
-        if is_as_listed { Ok(content) } else { Err(Fault::Malformed("a frame is not the one listed")) }
+        let mut compressed = vec![0; self.length as usize];
+        file.read_exact_at(&mut compressed, self.offset)?;
+        let mut content = Vec::with_capacity(self.content_length as usize);
+        let length = CONTEXT.with_borrow_mut(|context| context.decompress_to_buffer(&compressed, &mut content));
+        if length.map_err(|_| DOES_NOT_DECOMPRESS)? as u64 == self.content_length {
+            Ok(content)
+        } else {
+            Err(not_as_listed)
+        }
     }
 }
 
@@ -63,13 +75,9 @@ pub fn compress(content: &[u8]) -> io::Result<Vec<u8>> {
 
 /// The content of the frame at `offset`, and the frame's length. Memory grows with what comes out, up to `limit`.
 pub fn decompress(file: &File, offset: u64, limit: u64) -> Result<(Vec<u8>, u64), Fault> {
-    decode(decoder(file, offset, READ_BYTES)?, limit)
-}
-
-fn decode(mut decoder: Decoder, limit: u64) -> Result<(Vec<u8>, u64), Fault> {
-    let (offset, mut content) = (decoder.get_ref().get_ref().offset, Vec::new());
+    let (mut decoder, mut content) = (decoder(file, offset)?, Vec::new());
     decoder.by_ref().take(limit + 1).read_to_end(&mut content).map_err(|error| match error.kind() {
-        io::ErrorKind::Other => Fault::Malformed("a frame does not decompress"),
+        io::ErrorKind::Other => DOES_NOT_DECOMPRESS,
         _ => error.into(),
     })?;
     if content.len() as u64 > limit {
@@ -82,14 +90,14 @@ fn decode(mut decoder: Decoder, limit: u64) -> Result<(Vec<u8>, u64), Fault> {
 /// As much of the first `length` bytes of content as can be had.
 pub fn first_bytes(file: &File, length: u64) -> io::Result<Vec<u8>> {
     let mut content = Vec::new();
-    _ = decoder(file, 0, READ_BYTES)?.take(length).read_to_end(&mut content);
+    _ = decoder(file, 0)?.take(length).read_to_end(&mut content);
     Ok(content)
 }
 
 type Decoder<'a> = zstd::Decoder<'static, BufReader<Cursor<'a>>>;
 
-fn decoder(file: &dyn FileExt, offset: u64, read_bytes: u64) -> io::Result<Decoder<'_>> {
-    let input = BufReader::with_capacity(read_bytes as usize, Cursor { file, offset });
+fn decoder(file: &dyn FileExt, offset: u64) -> io::Result<Decoder<'_>> {
+    let input = BufReader::with_capacity(READ_BYTES as usize, Cursor { file, offset });
     let mut decoder = zstd::Decoder::with_buffer(input)?.single_frame();
     decoder.window_log_max(MAX_WINDOW_LOG)?;
     Ok(decoder)

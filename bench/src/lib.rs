@@ -44,8 +44,9 @@ pub fn repeat(
     let (memsets, calls) = (batches::<Memset>(&original, source)?, batches::<Call>(&original, source)?);
     let ranges = batches::<Range>(&original, source)?;
     let symbols = batches::<SymbolName>(&original, source)?;
+    let pid = batches::<Process>(&original, source)?.first().map_or(0, |batch| batch.rows[0].pid);
     let mut encoders = vec![Encoder::new(source)];
-    encoders.extend((1..ranks).map(|rank| another_rank(source, rank, &symbols)));
+    encoders.extend((1..ranks).map(|rank| another_rank(source, pid, rank, &symbols)));
     let (mut events, mut turn) = (0, 0);
     while events < wanted || turn % encoders.len() != 0 {
         let (round, encoder) = ((turn / ranks as usize) as i64, &mut encoders[turn % ranks as usize]);
@@ -82,9 +83,10 @@ pub fn repeat(
     Ok((events, (turn / encoders.len()) as i64 * period))
 }
 
-fn another_rank(first: SourceId, rank: u32, symbols: &[Batch<SymbolName>]) -> Encoder {
+/// It keeps the pid, as in a container, since that tells which of the threads is the main one.
+fn another_rank(first: SourceId, pid: i64, rank: u32, symbols: &[Batch<SymbolName>]) -> Encoder {
     let mut encoder = Encoder::new(SourceId(first.0.wrapping_add(rank.into())));
-    encoder.push(Process { pid: rank.into(), rank: Some(rank), ..Process::default() });
+    encoder.push(Process { pid, rank: Some(rank), ..Process::default() });
     for (batch, row) in symbols.iter().flat_map(|batch| batch.rows.iter().map(move |row| (batch, row))) {
         encoder.push_with(|to| SymbolName { name: to.text(batch.text(row.name)), ..*row });
     }

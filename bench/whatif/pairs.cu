@@ -229,5 +229,6 @@ int main(int, char** arguments) {
     for (const Step& form : forms) printf("%.0f ", run(form, 40));
   puts(""), fflush(stdout);
   cuflow_start();
-  run(make(false), 60);
+  Step form = make(false);
+  for (int round = 0; round < 5; round++) cuflow_phase_begin("block"), run(form, 40), cuflow_phase_end();
 }

@@ -1,6 +1,6 @@
 """PyTorch programs before and after a change. predictions.py says what each change is.
 
-Both forms are timed in turns with no tracer attached, and then the first is recorded.
+Both forms are timed in turns with no tracer attached, and then the first is recorded for as many blocks.
 """
 
 import sys
@@ -82,12 +82,11 @@ def host_phase(after: bool) -> Step:
     return step
 
 
-def upload(after: bool) -> Step:
-    train, copier = trainer(2048), torch.cuda.Stream()
-    host = on_gpu(8192, 2048).cpu()
+def uploading(after: bool, train: Callable[[Any], Any], *shape: int) -> Step:
+    host, copier = on_gpu(*shape).cpu(), torch.cuda.Stream()
     if not after:
         return lambda: train(host.cuda())
-    host, batches = host.pin_memory(), [on_gpu(8192, 2048), on_gpu(8192, 2048)]
+    host, batches = host.pin_memory(), [on_gpu(*shape), on_gpu(*shape)]
 
     def step() -> None:
         batches.reverse()
@@ -189,12 +188,24 @@ def averaging(after: bool) -> Step:
     return step
 
 
+def classifier() -> Callable[[Any], Any]:
+    import timm
+
+    classify: Callable[[Any], Any] = torch.no_grad()(timm.create_model("resnet34").cuda().bfloat16().eval())
+    return classify
+
+
+def relaxation(field: Any) -> None:
+    for _ in range(150):
+        field.mul_(0.5).add_(1)
+
+
 PAIRS: dict[str, Callable[[bool], Step]] = {
     "graph": graph,
     "smaller-products": smaller_products,
     "item": item,
     "host-phase": host_phase,
-    "upload": upload,
+    "upload": lambda after: uploading(after, trainer(2048), 8192, 2048),
     "faster-loader": lambda after: loaded(6 if after else 12, 8192),
     "loader-bound": lambda after: loaded(9, 4096 if after else 8192),
     "fused-decoding": fused_decoding,
@@ -203,6 +214,9 @@ PAIRS: dict[str, Callable[[bool], Step]] = {
     "checks": checks,
     "activations": activations,
     "averaging": averaging,
+    "upload-images": lambda after: uploading(after, classifier(), 64, 3, 224, 224),
+    "upload-deep": lambda after: uploading(after, trainer(1024, layers=24), 4096, 1024),
+    "upload-loop": lambda after: uploading(after, relaxation, 2048, 2048),
 }
 
 
@@ -228,7 +242,10 @@ def main() -> None:
     input()
     print(*(round(run(form, 30)) for _ in range(5) for form in forms), flush=True)
     cuflow.start()
-    run(make(False), 50)
+    form = make(False)
+    for _ in range(5):
+        with cuflow.phase("block"):
+            run(form, 30)
 
 
 if __name__ == "__main__":

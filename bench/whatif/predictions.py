@@ -2,6 +2,7 @@
 
     python3 bench/whatif/predictions.py CUFLOW FOLDER
 
+A shared host has slow spells, so the prediction, like each measured time, is the median of five blocks of steps.
 What FOLDER lacks is recorded first, which needs a GPU, nvcc and PyTorch. Scoring needs none of them.
 """
 
@@ -14,6 +15,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
+BLOCKS = 5
 CHANGES = {
     "cuda-gpu-bound": "--scale kernel:solve=0.5",
     "cuda-launch-bound-kernel": "--scale kernel:.=0.5",
@@ -44,6 +46,9 @@ CHANGES = {
     "torch-checks": "--fix sync",
     "torch-activations": "--scale kernel:sigmoid=0",
     "torch-averaging": "--scale phase:average=0.25",
+    "torch-upload-images": "--fix copies",
+    "torch-upload-deep": "--fix copies",
+    "torch-upload-loop": "--fix copies",
 }
 
 
@@ -79,7 +84,8 @@ def score(cuflow: str, folder: Path) -> None:
         times = json.loads((folder / f"{name}.json").read_text())
         before, after = (statistics.median(times[key]) for key in ("before_ns", "after_ns"))
         command = [cuflow, "whatif", str(folder / name), *change.split(), "--format", "json"]
-        said = json.loads(subprocess.check_output(command))
+        blocks = [json.loads(subprocess.check_output([*command, f"--range=block:{it + 1}"])) for it in range(BLOCKS)]
+        said = sorted(blocks, key=lambda block: block["predicted_ns"])[BLOCKS // 2]
         errors.append(said["predicted_ns"] / after - 1)
         cells = said["measured_ns"], said["replayed_ns"], before, said["untraced_ns"], after, said["predicted_ns"]
         print(f"| {name} | `{change}`", *(f"{cell / 1e6:.3f}" for cell in cells), f"{errors[-1]:+.1%} |", sep=" | ")

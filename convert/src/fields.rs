@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use cuflow_format::{Direction, Launch, Memory, Number, Queue, RangeStyle, Subject, Symbol, Value};
+use cuflow_format::{Direction, Kernel, Launch, Memory, Number, Queue, RangeStyle, Subject, Symbol, Value};
 use cuflow_timeline::{
     Collective, DecodedChunk, DenseMap, Event, HostCall, Launched, NameIndex, Process, Provenance, Row, StackFrame,
 };
@@ -46,8 +46,6 @@ pub struct Common<T> {
     all: Vec<T>,
     /// This and the following fields hold indexes into `all`.
     kernels: foldhash::HashMap<(Symbol, Launch, Queue), usize>,
-    /// By [`NameIndex`]: the entry of the last kernel with that name, which most often fits the next one too.
-    last_kernels: Vec<Option<(Launch, Queue, usize)>>,
     copies: DenseMap<(Direction, Memory, Memory, Queue), usize>,
     memsets: DenseMap<(Memory, Queue), usize>,
     calls: Vec<Option<usize>>,
@@ -58,6 +56,13 @@ impl<T: Default> Common<T> {
     #[inline(always)]
     pub fn of_call(&self, call: &HostCall) -> Option<&T> {
         self.all.get((*self.calls.get(call.name.index())?)?)
+    }
+
+    /// Likewise, and None too for a kernel whose row has more to say.
+    #[inline(always)]
+    pub fn of_kernel(&self, kernel: &Kernel) -> Option<&T> {
+        let is_plain = kernel.node == 0 && kernel.args.is_empty();
+        Some(&self.all[*self.kernels.get(&(kernel.name, kernel.launch, kernel.queue)).filter(|_| is_plain)?])
     }
 
     /// None for a kind of event that is described each time. All events must be of one time slice.
@@ -71,13 +76,7 @@ impl<T: Default> Common<T> {
         };
         let index = match (event.row, event.name_index()) {
             (Row::Call(_), Some(name)) => *by_name(&mut self.calls, name).get_or_insert_with(new),
-            (Row::Kernel(it), Some(name)) => match by_name(&mut self.last_kernels, name) {
-                Some((launch, queue, index)) if *launch == it.launch && *queue == it.queue => *index,
-                last => {
-                    let index = *self.kernels.entry((it.name, it.launch, it.queue)).or_insert_with(new);
-                    last.insert((it.launch, it.queue, index)).2
-                }
-            },
+            (Row::Kernel(it), _) => *self.kernels.entry((it.name, it.launch, it.queue)).or_insert_with(new),
             (Row::Memcpy(it), _) => *self.copies.entry((it.direction, it.source, it.destination, it.queue), new),
             (Row::Memset(it), _) => *self.memsets.entry((it.memory, it.queue), new),
             _ => return None,
@@ -300,7 +299,11 @@ pub fn arrows_from(start: i64, launched: &[Launched]) -> impl Iterator<Item = Ar
 pub fn arrow_ends(event: &Event, mut each: impl FnMut(ArrowEnd)) {
     let start = event.time().start;
     arrows_from(start, event.launched()).for_each(&mut each);
-    if let Some(launch) = event.launch().filter(|launch| launch.is_selected) {
-        each(ArrowEnd { id: event.number(), is_head: launch.start <= start });
-    }
+    arrow_to(event.number(), start, event.launch()).into_iter().for_each(each);
+}
+
+/// The arrow end at the work that has this number, and starts at `start`.
+#[inline(always)]
+pub fn arrow_to(id: u64, start: i64, launch: Option<cuflow_timeline::Launch>) -> Option<ArrowEnd> {
+    launch.filter(|launch| launch.is_selected).map(|launch| ArrowEnd { id, is_head: launch.start <= start })
 }

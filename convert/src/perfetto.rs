@@ -4,7 +4,7 @@ use cuflow_format::Number;
 use cuflow_meaning::RangeName;
 use cuflow_proto::schema::track_descriptor::ChildOrdering;
 use cuflow_proto::schema::{CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TrackDescriptor};
-use cuflow_proto::{ArgValue, EventBytes, EventType, Head, Sequence, Table};
+use cuflow_proto::{ArgValue, Compressor, EventBytes, EventType, Head, Sequence, Table};
 use cuflow_timeline::{CompactEvent, Event, HostCall, Launched, Process, SAMPLE_CATEGORY, TimeSlice, View};
 
 use crate::Losses;
@@ -36,7 +36,7 @@ pub fn opening(view: &View, losses: &Losses) -> Vec<u8> {
     if !has_many_ranks(view) && losses.findings.is_empty() {
         return bytes;
     }
-    let mut sequence = Sequence::new(2, 0, Vec::new());
+    let mut sequence = Sequence::new(2, 0);
     draw_findings(&mut sequence, view, &losses.findings);
     if has_many_ranks(view) {
         sequence.head.track(TrackDescriptor {
@@ -110,7 +110,7 @@ pub fn encode(
     let start = Some(time_slice.starts()).filter(|starts| starts.is_timed()).map_or(0, |starts| starts.start);
     let mut encoder = Encoder {
         process: time_slice.process(),
-        sequence: Sequence::new(slice_index as u32 + 3, start as u64, buffers.take()),
+        sequence: Sequence::new(slice_index as u32 + 3, start as u64),
         common: Default::default(),
         ends: SliceEnds::default(),
         imported: imported_arrows(slice_layout),
@@ -123,27 +123,31 @@ pub fn encode(
     slice_layout.tracks.iter().for_each(|track| {
         encoder.sequence.head.track(descriptor(track, time_slice.process(), slice_layout.pid, many_ranks))
     });
+    let mut compressor = Compressor::new(buffers.take());
     let has_simple_calls = encoder.imported.is_empty() && time_slice.process().inspections().next().is_none();
+    let has_simple_kernels = has_simple_calls && !time_slice.has_kernel_details();
     slice_layout.for_each(
         time_slice,
         #[inline(always)]
-        |item| match item {
-            DrawItem::Slice(event_position, index, track_id) => match time_slice.compact_event(index) {
-                CompactEvent::Call(position, call)
-                    if has_simple_calls && call.is_plain && encoder.common.of_call(call).is_some() =>
-                {
-                    encoder.simple_call(call, time_slice.launched_by(position), track_id);
-                }
-                _ => encoder.slice(event_position, &time_slice.event(index), track_id),
-            },
-            DrawItem::Derived(derived_event) => encoder.derived_event(derived_event),
+        |item| {
+            match item {
+                DrawItem::Slice(event_position, index, track_id) => match time_slice.compact_event(index) {
+                    CompactEvent::Call(position, call)
+                        if has_simple_calls && call.is_plain && encoder.common.of_call(call).is_some() =>
+                    {
+                        encoder.simple_call(call, time_slice.launched_by(position), track_id);
+                    }
+                    CompactEvent::Work(position, _)
+                        if has_simple_kernels && encoder.simple_kernel(time_slice, position, track_id) => {}
+                    _ => encoder.slice(event_position, &time_slice.event(index), track_id),
+                },
+                DrawItem::Derived(derived_event) => encoder.derived_event(derived_event),
+            }
+            compressor.keep_up_with(&mut encoder.sequence);
         },
     );
     encoder.end_until(i64::MAX);
-    let mut compressed = buffers.take();
-    encoder.sequence.blocks().for_each(|block| cuflow_proto::put_compressed(&mut compressed, block));
-    buffers.give(encoder.sequence.into_buffer());
-    compressed
+    compressor.finish(encoder.sequence)
 }
 
 /// The ends of imported arrows, by the position of their slice in the time slice.
@@ -261,6 +265,23 @@ impl Encoder<'_> {
             self.common.of_call(call).into_iter().for_each(|common| _ = bytes.append(common));
             fields::arrows_from(call.time.start, launched).for_each(|end| _ = bytes.flow(end.id, end.is_head));
         });
+    }
+
+    /// The same for a kernel. False if it needs the slow path after all.
+    #[inline(always)]
+    fn simple_kernel(&mut self, time_slice: &TimeSlice, position: usize, track_id: TrackId) -> bool {
+        let (work, launch) = (&time_slice.work()[position], time_slice.launches()[position]);
+        self.end_until(work.time.start);
+        let Some(Some(common)) = time_slice.with_kernel(work, |kernel| self.common.of_kernel(kernel)) else {
+            return false;
+        };
+        self.ends.push((work.time.end, track_id.uuid));
+        let arrow = fields::arrow_to(time_slice.work_number(work), work.time.start, launch);
+        self.sequence.event(work.time.start as u64, EventType::SliceBegin, track_id.uuid.into(), |bytes, _| {
+            bytes.append(common);
+            arrow.into_iter().for_each(|end| _ = bytes.flow(end.id, end.is_head));
+        });
+        true
     }
 
     #[inline(always)]

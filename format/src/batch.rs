@@ -13,8 +13,37 @@ pub struct Batch<E> {
     args: Vec<Arg>,
 }
 
+/// The rows of one chunk, field by field. A loop over them touches only the fields that it uses.
+pub struct Columns<E: Event> {
+    fields: E::Columns,
+    pub rows: usize,
+}
+
+impl<E: Event> Columns<E> {
+    #[inline(always)]
+    pub fn row(&self, index: usize) -> E {
+        E::at(&self.fields, index)
+    }
+
+    pub fn to_rows(&self) -> Vec<E> {
+        /// So many stay in the processor's first cache while each field is filled in.
+        const AT_ONCE: usize = 128;
+        let mut rows = Vec::with_capacity(self.rows);
+        for first in (0..self.rows).step_by(AT_ONCE) {
+            rows.resize(self.rows.min(first + AT_ONCE), E::default());
+            E::fill(&self.fields, first, &mut rows[first..]);
+        }
+        rows
+    }
+}
+
 impl<E: Event> Batch<E> {
     pub(crate) fn decode(chunk: &Chunk) -> Result<Self, Fault> {
+        Self::decode_columns(chunk).map(|(batch, columns)| Self { rows: columns.to_rows(), ..batch })
+    }
+
+    /// The batch has only the strings and arguments.
+    pub(crate) fn decode_columns(chunk: &Chunk) -> Result<(Self, Columns<E>), Fault> {
         if chunk.header().kind != E::KIND {
             return Err(Fault::Malformed("a chunk is not of the expected kind"));
         }
@@ -24,9 +53,9 @@ impl<E: Event> Batch<E> {
             strings.push_str(&String::from_utf8_lossy(bytes));
             bounds.push(strings.len() as u32);
         })?;
-        let mut rows = vec![E::default(); chunk.header().rows as usize];
-        E::read(&mut rows, &mut columns)?;
-        Ok(Self { rows, strings, bounds, args: columns.args })
+        let rows = chunk.header().rows as usize;
+        let fields = E::read(rows, &mut columns)?;
+        Ok((Self { rows: Vec::new(), strings, bounds, args: columns.args }, Columns { fields, rows }))
     }
 }
 
@@ -43,9 +72,9 @@ impl Chunk {
     }
 
     fn field<F: Field>(&self, number: u8) -> Result<Vec<F>, Fault> {
-        let mut values = vec![F::default(); self.header().rows as usize];
-        F::read(number, values.iter_mut(), &mut ColumnReader::new(self.payload())?)?;
-        Ok(values)
+        let rows = self.header().rows as usize;
+        let columns = F::read(number, rows, &mut ColumnReader::new(self.payload())?)?;
+        Ok((0..rows).map(|row| F::at(&columns, row)).collect())
     }
 }
 

@@ -53,6 +53,7 @@ impl ChunkHeader {
     pub const SIZE: usize = 64;
 
     /// Covers the correlation ids of the rows; empty if none has one.
+    #[inline]
     pub fn correlations(&self) -> RangeInclusive<Correlation> {
         Correlation(self.first_id)..=Correlation(self.last_id)
     }
@@ -71,6 +72,7 @@ impl ChunkHeader {
 
     /// The header without its length if it is a chunk of events, because [`Chunk::shuffled`] changes that length and
     /// nothing else.
+    #[inline]
     pub fn identity(&self) -> Self {
         Self { length: if self.kind.is_event() { 0 } else { self.length }, ..*self }
     }

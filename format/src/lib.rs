@@ -32,7 +32,7 @@ mod events;
 mod file;
 mod values;
 
-pub use batch::Batch;
+pub use batch::{Batch, Columns};
 pub use builder::{Builder, MAX_TEXT_BYTES};
 pub use chunk::{Chunk, ChunkHeader, Kind, SourceId};
 pub use encoder::Encoder;

@@ -11,10 +11,12 @@ impl Interval {
     /// Holds no time, and is the identity of [`Interval::cover`].
     pub const EMPTY: Self = Self { start: i64::MAX, end: i64::MIN };
 
+    #[inline]
     pub const fn new(start: i64, end: i64) -> Self {
         Self { start, end }
     }
 
+    #[inline]
     pub const fn at(time: i64) -> Self {
         Self::new(time, time)
     }
@@ -25,14 +27,17 @@ impl Interval {
     }
 
     /// An event that ends before it starts happened at an unknown time.
+    #[inline]
     pub const fn is_timed(self) -> bool {
         self.start <= self.end
     }
 
+    #[inline]
     pub const fn duration(self) -> i64 {
         self.end.saturating_sub(self.start)
     }
 
+    #[inline]
     pub const fn overlaps(self, other: Self) -> bool {
         self.is_timed() && other.is_timed() && self.start <= other.end && other.start <= self.end
     }
@@ -44,6 +49,7 @@ impl Interval {
     }
 
     /// The smallest interval that holds the timed ones of the two.
+    #[inline]
     pub fn cover(self, other: Self) -> Self {
         match (self.is_timed(), other.is_timed()) {
             (true, true) => Self::new(self.start.min(other.start), self.end.max(other.end)),
@@ -66,11 +72,13 @@ impl Text {
     /// Stands for the string that is sent beside a row's words. See [`crate::RowContext`].
     pub const SENT: Self = Self(1);
 
+    #[inline]
     pub const fn is_empty(self) -> bool {
         self.0 == 0
     }
 
     /// Dense within a chunk, so that work done for a string can be kept in a vector.
+    #[inline]
     pub const fn index(self) -> usize {
         self.0 as usize
     }
@@ -133,6 +141,7 @@ pub struct Args {
 }
 
 impl Args {
+    #[inline]
     pub const fn is_empty(self) -> bool {
         self.count == 0
     }

@@ -2,6 +2,7 @@
 
 use cuflow_format::DependencyKind;
 
+const LAUNCH: [&str; 5] = ["Launch", "ModuleLaunch", "ExtLaunch", "ExtModuleLaunch", "HccModuleLaunch"];
 const ALLOCATION: &str =
     "Alloc Malloc Free HostRegister HostUnregister MemCreate MemRelease MemMap MemUnmap MemSetAccess";
 /// A name with one of these only describes the work that the rest of it speaks of.
@@ -38,14 +39,11 @@ pub fn omits_waits(producer: &str) -> bool {
 
 impl CallKind {
     pub fn of(function: &str) -> Self {
-        let function = function.trim_start_matches('_');
-        let Some(name) = ["cuda", "cu", "hip"].iter().find_map(|prefix| function.strip_prefix(prefix)) else {
-            return Self::Other;
-        };
+        let Some(name) = without_library(function) else { return Self::Other };
         let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
-        if starts(&["Launch", "ModuleLaunch", "ExtLaunch", "ExtModuleLaunch", "HccModuleLaunch"]) {
-            if name.contains("HostFunc") { Self::HostFunction } else { Self::KernelLaunch }
-        } else if starts(&["StreamAddCallback"]) {
+        if launches_kernel(function) {
+            Self::KernelLaunch
+        } else if starts(&LAUNCH) || starts(&["StreamAddCallback"]) {
             Self::HostFunction
         } else if starts(&["GraphLaunch"]) {
             Self::GraphLaunch
@@ -91,10 +89,19 @@ impl CallKind {
     }
 }
 
+fn without_library(function: &str) -> Option<&str> {
+    ["cuda", "cu", "hip"].iter().find_map(|prefix| function.trim_start_matches('_').strip_prefix(prefix))
+}
+
+/// Quick enough to ask of every call, unlike [`CallKind::of`].
+pub fn launches_kernel(function: &str) -> bool {
+    let is_launch = |name: &str| LAUNCH.iter().any(|prefix| name.starts_with(prefix));
+    without_library(function).is_some_and(|name| is_launch(name) && !name.contains("HostFunc"))
+}
+
 /// How a function orders work, if it is one that takes a stream or an event for that.
 pub fn dependency_kind(function: &str) -> Option<DependencyKind> {
-    let name = ["cuda", "cu", "hip"].iter().find_map(|prefix| function.strip_prefix(prefix))?;
-    Some(match name.split('_').next()? {
+    Some(match without_library(function)?.split('_').next()? {
         "EventRecord" | "EventRecordWithFlags" => DependencyKind::Record,
         "StreamWaitEvent" => DependencyKind::StreamWait,
         "StreamSynchronize" => DependencyKind::StreamSync,

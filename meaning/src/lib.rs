@@ -29,7 +29,10 @@ pub mod words;
 pub mod xla;
 
 pub use author::{Author, file_name, is_python_binary, is_static_cuda_runtime};
-pub use calls::{CallKind, dependency_kind, does_work_or_waits, frees_and_waits, has_any, omits_waits, overhead_role};
+pub use calls::{
+    CallKind, dependency_kind, does_work_or_waits, frees_and_waits, has_any, launches_kernel, omits_waits,
+    overhead_role,
+};
 pub use duration::parse_duration;
 pub use host_work::HostWork;
 pub use kernel_kind::{KernelClass, is_communication, is_for_training};

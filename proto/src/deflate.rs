@@ -14,10 +14,12 @@ const UNIQUE_TAIL: usize = 6;
 /// These first bytes of a packet give its length, track and type, and the next few its name.
 const KIND_BYTES: usize = 12;
 const NAME_BYTES: usize = 16;
+/// Up to here, a kernel's packet has its grid and block, which tell apart the launches of one name.
+const SHAPE_BYTES: usize = 48;
 const END_OF_BLOCK: usize = 256;
 
 /// For each hash, where it was last seen.
-struct Table(Vec<u32>);
+struct Table([u32; 1 << TABLE_BITS]);
 
 impl Table {
     /// Notes `position`, and returns how far back the same hash was, if that is in the window.
@@ -30,17 +32,24 @@ impl Table {
 }
 
 /// `packets` are a `Trace`'s fields. Any other bytes come out right too, only larger.
-pub(crate) fn compress(packets: &[u8]) -> Vec<u8> {
+pub(crate) fn compress<'s>(packets: &[u8], scratch: &'s mut Vec<u8>) -> &'s [u8] {
     // No byte takes more than nine bits.
-    let mut out = Bits { bytes: vec![0; packets.len() + packets.len() / 8 + 32], len: 0, pending: 0, count: 0 };
+    scratch.resize(scratch.len().max(packets.len() + packets.len() / 8 + 32), 0);
+    let mut out = Bits { bytes: scratch, len: 0, pending: 0, count: 0 };
     // The zlib header, and that of a final block with fixed codes.
     out.put((0x0178 | 0b011 << 16, 19));
-    let [mut by_name, mut by_bytes] = [(); 2].map(|()| Table(vec![0; 1 << TABLE_BITS]));
+    let [mut by_name, mut by_bytes] = [(); 2].map(|()| Table([0; _]));
     let mut at = 0;
     while at < packets.len() {
         let end = packet_end(packets, at);
         let second = word(packets, at + 8) << if end - at > NAME_BYTES + 2 { 0 } else { 8 * (16 - KIND_BYTES) };
-        let mut distance = by_name.swap(word(packets, at) ^ second.rotate_left(29), at);
+        let name = word(packets, at) ^ second.rotate_left(29);
+        let mut distance = by_name.swap(name, at);
+        if end - at > SHAPE_BYTES + 8 {
+            let words = packets[at + NAME_BYTES..at + SHAPE_BYTES].as_chunks().0.iter();
+            let shape = words.fold(name, |key, word| key.rotate_left(13) ^ u64::from_le_bytes(*word));
+            distance = by_name.swap(shape, at).or(distance);
+        }
         while end - at > UNIQUE_TAIL {
             let mut length = distance.map_or(0, |distance| match_length(packets, at, distance, end));
             if length < SHORTEST_MATCH {
@@ -50,27 +59,32 @@ pub(crate) fn compress(packets: &[u8]) -> Vec<u8> {
                     (length, distance) = (found, other);
                 }
             }
-            let (code, taken) = match distance.filter(|_| length >= SHORTEST_MATCH) {
-                Some(distance) => (match_code(length, distance), length),
-                None => (SYMBOLS[usize::from(packets[at])], 1),
-            };
-            out.put(code);
-            at += taken;
+            if let Some(distance) = distance.filter(|_| length >= SHORTEST_MATCH) {
+                out.put(match_code(length, distance));
+                at += length;
+            }
+            // What ends a match is most often one value, after which the match goes on.
+            if end - at > UNIQUE_TAIL {
+                out.put(SYMBOLS[usize::from(packets[at])]);
+                at += 1;
+            }
         }
         let join = |(code, bits): Code, (more, more_bits): Code| (code | more << bits, bits + more_bits);
         out.put(packets[at..end].iter().map(|&byte| SYMBOLS[usize::from(byte)]).fold((0, 0), join));
         at = end;
     }
     out.put(SYMBOLS[END_OF_BLOCK]);
-    let Bits { mut bytes, len, count, .. } = out;
-    bytes.truncate(len + usize::from(count > 0));
-    bytes.extend(simd_adler32::adler32(&packets).to_be_bytes());
-    bytes
+    let end = out.len + usize::from(out.count > 0);
+    scratch[end..end + 4].copy_from_slice(&simd_adler32::adler32(&packets).to_be_bytes());
+    &scratch[..end + 4]
 }
 
 #[inline(always)]
 fn packet_end(packets: &[u8], start: usize) -> usize {
     let mut rest = &packets[start + 1..];
+    if let Some(&length @ ..0x80) = rest.first() {
+        return packets.len().min(start + 2 + usize::from(length));
+    }
     let length = decode_varint(&mut rest).unwrap_or(0) as usize;
     packets.len() - rest.len().saturating_sub(length)
 }
@@ -78,16 +92,20 @@ fn packet_end(packets: &[u8], start: usize) -> usize {
 /// Zero near the end of the bytes.
 #[inline(always)]
 fn word(bytes: &[u8], at: usize) -> u64 {
-    bytes.get(at..).and_then(<[u8]>::first_chunk).map_or(0, |word| u64::from_le_bytes(*word))
+    bytes.get(at..at + 8).and_then(<[u8]>::first_chunk).map_or(0, |word| u64::from_le_bytes(*word))
 }
 
 #[inline(always)]
 fn match_length(bytes: &[u8], at: usize, distance: usize, end: usize) -> usize {
     let (mut length, limit) = (0, (end - at).min(LONGEST_MATCH));
-    let words = |start: usize| bytes[start..].as_chunks().0.iter().map(|word| u128::from_le_bytes(*word));
-    for (own, earlier) in words(at).zip(words(at - distance)) {
-        length += (own ^ earlier).trailing_zeros() as usize / 8;
-        if own != earlier || length >= limit {
+    let wide = |at: usize| bytes.get(at..at + 16).and_then(<[u8]>::first_chunk).map(|it| u128::from_le_bytes(*it));
+    while let (Some(own), Some(earlier)) = (wide(at + length), wide(at + length - distance)) {
+        if own != earlier {
+            length += (own ^ earlier).trailing_zeros() as usize / 8;
+            break;
+        }
+        length += 16;
+        if length >= limit {
             break;
         }
     }
@@ -113,40 +131,60 @@ static SYMBOLS: [Code; 286] = {
     codes
 };
 
-/// A distance's code is its symbol in five bits, the highest first.
-static DISTANCES: [u8; 30] =
-    [0, 16, 8, 24, 4, 20, 12, 28, 2, 18, 10, 26, 6, 22, 14, 30, 1, 17, 9, 25, 5, 21, 13, 29, 3, 19, 11, 27, 7, 23];
+/// Each doubling of a length has four symbols, and of a distance two. Extra bits say the rest (RFC 1951, 3.2.5).
+/// Returns the symbol, and how many extra bits follow it.
+const fn split(value: usize, kept: u32) -> (usize, u32) {
+    let extra = (value | 1 << kept).ilog2() - kept;
+    ((extra << kept) as usize + (value >> extra), extra)
+}
 
-struct Bits {
-    bytes: Vec<u8>,
+/// By length, with the extra bits.
+static LENGTHS: [Code; LONGEST_MATCH + 1] = {
+    let (mut codes, mut length) = ([SYMBOLS[285]; _], 3);
+    while length < LONGEST_MATCH {
+        let (symbol, extra) = split(length - 3, 2);
+        let (code, bits) = SYMBOLS[END_OF_BLOCK + 1 + symbol];
+        codes[length] = (code | ((length as u64 - 3) & ((1 << extra) - 1)) << bits, bits + extra);
+        length += 1;
+    }
+    codes
+};
+
+/// A symbol in five bits, the highest first, and its number of extra bits. They are for the first 256 distances, and then for every 128th.
+static DISTANCES: [(u8, u8); 512] = {
+    let (mut codes, mut index) = ([(0, 0); _], 0);
+    while index < 512 {
+        let (symbol, extra) = split(if index < 256 { index } else { (index - 256) << 7 }, 1);
+        codes[index] = ((symbol as u8).reverse_bits() >> 3, extra as u8);
+        index += 1;
+    }
+    codes
+};
+
+struct Bits<'a> {
+    bytes: &'a mut [u8],
     /// Whole bytes so far. `count` more bits are `pending`.
     len: usize,
     pending: u64,
     count: u32,
 }
 
-impl Bits {
+impl Bits<'_> {
     #[inline(always)]
     fn put(&mut self, (code, bits): Code) {
         (self.pending, self.count) = (self.pending | code << self.count, self.count + bits);
-        self.bytes[self.len..][..8].copy_from_slice(&self.pending.to_le_bytes());
+        self.bytes[self.len..self.len + 8].copy_from_slice(&self.pending.to_le_bytes());
         let whole = self.count / 8;
         (self.len, self.pending, self.count) = (self.len + whole as usize, self.pending >> (8 * whole), self.count % 8);
     }
 }
 
-/// Each doubling of a length has four symbols, and of a distance two. Extra bits say the rest (RFC 1951, 3.2.5).
 #[inline(always)]
 fn match_code(length: usize, distance: usize) -> Code {
-    let split = |value: u64, kept: u32| {
-        let extra = (value | 1 << kept).ilog2() - kept;
-        (u64::from(extra << kept) + (value >> extra), value & ((1 << extra) - 1), extra)
-    };
-    let (symbol, rest, extra) = if length == LONGEST_MATCH { (28, 0, 0) } else { split(length as u64 - 3, 2) };
-    let (code, bits) = SYMBOLS[END_OF_BLOCK + 1 + symbol as usize];
-    let (length, length_bits) = (code | rest << bits, bits + extra);
-    let (symbol, rest, extra) = split(distance as u64 - 1, 1);
-    (length | (u64::from(DISTANCES[symbol as usize]) | rest << 5) << length_bits, length_bits + 5 + extra)
+    let ((code, bits), back) = (LENGTHS[length], distance - 1);
+    let (symbol, extra) = DISTANCES[std::hint::select_unpredictable(back < 256, back, 256 + (back >> 7)) % 512];
+    let rest = back as u64 & ((1 << extra) - 1);
+    (code | (u64::from(symbol) | rest << 5) << bits, bits + 5 + u32::from(extra))
 }
 
 #[cfg(test)]
@@ -160,7 +198,7 @@ mod tests {
 
     /// The compressed size, once zlib itself has read it back.
     fn round_trip(bytes: &[u8]) -> usize {
-        let (compressed, mut back) = (super::compress(bytes), Vec::new());
+        let (compressed, mut back) = (super::compress(bytes, &mut vec![7; 99]).to_vec(), Vec::new());
         flate2::read::ZlibDecoder::new(&compressed[..]).read_to_end(&mut back).unwrap();
         assert!(back == bytes);
         compressed.len()
@@ -188,7 +226,7 @@ mod tests {
 
     #[test]
     fn a_packet_that_repeats_takes_little_more_than_its_time() {
-        let mut sequence = Sequence::new(2, 0, Vec::new());
+        let mut sequence = Sequence::new(2, 0);
         for turn in 0..1000 {
             sequence.event(turn * turn * 7, EventType::SliceBegin, 5, |event, _| _ = event.name(turn % 9).category(1));
         }

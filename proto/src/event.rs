@@ -103,6 +103,19 @@ pub(crate) fn put_number(out: &mut Vec<u8>, field: u32, value: u64) {
     put_field(out, field, WireType::Varint, value);
 }
 
+/// The first fields of every event. Most traces have few tracks.
+#[inline(always)]
+pub(crate) fn put_track_and_type(out: &mut Vec<u8>, track: u64, kind: u8) {
+    const TRACK: u8 = 11;
+    const TYPE: u8 = 9;
+    if track < 0x80 {
+        out.extend_from_slice(&[TRACK << 3, track as u8, TYPE << 3, kind]);
+    } else {
+        put_number(out, TRACK.into(), track);
+        put_number(out, TYPE.into(), kind.into());
+    }
+}
+
 #[inline(always)]
 fn put_fixed(out: &mut Vec<u8>, field: u32, value: u64) {
     let (key, key_len) = short_varint((field << 3 | WireType::SixtyFourBit as u32).into());

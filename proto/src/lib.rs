@@ -5,7 +5,7 @@
 //! ```
 //! use cuflow_proto::{EventType, Sequence, Table};
 //!
-//! let mut sequence = Sequence::new(2, 1000, Vec::new());
+//! let mut sequence = Sequence::new(2, 1000);
 //! sequence.event(1500, EventType::Instant, 1, |event, head| {
 //!     event.name(head.intern(Table::Name, "checkpoint"));
 //! });
@@ -23,4 +23,4 @@ pub mod schema {
 
 pub use event::{ArgValue, EventBytes};
 pub use schema::track_event::Type as EventType;
-pub use sequence::{Head, Sequence, Table, attribute, is_ours, opening, put_compressed};
+pub use sequence::{Compressor, Head, Sequence, Table, attribute, is_ours, opening};

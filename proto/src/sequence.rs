@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use prost::Message;
 
-use crate::event::{close_message, number_len, open_message, put_first, put_length, put_number};
+use crate::event::{close_message, number_len, open_message, put_first, put_length, put_number, put_track_and_type};
 use crate::schema::clock_snapshot::Clock;
 use crate::schema::trace_attributes::Attribute;
 use crate::schema::{
@@ -22,6 +22,7 @@ const NEEDS_STATE: u32 = 2;
 /// Perfetto wants compressed packets under 512 KB.
 const MAX_COMPRESSED_BYTES: usize = 500_000;
 const BLOCK_BYTES: usize = 480_000;
+const CACHED_BYTES: usize = 1 << 18;
 
 /// A list of interned strings.
 #[derive(Clone, Copy, Debug)]
@@ -77,9 +78,7 @@ impl Blocks {
 
 impl Sequence {
     /// `id` is at least 2, and used by no other sequence of the file. Events are smallest in time order from `start`.
-    /// `bytes` is emptied and reused.
-    pub fn new(id: u32, start: u64, mut bytes: Vec<u8>) -> Self {
-        bytes.clear();
+    pub fn new(id: u32, start: u64) -> Self {
         let mut head = Head {
             id,
             bytes: Vec::new(),
@@ -95,12 +94,7 @@ impl Sequence {
             ..TracePacket::default()
         });
         let packet_starts = [None, Some(TRACE_CLOCK)].map(|clock| packet_start(id, clock));
-        Self { head, now: start, packet_starts, events: EventBytes(bytes), blocks: Blocks::default() }
-    }
-
-    /// For reuse.
-    pub fn into_buffer(self) -> Vec<u8> {
-        self.events.0
+        Self { head, now: start, packet_starts, events: EventBytes::default(), blocks: Blocks::default() }
     }
 
     /// Moves the sequence's clock to `time`, unless that is in its past.
@@ -122,7 +116,7 @@ impl Sequence {
         self.put_event(time, Some(TRACE_CLOCK), kind, track, fields);
     }
 
-    /// Runs of whole packets, for [`put_compressed`].
+    /// Runs of whole packets, but for those that a [`Compressor`] has taken.
     pub fn blocks(&self) -> impl Iterator<Item = &[u8]> {
         self.head.blocks.of(&self.head.bytes).chain(self.blocks.of(&self.events.0))
     }
@@ -141,8 +135,7 @@ impl Sequence {
         let (bytes, len) = &self.packet_starts[usize::from(clock.is_some())];
         put_first(out, bytes, *len);
         let event = out.len();
-        put_number(out, 11, track);
-        put_number(out, 9, kind as u64);
+        put_track_and_type(out, track, kind as u8);
         fields(&mut self.events, &mut self.head);
         let out = &mut self.events.0;
         close_message(out, event);
@@ -253,15 +246,48 @@ pub fn attribute(key: &str, value: String) -> Vec<u8> {
     crate::schema::Trace { packet: vec![packet] }.encode_to_vec()
 }
 
+/// Compresses a sequence as it is written, while its bytes are in the processor's cache.
+pub struct Compressor {
+    out: Vec<u8>,
+    scratch: Vec<u8>,
+}
+
+impl Compressor {
+    /// `out` is empty.
+    pub fn new(out: Vec<u8>) -> Self {
+        Self { out, scratch: Vec::new() }
+    }
+
+    #[inline(always)]
+    pub fn keep_up_with(&mut self, sequence: &mut Sequence) {
+        if sequence.events.0.len() >= CACHED_BYTES {
+            self.take_events(sequence);
+        }
+    }
+
+    fn take_events(&mut self, Sequence { events, blocks, .. }: &mut Sequence) {
+        std::mem::take(blocks).of(&events.0).for_each(|block| put_compressed(&mut self.out, block, &mut self.scratch));
+        events.0.clear();
+    }
+
+    pub fn finish(mut self, mut sequence: Sequence) -> Vec<u8> {
+        self.take_events(&mut sequence);
+        let mut head = Vec::new();
+        sequence.blocks().for_each(|block| put_compressed(&mut head, block, &mut self.scratch));
+        self.out.splice(..0, head);
+        self.out
+    }
+}
+
 /// Appends a block as its zlib stream, or as it is if that stream is too long.
-pub fn put_compressed(out: &mut Vec<u8>, block: &[u8]) {
-    let zlib = crate::deflate::compress(block);
+fn put_compressed(out: &mut Vec<u8>, block: &[u8], scratch: &mut Vec<u8>) {
+    let zlib = crate::deflate::compress(block, scratch);
     if zlib.len() > MAX_COMPRESSED_BYTES {
         return out.extend_from_slice(block);
     }
     put_length(out, 1, number_len(50, zlib.len() as u64) + zlib.len());
     put_length(out, 50, zlib.len());
-    out.extend_from_slice(&zlib);
+    out.extend_from_slice(zlib);
 }
 
 #[cfg(test)]
@@ -296,7 +322,7 @@ mod tests {
             double_counter_value: Some(0.5),
             debug_annotations: values.map(|it| DebugAnnotation { name_iid: Some(u64::MAX), value: Some(it) }).into(),
         };
-        let mut sequence = Sequence::new(200, 1000, Vec::new());
+        let mut sequence = Sequence::new(200, 1000);
         for time in [1500, 1200, 1600] {
             sequence.event(time, EventType::SliceBegin, 300, |bytes, _| _ = bytes.append(&event));
         }
@@ -308,7 +334,7 @@ mod tests {
 
     #[test]
     fn every_packet_after_the_defaults_says_that_it_needs_them() {
-        let mut sequence = Sequence::new(2, 0, Vec::new());
+        let mut sequence = Sequence::new(2, 0);
         sequence.head.track(TrackDescriptor::default());
         sequence.event(1, EventType::Instant, 1, |event, head| _ = event.name(head.intern(Table::Name, "a")));
         sequence.event_out_of_order(0, EventType::Counter, 1, |_, _| {});
@@ -317,7 +343,7 @@ mod tests {
 
     #[test]
     fn blocks_hold_whole_packets_and_stay_small() {
-        let mut sequence = Sequence::new(2, 0, Vec::new());
+        let mut sequence = Sequence::new(2, 0);
         for number in 0..2000 {
             assert_eq!(sequence.head.intern(Table::Name, &format!("{number:1000}")), number + 1);
         }

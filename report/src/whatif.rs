@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use cuflow_analysis::path::{Change, Outcome, PartKind, Scenario, Study};
+use cuflow_analysis::path::{Change, Outcome, Scenario, Study};
 
 use crate::sections::path;
 use crate::words::{number, share, time};
@@ -12,29 +12,34 @@ const PARTS_SHOWN: usize = 8;
 /// A smaller share of the step is not mentioned.
 const NOTABLE: f64 = 0.01;
 
-/// What [`report`] needs a study of.
-pub fn scenarios(changes: Vec<Change>) -> [Scenario; 5] {
+/// What [`report`] needs a study of. Those that are likely to come to the same are neighbours.
+pub fn scenarios(changes: Vec<Change>) -> [Scenario; 6] {
     let untraced = Scenario { is_untraced: true, has_details: true, ..Scenario::default() };
     let changed = Scenario { changes, ..untraced.clone() };
     let cautious = Scenario { has_possible_waits: true, has_details: false, ..changed.clone() };
-    [changed, untraced, cautious, Scenario::default(), Scenario { has_usual_delays: true, ..Scenario::default() }]
+    let cold = Scenario { has_cold_caches: true, has_details: false, ..changed.clone() };
+    [Scenario::default(), Scenario { has_usual_delays: true, ..Scenario::default() }, untraced, cold, changed, cautious]
+}
+
+/// Of a study of [`scenarios`].
+pub fn before_and_after(study: &Study) -> [&Outcome; 2] {
+    let [_, _, before, _, after, _] = outcomes(study);
+    [before, after]
+}
+
+fn outcomes(study: &Study) -> &[Outcome; 6] {
+    study.outcomes.as_array().expect("there are six scenarios")
 }
 
 /// With every part of the path, or with the longest.
 pub fn report(study: &Study, is_brief: bool) -> Report {
-    let [after, before, cautious, replayed, usual] = &study.outcomes[..] else {
-        unreachable!("there are five scenarios")
-    };
+    let [replayed, usual, before, cold, after, cautious] = outcomes(study);
     let (measured, has_changes) = (study.measured, !after.matched.is_empty());
     let is_notable = |part: i64| part.abs() as f64 > measured as f64 * NOTABLE;
     // Kernels that overlap share the GPU. More overlap may cost as much as it saves, and less may speed up the rest.
     let more_overlap = after.overlap - before.overlap;
-    // A long copy from the host empties the processor's caches. Without it, the code after it ran 29% faster.
-    let loses_copies = before.time_in(&[PartKind::Copy]) - after.time_in(&[PartKind::Copy]) > before.step / 4;
-    let host = [PartKind::Call, PartKind::Line, PartKind::Phase, PartKind::Operator, PartKind::Host];
-    let warmer = if loses_copies { after.time_in(&host) / 3 } else { 0 };
-    let least = (after.step + more_overlap.min(0) - warmer).max(after.step / 2);
-    let most = cautious.step.max(after.step).saturating_add(more_overlap.max(0));
+    let least = (after.step + more_overlap.min(0)).max(after.step / 2);
+    let most = cautious.step.max(cold.step).max(after.step).saturating_add(more_overlap.max(0));
     let subject =
         if study.has_steps { "A step takes" } else { "From its first call to its last event, the trace takes" };
     let untraced = if is_notable(replayed.step - before.step) {
@@ -55,7 +60,7 @@ pub fn report(study: &Study, is_brief: bool) -> Report {
         }
         let doubts = [
             (is_notable(more_overlap), "kernels that overlap compete for the GPU"),
-            (is_notable(warmer), "host code may run faster once no copy empties its caches"),
+            (is_notable(cold.step - after.step), "host code is taken to run faster once no copy empties its caches"),
             (is_notable(cautious.step - after.step), "the trace does not show all that streams and threads wait for"),
         ];
         let doubts = Vec::from_iter(doubts.into_iter().filter(|it| it.0).map(|it| it.1)).join(", and ");

@@ -215,9 +215,27 @@ def test_random_programs_with_streams_and_events(save, seed):
 
 
 def test_a_trace_of_many_stretches_gives_the_same_on_any_number_of_threads(save):
-    said = assert_predicts(save, full_queue, "--scale kernel:solve=0.25", steps=600)
-    path = save(Cuda().loop(lambda cuda: full_queue(cuda, False), 600))
+    truth = whatif(save(Cuda().loop(lambda cuda: full_queue(cuda, True)), name="after"))["measured_ns"]
+    cuda = Cuda().loop(lambda cuda: full_queue(cuda, False), 260)
+    # A break in the loop, at which a stretch ends.
+    cuda.work(1000 * MS)
+    path = save(cuda.loop(lambda cuda: full_queue(cuda, False), 260))
+    said = whatif(path, "--scale kernel:solve=0.25")
+    assert said["replayed_ns"] == pytest.approx(said["measured_ns"], rel=0.001)
+    assert said["predicted_ns"] == pytest.approx(truth, rel=0.02)
     assert whatif(path, "--scale kernel:solve=0.25 --threads 1") == said
+
+
+@pytest.mark.parametrize(("names", "gain"), [(40, 600 * US), (1, 60 * US)])
+def test_host_code_is_quicker_the_first_time_that_it_runs_once_no_copy_comes_before_it(save, names, gain):
+    def step(cuda):
+        cuda.upload(4 * MS, is_pinned=False)
+        for number in range(40):
+            cuda.work(100 * US)
+            cuda.launch(f"kernel{number % names}", US)
+
+    said = whatif(save(Cuda().loop(step)), "--fix copies")
+    assert said["most_ns"] - said["predicted_ns"] == pytest.approx(gain, rel=0.02)
 
 
 def test_with_no_steps_it_is_from_the_first_call_to_the_last_end(save):

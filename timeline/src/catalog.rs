@@ -6,12 +6,11 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use cuflow_format::{CapturedRange, ChunkHeader, Damage, Event, Interval, SourceId, Store};
+use cuflow_format::{CapturedRange, ChunkHeader, Correlation, Damage, Event, Interval, SourceId, Store};
 use hashbrown::HashTable;
 use rayon::prelude::*;
 
 use crate::chunks::cache::Cache;
-use crate::chunks::decoded::CorrelationKey;
 use crate::open::cycles::Renumbering;
 use crate::open::host_graphs::FallbackGpu;
 use crate::open::{clocks, cycles, duplicates, ranks, runs};
@@ -81,7 +80,11 @@ impl ChunkEntry {
         let ChunkHeader { kind, rows, length, .. } = self.header;
         let kind = if kind == CapturedRange::KIND { cuflow_format::Range::KIND } else { kind };
         // Strings and arguments grow about eightfold when decoded.
-        Some(rows as usize * (DecodedChunk::row_bytes(kind)? + size_of::<CorrelationKey>()) + 8 * length as usize + 512)
+        Some(
+            rows as usize * (DecodedChunk::row_bytes(kind)? + size_of::<(Correlation, u16)>())
+                + 8 * length as usize
+                + 512,
+        )
     }
 
     /// None if every copy is damaged.
@@ -269,10 +272,9 @@ fn ranges_by_source(inputs: &[Input], unwanted: &foldhash::HashSet<SourceId>) ->
 
 /// The distinct chunks of one source, in the order that they are first met.
 fn entries(inputs: &[Input], ranges: Vec<HeaderRange>) -> Vec<ChunkEntry> {
-    let (mut entries, hasher) = (Vec::<ChunkEntry>::new(), foldhash::fast::RandomState::default());
+    let (count, hasher) = (ranges.iter().map(|(_, it)| it.len()).sum(), foldhash::fast::RandomState::default());
     // Indices only, since opening a long recording is mostly the touching of fresh memory.
-    let mut indices =
-        HashTable::<usize>::with_capacity(ranges.iter().map(|(_, chunk_indexes)| chunk_indexes.len()).sum());
+    let (mut entries, mut indices) = (Vec::<ChunkEntry>::with_capacity(count), HashTable::with_capacity(count));
     for address in ranges
         .into_iter()
         .flat_map(|(input, chunk_indexes)| chunk_indexes.map(move |chunk_index| ChunkAddress { input, chunk_index }))

@@ -10,7 +10,7 @@ use std::cmp::Reverse;
 use cuflow_format::{Api, Call, Correlation, Event, Interval, Kind, Queue, Symbol};
 
 use crate::catalog::ChunkEntry;
-use crate::chunks::decoded::{CorrelationKey, is_gpu_work};
+use crate::chunks::decoded::{ById, is_gpu_work};
 use crate::util::sort::sort_nearly_sorted;
 use crate::{DecodedChunk, Process, Timeline};
 
@@ -115,9 +115,14 @@ pub(crate) struct Linker<'a> {
 impl Linker<'_> {
     /// The launch of each piece of work, in the order given.
     pub fn find_launches(&self, work: impl IntoIterator<Item = WorkQuery>) -> Vec<Option<FoundCall>> {
-        let mut queries = Vec::from_iter(work.into_iter().zip(0..));
+        let queries = Vec::from_iter(work.into_iter().zip(0..));
+        self.find_some_launches(queries.len(), queries)
+    }
+
+    /// The same, for `count` pieces of which only those with an id are given, each with its index.
+    pub fn find_some_launches(&self, count: usize, mut queries: Vec<(WorkQuery, usize)>) -> Vec<Option<FoundCall>> {
         sort_nearly_sorted(&mut queries, Query::id);
-        let mut found = vec![None::<FoundCall>; queries.len()];
+        let mut found = vec![None::<FoundCall>; count];
         let best = Cell::from_mut(&mut found[..]).as_slice_of_cells();
         let may_improve = |&(work, index): &(WorkQuery, usize), chunk_time| {
             let is_no_nearer = |least, best: FoundCall| Some(least) <= distance(best.time, work.start);
@@ -130,25 +135,18 @@ impl Linker<'_> {
             may_improve,
             |(work, _)| Interval::at(work.start),
             #[inline(always)]
-            |&mut (work, index), key, entry, chunk| {
-                let (Some(_), Some(&Call { api, thread, name, .. })) =
-                    (distance(key.time, work.start), chunk.calls().get(key.row as usize))
-                else {
-                    return;
-                };
-                let call =
-                    FoundCall { time: key.time, number: entry.first_row + u64::from(key.row), api, thread, name };
-                if best[index].get().is_none_or(|best| call.fit(&work) < best.fit(&work)) {
+            |&mut (work, index), row, entry, chunk| {
+                let number = entry.first_row + u64::from(row);
+                let read = |&Call { time, api, thread, name, .. }: &Call| FoundCall { time, number, api, thread, name };
+                let Some(call) = chunk.with_call(row, read) else { return };
+                if distance(call.time, work.start).is_some()
+                    && best[index].get().is_none_or(|best| call.fit(&work) < best.fit(&work))
+                {
                     best[index].set(Some(call));
                 }
             },
         );
         found
-    }
-
-    /// [`Linker::find_launches`], for the rows of a decoded chunk.
-    pub fn find_launches_of(&self, keys: &[CorrelationKey]) -> Vec<Option<FoundCall>> {
-        self.find_launches(keys.iter().map(|key| WorkQuery { id: key.id, start: key.time.start }))
     }
 
     /// The work that each call launched, in order of tag and then of start.
@@ -160,12 +158,13 @@ impl Linker<'_> {
             &mut queries,
             in_reach,
             |query| Interval::at(query.time.start),
-            |query, rival, entry, _| {
-                query.has_rival |= entry.first_row + u64::from(rival.row) != query.number;
-                if rival.time.start > query.time.end {
-                    query.reach.end = query.reach.end.min(rival.time.start);
-                } else if rival.time.end < query.time.start {
-                    query.reach.start = query.reach.start.max(rival.time.end);
+            |query, row, entry, chunk| {
+                let rival = chunk.time(row);
+                query.has_rival |= entry.first_row + u64::from(row) != query.number;
+                if rival.start > query.time.end {
+                    query.reach.end = query.reach.end.min(rival.start);
+                } else if rival.end < query.time.start {
+                    query.reach.start = query.reach.start.max(rival.end);
                 }
             },
         );
@@ -177,15 +176,15 @@ impl Linker<'_> {
             &mut queries,
             in_reach,
             |query| query.reach,
-            |query, key, entry, chunk| {
-                let Some(queue) = chunk.row(key.row as usize).queue() else { return };
-                let number = entry.first_row + u64::from(key.row);
-                let work = FoundWork { tag: query.tag, number, time: key.time, queue, kind: entry.header.kind };
-                match (query.reach.overlaps(Interval::at(key.time.start)), query.has_rival) {
+            |query, row, entry, chunk| {
+                let Some(queue) = chunk.row(row.into()).queue() else { return };
+                let (number, time) = (entry.first_row + u64::from(row), chunk.time(row));
+                let work = FoundWork { tag: query.tag, number, time, queue, kind: entry.header.kind };
+                match (query.reach.overlaps(Interval::at(time.start)), query.has_rival) {
                     (false, _) => {}
                     (true, false) => found.push(work),
                     (true, true) => {
-                        disputed.push(WorkQuery { id: key.id, start: key.time.start });
+                        disputed.push(WorkQuery { id: query.id, start: time.start });
                         claims.push((query.number, work));
                     }
                 }
@@ -209,7 +208,7 @@ impl Linker<'_> {
         queries: &mut [S],
         wants: impl Fn(&S, Interval) -> bool,
         starts: impl Fn(&S) -> Interval,
-        mut visit: impl FnMut(&mut S, &CorrelationKey, &ChunkEntry, &DecodedChunk),
+        mut visit: impl FnMut(&mut S, u16, &ChunkEntry, &DecodedChunk),
     ) {
         let Some((first, last)) = queries.first().map(S::id).zip(queries.last().map(S::id)) else { return };
         let all = &self.process.chunks;
@@ -223,28 +222,44 @@ impl Linker<'_> {
             let queries = &mut queries[from..][..count];
             let is_wanted = queries.iter().any(|query| wants(query, entry.header.time));
             let Some(chunk) = is_wanted.then(|| self.timeline.decoded(entry)).flatten() else { continue };
-            let mut keys = chunk.keys();
-            keys = &keys[keys.partition_point(|key| key.id < queries[0].id())..];
+            let ById { ids, rows } = chunk.by_id();
+            let (ids, rows, mut first) = (&ids[..], &rows[..ids.len()], 0);
             for query in queries {
                 let id = query.id();
-                keys = &keys[keys.iter().take_while(|key| key.id < id).count()..];
-                if wants(query, entry.header.time) {
-                    near(keys, id, starts(query)).for_each(|key| visit(query, key, entry, &chunk));
+                first += count_before(&ids[first..], id);
+                let candidates = match ids[first..] {
+                    // The usual case, in which asking `wants` would cost as much as the visit.
+                    [own, next, ..] if own == id && next != id => &rows[first..=first],
+                    [own, ..] if own == id && wants(query, entry.header.time) => {
+                        let count = count_before(&ids[first..], Correlation(id.0.saturating_add(1)));
+                        near(&chunk, &rows[first..][..count], starts(query))
+                    }
+                    _ => continue,
+                };
+                for &row in candidates {
+                    visit(query, row, entry, &chunk);
                 }
             }
         }
     }
 }
 
-/// The leading keys with this id. A trace may give all its events one id, so many are narrowed down by time.
-#[inline]
-fn near(mut keys: &[CorrelationKey], id: Correlation, starts: Interval) -> impl Iterator<Item = &CorrelationKey> {
-    if keys.get(2 * NEIGHBOURS).is_some_and(|key| key.id == id) {
-        let first = keys.partition_point(|key| (key.id, key.time.start) < (id, starts.start));
-        let end = keys.partition_point(|key| (key.id, key.time.start) <= (id, starts.end)).max(first);
-        keys = &keys[first.saturating_sub(NEIGHBOURS)..keys.len().min(end + NEIGHBOURS)];
+/// There are one or two before a kernel's id, and many before a rare kind's.
+#[inline(always)]
+fn count_before(ids: &[Correlation], id: Correlation) -> usize {
+    let near = ids.iter().take(NEIGHBOURS).position(|&other| other >= id);
+    near.unwrap_or_else(|| ids.partition_point(|&other| other < id))
+}
+
+/// A trace may give all its events one id, so many rows are narrowed down by time.
+#[inline(always)]
+fn near<'c>(chunk: &DecodedChunk, rows: &'c [u16], starts: Interval) -> &'c [u16] {
+    if rows.len() <= 2 * NEIGHBOURS {
+        return rows;
     }
-    keys.iter().take_while(move |key| key.id == id)
+    let first = rows.partition_point(|&row| chunk.time(row).start < starts.start);
+    let end = rows.partition_point(|&row| chunk.time(row).start <= starts.end).max(first);
+    &rows[first.saturating_sub(NEIGHBOURS)..rows.len().min(end + NEIGHBOURS)]
 }
 
 fn is_call(kind: Kind) -> bool {

@@ -1,5 +1,6 @@
 //! What each host thread was doing, back to when a GPU that is still idle fell idle.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::hash::Hash;
 
@@ -10,7 +11,7 @@ const MAX_HISTORY: usize = 1 << 15;
 const MAX_SUMS: usize = 1 << 10;
 /// Ranges that overlap without nesting can pile up. Those that have ended are cleared out at this depth.
 const MAX_DEPTH: usize = 256;
-const NEAR_THE_END: usize = 16;
+const NEARBY: usize = 16;
 
 #[derive(Default)]
 pub struct History<T> {
@@ -18,12 +19,14 @@ pub struct History<T> {
     open: Vec<(i64, T)>,
     /// Each state, with the time that it began. It lasts until the next one.
     changes: Vec<(i64, T)>,
+    /// The change that was last asked about. The next question is most often about one just after it.
+    last_asked: Cell<usize>,
 }
 
 impl<T: Copy + Default + Ord + Hash> History<T> {
     /// Goes on from the spans that were open at the end of an earlier history.
     pub fn resume(open: &[(i64, T)]) -> Self {
-        let mut history = Self { open: open.into(), changes: Vec::new() };
+        let mut history = Self { open: open.into(), ..Self::default() };
         history.note(i64::MIN, history.innermost());
         history
     }
@@ -71,8 +74,22 @@ impl<T: Copy + Default + Ord + Hash> History<T> {
         self.note(time.start, state);
     }
 
+    /// When a span may begin, and by when it must end, for [`History::pass_through`].
     #[inline]
-    pub fn innermost(&self) -> T {
+    pub fn room(&self) -> std::ops::Range<i64> {
+        let start = self.changes.last().map_or(i64::MIN, |(start, _)| start.saturating_add(1));
+        start..self.open.last().map_or(i64::MAX, |(end, _)| *end)
+    }
+
+    /// A quick way to enter and leave spans that have a length, lie apart and in order, and have none inside them.
+    #[inline]
+    pub fn pass_through(&mut self, spans: impl Iterator<Item = (Interval, T)>) {
+        let around = self.innermost();
+        self.changes.extend(spans.flat_map(|(time, state)| [(time.start, state), (time.end, around)]));
+    }
+
+    #[inline]
+    fn innermost(&self) -> T {
         self.open.last().map_or_else(T::default, |(_, state)| *state)
     }
 
@@ -88,18 +105,34 @@ impl<T: Copy + Default + Ord + Hash> History<T> {
     /// first.
     #[inline(always)]
     pub fn during(&self, time: Interval, mut each: impl FnMut(Interval, T)) {
-        // Most gaps are short, so their start is near the end of the history.
-        let has_begun = |(start, _): &(i64, T)| *start <= time.start;
-        let near = self.changes.iter().rev().take(NEAR_THE_END).position(has_begun);
-        let next = near.map_or_else(|| self.changes.partition_point(has_begun), |later| self.changes.len() - later);
-        let (mut start, mut state) = (time.start, next.checked_sub(1).map(|at| self.changes[at].1).unwrap_or_default());
-        for &(change, to) in self.changes[next..].iter().take_while(|(change, _)| *change < time.end) {
+        let mut next = self.changes_until(time.start);
+        let (mut start, mut state) = (time.start, self.state_before(next));
+        while let Some(&(change, to)) = self.changes.get(next).filter(|(change, _)| *change < time.end) {
             each(Interval::new(start, change), state);
-            (start, state) = (change, to);
+            (start, state, next) = (change, to, next + 1);
         }
+        self.last_asked.set(next.saturating_sub(1));
         if start < time.end {
             each(Interval::new(start, time.end), state);
         }
+    }
+
+    /// The state at a moment that [`History::at`] has reached.
+    pub fn back_at(&self, moment: i64) -> T {
+        self.state_before(self.changes_until(moment))
+    }
+
+    #[inline(always)]
+    fn state_before(&self, change: usize) -> T {
+        self.changes.get(change.wrapping_sub(1)).map_or_else(T::default, |(_, state)| *state)
+    }
+
+    /// How many changes come no later than `moment`.
+    #[inline(always)]
+    fn changes_until(&self, moment: i64) -> usize {
+        let (has_come, first) = (|(start, _): &(i64, T)| *start <= moment, self.last_asked.get());
+        let near = self.changes.get(first..).unwrap_or_default().iter().take(NEARBY).position(|it| !has_come(it));
+        near.filter(|&count| count > 0).map_or_else(|| self.changes.partition_point(has_come), |count| first + count)
     }
 
     /// Drops the history that no later gap can need. `idle_since` holds, in order, the start of each gap that may still

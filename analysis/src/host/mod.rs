@@ -1,5 +1,6 @@
 //! What each host thread was doing at any moment: in which phase, operator and CUDA call.
 
+mod activity;
 mod history;
 mod replay;
 
@@ -8,65 +9,12 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use cuflow_format::{Api, Interval, RangeStyle, Role, Symbol};
-use cuflow_meaning::CallKind;
 use cuflow_timeline::{DenseMap, Event, HostCall, Process, Row, TimeSlice, WorkKind};
 
+pub use self::activity::{Activity, Cause};
 pub use self::history::History;
-pub use self::replay::{Replay, Threads};
+pub use self::replay::{Histories, Threads};
 use crate::strings::{StringId, StringTable};
-
-/// Why a GPU was idle. All but `Queued` and `Unknown` are things that a host thread does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Cause {
-    /// Outside any CUDA call.
-    Host,
-    Launch,
-    Sync,
-    Copy,
-    Allocation,
-    OtherCall,
-    /// The next operation had been launched.
-    Queued,
-    /// Its launch was not recorded, or recording had been off.
-    Unknown,
-    /// The thread was held up by the profiler's own work.
-    Profiler,
-}
-
-impl Cause {
-    pub const ALL: [Self; 9] = [
-        Self::Host,
-        Self::Launch,
-        Self::Sync,
-        Self::Copy,
-        Self::Allocation,
-        Self::OtherCall,
-        Self::Queued,
-        Self::Unknown,
-        Self::Profiler,
-    ];
-
-    fn of_call(name: &str) -> Self {
-        match CallKind::of(name) {
-            CallKind::DeviceSync | CallKind::StreamSync => Self::Sync,
-            CallKind::AsyncCopy | CallKind::BlockingCopy => Self::Copy,
-            CallKind::KernelLaunch | CallKind::GraphLaunch | CallKind::HostFunction | CallKind::Memset => Self::Launch,
-            CallKind::Allocation => Self::Allocation,
-            _ => Self::OtherCall,
-        }
-    }
-}
-
-/// What a thread is inside of.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct OpenSpans {
-    /// The innermost phase.
-    pub phase: Option<StringId>,
-    /// The outermost operator, which is the one that the program called.
-    pub operator: Option<StringId>,
-    /// The outermost call.
-    pub call: Option<(StringId, Cause)>,
-}
 
 #[derive(Clone, Copy)]
 pub enum SpanKind {
@@ -101,17 +49,18 @@ struct Span {
 }
 
 impl Span {
-    /// Returns the thread's new state, unless the span lies inside another of its kind and changes nothing.
+    /// Returns what the thread does in it, unless it lies inside a call or operator that counts instead.
     #[inline(always)]
-    fn enter(&self, history: &mut History<OpenSpans>, ids: &[StringId]) -> Option<OpenSpans> {
-        let (around, name) = (history.at(self.time.start), ids[self.name.index()]);
-        let inside = match self.kind {
-            SpanKind::Phase => OpenSpans { phase: Some(name), ..around },
-            SpanKind::Operator if around.operator.is_none() => OpenSpans { operator: Some(name), ..around },
-            SpanKind::Call(cause) if around.call.is_none() => OpenSpans { call: Some((name, cause)), ..around },
-            SpanKind::Profiler => OpenSpans { call: Some((name, Cause::Profiler)), ..around },
+    fn enter(&self, history: &mut History<Activity>, ids: &[StringId]) -> Option<Activity> {
+        let (around, name) = (history.at(self.time.start), Some(ids[self.name.index()]));
+        let cause = match self.kind {
+            SpanKind::Phase => None,
+            SpanKind::Operator if around.name().is_none() => Some(Cause::Host),
+            SpanKind::Call(cause) if around.cause() == Cause::Host => Some(cause),
+            SpanKind::Profiler => Some(Cause::Profiler),
             SpanKind::Operator | SpanKind::Call(_) => return None,
         };
+        let inside = cause.map_or(around.in_phase(name), |cause| Activity::new(cause, around.phase(), name));
         history.enter(self.time, inside);
         Some(inside)
     }
@@ -200,7 +149,7 @@ impl HostSpans {
 }
 
 /// By thread: each open span's end, and the thread's state inside it.
-type OpenByThread = foldhash::HashMap<i64, Arc<[(i64, OpenSpans)]>>;
+type OpenByThread = foldhash::HashMap<i64, Arc<[(i64, Activity)]>>;
 
 /// What one time slice hands to the next.
 #[derive(Default)]
@@ -248,6 +197,11 @@ pub struct Host {
 }
 
 impl Host {
+    /// A thread's history at the start of the time slice.
+    fn resume(&self, thread: i64) -> History<Activity> {
+        History::resume(self.inherited.get(&thread).map_or(&[], |open| open))
+    }
+
     /// The name and cause of a call that launched a copy in this time slice.
     pub fn copy_call(&self, symbol: Symbol) -> Option<(StringId, Cause)> {
         let (name, cause) = self.spans.calls[self.spans.calls.find((symbol, None))?];

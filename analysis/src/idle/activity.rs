@@ -1,48 +1,13 @@
 //! Cuts an idle gap into what the launching thread was doing during it.
 
-use std::hash::{Hash, Hasher};
-
 use cuflow_format::Interval;
 use cuflow_timeline::Launch;
 
 use crate::gpus::Pauses;
-use crate::host::{Cause, OpenSpans, Threads};
-use crate::strings::StringId;
+use crate::host::{Activity, Cause, Threads};
 
 /// Work starts within this long of its launch's return, unless something holds it back.
 const LAUNCH_LATENCY: i64 = 20_000;
-
-/// What idle time is summed by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Activity {
-    pub cause: Cause,
-    pub phase: Option<StringId>,
-    /// The call, or else the operator.
-    pub name: Option<StringId>,
-}
-
-/// Hashed as one word, because most gaps are hashed several times.
-impl Hash for Activity {
-    #[inline]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        let [phase, name] = [self.phase, self.name].map(|id| id.map_or(0, |id| id.index() as u64 + 1));
-        state.write_u64(phase << 36 | name << 8 | self.cause as u64);
-    }
-}
-
-impl Activity {
-    pub(super) fn bare(cause: Cause) -> Self {
-        Self { cause, phase: None, name: None }
-    }
-}
-
-impl From<OpenSpans> for Activity {
-    #[inline]
-    fn from(OpenSpans { phase, operator, call }: OpenSpans) -> Self {
-        let (name, cause) = call.map_or((operator, Cause::Host), |(name, cause)| (Some(name), cause));
-        Self { cause, phase, name }
-    }
-}
 
 /// An activity, and how much of a gap it took.
 pub(super) type TimedActivity = (Activity, i64);
@@ -79,17 +44,16 @@ impl IdleGap {
                 |time, own| match phase_thread {
                     // A thread with no phase, such as PyTorch's for backward, takes the phase of the thread that it
                     // works for.
-                    Some(phase_thread) if own.phase.is_none() => phase_thread.during(time, |time, other| {
-                        let state =
-                            if own == OpenSpans::default() { other } else { OpenSpans { phase: other.phase, ..own } };
-                        breakdown.push((state.into(), time.duration()));
+                    Some(phase_thread) if own.phase().is_none() => phase_thread.during(time, |time, other| {
+                        let activity = if own == Activity::default() { other } else { own.in_phase(other.phase()) };
+                        breakdown.push((activity, time.duration()));
                     }),
-                    _ => breakdown.push((own.into(), time.duration())),
+                    _ => breakdown.push((own, time.duration())),
                 },
             );
             let latency = rest.min(LAUNCH_LATENCY);
             match breakdown.last_mut() {
-                Some((activity, length)) if activity.cause != Cause::Host => *length += latency,
+                Some((activity, length)) if activity.cause() != Cause::Host => *length += latency,
                 _ => breakdown.push((Activity::bare(Cause::Launch), latency)),
             }
             rest -= latency;

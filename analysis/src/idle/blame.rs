@@ -10,12 +10,13 @@ use std::sync::Arc;
 use cuflow_format::Interval;
 use cuflow_timeline::{DenseMap, Launch};
 
+use super::runs::Run;
 use super::sites::Site;
 use super::stalls::Stalls;
 use super::{Activity, Cause};
 use crate::gpus::GpuId;
 use crate::operations::HostCopy;
-use crate::steady::SteadyState;
+use crate::steady::{Cursor, SteadyState};
 use crate::strings::StringId;
 use crate::waste::{Occurrence, Waste};
 
@@ -46,7 +47,7 @@ pub struct Wait {
 
 impl Wait {
     pub fn waste_kind(&self) -> WasteKind {
-        match self.activity.cause {
+        match self.activity.cause() {
             _ if self.is_pageable => WasteKind::Pageable,
             Cause::Allocation => WasteKind::Allocation,
             _ => WasteKind::Wait(self.activity),
@@ -146,6 +147,7 @@ struct Gpu {
     operations: u64,
     blamed: Option<BlamedWait>,
     gap_run: GapRun,
+    steady: Cursor,
     /// In each third of the time after warm-up.
     allocation: [Waste; 3],
     stalls: BTreeMap<StallKey, Stalls>,
@@ -168,12 +170,51 @@ struct BlamedWait {
     until: i64,
 }
 
-#[derive(Default)]
-struct GapRun {
+/// Gaps that are close together, and the time in them for which the host was late with a launch.
+#[derive(Clone, Copy, Default)]
+pub(super) struct GapRun {
     time: Interval,
     gaps: u64,
     idle: i64,
     steady_idle: i64,
+}
+
+impl GapRun {
+    #[inline(always)]
+    pub fn of(time: Interval, late: i64, is_steady: impl FnOnce(Interval) -> bool) -> Self {
+        Self {
+            time,
+            gaps: (late > 0).into(),
+            idle: late,
+            steady_idle: if late > 0 && is_steady(time) { late } else { 0 },
+        }
+    }
+
+    /// False if they are too far apart.
+    #[inline(always)]
+    pub fn join(&mut self, later: Self) -> bool {
+        match (self.gaps, later.gaps) {
+            (_, 0) => {}
+            (0, _) => *self = later,
+            _ if later.time.start - self.time.end > RUN_BREAK => return false,
+            _ => {
+                (self.time.end, self.gaps) = (later.time.end, self.gaps + later.gaps);
+                (self.idle, self.steady_idle) = (self.idle + later.idle, self.steady_idle + later.steady_idle);
+            }
+        }
+        true
+    }
+}
+
+/// How late the host was in a gap, if [`Blame::add_work`] would make no more of it than that.
+#[inline(always)]
+pub(super) fn late_only(breakdown: &[(Activity, i64)]) -> Option<i64> {
+    let late = breakdown.iter().try_fold(0, |late, &(activity, length)| match activity.cause() {
+        Cause::Host | Cause::Launch | Cause::Copy | Cause::OtherCall => Some(late + length),
+        Cause::Queued => (length < LONG_QUEUED).then_some(late),
+        Cause::Sync | Cause::Allocation | Cause::Unknown | Cause::Profiler => None,
+    });
+    late.filter(|&late| late <= STALL)
 }
 
 /// Which third of `steady` the middle of `time` lies in. None if it lies in warm-up.
@@ -205,16 +246,17 @@ impl Blame {
     #[inline(always)]
     pub(super) fn add_work(&mut self, id: GpuId, launch: Option<Launch>, gap: &Gap) -> Option<GapBlame> {
         let wait = launch.filter(|_| self.waiting > 0).and_then(|launch| self.longest_wait(launch, gap.time.start));
-        let gpu = self.gpus.entry(id, Gpu::default);
+        let index = self.gpus.index_of_repeated(id, Gpu::default);
+        let gpu = &mut self.gpus[index];
         gpu.operations += 1;
         let is_pageable = std::mem::replace(&mut gpu.follows_pageable, gap.is_pageable) || gap.is_pageable;
 
         let copy = std::mem::replace(&mut gpu.last_copy, gap.host_copy);
         let is_stale = gpu.blamed.as_ref().is_some_and(|blamed| blamed.expiry < gpu.operations)
-            || gap.breakdown.first().is_some_and(|(activity, _)| activity.cause == Cause::Unknown);
+            || gap.breakdown.first().is_some_and(|(activity, _)| activity.cause() == Cause::Unknown);
         // A real wait ends any lead that the thread might have had. An allocation need not.
         let replaces = |&(wait, busy): &(Wait, i64)| {
-            wait.activity.cause != Cause::Allocation || gpu.blamed.as_ref().is_none_or(|blamed| blamed.left < busy)
+            wait.activity.cause() != Cause::Allocation || gpu.blamed.as_ref().is_none_or(|blamed| blamed.left < busy)
         };
         let new = wait.filter(replaces).map(|(wait, left)| BlamedWait {
             wait,
@@ -230,22 +272,52 @@ impl Blame {
                 let is_new = self.repeated.len() < MAX_SITES && self.repeated.insert(wait.activity);
                 wait.is_pageable || !is_new
             };
-            let is_seen = gap.breakdown.first().is_none_or(|(activity, _)| activity.cause != Cause::Unknown);
+            let is_seen = gap.breakdown.first().is_none_or(|(activity, _)| activity.cause() != Cause::Unknown);
             let old = std::mem::replace(&mut gpu.blamed, new.filter(|blamed| is_seen && is_repeat(blamed.wait)));
             old.into_iter().for_each(|blamed| self.finish_wait(id, blamed));
         }
-        if let Some(&(Activity { cause: Cause::Queued, .. }, length @ LONG_QUEUED..)) = gap.breakdown.last() {
+        if let Some(&(activity, length @ LONG_QUEUED..)) = gap.breakdown.last()
+            && activity.cause() == Cause::Queued
+        {
             self.queued.add(length, Occurrence::new(id, gap.time, &self.judged));
         }
-        let is_caused_by_host = gap.breakdown.iter().any(|(activity, _)| activity.cause < Cause::Queued);
-        if is_caused_by_host { self.charge(id, gap, is_pageable) } else { None }
+        let is_caused_by_host = gap.breakdown.iter().any(|(activity, _)| activity.cause() < Cause::Queued);
+        if is_caused_by_host { self.charge(id, index, gap, is_pageable) } else { None }
+    }
+
+    /// The same as [`Blame::add_work`] for each of its operations. False if a wait may be to blame, and nothing was done.
+    pub(super) fn add_run(&mut self, id: GpuId, run: &Run) -> bool {
+        let is_due = |(thread, start)| {
+            self.waits.find(thread).and_then(|it| self.waits[it].front()).is_some_and(|it| it.time.end <= start)
+        };
+        let follows_wait = self.waiting > 0 && run.launcher.is_some_and(is_due);
+        let index = self.gpus.index_of_repeated(id, Gpu::default);
+        let gpu = &mut self.gpus[index];
+        let has_lead = gpu.blamed.as_ref().is_some_and(|blamed| blamed.left > 0 && run.late.gaps > 0);
+        if follows_wait || has_lead || gpu.follows_pageable {
+            return false;
+        }
+        (gpu.operations, gpu.last_copy) = (gpu.operations + run.operations.len() as u64, None);
+        let stale = gpu.blamed.take_if(|blamed| blamed.expiry < gpu.operations);
+        stale.into_iter().for_each(|blamed| self.finish_wait(id, blamed));
+        self.add_late(id, index, run.late);
+        true
+    }
+
+    #[inline(always)]
+    fn add_late(&mut self, id: GpuId, index: usize, late: GapRun) {
+        if !self.gpus[index].gap_run.join(late) {
+            let ended = std::mem::replace(&mut self.gpus[index].gap_run, late);
+            self.end_gap_run(id, ended);
+        }
     }
 
     /// Among the waits before a launch, finds the one that blocked longest while the GPU was busy. Also returns that
     /// length.
     #[inline(always)]
     fn longest_wait(&mut self, launch: Launch, busy_until: i64) -> Option<(Wait, i64)> {
-        let waits = self.waits.entry(launch.thread, VecDeque::new);
+        let index = self.waits.index_of_repeated(launch.thread, VecDeque::new);
+        let waits = &mut self.waits[index];
         waits.front().filter(|wait| wait.time.end <= launch.start)?;
         let before = std::iter::from_fn(|| waits.pop_front_if(|wait| wait.time.end <= launch.start));
         let busy = |wait: Wait| (wait, busy_until.clamp(wait.time.start, wait.time.end) - wait.time.start);
@@ -253,25 +325,26 @@ impl Blame {
     }
 
     #[inline(always)]
-    fn charge(&mut self, id: GpuId, gap: &Gap, is_pageable: bool) -> Option<GapBlame> {
-        let gpu = self.gpus.entry(id, Gpu::default);
+    fn charge(&mut self, id: GpuId, index: usize, gap: &Gap, is_pageable: bool) -> Option<GapBlame> {
+        let gpu = &mut self.gpus[index];
         let charged_before = gpu.blamed.as_ref().map_or(0, |blamed| blamed.charged);
-        let at = || Occurrence::new(id, gap.time, &self.judged);
+        let is_steady = self.judged.get(id.process.0).is_some_and(|it| it.holds_next(gap.time, &mut gpu.steady));
+        let at = Occurrence { gpu: id, time: gap.time, is_steady };
         let (mut allocating, mut copying, mut late, mut longest) = (0, 0, 0, (0, None, None));
         for &(activity, length) in gap.breakdown {
-            match (activity.cause, &mut gpu.blamed) {
+            match (activity.cause(), &mut gpu.blamed) {
                 (Cause::Queued | Cause::Unknown, _) => {}
-                (Cause::Profiler, _) => self.profiler.add(length, at()),
+                (Cause::Profiler, _) => self.profiler.add(length, at),
                 (Cause::Allocation, _) => allocating += length,
                 (Cause::Copy, _) if is_pageable => copying += length,
-                (Cause::Sync, Some(blamed)) if blamed.wait.activity.cause != Cause::Allocation => {
+                (Cause::Sync, Some(blamed)) if blamed.wait.activity.cause() != Cause::Allocation => {
                     (blamed.charged, blamed.until) = (blamed.charged + length, gap.time.end);
                 }
                 (Cause::Sync, _) => {}
                 _ => {
                     (late, longest) = (
                         late + length,
-                        if length >= longest.0 { (length, activity.phase, activity.name) } else { longest },
+                        if length >= longest.0 { (length, activity.phase(), activity.name()) } else { longest },
                     )
                 }
             }
@@ -280,10 +353,10 @@ impl Blame {
         if allocating > 0
             && let Some(third) = third_of(self.steady, gap.time)
         {
-            gpu.allocation[third].add(allocating, at());
+            gpu.allocation[third].add(allocating, at);
         }
         if copying > 0 {
-            self.pageable.add(copying, at());
+            self.pageable.add(copying, at);
         }
         let (is_stall, mut after_wait) = (late > STALL, 0);
         if let Some(blamed) = gpu.blamed.as_mut().filter(|blamed| blamed.left > 0) {
@@ -301,27 +374,20 @@ impl Blame {
             let phase = longest
                 .1
                 .filter(|&phase| gpu.stalls.len() < MAX_SITES || gpu.stalls.contains_key(&(Some(phase), true)));
-            kind = WasteKind::Stall((phase, at().is_steady));
+            kind = WasteKind::Stall((phase, is_steady));
             if is_warm_up {
-                self.rare_stalls.add(late, at());
+                self.rare_stalls.add(late, at);
                 self.warm_from = self.warm_from.max(Some(self.steady.start.max(gap.time.end)));
             } else {
-                gpu.stalls.entry((phase, at().is_steady)).or_default().add(
+                gpu.stalls.entry((phase, is_steady)).or_default().add(
                     late,
-                    at(),
+                    at,
                     (longest.0, longest.2),
                     gap.host_copy == Some(HostCopy::Upload),
                 );
             }
-        } else if late > 0 {
-            let is_apart = gpu.gap_run.gaps == 0 || gap.time.start - gpu.gap_run.time.end > RUN_BREAK;
-            let ended =
-                is_apart.then(|| std::mem::replace(&mut gpu.gap_run, GapRun { time: gap.time, ..GapRun::default() }));
-            gpu.gap_run.time.end = gap.time.end;
-            gpu.gap_run.gaps += 1;
-            gpu.gap_run.idle += late;
-            gpu.gap_run.steady_idle += if at().is_steady { late } else { 0 };
-            ended.into_iter().for_each(|gap_run| self.end_gap_run(id, gap_run));
+        } else {
+            self.add_late(id, index, GapRun::of(gap.time, late, |_| is_steady));
         }
         if wait_share.is_none() && !gap.has_code {
             return None;
@@ -344,7 +410,7 @@ impl Blame {
     }
 
     fn finish_wait(&mut self, gpu: GpuId, BlamedWait { wait, copy, charged, until, .. }: BlamedWait) {
-        let waste = match wait.activity.cause {
+        let waste = match wait.activity.cause() {
             _ if charged == 0 => return,
             _ if wait.is_pageable => &mut self.pageable,
             Cause::Allocation => match third_of(self.steady, wait.time) {

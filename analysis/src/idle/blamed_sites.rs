@@ -8,7 +8,7 @@ use cuflow_meaning::names_a_step;
 use cuflow_timeline::{ProcessIndex, StackFrame, StepOrigin, View};
 
 use super::lines::Charge;
-use super::{Activity, Cause, Idle};
+use super::{Cause, Idle};
 use crate::step_bounds::StepBounds;
 use crate::strings::StringId;
 use crate::{Facts, Pass};
@@ -55,7 +55,7 @@ enum Owner<'a> {
 
 /// The phases that mark steps. All of a step is in one, so its name says nothing.
 fn step_marks(facts: &Facts) -> BTreeSet<StringId> {
-    let mut marks = BTreeSet::from_iter(facts.get::<Idle>().activities.keys().filter_map(|activity| activity.phase));
+    let mut marks = BTreeSet::from_iter(facts.get::<Idle>().activities.keys().filter_map(|activity| activity.phase()));
     marks.retain(|&phase| names_a_step(facts.strings().text(phase)));
     let found = if marks.is_empty() { Vec::new() } else { facts.view().steps() };
     marks.retain(|&phase| {
@@ -87,11 +87,12 @@ pub fn blamed_sites(facts: &Facts) -> Vec<BlamedSite> {
         add(Owner::Code(by_line.sites.line(site.line)), inside, charge);
     }
     let mut unnamed = by_line.corrections.clone();
-    for (&activity, &idle) in idle.activities.iter().filter(|(activity, _)| activity.cause < Cause::Queued) {
+    for (&activity, &idle) in idle.activities.iter().filter(|(activity, _)| activity.cause() < Cause::Queued) {
         unnamed.entry(activity).or_default().add(Charge { idle, ..Charge::default() });
     }
     let step_marks = step_marks(facts);
-    for (Activity { cause, phase, name }, charge) in unnamed {
+    for (activity, charge) in unnamed {
+        let (cause, phase, name) = (activity.cause(), activity.phase(), activity.name());
         let phase = phase.filter(|phase| !step_marks.contains(phase));
         let unknown = if cause == Cause::Host { HOST_CODE } else { "(a CUDA call)" };
         add(Owner::Name(phase.or(name).map_or(unknown, text)), phase.and(name).map(|name| text(name).into()), charge);

@@ -92,7 +92,7 @@ impl LineBlame {
         launcher: Launcher,
         blame: &GapBlame,
     ) {
-        let before_queueing = breakdown.iter().filter(|(activity, _)| activity.cause != Cause::Queued);
+        let before_queueing = breakdown.iter().filter(|(activity, _)| activity.cause() != Cause::Queued);
         let time = Interval::new(start, start + before_queueing.map(|(_, length)| length).sum::<i64>());
         if let Some(wait_share) = blame.wait_share {
             self.charge_wait(wait_share, blame, breakdown, launcher);
@@ -112,8 +112,8 @@ impl LineBlame {
         launcher: Launcher,
     ) {
         let (mut charge, mut refill) = (Charge::default(), if blame.is_stall { 0 } else { wait_share.after });
-        for (activity, length) in breakdown.iter_mut().filter(|(activity, _)| activity.cause < Cause::Queued) {
-            let is_within = activity.cause == Cause::Sync;
+        for (activity, length) in breakdown.iter_mut().filter(|(activity, _)| activity.cause() < Cause::Queued) {
+            let is_within = activity.cause() == Cause::Sync;
             let moved = (*length).min(if is_within { wait_share.within } else { refill });
             if moved > 0 {
                 refill -= if is_within { 0 } else { moved };
@@ -143,7 +143,7 @@ impl LineBlame {
         let watched = self.code.during(time, launcher, &mut site_times);
         let is_pooled = self.code.is_sampled() && (time.duration() < LONG_GAP || site_times.is_empty());
         let (pool, mut amount) = (usize::from(blame.is_stall), 0);
-        for &(activity, length) in breakdown.iter().filter(|(activity, _)| activity.cause < Cause::Queued) {
+        for &(activity, length) in breakdown.iter().filter(|(activity, _)| activity.cause() < Cause::Queued) {
             let length = part(length, watched, time.duration());
             amount += length;
             if is_pooled {

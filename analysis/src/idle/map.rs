@@ -7,12 +7,14 @@ use cuflow_format::{Direction, Interval, Memcpy, Memory, Role, Sample};
 use cuflow_meaning::CallKind;
 use cuflow_timeline::{CallerThreads, DenseMap, EventIndex, Launch, Row, StackFrame, WorkKind};
 
-use super::activity::{Activity, IdleGap, TimedActivity};
+use super::activity::{IdleGap, TimedActivity};
 use super::blame::Wait;
+use super::runs::Run;
 use crate::SliceFacts;
 use crate::gpus::Pauses;
-use crate::host::{Cause, History, OpenSpans, Replay, Threads};
+use crate::host::{Activity, Cause, Histories, History, Threads};
 use crate::operations::{Operation, OperationKind};
+use crate::steady::SteadyState;
 use crate::step_bounds::StepBounds;
 
 #[derive(Clone, Default)]
@@ -21,13 +23,14 @@ pub(super) struct Settings {
     pub focus: Option<Interval>,
     pub step_bounds: Arc<StepBounds>,
     pub pauses: Arc<[Pauses]>,
+    pub judged: Arc<[SteadyState]>,
 }
 
 #[derive(Default)]
 pub struct Partial {
     pub(super) gaps: Vec<ExplainedGap>,
     pub(super) breakdown: Vec<TimedActivity>,
-    /// The sum of `breakdown` for each activity, in the order that the activities were first met.
+    /// The sum of `breakdown` for each GPU and activity, in the order that the activities were first met.
     pub(super) activities: Vec<TimedActivity>,
     pub(super) by_cause: BTreeMap<u32, [i64; Cause::ALL.len()]>,
     /// Gaps that began in an earlier time slice, by the index of their operation.
@@ -36,9 +39,11 @@ pub struct Partial {
     pub(super) host_events: Vec<(usize, HostEvent)>,
     pub(super) frames: Vec<StackFrame>,
     /// The part of each thread's history that inherited gaps, and gaps in later time slices, can need.
-    pub(super) histories: Vec<(i64, History<OpenSpans>)>,
+    pub(super) histories: Vec<(i64, History<Activity>)>,
     /// By device. They are kept only if a step is chosen.
     pub(super) last_launches: BTreeMap<u32, Option<LastLaunch>>,
+    /// In order. There are none where there is code to name.
+    pub(super) runs: Vec<Run>,
     pub(super) last_start: Option<i64>,
 }
 
@@ -91,17 +96,18 @@ impl Settings {
         let SliceFacts { time_slice, operations, host, .. } = *facts;
         let (pauses, step) = (&self.pauses[facts.process.0], self.step_bounds.of_process(facts.process));
         let has_code = host.has_frames || time_slice.process().has_stacks();
-        let (mut threads, mut callers) = (Replay::new(host, time_slice), CallerThreads::new(time_slice));
         let (mut partial, starts, phases) = (Partial::default(), time_slice.starts(), time_slice.phases_of_work());
         if has_code {
             partial.add_code(facts);
         }
+        let mut callers = CallerThreads::new(time_slice);
+        let mut threads = Histories::of(host, time_slice, |thread, time, activity| {
+            partial.add_wait(operations, thread, Wait { time, activity, is_pageable: false, site: None });
+        });
         partial.gaps.reserve(operations.len());
         partial.breakdown.reserve(operations.len() + 2 * time_slice.calls().len());
         let mut inherited_until = i64::MIN;
         for (index, operation) in operations.iter().enumerate() {
-            threads
-                .advance_to(operation.time.start, |thread, time, state| partial.add_call(index, thread, time, state));
             let (gap, launch) = (operation.gap(), operation.launch);
             let mut caller = || has_code.then(|| callers.of(index)).flatten();
             let phase_thread = || phases.phase_thread(EventIndex::of_work(index), launch?.thread);
@@ -128,14 +134,14 @@ impl Settings {
                 partial.host_events.extend(wait.map(|wait| (index + 1, wait)));
             }
         }
-        threads.advance_to(i64::MAX, |thread, time, state| partial.add_call(operations.len(), thread, time, state));
-        if has_code {
-            // Stable, so that a frame stays before a call that starts with it.
-            partial.host_events.sort_by_key(|(operations_before, event)| (*operations_before, event.moment()));
+        // Stable, so that a frame stays before a call that starts with it.
+        partial.host_events.sort_by_key(|(operations_before, event)| (*operations_before, event.moment()));
+        if !has_code {
+            partial.runs = partial.find_runs(operations, self.judged.get(facts.process.0));
         }
 
         let unasked = Interval::new(inherited_until, step.map_or(host.idle_since, |it| it.start.min(host.idle_since)));
-        partial.histories = threads.finish();
+        partial.histories = threads.into_all();
         partial.histories.iter_mut().for_each(|(_, history)| history.cut_out(unasked));
         partial.last_start = starts.is_timed().then_some(starts.end);
         partial.sum_breakdown(operations);
@@ -144,12 +150,10 @@ impl Settings {
 }
 
 impl Partial {
-    #[inline]
-    fn add_call(&mut self, operations_before: usize, thread: i64, time: Interval, state: OpenSpans) {
-        if matches!(state.call, Some((_, Cause::Sync | Cause::Allocation))) {
-            let wait = Wait { time, activity: state.into(), is_pageable: false, site: None };
-            self.host_events.push((operations_before, HostEvent::Wait { thread, moment: time.start, wait }));
-        }
+    fn add_wait(&mut self, operations: &[Operation], thread: i64, wait: Wait) {
+        let moment = wait.time.start;
+        let operations_before = operations.partition_point(|operation| operation.time.start < moment);
+        self.host_events.push((operations_before, HostEvent::Wait { thread, moment, wait }));
     }
 
     fn add_code(&mut self, facts: &SliceFacts) {
@@ -173,19 +177,22 @@ impl Partial {
         }
     }
 
+    #[inline(never)]
     fn sum_breakdown(&mut self, operations: &[Operation]) {
-        let (mut sums, mut first) = (DenseMap::<Activity, i64>::default(), 0);
+        let (mut by_device, mut first) = (DenseMap::<u32, DenseMap<Activity, i64>>::default(), 0);
         let device = |gap: &ExplainedGap| operations[gap.operation as usize].device;
         for gaps in self.gaps.chunk_by(|a, b| device(a) == device(b)) {
-            let (by_cause, end) =
-                (self.by_cause.entry(device(&gaps[0])).or_default(), gaps[gaps.len() - 1].breakdown_end);
+            let (sums, end) =
+                (by_device.entry(device(&gaps[0]), DenseMap::default), gaps[gaps.len() - 1].breakdown_end);
             for &(activity, length) in &self.breakdown[std::mem::replace(&mut first, end as usize)..end as usize] {
-                by_cause[activity.cause as usize] += length;
-                let sum = sums.entry(activity, || 0);
-                *sum = sum.saturating_add(length);
+                *sums.entry(activity, || 0) += length;
             }
         }
-        self.activities = sums.into_entries();
+        for (device, sums) in by_device.into_entries() {
+            let by_cause = self.by_cause.entry(device).or_default();
+            sums.entries().iter().for_each(|(activity, length)| by_cause[activity.cause() as usize] += length);
+            self.activities.extend(sums.into_entries());
+        }
     }
 }
 
@@ -202,7 +209,7 @@ fn wait_for_copy(
     let call = &facts.time_slice.process().symbol(launch.name).full;
     (is_pageable || launch.end >= time.end && may_block(copy, call)).then(|| {
         let thread = threads.advance(launch.thread, time.start);
-        let activity = Activity { cause: Cause::Copy, phase: threads.get(thread).innermost().phase, name: Some(name) };
+        let activity = Activity::new(Cause::Copy, threads.get(thread).back_at(time.start).phase(), Some(name));
         let waited = Interval::new(launch.start, operation.busy_until.min(time.start).clamp(launch.start, launch.end));
         let wait = Wait { time: waited, activity, is_pageable, site: None };
         HostEvent::Wait { thread: launch.thread, moment: time.start, wait }

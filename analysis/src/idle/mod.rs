@@ -9,13 +9,13 @@ mod blamed_sites;
 mod code;
 mod lines;
 mod map;
+mod runs;
 mod sites;
 pub mod stalls;
 
 use cuflow_format::Interval;
 use cuflow_timeline::{Launch, Process, ProcessIndex};
 
-pub use self::activity::Activity;
 use self::activity::{IdleGap, TimedActivity};
 use self::blame::{Blame, Gap, Wait};
 pub use self::blamed_sites::{BlamedSite, blamed_sites, blamed_sites_within};
@@ -24,8 +24,8 @@ use self::lines::LineBlame;
 use self::map::{HostEvent, LastLaunch, Partial, Settings};
 use self::sites::LineId;
 use crate::gpus::{ByGpu, GpuId};
-pub use crate::host::Cause;
-use crate::host::{History, OpenSpans};
+use crate::host::History;
+pub use crate::host::{Activity, Cause};
 use crate::operations::{Operation, OperationKind, by_gpu};
 use crate::waste::Occurrence;
 use crate::{Accumulator, Context, Mapper};
@@ -45,7 +45,7 @@ pub struct Idle {
     steady_times: Vec<Interval>,
     process: ProcessIndex,
     /// The history of each thread of the current process, back to the start of the oldest gap that is still open.
-    threads: foldhash::HashMap<i64, History<OpenSpans>>,
+    threads: foldhash::HashMap<i64, History<Activity>>,
 }
 
 #[derive(Default)]
@@ -63,7 +63,7 @@ impl Accumulator for Idle {
 
     fn new(context: &Context) -> Self {
         let mut idle = Self { steady_times: context.view.steady_times(), ..Self::within(context, None) };
-        idle.blame.judged = context.steady();
+        (idle.blame.judged, idle.settings.judged) = (context.steady(), context.steady());
         idle
     }
 
@@ -80,33 +80,39 @@ impl Accumulator for Idle {
 
     fn merge(&mut self, mut partial: Partial, operations: &[Operation], process: &Process) {
         self.add_sums(&mut partial, operations);
-        for (thread, history) in partial.histories {
+        for (thread, history) in std::mem::take(&mut partial.histories) {
             self.threads.entry(thread).or_default().append(history);
         }
         let frames = Vec::from_iter(partial.frames.iter().map(|frame| self.by_line.sites.id(frame)));
         let mut host_events = partial.host_events.iter().peekable();
-        let (mut gaps, mut inherited_gaps) = (partial.gaps.iter().peekable(), partial.inherited_gaps.iter().peekable());
-        let mut breakdown_start = 0;
-        for (index, operation) in operations.iter().enumerate() {
+        let (mut runs, mut inherited_gaps) = (partial.runs.iter().peekable(), partial.inherited_gaps.iter().peekable());
+        let (mut next, mut gaps_end) = (0, 0);
+        while let Some((index, operation)) = Some(next).zip(operations.get(next)) {
+            next += 1;
             while let Some((_, event)) = host_events.next_if(|(before, _)| *before <= index) {
                 self.add_host_event(process, event, &frames);
             }
             let id = GpuId { process: self.process, device: operation.device };
             if let Some((_, idle_gap, caller)) = inherited_gaps.next_if(|(at, ..)| *at == index) {
                 self.add_unexplained(id, idle_gap, *caller, Some(operation));
-                continue;
+            } else if let Some(run) = runs.next_if(|run| run.operations.start == index)
+                && self.by_line.code.is_empty()
+                && self.blame.add_run(id, run)
+            {
+                (next, gaps_end) = (run.operations.end, run.gaps_end);
+            } else {
+                let gaps_before = gaps_end;
+                let breakdown = partial.next_breakdown(&mut gaps_end, index);
+                let caller = partial.gaps[gaps_before..gaps_end].first().and_then(|gap| gap.caller);
+                self.charge(
+                    id,
+                    operation.gap(),
+                    operation.launch,
+                    caller,
+                    Some(operation),
+                    &mut partial.breakdown[breakdown],
+                );
             }
-            let gap = gaps.next_if(|gap| gap.operation as usize == index);
-            let end = gap.map_or(breakdown_start, |gap| gap.breakdown_end as usize);
-            let breakdown = &mut partial.breakdown[std::mem::replace(&mut breakdown_start, end)..end];
-            self.charge(
-                id,
-                operation.gap(),
-                operation.launch,
-                gap.and_then(|gap| gap.caller),
-                Some(operation),
-                breakdown,
-            );
         }
         host_events.for_each(|(_, event)| self.add_host_event(process, event, &frames));
         partial.last_start.into_iter().for_each(|now| self.forget(now));
@@ -131,7 +137,12 @@ impl Accumulator for Idle {
 impl Idle {
     /// Counts only the idle time within `focus`, and calls none of it warm-up.
     fn within(context: &Context, focus: Option<Interval>) -> Self {
-        let settings = Settings { focus, step_bounds: context.step_bounds.clone(), pauses: context.pauses.clone() };
+        let settings = Settings {
+            focus,
+            step_bounds: context.step_bounds.clone(),
+            pauses: context.pauses.clone(),
+            judged: Default::default(),
+        };
         Self { settings, ..Self::default() }
     }
 
@@ -147,14 +158,14 @@ impl Idle {
         self.add_activities(&mut partial.activities);
         if self.activities.len() >= MAX_ACTIVITIES {
             let unknown = partial.breakdown.iter_mut().filter(|(activity, _)| !self.activities.contains_key(activity));
-            unknown.for_each(|(activity, _)| *activity = Activity::bare(activity.cause));
+            unknown.for_each(|(activity, _)| *activity = Activity::bare(activity.cause()));
         }
     }
 
     fn add_activities(&mut self, breakdown: &mut [TimedActivity]) {
         for (activity, length) in breakdown {
             if self.activities.len() >= MAX_ACTIVITIES && !self.activities.contains_key(activity) {
-                *activity = Activity::bare(activity.cause);
+                *activity = Activity::bare(activity.cause());
             }
             let sum = self.activities.entry(*activity).or_default();
             *sum = sum.saturating_add(*length);
@@ -181,7 +192,7 @@ impl Idle {
             idle_gap.explain(&mut self.threads, &self.settings.pauses[id.process.0], &mut breakdown);
         }
         let by_cause = &mut self.gpus.entry(id).or_default().by_cause;
-        breakdown.iter().for_each(|(activity, length)| by_cause[activity.cause as usize] += length);
+        breakdown.iter().for_each(|(activity, length)| by_cause[activity.cause() as usize] += length);
         self.add_activities(&mut breakdown);
         self.charge(id, idle_gap.gap, idle_gap.launch, caller, next, &mut breakdown);
     }

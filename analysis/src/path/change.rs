@@ -50,6 +50,8 @@ pub struct Scenario {
     pub has_usual_delays: bool,
     /// With every wait between streams that the trace does not rule out, and with each guessed wait as host code.
     pub has_possible_waits: bool,
+    /// Host code gains nothing from the loss of the copies before it.
+    pub has_cold_caches: bool,
     /// The path and the overlap are wanted.
     pub has_details: bool,
 }
@@ -165,9 +167,49 @@ impl Change {
     }
 }
 
+/// All that a replay depends on. Scenarios often come to the same.
+#[derive(PartialEq)]
+struct Timing {
+    by_label: Vec<Effects>,
+    has_usual_delays: bool,
+    is_untraced: bool,
+    is_warmer: bool,
+}
+
+impl Timing {
+    #[inline]
+    fn of_edge(&self, edge: &Edge) -> Option<i64> {
+        let Effects { factor, most, is_left_out } = self.by_label[edge.label.index()];
+        let time = if self.has_usual_delays { edge.usual } else { edge.time };
+        let time = time.saturating_sub(if self.is_untraced { edge.tracer.into() } else { 0 });
+        let time = time.saturating_sub(if self.is_warmer { edge.cold.into() } else { 0 });
+        (!is_left_out).then(|| if factor == 1.0 { time } else { (time as f64 * factor).round() as i64 }.min(most))
+    }
+}
+
 impl Model {
+    pub(super) fn replay_unchanged(&self) -> Replay {
+        let timing = self.timing(&Scenario::default()).0;
+        self.graph.replay(|edge| timing.of_edge(edge))
+    }
+
+    /// Each is summed over its steps. Neighbours that come to the same share a replay.
+    pub(super) fn outcomes(&self, scenarios: &[Scenario]) -> Vec<Outcome> {
+        let (mut latest, mut replay) = (self.timing(&Scenario::default()).0, self.replay_unchanged());
+        let measured_path = self.path_by_label(&replay, self.steps.iter());
+        let outcome = |scenario| {
+            let (timing, matched, is_changed) = self.timing(scenario);
+            if timing != latest {
+                (replay, latest) = (self.graph.replay(|edge| timing.of_edge(edge)), timing);
+            }
+            let changed = measured_path.iter().zip(is_changed).filter(|it| it.1).map(|it| *it.0);
+            Outcome { changed_path: changed.fold(0, i64::saturating_add), matched, ..self.outcome(scenario, &replay) }
+        };
+        scenarios.iter().map(outcome).collect()
+    }
+
     /// Also returns whether each change found anything to change, and whether each label was changed.
-    pub(super) fn replay(&self, scenario: &Scenario) -> (Replay, Vec<bool>, Vec<bool>) {
+    fn timing(&self, scenario: &Scenario) -> (Timing, Vec<bool>, Vec<bool>) {
         let unchanged = |label: &Label| {
             let is_left_out = match label.what {
                 What::OverlappedCopy(_) => true,
@@ -191,18 +233,16 @@ impl Model {
             is_matched
         };
         let matched = scenario.changes.iter().map(apply).collect();
-        let time_of = |edge: &Edge| {
-            let Effects { factor, most, is_left_out } = all[edge.label.index()];
-            let time = if scenario.has_usual_delays { edge.usual } else { edge.time };
-            let time = time.saturating_sub(if scenario.is_untraced { edge.tracer.into() } else { 0 });
-            (!is_left_out).then(|| if factor == 1.0 { time } else { (time as f64 * factor).round() as i64 }.min(most))
-        };
+        let is_warmer =
+            !scenario.has_cold_caches && scenario.changes.iter().any(|it| matches!(it, Change::OverlapCopies));
         let is_changed = |(label, effects): (_, &Effects)| *effects != unchanged(label);
-        (self.graph.replay(time_of), matched, self.labels.all().iter().zip(&all).map(is_changed).collect())
+        let is_changed = self.labels.all().iter().zip(&all).map(is_changed).collect();
+        let Scenario { has_usual_delays, is_untraced, .. } = *scenario;
+        (Timing { by_label: all, has_usual_delays, is_untraced, is_warmer }, matched, is_changed)
     }
 
     /// By label, the time on the paths of `steps`.
-    pub(super) fn path_by_label<'s>(&self, replay: &Replay, steps: impl Iterator<Item = &'s StepNodes>) -> Vec<i64> {
+    fn path_by_label<'s>(&self, replay: &Replay, steps: impl Iterator<Item = &'s StepNodes>) -> Vec<i64> {
         let mut times = vec![0i64; self.labels.all().len()];
         for step in steps {
             let mut add = |label: LabelId, time| times[label.index()] = times[label.index()].saturating_add(time);
@@ -214,9 +254,7 @@ impl Model {
         times
     }
 
-    /// Summed over its steps. `measured_path` is by label.
-    pub(super) fn outcome(&self, scenario: &Scenario, measured_path: &[i64]) -> Outcome {
-        let (replay, matched, is_changed) = self.replay(scenario);
+    fn outcome(&self, scenario: &Scenario, replay: &Replay) -> Outcome {
         // The straggler is taken to keep up with the others, so their steps stand for its own.
         let removes_straggler = scenario.changes.iter().any(|change| matches!(change, Change::RemoveStraggler));
         let straggler =
@@ -226,16 +264,14 @@ impl Model {
         let mut outcome = Outcome {
             step: sum(&mut steps.clone().map(|step| step.duration(&replay.times))),
             between_steps: sum(&mut steps.clone().map(|step| step.gap(&replay.times))),
-            changed_path: sum(&mut measured_path.iter().zip(is_changed).filter(|it| it.1).map(|it| *it.0)),
-            matched,
             ..Outcome::default()
         };
         if scenario.has_details {
-            for (label, time) in self.path_by_label(&replay, steps).into_iter().enumerate().filter(|it| it.1 > 0) {
+            for (label, time) in self.path_by_label(replay, steps).into_iter().enumerate().filter(|it| it.1 > 0) {
                 let sum = outcome.path.entry(self.labels.part(label)).or_default();
                 *sum = sum.saturating_add(time);
             }
-            outcome.overlap = self.overlap(&replay);
+            outcome.overlap = self.overlap(replay);
         }
         outcome
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use cuflow_format::{Correlation, Dependency, DependencyKind, Direction, Interval, Memory, NoteKind, Symbol};
 use cuflow_meaning::{CallKind, Name, dependency_kind};
-use cuflow_timeline::{Collective, Event, Process, ProcessIndex, Row, View};
+use cuflow_timeline::{Collective, Event, Plan, Process, ProcessIndex, Row, SlicePlan, TimeSlice, View};
 
 use super::graph::{Lane, NodeId};
 use super::label::{Labels, Place, What};
@@ -89,6 +89,22 @@ pub struct Events<'t> {
     pub has_known_cost: bool,
 }
 
+/// A process's part of a stretch, as far as it can be read beside the others.
+pub struct Opened<'t, 'v> {
+    pub part: &'v StretchPart,
+    narrow: &'v View<'t>,
+    plan: Plan<'v>,
+    first: Option<TimeSlice<'v>>,
+}
+
+impl<'t, 'v> Opened<'t, 'v> {
+    /// `narrow` holds what the part launched.
+    pub fn new((part, narrow): &'v (&StretchPart, View<'t>)) -> Self {
+        let plan = narrow.plan(&|_| {});
+        Self { part, narrow, first: plan.time_slices.first().map(SlicePlan::load), plan }
+    }
+}
+
 /// What is needed only while reading.
 #[derive(Default)]
 struct Reader {
@@ -100,8 +116,8 @@ struct Reader {
 }
 
 impl<'t> Events<'t> {
-    pub fn read(view: &View<'t>, part: &StretchPart, labels: &mut Labels, progress: &(dyn Fn(u64) + Sync)) -> Self {
-        let narrow = view.launched_in(part.process, part.host);
+    pub fn read(view: &View<'t>, opened: Opened<'t, '_>, labels: &mut Labels, progress: &(dyn Fn(u64) + Sync)) -> Self {
+        let Opened { part, narrow, plan, first } = opened;
         let process = narrow.processes().next().expect("it is a view of one process");
         let mut events = Self {
             process,
@@ -115,8 +131,7 @@ impl<'t> Events<'t> {
             has_known_cost: process.is_recorded() && process.notes.iter().any(|note| note.kind == NoteKind::Attached),
         };
         let (mut reader, selected_end) = (Reader::default(), view.span_of(part.process).end);
-        for plan in &narrow.plan(&|_| {}).time_slices {
-            let time_slice = plan.load();
+        for time_slice in first.into_iter().chain(plan.time_slices.iter().skip(1).map(SlicePlan::load)) {
             let operations = Operations::of(&time_slice).with_gaps(&Default::default());
             events.places.begin_time_slice();
             for event in time_slice.events() {
@@ -135,7 +150,7 @@ impl<'t> Events<'t> {
             progress(time_slice.event_count() as u64);
         }
         events.places.finish();
-        events.add_dependencies(&narrow, part.host, labels);
+        events.add_dependencies(narrow, part.host, labels);
         reader.mpi.finish(&mut events.calls, part.host);
         hidden_waits::add(&mut events, labels);
         events.link(&reader.launches);

@@ -22,6 +22,8 @@ pub struct Edge {
     pub label: LabelId,
     /// The part of `time` that is there only because the program was traced.
     pub tracer: i32,
+    /// Of host code, the part that is there only because a copy emptied the caches.
+    pub cold: i32,
     pub time: i64,
     /// For a delay, that of its kind in this stretch. Otherwise the same as `time`.
     pub usual: i64,
@@ -62,7 +64,7 @@ impl Graph {
     }
 
     pub fn edge(&mut self, from: NodeId, to: NodeId, label: LabelId, time: i64) -> &mut Edge {
-        self.edges.push(Edge { from, to, label, tracer: 0, time, usual: time });
+        self.edges.push(Edge { from, to, label, tracer: 0, cold: 0, time, usual: time });
         self.edges.last_mut().expect("it was just pushed")
     }
 

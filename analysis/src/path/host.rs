@@ -7,6 +7,7 @@ use cuflow_format::Interval;
 use cuflow_meaning::CallKind;
 
 use super::Model;
+use super::cold_caches::ColdCaches;
 use super::events::{Call, Events, STALL};
 use super::graph::NodeId;
 use super::label::{LabelId, Pace, What};
@@ -128,6 +129,13 @@ fn take_turns(calls: &[Call], many: &[usize], few: &[usize]) -> bool {
     few.iter().filter(overlaps).count() * OVERLAPS_ONE_IN <= few.len()
 }
 
+/// Of some host code, for the fields of [`super::graph::Edge`].
+#[derive(Clone, Copy, Default)]
+struct Shares {
+    tracer: f64,
+    cold: f64,
+}
+
 struct Chain<'a> {
     model: &'a mut Model,
     team: &'a Team,
@@ -140,7 +148,7 @@ impl Chain<'_> {
     fn add_calls(&mut self, events: &mut Events, cuts: &[i64], leader: Option<&Marks>) {
         let (team, is_dispatch) = (self.team, dispatch(events, &self.team.calls, cuts));
         let (mut cuts, mut idle_since) = (cuts.iter().copied().peekable(), None);
-        let mut follows_launch = false;
+        let (mut follows_launch, mut caches) = (false, ColdCaches::default());
         for (&index, is_dispatch) in team.calls.iter().zip(is_dispatch) {
             let Call { time, thread, name, .. } = events.calls[index];
             let gap = Interval::new(idle_since.or(cuts.peek().copied()).unwrap_or(time.start), time.start);
@@ -157,14 +165,16 @@ impl Chain<'_> {
             let at_edge = |is_launch| if is_launch && pace == Pace::Plain { Pace::Dispatch } else { pace };
             let (mut is_first, launches) = (false, is_capturable(events, &events.calls[index]));
             while let Some(cut) = cuts.next_if(|&cut| cut < time.start) {
-                self.advance(events, team.main, cut, at_edge(follows_launch && !is_first), 0.0);
+                self.advance(events, team.main, cut, at_edge(follows_launch && !is_first), Shares::default());
                 is_first = true;
             }
             let pace = at_edge(is_first && launches);
             follows_launch = launches;
             let has_cost = pace == Pace::Dispatch && events.has_known_cost;
-            let cost = if has_cost { TRACER_SHARE.min(MAX_TRACER_COST / gap.duration().max(1) as f64) } else { 0.0 };
-            self.advance(events, thread, time.start, pace, cost);
+            let tracer = if has_cost { TRACER_SHARE.min(MAX_TRACER_COST / gap.duration().max(1) as f64) } else { 0.0 };
+            let code = self.last.map_or(0, |it| time.start - self.model.graph.time(it));
+            let cold = caches.share_before(events, &events.calls[index], code);
+            self.advance(events, thread, time.start, pace, Shares { tracer, cold });
             let start = self.start_at(events, time.start);
             if let Some(own_last) = own_last.filter(|_| hand_off.is_some()) {
                 let time = self.model.graph.between(own_last, start).min(0);
@@ -192,7 +202,13 @@ impl Chain<'_> {
         }
         let end = cuts.clone().last().zip(idle_since).map_or(0, |(cut, since)| cut - since);
         cuts.for_each(|cut| {
-            self.advance(events, team.main, cut, if end >= STALL { Pace::Stall } else { Pace::Plain }, 0.0)
+            self.advance(
+                events,
+                team.main,
+                cut,
+                if end >= STALL { Pace::Stall } else { Pace::Plain },
+                Shares::default(),
+            )
         });
     }
 
@@ -215,8 +231,8 @@ impl Chain<'_> {
         }
     }
 
-    /// Adds the code that `thread` ran up to `time`. The tracer took the share `cost` of it.
-    fn advance(&mut self, events: &Events, thread: i64, time: i64, pace: Pace, cost: f64) {
+    /// Adds the code that `thread` ran up to `time`.
+    fn advance(&mut self, events: &Events, thread: i64, time: i64, pace: Pace, shares: Shares) {
         let Some(mut last) = self.last else {
             self.push(events, time);
             return;
@@ -228,7 +244,8 @@ impl Chain<'_> {
         events.places.during(thread, self.team.main, gap, |part, place| {
             let (node, label) = (self.push(events, part.end), self.model.labels.id(What::Host(pace), place));
             let edge = self.model.graph.link(std::mem::replace(&mut last, node), node, label);
-            edge.tracer = (edge.time as f64 * if place.is_in_profiler { 1.0 } else { cost }) as i32;
+            edge.tracer = (edge.time as f64 * if place.is_in_profiler { 1.0 } else { shares.tracer }) as i32;
+            edge.cold = if place.is_in_profiler { 0 } else { (edge.time as f64 * shares.cold) as i32 };
         });
     }
 }

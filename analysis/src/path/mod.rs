@@ -4,6 +4,7 @@
 //! gives each node the latest time that its edges allow. Stretches are independent, so memory does not grow with the trace.
 
 mod change;
+mod cold_caches;
 mod events;
 mod gpu;
 mod graph;
@@ -23,16 +24,17 @@ use std::sync::{Arc, OnceLock};
 
 use cuflow_format::Interval;
 use cuflow_timeline::{ProcessIndex, View, map_in_order};
+use rayon::prelude::*;
 
 pub use self::change::{Change, Scenario, Target};
-use self::events::Events;
+use self::events::{Events, Opened};
 use self::graph::Graph;
 use self::label::Labels;
 pub use self::label::{Part, PartKind};
 use self::order::Layout;
 use self::steps::StepNodes;
 pub use self::stretches::Effort;
-use self::stretches::{Stretch, Stretches};
+use self::stretches::{Stretch, StretchPart, Stretches};
 
 /// The result of one scenario. Times are those of the mean step, or with no steps of the whole trace.
 #[derive(Clone, Default)]
@@ -128,8 +130,7 @@ impl<'v> Modeller<'v> {
             let model = self.model(stretch, progress);
             let measured =
                 model.steps.iter().map(|step| step.duration(&model.graph.times)).fold(0, i64::saturating_add);
-            let path = model.path_by_label(&model.replay(&Scenario::default()).0, model.steps.iter());
-            (measured, model.evidence, Vec::from_iter(scenarios.iter().map(|scenario| model.outcome(scenario, &path))))
+            (measured, model.evidence, model.outcomes(scenarios))
         };
         let Ok(()) = map_in_order(&self.stretches.all, replay, |(time, more, outcomes): (i64, Evidence, Vec<_>)| {
             measured = measured.saturating_add(time);
@@ -164,17 +165,21 @@ impl<'v> Modeller<'v> {
         all
     }
 
-    fn model(&self, stretch: &Stretch, progress: &(dyn Fn(u64) + Sync)) -> Model {
+    fn model<'s>(&self, stretch: &'s Stretch, progress: &(dyn Fn(u64) + Sync)) -> Model {
         let mut model = Model::default();
-        for part in &stretch.parts {
-            let mut events = Events::read(self.view, part, &mut model.labels, progress);
+        let narrow = |part: &'s StretchPart| (part, self.view.launched_in(part.process, part.host));
+        let parts: Vec<_> = stretch.parts.par_iter().map(narrow).collect();
+        let Ok(()) = map_in_order(&parts, Opened::new, |opened| {
+            let part = opened.part;
+            let mut events = Events::read(self.view, opened, &mut model.labels, progress);
             let layout = || self.layouts[part.process.0].get_or_init(|| Layout::of(self.view, events.process));
             let order = order::Order::of(&events, &layout, &mut model.evidence);
             let marks = host::add(&mut model, &mut events, part);
             let engines = gpu::add(&mut model, &mut events, order);
             steps::add(&mut model, &events, part, &marks, &engines);
             model.mpi_calls.extend(mpi::members(&mut events, &mut model.labels));
-        }
+            Ok::<_, Infallible>(())
+        });
         if !self.stretches.has_steps {
             steps::join_processes(&mut model);
         }
@@ -187,12 +192,7 @@ impl<'v> Modeller<'v> {
 impl Outcome {
     /// The part of the path that nothing in the trace explains.
     pub fn unexplained(&self) -> i64 {
-        self.time_in(&[PartKind::Unexplained])
-    }
-
-    /// On the path.
-    pub fn time_in(&self, kinds: &[PartKind]) -> i64 {
-        self.path.iter().filter(|(part, _)| kinds.contains(&part.kind)).map(|it| it.1).sum()
+        self.path.iter().filter(|(part, _)| part.kind == PartKind::Unexplained).map(|it| it.1).sum()
     }
 
     /// Whether the trace explains enough of the path to tell what a change would do.

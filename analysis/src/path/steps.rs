@@ -118,7 +118,7 @@ impl Model {
         /// Less on the host, or between operations, goes with its neighbour.
         const SHORTEST: i64 = 20_000;
         let (graph, processes, mut all) = (&self.graph, Processes::of(view), Vec::new());
-        let replay = self.replay(&Default::default()).0;
+        let replay = self.replay_unchanged();
         for step in &self.steps {
             let (first, mut now, mut last) = (all.len(), graph.time(step.end), None);
             graph.walk_back(&replay, step.end, step.duration(&graph.times), |edge, time| {

@@ -1,5 +1,8 @@
 //! Cuts a view into runs of steps that are modelled one at a time, and chooses among them if there are too many.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
+
 use cuflow_format::Interval;
 use cuflow_timeline::{ProcessIndex, SelectedSteps, StepOrigin, View};
 
@@ -9,6 +12,8 @@ use crate::steady::SteadyState;
 
 /// A stretch holds about this many events, or else one step.
 const STRETCH_EVENTS: u64 = 100_000;
+/// Each process's part is read from whole chunks, so a smaller one would decode them many times over.
+const PART_EVENTS: u64 = 6_000;
 /// A trace of up to this many is one stretch.
 const SHORT_TRACE: u64 = 400_000;
 
@@ -94,7 +99,7 @@ impl Stretches {
             0 => return None,
             1..=SHORT_TRACE => u64::MAX,
             _ if events > effort.whole => STRETCH_EVENTS.min(effort.sample / 2),
-            _ => STRETCH_EVENTS,
+            _ => (PART_EVENTS * working.len() as u64).clamp(STRETCH_EVENTS, SHORT_TRACE),
         };
         let steady = SteadyState::of(view, &Vec::from_iter(view.processes().map(Pauses::of)));
         let stepping = Vec::from_iter(working.iter().copied().filter(|process| steady[process.0].has_steps()));
@@ -130,16 +135,26 @@ impl Stretches {
             let mut steps = steps_of_one.iter().skip((first + at * length).saturating_sub(1)).take(length + 1);
             !is_sample || steps.all(|step| step.time.duration() <= median.saturating_mul(OUTLIER))
         };
-        let stretch = |at: usize| {
-            let at = (at..count.div_ceil(length)).take(3).find(is_ordinary).unwrap_or(at);
-            let indexes = first + at * length..first + (at + 1) * length;
+        // A break, as for validation, may hold any number of events, so no stretch of a long trace spans one.
+        let after_breaks = BTreeSet::from_iter(stepping.iter().filter(|_| size < u64::MAX).flat_map(|process| {
+            let all = &selected[process.0].steps.all;
+            steady[process.0].breaks.iter().map(|gap| all.partition_point(|step| step.time.start < gap.end))
+        }));
+        let stretch = |indexes: Range<usize>| {
+            let earliest = after_breaks.get(&indexes.start).copied().unwrap_or(0);
             let part = |&process: &ProcessIndex| {
-                of_steps(process, &selected[process.0], &steady[process.0], indexes.clone(), size == u64::MAX)
+                of_steps(process, &selected[process.0], &steady[process.0], earliest, indexes.clone(), size == u64::MAX)
             };
             Stretch { parts: stepping.iter().filter_map(part).collect() }
         };
+        let stretches = |at: usize| {
+            let at = (at..count.div_ceil(length)).take(3).find(is_ordinary).unwrap_or(at);
+            let (mut start, end) = (first + at * length, first + (at + 1) * length);
+            let ends = after_breaks.range(start + 1..end).copied().chain([end]);
+            ends.map(move |end| std::mem::replace(&mut start, end)..end).map(stretch)
+        };
         Some(Self {
-            all: chosen.into_iter().map(stretch).collect(),
+            all: chosen.into_iter().flat_map(stretches).collect(),
             has_steps,
             steps: steps().count(),
             time,
@@ -148,18 +163,19 @@ impl Stretches {
     }
 }
 
-/// One step leads in, so that the host is as far ahead as it was. In a short trace all earlier ones do.
+/// One step from `earliest` on leads in, so that the host is as far ahead as it was. In a short trace all earlier ones do.
 fn of_steps(
     process: ProcessIndex,
     SelectedSteps { steps, whole, .. }: &SelectedSteps,
     steady: &SteadyState,
-    indexes: std::ops::Range<usize>,
+    earliest: usize,
+    indexes: Range<usize>,
     is_short: bool,
 ) -> Option<StretchPart> {
     let position = |index| steady.steps.partition_point(|step| step.index < index);
     let measured = &steady.steps[position(indexes.start)..position(indexes.end)];
     let (first, last) = (measured.first()?.index, measured.last()?.index);
-    let lead_in = if is_short { whole.start } else { first.saturating_sub(1).max(whole.start) };
+    let lead_in = earliest.max(whole.start).max(if is_short { 0 } else { first.saturating_sub(1) });
     let is_inferred = matches!(steps.origin, StepOrigin::Inferred(_));
     let plan = |index: usize| {
         let step = steps.all[index];

@@ -222,14 +222,18 @@ fn time_around(steps: &[Step], moment: i64) -> Option<Interval> {
 }
 
 /// Splits a gap among the steps that it overlaps. Most lie in the one at `likely`.
-#[inline]
+#[inline(always)]
 fn share_out(gap: Interval, steps: &[Step], likely: usize, work: &mut [Work], pauses: &Pauses) {
-    let is_likely = (steps[likely].time.start..steps[likely].time.end).contains(&gap.start);
-    if is_likely && gap.end <= steps[likely].time.end {
+    let step = steps[likely].time;
+    if (step.start..step.end).contains(&gap.start) && gap.end <= step.end {
         work[likely].idle = work[likely].idle.saturating_add(gap.duration() - pauses.hidden_from_steps(gap));
-        return;
+    } else {
+        share_among_all(gap, steps, work, pauses);
     }
-    let first = if is_likely { likely } else { steps.partition_point(|step| step.time.end <= gap.start) };
+}
+
+fn share_among_all(gap: Interval, steps: &[Step], work: &mut [Work], pauses: &Pauses) {
+    let first = steps.partition_point(|step| step.time.end <= gap.start);
     let idle_until = |moment: i64| {
         let part = Interval::new(gap.start, moment.min(gap.end));
         if moment > gap.start { part.duration() - pauses.hidden_from_steps(part) } else { 0 }

@@ -72,7 +72,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     let (stem, format) = stem_and_format(&args.output)?;
     let opened = args.reading.open()?;
-    let view = opened.timeline.select(&args.reading.selection())?.without_estimates();
+    let view = select_for_timeline(&opened, &args.reading)?;
     let destination = Destination::beside(&args.output, &opened.paths, args.force)?;
     let mut target = Target { stem, format, opened: &opened, destination, labels: HashSet::new() };
     let events = match args.split {
@@ -94,11 +94,24 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+const ONLY_TIMED: &str =
+    "only the GPU work that --light timed is drawn, so a GPU was busier than it looks. --detail times all of it";
+
+pub fn select_for_timeline<'t>(opened: &'t Opened, reading: &Reading) -> Result<View<'t>> {
+    let view = opened.timeline.select(&reading.selection())?;
+    if view.has_estimates() {
+        terminal::say(format_args!("note: {ONLY_TIMED}"));
+    }
+    Ok(view.without_estimates())
+}
+
 /// Plans the conversion, which reads the view once, and tells it what the inputs lack.
 pub fn plan_conversion<'v>(opened: &Opened, view: &'v View<'v>) -> Conversion<'v> {
     let progress = terminal::progress("Surveying", view.quick_counts().into_iter().sum::<Counts>().events());
     let conversion = Conversion::new(view, &|rows| progress.inc(rows));
-    let losses = losses(Summary::with_hang(opened, view), conversion.untimed());
+    let mut losses = losses(Summary::with_hang(opened, view), conversion.untimed());
+    // A report on the export would take the missing work for idle time.
+    losses.findings.extend(view.has_estimates().then(|| ONLY_TIMED.into()));
     conversion.with_losses(losses)
 }
 

@@ -105,7 +105,7 @@ struct Site {
 impl Site {
     fn new(args: &Args) -> Result<Self> {
         let opened = args.reading.open_latest()?;
-        let view = opened.timeline.select(&args.reading.selection())?.without_estimates();
+        let view = convert::select_for_timeline(&opened, &args.reading)?;
         let conversion = convert::plan_conversion(&opened, &view);
         if let Some(too_big) = size::too_big(&view, &conversion, Format::Perfetto).filter(|_| !args.force) {
             bail!(

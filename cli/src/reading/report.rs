@@ -90,7 +90,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let view = opened.timeline.select(&args.reading.selection())?.undistorted();
     let counts = view.quick_counts().into_iter().sum::<Counts>();
     let has_work = counts.gpu_work() > 0;
-    if is_brief && args.section.is_none() && counts.events() == 0 && counts.rows.of(Warps::KIND) > 0 {
+    let is_for_people = matches!(format, None | Some(Format::Table));
+    if is_for_people && args.section.is_none() && counts.events() == 0 && counts.rows.of(Warps::KIND) > 0 {
         sections.retain(|section| section.name == "warps");
     }
     let mut detail = match args.section {

@@ -120,12 +120,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Some(Modeller::new(&view, Effort::ALL)?.study(&scenarios, progress))
     });
     let study = study.with_context(|| format!("{}: there is no GPU work to model", inputs()))?;
-    if let Some((Named(option, change), _)) =
-        changes.iter().zip(&study.outcomes[0].matched).find(|(_, is_matched)| !**is_matched)
-    {
+    let [before, after] = cuflow_report::whatif::before_and_after(&study);
+    if let Some((Named(option, change), _)) = changes.iter().zip(&after.matched).find(|(_, is_matched)| !**is_matched) {
         bail!("{}: {option} matches nothing: {}", inputs(), why_unmatched(change));
     }
-    if !changes.is_empty() && !study.outcomes[1].is_explained() {
+    if !changes.is_empty() && !before.is_explained() {
         bail!(
             "{}: nothing in the trace explains most of the critical path, so no change can be predicted. Trace the API \
              calls too, and every process that uses the GPU",

@@ -120,7 +120,8 @@ impl Gauges {
             let new = || {
                 Gauge::new(CounterTrack::new(Some(device), "queue depth", "ops", canvas), None, self.changes_per_sample)
             };
-            self.queues.entry(device, new).add(time, change, canvas);
+            let index = self.queues.index_of_repeated(device, new);
+            self.queues[index].add(time, change, canvas);
         }
     }
 }

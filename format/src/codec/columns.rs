@@ -80,7 +80,24 @@ pub struct ColumnReader<'a> {
     /// Filled by the field that holds the rows' [`crate::Args`].
     pub(crate) args: Vec<Arg>,
     pub(super) columns: Vec<Column<'a>>,
-    values: Vec<u64>,
+}
+
+/// A decoded column. Many hold one value throughout, and take no memory.
+#[derive(Default)]
+pub struct Integers {
+    pub(super) values: Vec<u64>,
+    pub(super) otherwise: u64,
+}
+
+impl Integers {
+    #[inline(always)]
+    pub fn at(&self, index: usize) -> u64 {
+        self.values.get(index).copied().unwrap_or(self.otherwise)
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.values.is_empty() && self.otherwise == 0
+    }
 }
 
 impl<'a> ColumnReader<'a> {
@@ -98,7 +115,7 @@ impl<'a> ColumnReader<'a> {
         if !payload.is_empty() {
             return Err(Fault::Malformed("bytes after the last column"));
         }
-        Ok(Self { args: Vec::new(), columns, values: Vec::new() })
+        Ok(Self { args: Vec::new(), columns })
     }
 
     fn find(&self, id: ColumnId, holds: ColumnType) -> Result<Option<Column<'a>>, Fault> {
@@ -108,30 +125,27 @@ impl<'a> ColumnReader<'a> {
         }
     }
 
-    /// The column's `count` values, or none at all if they are all zero.
-    pub(crate) fn integers(&mut self, id: ColumnId, count: usize) -> Result<&[u64], Fault> {
-        let Some(column) = self.find(id, ColumnType::Integers)? else { return Ok(&[]) };
-        if column.count != count {
-            return Err(Fault::Malformed("a column has the wrong count"));
+    pub(crate) fn integers(&self, id: ColumnId, count: usize) -> Result<Integers, Fault> {
+        let mut read = Integers::default();
+        match self.find(id, ColumnType::Integers)? {
+            _ if count > MAX_VALUES => return Err(Fault::Malformed("too many values or columns")),
+            Some(column) if column.count != count => return Err(Fault::Malformed("a column has the wrong count")),
+            Some(Column { encoding, data, .. }) => match integers::only_value(encoding, data, count) {
+                Some(value) => read.otherwise = value,
+                None => integers::decode(encoding, data, count, &mut read.values)?,
+            },
+            None => {}
         }
-        integers::decode(column.encoding, column.data, count, &mut self.values)?;
-        Ok(&self.values)
+        Ok(read)
     }
 
-    /// Like [`ColumnReader::integers`], but the caller owns the values, and can keep them while it reads other columns.
-    pub(crate) fn take_integers(&mut self, id: ColumnId, count: usize) -> Result<Vec<u64>, Fault> {
-        let is_absent = self.integers(id, count)?.is_empty();
-        Ok(if is_absent { Vec::new() } else { std::mem::take(&mut self.values) })
-    }
-
-    /// Exactly `count` values, zeros included.
-    pub(crate) fn all_integers(&mut self, id: ColumnId, count: usize) -> Result<Vec<u64>, Fault> {
-        if count > MAX_VALUES {
-            return Err(Fault::Malformed("too many values or columns"));
+    /// Several columns of one field, from its column `first`.
+    pub(crate) fn parts<const N: usize>(&self, field: u8, first: u8, count: usize) -> Result<[Integers; N], Fault> {
+        let mut parts = std::array::from_fn(|_| Integers::default());
+        for (integers, part) in parts.iter_mut().zip(first..) {
+            *integers = self.integers((field, part), count)?;
         }
-        let mut values = self.take_integers(id, count)?;
-        values.resize(count, 0);
-        Ok(values)
+        Ok(parts)
     }
 
     pub(crate) fn strings(&self, mut each: impl FnMut(&[u8])) -> Result<(), Fault> {

@@ -1,22 +1,26 @@
 //! How each type of field lies in columns. A field's default is all zeros.
 
-use super::{ColumnReader, ColumnWriter};
+use super::{ColumnReader, ColumnWriter, Integers};
 use crate::{
     Arg, Args, Correlation, Fault, FieldValue, Interval, Kind, Launch, Number, RowContext, SourceId, Symbol, Text,
     Value,
 };
 
-pub trait Field: Copy + Default {
+pub trait Field: Copy + Default + 'static {
+    /// Its values in one chunk, decoded.
+    type Columns: Send + Sync;
+
     fn write(field: u8, values: impl Iterator<Item = Self> + Clone, out: &mut ColumnWriter);
 
-    /// `slots` hold defaults.
-    fn read<'a>(
-        field: u8,
-        slots: impl ExactSizeIterator<Item = &'a mut Self>,
-        input: &mut ColumnReader,
-    ) -> Result<(), Fault>
-    where
-        Self: 'a;
+    fn read(field: u8, rows: usize, input: &mut ColumnReader) -> Result<Self::Columns, Fault>;
+
+    fn at(columns: &Self::Columns, row: usize) -> Self;
+
+    /// `slots` are those of the rows from `first`, and hold defaults.
+    #[inline(always)]
+    fn fill<'a>(columns: &Self::Columns, first: usize, slots: impl Iterator<Item = &'a mut Self>) {
+        slots.zip(first..).for_each(|(slot, row)| *slot = Self::at(columns, row));
+    }
 
     fn value(self) -> FieldValue;
 
@@ -32,7 +36,7 @@ pub trait Field: Copy + Default {
 }
 
 /// A field that takes one column.
-pub trait Integer: Copy + Default {
+pub trait Integer: Copy + Default + 'static {
     fn to_bits(self) -> u64;
     fn from_bits(bits: u64) -> Self;
     fn value(self) -> FieldValue;
@@ -76,6 +80,8 @@ integers! {
 }
 
 impl<T: Integer> Field for T {
+    type Columns = Integers;
+
     fn value(self) -> FieldValue {
         Integer::value(self)
     }
@@ -94,22 +100,28 @@ impl<T: Integer> Field for T {
         out.integers((field, 0), values.map(T::to_bits));
     }
 
-    fn read<'a>(
-        field: u8,
-        slots: impl ExactSizeIterator<Item = &'a mut T>,
-        input: &mut ColumnReader,
-    ) -> Result<(), Fault>
-    where
-        T: 'a,
-    {
-        for (&bits, slot) in input.integers((field, 0), slots.len())?.iter().zip(slots) {
-            *slot = T::from_bits(bits);
+    fn read(field: u8, rows: usize, input: &mut ColumnReader) -> Result<Self::Columns, Fault> {
+        input.integers((field, 0), rows)
+    }
+
+    #[inline(always)]
+    fn at(column: &Self::Columns, row: usize) -> Self {
+        T::from_bits(column.at(row))
+    }
+
+    #[inline(always)]
+    fn fill<'a>(column: &Integers, first: usize, slots: impl Iterator<Item = &'a mut T>) {
+        match column.values.get(first..).filter(|values| !values.is_empty()) {
+            Some(values) => slots.zip(values).for_each(|(slot, &bits)| *slot = T::from_bits(bits)),
+            None if column.otherwise != 0 => slots.for_each(|slot| *slot = T::from_bits(column.otherwise)),
+            None => {}
         }
-        Ok(())
     }
 }
 
 impl Field for Interval {
+    type Columns = [Integers; 2];
+
     fn value(self) -> FieldValue {
         FieldValue::Time(self)
     }
@@ -123,22 +135,20 @@ impl Field for Interval {
         out.integers((field, 1), values.map(|time| time.end.wrapping_sub(time.start) as u64));
     }
 
-    fn read<'a>(
-        field: u8,
-        slots: impl ExactSizeIterator<Item = &'a mut Self>,
-        input: &mut ColumnReader,
-    ) -> Result<(), Fault> {
-        let starts = input.all_integers((field, 0), slots.len())?;
-        let durations = input.all_integers((field, 1), slots.len())?;
-        for (slot, (start, duration)) in slots.zip(starts.into_iter().zip(durations)) {
-            *slot = Interval::new(start as i64, start.wrapping_add(duration) as i64);
-        }
-        Ok(())
+    fn read(field: u8, rows: usize, input: &mut ColumnReader) -> Result<Self::Columns, Fault> {
+        input.parts(field, 0, rows)
+    }
+
+    #[inline(always)]
+    fn at([starts, durations]: &Self::Columns, row: usize) -> Self {
+        Self::new(starts.at(row) as i64, starts.at(row).wrapping_add(durations.at(row)) as i64)
     }
 }
 
 /// Few shapes serve many launches, so rows point into a dictionary.
 impl Field for Launch {
+    type Columns = (Integers, Vec<Self>);
+
     fn value(self) -> FieldValue {
         FieldValue::Launch(self)
     }
@@ -158,26 +168,24 @@ impl Field for Launch {
         }
     }
 
-    fn read<'a>(
-        field: u8,
-        slots: impl ExactSizeIterator<Item = &'a mut Self>,
-        input: &mut ColumnReader,
-    ) -> Result<(), Fault> {
-        let shape_indexes = input.all_integers((field, 0), slots.len())?;
-        let Some(&last) = shape_indexes.iter().max() else { return Ok(()) };
-        if last >= shape_indexes.len() as u64 {
+    fn read(field: u8, rows: usize, input: &mut ColumnReader) -> Result<Self::Columns, Fault> {
+        let shape_indexes = input.integers((field, 0), rows)?;
+        let last = (0..rows).map(|row| shape_indexes.at(row)).max();
+        if last >= Some(rows as u64) {
             return Err(Fault::Malformed("more launch shapes than kernels"));
         }
-        let mut shapes = vec![[0; Launch::WORDS]; last as usize + 1];
+        let mut shapes = vec![[0; Launch::WORDS]; last.map_or(0, |last| last as usize + 1)];
         for word in 0..Launch::WORDS {
-            for (&bits, shape) in input.integers((field, 1 + word as u8), shapes.len())?.iter().zip(&mut shapes) {
-                shape[word] = bits as u32;
-            }
+            let column = input.integers((field, 1 + word as u8), shapes.len())?;
+            shapes.iter_mut().enumerate().for_each(|(index, shape)| shape[word] = column.at(index) as u32);
         }
-        for (slot, shape_index) in slots.zip(shape_indexes) {
-            *slot = Launch::from_words(shapes[shape_index as usize]);
-        }
-        Ok(())
+        Ok((shape_indexes, shapes.into_iter().map(Launch::from_words).collect()))
+    }
+
+    #[inline(always)]
+    fn at((shape_indexes, shapes): &Self::Columns, row: usize) -> Self {
+        static UNKNOWN: Launch = Launch::from_words([0; _]);
+        *shapes.get(shape_indexes.at(row) as usize).unwrap_or(&UNKNOWN)
     }
 }
 
@@ -209,6 +217,8 @@ impl Value {
 }
 
 impl Field for Option<Number> {
+    type Columns = [Integers; 2];
+
     fn value(self) -> FieldValue {
         FieldValue::Number(self)
     }
@@ -219,23 +229,20 @@ impl Field for Option<Number> {
         out.integers((field, 1), parts.map(|(_, bits)| bits));
     }
 
-    fn read<'a>(
-        field: u8,
-        slots: impl ExactSizeIterator<Item = &'a mut Self>,
-        input: &mut ColumnReader,
-    ) -> Result<(), Fault> {
-        let bits = input.all_integers((field, 1), slots.len())?;
-        for ((&tag, bits), slot) in input.integers((field, 0), slots.len())?.iter().zip(bits).zip(slots) {
-            if let Value::Number(number) = Value::from_parts(tag, bits) {
-                *slot = Some(number);
-            }
-        }
-        Ok(())
+    fn read(field: u8, rows: usize, input: &mut ColumnReader) -> Result<Self::Columns, Fault> {
+        input.parts(field, 0, rows)
+    }
+
+    #[inline(always)]
+    fn at([tags, bits]: &Self::Columns, row: usize) -> Self {
+        if let Value::Number(number) = Value::from_parts(tags.at(row), bits.at(row)) { Some(number) } else { None }
     }
 }
 
 /// An event has at most one field of this type.
 impl Field for Args {
+    type Columns = Vec<Self>;
+
     fn value(self) -> FieldValue {
         FieldValue::Args(self)
     }
@@ -252,21 +259,22 @@ impl Field for Args {
         out.integers((field, 3), args.map(|arg| arg.value.to_parts().1));
     }
 
-    fn read<'a>(
-        field: u8,
-        slots: impl ExactSizeIterator<Item = &'a mut Self>,
-        input: &mut ColumnReader,
-    ) -> Result<(), Fault> {
-        let mut total = 0u32;
-        for (&count, slot) in input.integers((field, 0), slots.len())?.iter().zip(slots) {
-            *slot = Args { first: total, count: count as u32 };
-            total = total.saturating_add(slot.count);
-        }
-        let keys = input.all_integers((field, 1), total as usize)?;
-        let tags = input.all_integers((field, 2), total as usize)?;
-        let bits = input.all_integers((field, 3), total as usize)?;
-        let arg = |((key, tag), bits)| Arg { key: Text::from_bits(key), value: Value::from_parts(tag, bits) };
-        input.args = keys.into_iter().zip(tags).zip(bits).map(arg).collect();
-        Ok(())
+    fn read(field: u8, rows: usize, input: &mut ColumnReader) -> Result<Self::Columns, Fault> {
+        let (counts, mut total) = (input.integers((field, 0), rows)?, 0u32);
+        let of_row = |row| {
+            let args = Args { first: total, count: counts.at(row) as u32 };
+            total = total.saturating_add(args.count);
+            args
+        };
+        let all = Vec::from_iter((0..if counts.is_absent() { 0 } else { rows }).map(of_row));
+        let [keys, tags, bits] = input.parts(field, 1, total as usize)?;
+        let arg = |at| Arg { key: Text::from_bits(keys.at(at)), value: Value::from_parts(tags.at(at), bits.at(at)) };
+        input.args = (0..total as usize).map(arg).collect();
+        Ok(all)
+    }
+
+    #[inline(always)]
+    fn at(all: &Self::Columns, row: usize) -> Self {
+        all.get(row).copied().unwrap_or_default()
     }
 }

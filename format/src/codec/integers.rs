@@ -51,6 +51,12 @@ fn choose(values: &[u64]) -> u8 {
     (0..4).min_by_key(|&encoding| sizes[usize::from(encoding)]).unwrap_or(0)
 }
 
+/// The value of a column that is a single run.
+pub fn only_value(encoding: u8, mut bytes: &[u8], count: usize) -> Option<u64> {
+    let (value, run) = (varint::take(&mut bytes).ok()?, varint::take(&mut bytes).ok()?);
+    (encoding == RUNS && run == count as u64 && bytes.is_empty()).then_some(value)
+}
+
 /// Replaces `values` with the `count` integers in `bytes`. The caller has bounded `count`.
 pub fn decode(encoding: u8, mut bytes: &[u8], count: usize, values: &mut Vec<u64>) -> Result<(), Fault> {
     match encoding {
@@ -59,30 +65,48 @@ pub fn decode(encoding: u8, mut bytes: &[u8], count: usize, values: &mut Vec<u64
         _ => return Err(Fault::UnknownEncoding(encoding)),
     }
     values.clear();
-    if encoding & RUNS == 0 {
+    if encoding & RUNS != 0 {
+        expand_runs(&mut bytes, count, values)?;
+    } else if bytes.len() == count && bytes.is_ascii() {
+        values.extend(std::mem::take(&mut bytes).iter().map(|&byte| u64::from(byte)));
+    } else {
         values.resize(count, 0);
         for value in values.iter_mut() {
-            *value = varint::take(&mut bytes)?;
+            *value = varint::take_of_any_length(&mut bytes)?;
         }
-    }
-    while values.len() < count {
-        let (value, run) = (varint::take(&mut bytes)?, varint::take(&mut bytes)? as usize);
-        if run > count - values.len() {
-            return Err(Fault::Malformed("a run is longer than its column"));
-        }
-        values.resize(values.len() + run, value);
     }
     if !bytes.is_empty() {
         return Err(Fault::Malformed("a column is longer than its count"));
     }
     if encoding & DELTA != 0 {
-        add_up(0, values);
+        add_up(values);
     }
     Ok(())
 }
 
+fn expand_runs(bytes: &mut &[u8], count: usize, values: &mut Vec<u64>) -> Result<(), Fault> {
+    /// This many are written whatever a run's length, which is mostly less and hard to predict.
+    const SHORT_RUN: usize = 4;
+    values.resize(count + SHORT_RUN, 0);
+    let mut done = 0;
+    while done < count {
+        let (value, run) = (varint::take(bytes)?, varint::take(bytes)? as usize);
+        if run > count - done {
+            return Err(Fault::Malformed("a run is longer than its column"));
+        }
+        values[done..][..SHORT_RUN].fill(value);
+        if run > SHORT_RUN {
+            values[done..][..run].fill(value);
+        }
+        done += run;
+    }
+    values.truncate(count);
+    Ok(())
+}
+
 /// Turns zigzag differences into values.
-pub(super) fn add_up(mut previous: u64, values: &mut [u64]) {
+fn add_up(values: &mut [u64]) {
+    let mut previous = 0u64;
     for value in values {
         previous = previous.wrapping_add(unzigzag(*value));
         *value = previous;

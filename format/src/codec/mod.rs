@@ -7,6 +7,6 @@ mod planes;
 mod shuffle;
 mod varint;
 
-pub use columns::{ColumnReader, ColumnWriter};
+pub use columns::{ColumnReader, ColumnWriter, Integers};
 pub use fields::{Field, Integer};
 pub use shuffle::{is_same_content, plane_ends, shuffle};

@@ -2,8 +2,7 @@
 //!
 //! It is larger than varints, but bytes that are alike lie together, so it compresses better.
 
-use super::integers;
-use super::varint::{self, zigzag};
+use super::varint::{self, unzigzag, zigzag};
 use crate::Fault;
 
 pub const OFFSETS: u8 = 4;
@@ -33,22 +32,50 @@ pub fn decode(encoding: u8, mut bytes: &[u8], count: usize, values: &mut Vec<u64
     if count == 0 || !bytes.len().is_multiple_of(count) || !(1..=8).contains(&(bytes.len() / count)) {
         return Err(Fault::Malformed("a column is not whole byte planes"));
     }
-    let join = [join::<1>, join::<2>, join::<3>, join::<4>, join::<5>, join::<6>, join::<7>, join::<8>];
-    join[bytes.len() / count - 1](bytes, if encoding == OFFSETS { base } else { 0 }, values);
-    if encoding == DIFFERENCES {
-        integers::add_up(base, values);
-    }
+    let join = match bytes.len() / count {
+        1 => join_narrow::<1>,
+        2 => join_narrow::<2>,
+        3 => join_narrow::<3>,
+        4 => join_narrow::<4>,
+        _ => join_wide,
+    };
+    values.clear();
+    values.reserve(count);
+    join(encoding, bytes, count, base, values);
     Ok(())
 }
 
-/// With the number of planes known, this is one pass of vector instructions.
-fn join<const PLANES: usize>(bytes: &[u8], base: u64, values: &mut Vec<u64>) {
-    let count = bytes.len() / PLANES;
-    let planes: [&[u8]; PLANES] = std::array::from_fn(|plane| &bytes[plane * count..][..count]);
-    values.resize(count, 0);
-    for (index, value) in values[..count].iter_mut().enumerate() {
-        let bits = (0..PLANES).fold(0, |bits, plane| bits | u64::from(planes[plane][index]) << (8 * plane));
-        *value = base.wrapping_add(bits);
+/// Most columns. Blocks of 32-bit values fit the vector instructions that every processor has.
+fn join_narrow<const PLANES: usize>(encoding: u8, bytes: &[u8], count: usize, mut base: u64, values: &mut Vec<u64>) {
+    const BLOCK: usize = 512;
+    let mut block = [0u32; BLOCK];
+    for first in (0..count).step_by(BLOCK) {
+        let block = &mut block[..BLOCK.min(count - first)];
+        let planes: [&[u8]; PLANES] = std::array::from_fn(|plane| &bytes[plane * count + first..][..block.len()]);
+        for (index, bits) in block.iter_mut().enumerate() {
+            *bits = (0..PLANES).fold(0, |bits, plane| bits | u32::from(planes[plane][index]) << (8 * plane));
+        }
+        if encoding == OFFSETS {
+            values.extend(block.iter().map(|&bits| base.wrapping_add(bits.into())));
+        } else {
+            block.iter_mut().for_each(|bits| *bits = *bits >> 1 ^ (*bits & 1).wrapping_neg());
+            values.extend(block.iter().map(move |&step| {
+                base = base.wrapping_add_signed((step as i32).into());
+                base
+            }));
+            base = values[values.len() - 1];
+        }
+    }
+}
+
+fn join_wide(encoding: u8, bytes: &[u8], count: usize, mut base: u64, values: &mut Vec<u64>) {
+    join_narrow::<4>(OFFSETS, bytes, count, 0, values);
+    for (plane, bytes) in bytes.chunks(count).enumerate().skip(4) {
+        values.iter_mut().zip(bytes).for_each(|(value, &byte)| *value |= u64::from(byte) << (8 * plane));
+    }
+    for value in values {
+        *value = base.wrapping_add(if encoding == OFFSETS { *value } else { unzigzag(*value) });
+        base = if encoding == OFFSETS { base } else { *value };
     }
 }
 
@@ -70,6 +97,16 @@ mod tests {
         assert_eq!(round_trip(DIFFERENCES, &[100, 101, 99]), [100, 0, 2, 3]);
         for encoding in [OFFSETS, DIFFERENCES] {
             assert_eq!(round_trip(encoding, &[0, u64::MAX, 1 << 63, 1]).len(), 1 + 4 * 8);
+        }
+    }
+
+    #[test]
+    fn every_width_round_trips_over_several_blocks() {
+        for bits in 1..=64 {
+            let values = Vec::from_iter((0..1100u64).map(|it| it.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - bits)));
+            for encoding in [OFFSETS, DIFFERENCES] {
+                round_trip(encoding, &values);
+            }
         }
     }
 

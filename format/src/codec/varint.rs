@@ -11,14 +11,39 @@ pub fn put(out: &mut Vec<u8>, mut value: u64) {
     out.push(value as u8);
 }
 
-#[inline]
+#[inline(always)]
 pub fn take(input: &mut &[u8]) -> Result<u64, Fault> {
+    if let &[byte @ ..0x80, ref rest @ ..] = *input {
+        *input = rest;
+        return Ok(byte.into());
+    }
+    take_of_any_length(input)
+}
+
+/// Where lengths vary, a branch for each byte would be mispredicted. So up to four are read as one word.
+#[inline(always)]
+pub fn take_of_any_length(input: &mut &[u8]) -> Result<u64, Fault> {
+    let word = input.first_chunk().map_or(u32::MAX, |bytes| u32::from_le_bytes(*bytes));
+    let last_bytes = !word & 0x8080_8080;
+    if last_bytes == 0 {
+        let (value, length) = take_bytewise(input)?;
+        *input = &input[length..];
+        return Ok(value);
+    }
+    *input = &input[last_bytes.trailing_zeros() as usize / 8 + 1..];
+    let word = word & (last_bytes ^ (last_bytes - 1));
+    let halves = word & 0x007F_007F | word >> 1 & 0x3F80_3F80;
+    Ok((halves & 0x3FFF | halves >> 2 & 0x0FFF_C000).into())
+}
+
+/// With its length.
+#[inline]
+fn take_bytewise(input: &[u8]) -> Result<(u64, usize), Fault> {
     let mut value = 0;
     for (at, &byte) in input.iter().take(10).enumerate() {
         value |= u64::from(byte & 0x7F) << (7 * at);
         if byte < 0x80 {
-            *input = &input[at + 1..];
-            return Ok(value);
+            return Ok((value, at + 1));
         }
     }
     Err(Fault::Malformed("unterminated integer"))
@@ -60,7 +85,12 @@ mod tests {
             let mut bytes = Vec::new();
             put(&mut bytes, value);
             assert_eq!(bytes.len(), size(value));
-            assert_eq!(take(&mut &bytes[..]), Ok(value));
+            for after in [&[][..], &[0xFF; 3], &[1; 9]] {
+                for take in [take, take_of_any_length] {
+                    let mut input = &[&bytes, after].concat()[..];
+                    assert_eq!((take(&mut input), input), (Ok(value), after));
+                }
+            }
             assert_eq!(unzigzag(zigzag(value)), value);
         }
     }

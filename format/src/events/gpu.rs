@@ -14,6 +14,8 @@ pub struct Queue {
 }
 
 impl codec::Field for Queue {
+    type Columns = [codec::Integers; 4];
+
     fn value(self) -> crate::FieldValue {
         crate::FieldValue::Queue(self)
     }
@@ -25,20 +27,14 @@ impl codec::Field for Queue {
         out.integers((field, 3), values.map(|queue| queue.graph.into()));
     }
 
-    fn read<'a>(
-        field: u8,
-        slots: impl ExactSizeIterator<Item = &'a mut Self>,
-        input: &mut codec::ColumnReader,
-    ) -> Result<(), Fault> {
-        let [devices, contexts, streams, graphs] =
-            [0, 1, 2, 3].map(|part| input.take_integers((field, part), slots.len()));
-        let (devices, contexts, streams, graphs) = (devices?, contexts?, streams?, graphs?);
-        for (row, slot) in slots.enumerate() {
-            let [device, context, stream, graph] =
-                [&devices, &contexts, &streams, &graphs].map(|column| column.get(row).map_or(0, |&value| value as u32));
-            *slot = Self { device, context, stream, graph };
-        }
-        Ok(())
+    fn read(field: u8, rows: usize, input: &mut codec::ColumnReader) -> Result<Self::Columns, Fault> {
+        input.parts(field, 0, rows)
+    }
+
+    #[inline(always)]
+    fn at([devices, contexts, streams, graphs]: &Self::Columns, row: usize) -> Self {
+        let (device, context) = (devices.at(row) as u32, contexts.at(row) as u32);
+        Self { device, context, stream: streams.at(row) as u32, graph: graphs.at(row) as u32 }
     }
 }
 
@@ -75,7 +71,8 @@ impl Launch {
         [gx, gy, gz, bx, by, bz, registers, fixed, dynamic, local, cx, cy, cz]
     }
 
-    pub(crate) fn from_words(words: [u32; Self::WORDS]) -> Self {
+    #[inline]
+    pub(crate) const fn from_words(words: [u32; Self::WORDS]) -> Self {
         let [gx, gy, gz, bx, by, bz, registers, static_shared_bytes, dynamic_shared_bytes, local_bytes, cx, cy, cz] =
             words;
         let (grid, block, cluster) = ([gx, gy, gz], [bx, by, bz], [cx, cy, cz]);

@@ -33,7 +33,16 @@ pub trait Event: Copy + Default + Debug + Send + Sync + 'static {
     fn write(rows: &[Self], out: &mut ColumnWriter);
 
     #[doc(hidden)]
-    fn read(rows: &mut [Self], input: &mut ColumnReader) -> Result<(), Fault>;
+    type Columns: Send + Sync;
+
+    #[doc(hidden)]
+    fn read(rows: usize, input: &mut ColumnReader) -> Result<Self::Columns, Fault>;
+
+    #[doc(hidden)]
+    fn at(columns: &Self::Columns, row: usize) -> Self;
+
+    #[doc(hidden)]
+    fn fill(columns: &Self::Columns, first: usize, rows: &mut [Self]);
 }
 
 /// The value of a field, for code that handles every kind of event alike.
@@ -81,10 +90,12 @@ macro_rules! event {
             const FIELDS: &[(u8, &str)] = &[$(($number, stringify!($field))),*];
 
             $(
+                #[inline]
                 fn time(&self) -> $crate::Interval {
                     self.$time
                 }
                 $(
+                    #[inline]
                     fn correlation(&self) -> Option<$crate::Correlation> {
                         self.$correlation
                     }
@@ -111,9 +122,19 @@ macro_rules! event {
                 $($crate::codec::Field::write($number, rows.iter().map(|row| row.$field), out);)*
             }
 
-            fn read(rows: &mut [Self], input: &mut $crate::codec::ColumnReader) -> Result<(), $crate::Fault> {
-                $($crate::codec::Field::read($number, rows.iter_mut().map(|row| &mut row.$field), input)?;)*
-                Ok(())
+            type Columns = ($(<$type as $crate::codec::Field>::Columns,)*);
+
+            fn read(rows: usize, input: &mut $crate::codec::ColumnReader) -> Result<Self::Columns, $crate::Fault> {
+                Ok(($(<$type as $crate::codec::Field>::read($number, rows, input)?,)*))
+            }
+
+            #[inline(always)]
+            fn at(($($field,)*): &Self::Columns, row: usize) -> Self {
+                Self { $($field: $crate::codec::Field::at($field, row),)* }
+            }
+
+            fn fill(($($field,)*): &Self::Columns, first: usize, rows: &mut [Self]) {
+                $($crate::codec::Field::fill($field, first, rows.iter_mut().map(|row| &mut row.$field));)*
             }
         }
     };
@@ -138,6 +159,7 @@ macro_rules! choice {
         }
 
         impl $name {
+            #[inline]
             pub const fn from_number(number: u64) -> Self {
                 match number {
                     $($number => Self::$variant,)*
@@ -152,6 +174,7 @@ macro_rules! choice {
                 self as u64
             }
 
+            #[inline]
             fn from_bits(bits: u64) -> Self {
                 Self::from_number(bits)
             }

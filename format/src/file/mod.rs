@@ -69,8 +69,17 @@ pub trait Store: Send + Sync {
 impl dyn Store + '_ {
     /// [`Store::decode`], for a store of unknown type.
     pub fn batch<E: Event>(&self, index: usize) -> Result<Batch<E>, Damage> {
+        self.decode_with(index, Chunk::decode)
+    }
+
+    /// The same, for a reader that may need no whole row. The batch has only the strings and arguments.
+    pub fn columns<E: Event>(&self, index: usize) -> Result<(Batch<E>, crate::Columns<E>), Damage> {
+        self.decode_with(index, Batch::decode_columns)
+    }
+
+    fn decode_with<T>(&self, index: usize, decode: fn(&Chunk) -> Result<T, crate::Fault>) -> Result<T, Damage> {
         let chunk = self.read(index)?;
-        chunk.decode().map_err(|fault| Damage {
+        decode(&chunk).map_err(|fault| Damage {
             offset: self.offset(index),
             length: chunk.header().total_bytes(),
             fault,

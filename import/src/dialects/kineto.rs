@@ -1,7 +1,7 @@
 //! torch.profiler on ROCm and MTIA, and with CUPTI's range profiler.
 
 use cuflow_format::NoteKind;
-use cuflow_meaning::CallKind;
+use cuflow_meaning::launches_kernel;
 use foldhash::{HashMap, HashSet};
 
 use super::MAX_LINKS;
@@ -44,7 +44,7 @@ impl Kineto {
             self.sizes.extend(sized.map(|(id, size)| (id as usize % REMEMBERED_SIZES, (id, size))));
         } else if !self.is_linked
             && self.launches.len() < MAX_RANGES
-            && str::from_utf8(&event.name).is_ok_and(|name| CallKind::of(name) == CallKind::KernelLaunch)
+            && str::from_utf8(&event.name).is_ok_and(launches_kernel)
         {
             self.launches.extend(event.start.zip(integer("correlation")));
         }

@@ -143,7 +143,7 @@ impl Document<'_> {
     ) -> Result<(usize, Ending), Cause> {
         let syntax = |Fault { at, expected }| Cause::Syntax { position: text.position(at), expected: expected.words() };
         let (mut used, mut ending) = (0, Ending::Starved);
-        for piece in pieces::parse(text.rest(), spares) {
+        pieces::parse(text.rest(), spares, |piece| {
             for (event, args) in piece.events() {
                 self.events += 1;
                 self.receiver.event(event, args)?;
@@ -153,8 +153,8 @@ impl Document<'_> {
             self.blanks += piece.blanks;
             piece.faults.iter().for_each(|&fault| self.fault(|| syntax(fault)));
             (used, ending) = (piece.end, piece.ending);
-            spares.push(piece.into_spare());
-        }
+            Ok::<_, Cause>(())
+        })?;
         if self.strays + self.faults > self.events + MAX_OTHER_ITEMS {
             return Err(over_limit(text.position(used), Limit::OtherItems, self.events + self.faults > 0));
         }

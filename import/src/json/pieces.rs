@@ -154,26 +154,41 @@ fn next_event(bytes: &[u8], mut from: usize) -> Option<usize> {
     }
 }
 
-/// `bytes` starts between two items. Every piece but the last has the ending `Reached`.
-pub fn parse<'a>(bytes: &'a [u8], spares: &mut Vec<Piece<'static>>) -> Vec<Piece<'a>> {
-    let mut bounds = vec![0];
-    while let Some(next) = likely_event(bytes, (bounds[bounds.len() - 1] + PIECE_BYTES).min(bytes.len())) {
-        bounds.push(next);
+/// `bytes` starts between two items. `take` gets the pieces in order, while later ones are parsed. Every piece but the last
+/// has the ending `Reached`.
+pub fn parse<'a, E: Send>(
+    bytes: &'a [u8],
+    spares: &mut Vec<Piece<'static>>,
+    mut take: impl FnMut(&Piece<'a>) -> Result<(), E> + Send,
+) -> Result<(), E> {
+    let (mut bounds, mut start) = (Vec::new(), 0);
+    while let Some(next) = likely_event(bytes, (start + PIECE_BYTES).min(bytes.len())) {
+        bounds.push((std::mem::replace(&mut start, next), next));
     }
-    bounds.push(usize::MAX);
-    let spares: Vec<_> = (1..bounds.len()).map(|_| spares.pop().unwrap_or_default()).collect();
-    let guesses = bounds.par_windows(2).zip(spares).with_max_len(1);
-    let guessed: Vec<_> = guesses.map(|(bounds, spare)| Piece::parse(bytes, bounds[0], bounds[1], spare)).collect();
-
-    let (mut pieces, mut end) = (Vec::new(), 0);
-    for (guess, bounds) in guessed.into_iter().zip(bounds.windows(2)) {
-        let piece = if bounds[0] == end { guess } else { Piece::parse(bytes, end, bounds[1], guess.into_spare()) };
-        let is_last = piece.ending != Ending::Reached;
-        end = piece.end;
-        pieces.push(piece);
-        if is_last {
+    bounds.push((start, usize::MAX));
+    let (mut guessed, mut end) = (Vec::<(usize, usize, Piece)>::new(), 0);
+    for group in bounds.chunks(2 * rayon::current_num_threads()).chain([&[][..]]) {
+        let own_spares: Vec<_> = group.iter().map(|_| spares.pop().unwrap_or_default()).collect();
+        let guess = |(&(start, until), spare): (&_, _)| (start, until, Piece::parse(bytes, start, until, spare));
+        let take_guessed = || {
+            for (start, until, guess) in guessed.drain(..) {
+                let piece = if start == end { guess } else { Piece::parse(bytes, end, until, guess.into_spare()) };
+                take(&piece)?;
+                let is_last = piece.ending != Ending::Reached;
+                end = piece.end;
+                spares.push(piece.into_spare());
+                if is_last {
+                    return Ok(true);
+                }
+            }
+            Ok(false)
+        };
+        let (is_over, next) =
+            rayon::join(take_guessed, || group.par_iter().zip(own_spares).with_max_len(1).map(guess).collect());
+        if is_over? {
             break;
         }
+        guessed = next;
     }
-    pieces
+    Ok(())
 }

@@ -24,7 +24,7 @@ fn table(facts: &Facts) -> Table {
     // Importing and compiling would otherwise head the list of any short run.
     rows.sort_by_key(|site| Reverse(site.idle - site.warm_up));
     let total: f64 = activities.values().map(|&time| time as f64).sum();
-    let blameless = activities.iter().filter(|(activity, _)| activity.cause >= Cause::Queued);
+    let blameless = activities.iter().filter(|(activity, _)| activity.cause() >= Cause::Queued);
     let blameless = blameless.map(|(_, &time)| time).fold(0, i64::saturating_add);
     let (has_lines, has_samples) = (rows.iter().any(|it| it.file.is_some()), rows.iter().any(|it| it.samples > 0));
     let has_warm_up = rows.iter().any(|site| site.warm_up > 0);

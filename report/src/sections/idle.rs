@@ -26,15 +26,16 @@ fn table(facts: &Facts) -> Table {
         .column("", "doing", Unit::Name, |&(activity, _)| describe(activity, strings))
         .column("idle_ns", "idle", Unit::Time, |&(_, time)| time)
         .column("share", "share", Unit::Share, |&(_, time)| time as f64 / total)
-        .column("cause", "cause", Unit::Text, |(activity, _)| cause_name(activity.cause))
-        .column("phase", "", Unit::Text, |(activity, _)| activity.phase.map(|id| strings.text(id)))
-        .column("activity", "", Unit::Text, |(activity, _)| activity.name.map(|id| strings.text(id)))
+        .column("cause", "cause", Unit::Text, |(activity, _)| cause_name(activity.cause()))
+        .column("phase", "", Unit::Text, |(activity, _)| activity.phase().map(|id| strings.text(id)))
+        .column("activity", "", Unit::Text, |(activity, _)| activity.name().map(|id| strings.text(id)))
         .bars(&["idle_ns"])
         .if_empty(if gpus.is_empty() { NO_WORK } else { "No GPU was idle between operations." })
 }
 
 /// Such as `cudaMalloc in "forward"`.
-pub(super) fn describe(Activity { cause, phase, name }: Activity, strings: &StringTable) -> String {
+pub(super) fn describe(activity: Activity, strings: &StringTable) -> String {
+    let (cause, phase, name) = (activity.cause(), activity.phase(), activity.name());
     let what = match (name, cause) {
         (Some(name), _) => strings.text(name),
         (_, Cause::Host) => "host code",

@@ -19,9 +19,6 @@ pub const SECTION: Section = Section {
     table,
 };
 
-/// With more names, the critical path would double the memory that the table takes.
-const MAX_ON_PATH: usize = 100_000;
-
 fn table<'a>(facts: &'a Facts) -> Table {
     let kernels = facts.get::<Kernels>();
     let mut rows: Vec<_> = kernels.iter().collect();
@@ -33,7 +30,7 @@ fn table<'a>(facts: &'a Facts) -> Table {
     let rows: Vec<_> = rows.into_iter().map(number).collect();
     drop(numbering);
     let is_inspected = facts.view().processes().any(|process| process.inspections().next().is_some());
-    let study = (rows.len() <= MAX_ON_PATH).then(|| super::path::measured(facts)).flatten();
+    let study = (rows.len() <= super::path::MANY_NAMES).then(|| super::path::measured(facts)).flatten();
     let parts = study.iter().flat_map(|study| &study.outcomes[0].path);
     let on_path =
         foldhash::HashMap::from_iter(parts.filter_map(|(part, &time)| Some((part.full_name.as_deref()?, time))));

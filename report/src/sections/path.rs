@@ -15,13 +15,20 @@ pub const SECTION: Section = Section {
     table,
 };
 
+/// With more names of kernels, the path of all events would double the memory that a report takes.
+pub(super) const MANY_NAMES: usize = 100_000;
+
 /// The path as it was measured. None if there is no GPU work, or a step is too large.
 pub(crate) fn measured<'f>(facts: &'f Facts) -> Option<&'f Study> {
     facts
         .path
         .get_or_init(|| {
             let scenario = Scenario { has_details: true, ..Scenario::default() };
-            Some(Modeller::new(facts.view(), Effort::TABLE)?.study(&[scenario], &|_| {}))
+            let has_many_names = facts.view().processes().any(|process| process.symbol_count() > MANY_NAMES);
+            Some(
+                Modeller::new(facts.view(), if has_many_names { Effort::GLANCE } else { Effort::TABLE })?
+                    .study(&[scenario], &|_| {}),
+            )
         })
         .as_ref()
 }

@@ -50,7 +50,7 @@ impl Timeline {
             }
             partners = partners.end..settled.len();
         }
-        settled.into_iter().for_each(|(process, offset)| self.processes[process].shift += i128::from(offset));
+        settled.into_iter().for_each(|(process, offset)| self.processes[process].shift_by(offset));
         let moved = clocks::count_from_start(&mut self.processes);
         self.wall_start = self.wall_start.zip(moved).and_then(|(start, moved)| start.checked_add(moved));
 

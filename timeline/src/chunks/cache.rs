@@ -1,15 +1,21 @@
 //! Keeps recently decoded chunks, because neighbouring time slices and link lookups want the same ones.
 //!
 //! The cache starts small, so that a new chunk reuses memory that is still in the processor's cache. It grows when a
-//! chunk is needed again soon after it was evicted.
+//! chunk is needed again soon after it was evicted, and shrinks slowly while none is.
 
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry::Occupied;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use crate::DecodedChunk;
 
 const MOST_BYTES_PER_THREAD: usize = 24 << 20;
 /// Enough for a chunk of kernels and the calls that launched them.
-const LEAST_BYTES_PER_THREAD: usize = 2 << 20;
+const LEAST_BYTES_PER_THREAD: usize = 1 << 20;
+/// The budget gives back a byte for each this many that are evicted, so about one chunk in this many is decoded twice.
+const SHRINKS_ONE_IN: usize = 32;
+/// In one request, since other threads wait meanwhile.
+const MOST_SPARED: usize = 8;
 
 /// Holds None if the chunk is damaged.
 type Slot = Arc<OnceLock<Option<Arc<DecodedChunk>>>>;
@@ -21,8 +27,8 @@ pub(crate) struct Cache(Mutex<State>);
 struct State {
     entries: foldhash::HashMap<u64, Entry>,
     bytes: usize,
-    uses: u64,
-    next_trim: usize,
+    /// Their keys, in the order that they are considered for eviction.
+    queue: VecDeque<u64>,
     /// The decoded size of all selected chunks, if that is known.
     needed: Option<usize>,
     /// The bytes by which the budget has grown.
@@ -35,7 +41,8 @@ struct State {
 struct Entry {
     slot: Slot,
     bytes: usize,
-    last_use: u64,
+    /// It has been asked for since it was decoded, or last spared.
+    is_used: bool,
 }
 
 impl Cache {
@@ -52,14 +59,15 @@ impl Cache {
         bytes: usize,
         read: impl FnOnce() -> Option<DecodedChunk>,
     ) -> Option<Arc<DecodedChunk>> {
-        let slot = self.0.lock().unwrap_or_else(PoisonError::into_inner).slot(key, bytes);
+        let (slot, evicted) = self.0.lock().unwrap_or_else(PoisonError::into_inner).slot(key, bytes);
+        // Outside the lock, and before the new chunk needs their memory.
+        drop(evicted);
         slot.get_or_init(|| read().map(Arc::new)).clone()
     }
 }
 
 impl State {
-    fn slot(&mut self, key: u64, bytes: usize) -> Slot {
-        self.uses += 1;
+    fn slot(&mut self, key: u64, bytes: usize) -> (Slot, Vec<Entry>) {
         let [least, most] =
             [LEAST_BYTES_PER_THREAD, MOST_BYTES_PER_THREAD].map(|bytes| bytes * (rayon::current_num_threads() + 2));
         let entry = self.entries.entry(key).or_insert_with(|| {
@@ -67,34 +75,39 @@ impl State {
             if self.dropped.remove(&key).is_some_and(|then| self.dropped_bytes - then < most) {
                 self.extra += bytes;
             }
-            Entry { slot: Slot::default(), bytes, last_use: 0 }
+            self.queue.push_back(key);
+            Entry { slot: Slot::default(), bytes, is_used: false }
         });
-        entry.last_use = self.uses;
+        entry.is_used = entry.slot.get().is_some();
         let slot = entry.slot.clone();
         let budget = (2 * least + self.extra).min(self.needed.unwrap_or(most).saturating_add(least)).min(most);
-        if self.bytes > budget.max(self.next_trim) {
-            // Evicts an eighth at a time, so that the sort is rare even when chunks are tiny.
-            self.shrink_to(budget - budget / 8);
-            self.next_trim = self.bytes + budget / 8;
+        let evicted = self.shrink_towards(budget);
+        if self.dropped.len() == self.dropped.capacity() && !evicted.is_empty() {
             self.dropped.retain(|_, then| self.dropped_bytes - *then < most);
+            self.dropped.reserve(self.dropped.len());
         }
-        slot
+        (slot, evicted)
     }
 
-    /// Chunks that are in use stay. Evicting one would free nothing, and the next reader would have to decode it again.
-    fn shrink_to(&mut self, bytes: usize) {
+    /// The oldest go first, but for those that were asked for again. Those in use stay too: evicting one would free
+    /// nothing, and the next reader would have to decode it again.
+    fn shrink_towards(&mut self, bytes: usize) -> Vec<Entry> {
         let is_idle =
             |slot: &Slot| slot.get().is_some_and(|chunk| chunk.iter().all(|chunk| Arc::strong_count(chunk) == 1));
-        let idle = self.entries.iter().filter(|(_, entry)| is_idle(&entry.slot));
-        let mut by_age: Vec<_> = idle.map(|(&key, entry)| (entry.last_use, key)).collect();
-        by_age.sort_unstable();
-        for (_, key) in by_age {
-            if self.bytes <= bytes {
-                break;
+        let (mut evicted, mut spared) = (Vec::new(), 0);
+        while let Some(key) = self.queue.pop_front_if(|_| self.bytes > bytes && spared < MOST_SPARED) {
+            let Occupied(mut entry) = self.entries.entry(key) else { continue };
+            if std::mem::take(&mut entry.get_mut().is_used) || !is_idle(&entry.get().slot) {
+                self.queue.push_back(key);
+                spared += 1;
+                continue;
             }
-            let freed = self.entries.remove(&key).map_or(0, |entry| entry.bytes);
+            let freed = entry.get().bytes;
+            evicted.push(entry.remove());
             (self.bytes, self.dropped_bytes) = (self.bytes - freed, self.dropped_bytes + freed);
             self.dropped.insert(key, self.dropped_bytes);
+            self.extra = self.extra.saturating_sub(freed / SHRINKS_ONE_IN);
         }
+        evicted
     }
 }

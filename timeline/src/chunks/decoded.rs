@@ -3,13 +3,14 @@
 use std::sync::OnceLock;
 
 use cuflow_format::{
-    Allocation, Api, Arg, Args, Batch, Call, CapturedRange, Correlation, Counter, Damage, Event, Flow, GraphRun,
-    Interval, Kernel, Kind, Memcpy, Memset, Paging, Queue, Range, RangeStyle, Role, Sample, Span, Store, Text, Value,
+    Allocation, Api, Arg, Args, Call, CapturedRange, Correlation, Counter, Damage, Event, Flow, GraphRun, Interval,
+    Kernel, Kind, Memcpy, Memset, Paging, Queue, Range, RangeStyle, Role, Sample, Span, Store, Text, Value,
 };
 use cuflow_meaning::torch::OperatorRange;
 
 use crate::StackFrame;
 use crate::chunks::prefetch::prefetch_after;
+use crate::chunks::table::Table;
 use crate::open::cycles::Renumbering;
 use crate::open::host_graphs::FallbackGpu;
 
@@ -24,7 +25,7 @@ macro_rules! kinds {
         }
 
         enum Rows {
-            $($kind(Batch<$kind>),)*
+            $($kind(Table<$kind>),)*
         }
 
         impl Row<'_> {
@@ -50,44 +51,54 @@ macro_rules! kinds {
 
             /// [`DecodedChunk::row_bytes`] must know the chunk's kind, unless it holds captured ranges.
             pub(crate) fn read(store: &dyn Store, chunk_index: usize) -> Result<Self, Damage> {
-                let mut rows = match store.headers()[chunk_index].kind {
-                    $($kind::KIND => Rows::$kind(store.batch(chunk_index)?),)*
-                    CapturedRange::KIND => Rows::Range(store.batch(chunk_index)?.map(as_range)),
-                    kind => unreachable!("{kind:?} is not in the catalog"),
+                let kind = store.headers()[chunk_index].kind;
+                let rows = match kind {
+                    Call::KIND => Rows::Call(Table::of_columns(store.columns(chunk_index)?)),
+                    Kernel::KIND => Rows::Kernel(Table::of_columns(store.columns(chunk_index)?)),
+                    CapturedRange::KIND => Rows::Range(Table::of_rows(store.batch(chunk_index)?.map(as_range))),
+                    Span::KIND => {
+                        let mut spans = store.batch(chunk_index)?;
+                        crate::chunks::migrate::state_roles(&mut spans);
+                        Rows::Span(Table::of_rows(spans))
+                    }
+                    $(_ if kind == $kind::KIND => Rows::$kind(Table::of_rows(store.batch(chunk_index)?)),)*
+                    _ => unreachable!("{kind:?} is not in the catalog"),
                 };
-                if let Rows::Span(spans) = &mut rows {
-                    crate::chunks::migrate::state_roles(spans);
-                }
-                Ok(Self { rows, keys: OnceLock::new() })
+                Ok(Self { rows, by_id: OnceLock::new() })
+            }
+
+            pub(crate) fn kind(&self) -> Kind {
+                match &self.rows { $(Rows::$kind(_) => $kind::KIND,)* }
+            }
+
+            #[inline]
+            pub(crate) fn time(&self, row: u16) -> Interval {
+                match &self.rows { $(Rows::$kind(table) => table.with(row, Event::time),)* }
             }
 
             pub(crate) fn len(&self) -> usize {
-                match &self.rows { $(Rows::$kind(batch) => batch.rows.len(),)* }
+                match &self.rows { $(Rows::$kind(table) => table.len(),)* }
             }
 
             #[inline(always)]
             pub(crate) fn row(&self, row: usize) -> Row<'_> {
-                match &self.rows { $(Rows::$kind(batch) => Row::$kind(prefetch_after(&batch.rows[row])),)* }
+                match &self.rows { $(Rows::$kind(table) => Row::$kind(prefetch_after(&table.rows()[row])),)* }
             }
 
             /// Quicker than [`DecodedChunk::rows`], since `each` is compiled for each kind.
             #[inline(always)]
             pub(crate) fn for_each(&self, mut each: impl FnMut(u16, Row)) {
                 match &self.rows {
-                    $(Rows::$kind(batch) => {
-                        for (row_index, row) in batch.rows.iter().enumerate() {
-                            each(row_index as u16, Row::$kind(prefetch_after(row)));
-                        }
-                    })*
+                    $(Rows::$kind(table) => table.for_each(#[inline(always)] |index, row| each(index, Row::$kind(row))),)*
                 }
             }
 
             pub fn text(&self, text: Text) -> &str {
-                match &self.rows { $(Rows::$kind(batch) => batch.text(text),)* }
+                match &self.rows { $(Rows::$kind(table) => table.texts.text(text),)* }
             }
 
             pub fn args(&self, args: Args) -> &[Arg] {
-                match &self.rows { $(Rows::$kind(batch) => batch.args(args),)* }
+                match &self.rows { $(Rows::$kind(table) => table.texts.args(args),)* }
             }
         }
     };
@@ -132,15 +143,13 @@ pub(crate) fn call_category(api: Api) -> &'static str {
 /// The rows of one chunk, with the strings and arguments that they point to.
 pub struct DecodedChunk {
     rows: Rows,
-    keys: OnceLock<Vec<CorrelationKey>>,
+    by_id: OnceLock<ById>,
 }
 
-/// A timed row that has a correlation id.
-#[derive(Clone, Copy)]
-pub(crate) struct CorrelationKey {
-    pub id: Correlation,
-    pub time: Interval,
-    pub row: u32,
+/// The timed rows that have a correlation id, in order of id and then of start.
+pub(crate) struct ById {
+    pub ids: Vec<Correlation>,
+    pub rows: Vec<u16>,
 }
 
 impl DecodedChunk {
@@ -148,61 +157,82 @@ impl DecodedChunk {
         (0..self.len()).map(|row| self.row(row))
     }
 
-    /// Empty unless this is a chunk of calls.
-    #[inline]
-    pub(crate) fn calls(&self) -> &[Call] {
-        if let Rows::Call(batch) = &self.rows { &batch.rows } else { &[] }
+    /// Costs less than [`DecodedChunk::row`], if only some fields are read.
+    #[inline(always)]
+    pub(crate) fn with_call<T>(&self, row: u16, read: impl Fn(&Call) -> T) -> Option<T> {
+        if let Rows::Call(table) = &self.rows { Some(table.with(row, read)) } else { None }
+    }
+
+    /// Likewise.
+    #[inline(always)]
+    pub(crate) fn with_kernel<T>(&self, row: u16, read: impl Fn(&Kernel) -> T) -> Option<T> {
+        if let Rows::Kernel(table) = &self.rows { Some(table.with(row, read)) } else { None }
     }
 
     /// Changes only the kinds of row that a torch.profiler trace can hold.
     pub(crate) fn renumber(&mut self, to: &Renumbering) {
         match &mut self.rows {
-            Rows::Kernel(batch) => batch.rows.iter_mut().for_each(|row| {
+            Rows::Kernel(table) => table.rows_mut().iter_mut().for_each(|row| {
                 (row.name, row.correlation) = (to.symbol(row.name), to.correlation(row.correlation));
             }),
-            Rows::Memcpy(batch) => {
-                batch.rows.iter_mut().for_each(|row| row.correlation = to.correlation(row.correlation))
+            Rows::Memcpy(table) => {
+                table.rows_mut().iter_mut().for_each(|row| row.correlation = to.correlation(row.correlation))
             }
-            Rows::Memset(batch) => {
-                batch.rows.iter_mut().for_each(|row| row.correlation = to.correlation(row.correlation))
+            Rows::Memset(table) => {
+                table.rows_mut().iter_mut().for_each(|row| row.correlation = to.correlation(row.correlation))
             }
-            Rows::GraphRun(batch) => {
-                batch.rows.iter_mut().for_each(|row| row.correlation = to.correlation(row.correlation))
+            Rows::GraphRun(table) => {
+                table.rows_mut().iter_mut().for_each(|row| row.correlation = to.correlation(row.correlation))
             }
-            Rows::Call(batch) => batch.rows.iter_mut().for_each(|row| {
+            Rows::Call(table) => table.rows_mut().iter_mut().for_each(|row| {
                 (row.name, row.correlation) = (to.symbol(row.name), to.correlation(row.correlation));
                 row.thread = to.thread(row.thread);
             }),
-            Rows::Range(batch) => batch.rows.iter_mut().for_each(|row| row.thread = to.thread(row.thread)),
-            Rows::Span(batch) => batch.rows.iter_mut().for_each(|row| {
+            Rows::Range(table) => table.rows_mut().iter_mut().for_each(|row| row.thread = to.thread(row.thread)),
+            Rows::Span(table) => table.rows_mut().iter_mut().for_each(|row| {
                 (row.track, row.correlation) = (to.track(row.track, row.device), to.correlation(row.correlation));
             }),
-            Rows::Flow(batch) => batch.rows.iter_mut().for_each(|row| row.track = to.track(row.track, row.device)),
+            Rows::Flow(table) => {
+                table.rows_mut().iter_mut().for_each(|row| row.track = to.track(row.track, row.device))
+            }
             Rows::Counter(_) | Rows::Paging(_) | Rows::Allocation(_) | Rows::Sample(_) => {}
         }
     }
 
     pub(crate) fn assign_gpu(&mut self, gpu: FallbackGpu) {
-        if let Rows::GraphRun(batch) = &mut self.rows {
-            gpu.assign(&mut batch.rows, |row| &mut row.queue);
+        if let Rows::GraphRun(table) = &mut self.rows {
+            gpu.assign(table.rows_mut(), |row| &mut row.queue);
         }
     }
 
-    /// In order of id, then of start.
-    pub(crate) fn keys(&self) -> &[CorrelationKey] {
-        self.keys.get_or_init(|| {
-            let mut keys = Vec::with_capacity(self.len());
+    pub(crate) fn by_id(&self) -> &ById {
+        self.by_id.get_or_init(|| {
+            let (mut ids, mut rows) = (Vec::with_capacity(self.len()), Vec::with_capacity(self.len()));
             self.for_each(
                 #[inline(always)]
                 |row, event| {
                     if let Some(id) = event.correlation().filter(|_| event.time().is_timed()) {
-                        keys.push(CorrelationKey { id, time: event.time(), row: row.into() });
+                        ids.push(id);
+                        rows.push(row);
                     }
                 },
             );
-            crate::util::sort::sort_nearly_sorted(&mut keys, |key| (key.id, key.time.start));
-            keys
+            if !ids.is_sorted_by(|a, b| a < b) {
+                let mut keys = Vec::from_iter(ids.into_iter().zip(rows));
+                crate::util::sort::sort_nearly_sorted(&mut keys, |&(id, _)| id);
+                for same_id in keys.chunk_by_mut(|a, b| a.0 == b.0).filter(|same_id| same_id.len() > 1) {
+                    same_id.sort_by_key(|&(_, row)| self.time(row).start);
+                }
+                (ids, rows) = (keys.iter().map(|key| key.0).collect(), keys.iter().map(|key| key.1).collect());
+            }
+            ById { ids, rows }
         })
+    }
+
+    /// The id, time and index of each row of [`DecodedChunk::by_id`].
+    pub(crate) fn keys(&self) -> impl ExactSizeIterator<Item = (Correlation, Interval, u16)> {
+        let ById { ids, rows } = self.by_id();
+        ids.iter().zip(rows).map(|(&id, &row)| (id, self.time(row), row))
     }
 
     /// The category that the exports show and that a selection can leave out.

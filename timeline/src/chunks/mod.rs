@@ -4,3 +4,4 @@ pub(crate) mod cache;
 pub(crate) mod decoded;
 pub(crate) mod migrate;
 pub(crate) mod prefetch;
+mod table;

@@ -260,8 +260,8 @@ impl<'t> EndReader<'t> {
 
     /// The chunks of some kinds, in order of their highest correlation id.
     fn chunks(&self, is_wanted: impl Fn(Kind) -> bool) -> Vec<&'t ChunkEntry> {
-        let mut chunks: Vec<_> = self.process.chunks.iter().filter(|entry| is_wanted(entry.header.kind)).collect();
-        chunks.sort_by_key(|entry| *entry.header.correlations().end());
+        let mut chunks: Vec<_> = self.process.chunks_of(is_wanted).collect();
+        chunks.sort_by_cached_key(|entry| *entry.header.correlations().end());
         chunks
     }
 

@@ -6,7 +6,7 @@ use cuflow_format::{Call, Correlation, Event, NoteKind, Pending, Queue, Work};
 
 use super::{EndReader, SECOND, StreamState, Unfinished, tally};
 use crate::Row;
-use crate::chunks::decoded::is_gpu_work;
+use crate::chunks::decoded::{ById, is_gpu_work};
 use crate::open::gaps::MISSING_SEGMENT;
 
 /// Several times what the recorder writes of one stall.
@@ -200,8 +200,9 @@ impl<'t> EndReader<'t> {
     fn launch(&self, id: Correlation) -> Option<Call> {
         let chunks = self.process.ids().overlapping(&(id..=id)).into_iter().map(|index| &self.process.chunks[index]);
         let calls = self.decode_all(chunks.filter(|entry| entry.header.kind == Call::KIND)).filter_map(|chunk| {
-            let key = chunk.keys().get(chunk.keys().partition_point(|key| key.id < id)).filter(|key| key.id == id)?;
-            if let Row::Call(call) = chunk.row(key.row as usize) { Some(*call) } else { None }
+            let ById { ids, rows } = chunk.by_id();
+            let first = ids.partition_point(|&other| other < id);
+            chunk.with_call(*rows.get(first).filter(|_| ids[first] == id)?, Call::clone)
         });
         calls.min_by_key(|call| call.time.start)
     }

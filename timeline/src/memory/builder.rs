@@ -40,7 +40,7 @@ struct TableBuilder<'t> {
 }
 
 pub(super) fn read(timeline: &Timeline, process: &Process) -> AllocationTable {
-    let mut chunks = process.chunks.iter().filter(|entry| entry.header.kind == Allocation::KIND).peekable();
+    let mut chunks = process.chunks_of(|kind| kind == Allocation::KIND).peekable();
     let mut builder = TableBuilder {
         process,
         allocations: AllocationTable::default(),

@@ -11,7 +11,7 @@ mod table;
 
 use std::sync::OnceLock;
 
-use cuflow_format::{Allocation, Caller, CodeLocation, Event, Kind, Module, Paging};
+use cuflow_format::{Allocation, Caller, CodeLocation, Event, Interval, Kind, Module, Paging};
 
 pub use self::pages::{AllocationShare, PageSharing};
 pub use self::paging::{PagingDetails, RunningKernel};
@@ -48,9 +48,10 @@ impl Timeline {
     pub fn lacks_beginning_of(&self, process: &Process) -> bool {
         // A snapshot keeps all tables, and the recorder describes a module with the first stack or fault that is in it.
         let has_older_module = || {
-            let headers = process.chunks.iter().chain(&process.memory.chunks).map(|entry| entry.header);
-            let uses = headers.filter(|it| matches!(it.kind, Caller::KIND | Allocation::KIND | Paging::KIND));
-            let first_use = uses.filter(|it| it.time.is_timed()).map(|it| it.time.start).min().unwrap_or(i64::MAX);
+            let callers = process.memory.chunks.iter().filter(|entry| entry.header.kind == Caller::KIND);
+            let others = process.totals(|kind| matches!(kind, Allocation::KIND | Paging::KIND)).time;
+            let uses = callers.map(|entry| entry.header.time).fold(others, Interval::cover);
+            let first_use = if uses.is_timed() { uses.start } else { i64::MAX };
             self.batches::<Module>(&process.memory.chunks).any(|it| it.rows.iter().any(|row| row.time < first_use))
         };
         process.first_segment > Some(1) || process.producer.starts_with("cuflow") && has_older_module()

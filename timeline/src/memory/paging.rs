@@ -37,7 +37,7 @@ impl TimeSlice<'_> {
     /// The details of each Paging row, in the order of the events. They are found on first use.
     pub fn paging(&self) -> &[PagingDetails] {
         self.paging.get_or_init(|| {
-            if !self.has_kind(|row| matches!(row, Row::Paging(_))) {
+            if !self.has_kind(Paging::KIND) {
                 return Vec::new();
             }
             let rows = self.other_events().filter_map(|event| match event.row {

@@ -119,7 +119,7 @@ impl<'t> Detector<'t> {
     /// No trace says what a call copied, and some calls copy nothing. So a loss shows only if most copy calls have no
     /// work.
     fn lacks_copies(&self, tally: &Tally, evidence: &Evidence) -> bool {
-        let mut chunks = self.process.chunks.iter().filter(|entry| entry.header.kind == Memcpy::KIND);
+        let mut chunks = self.process.chunks_of(|kind| kind == Memcpy::KIND);
         tally.copies >= MANY_COPIES.max(evidence.copies + 1) && chunks.all(|it| !it.header.correlations().is_empty())
     }
 
@@ -178,7 +178,7 @@ impl<'t> Detector<'t> {
         let few = if self.last_kernel.is_some() { 2 } else { 0 };
         let is_loss = sure > 0 || probable > few || probable + overdue >= MANY_OVERDUE.max(evidence.launches / 100 + 1);
         // CUPTI can give a replay's kernels no id, or that of another call.
-        let kernels = self.process.chunks.iter().filter(|entry| runs_kernels(entry.header.kind));
+        let kernels = self.process.chunks_of(runs_kernels);
         let unmatched =
             kernels.map(|entry| u64::from(entry.header.rows)).sum::<u64>().saturating_sub(evidence.operations);
         let lacks_graphs = graphs > (evidence.graph_launches / 2).max(2).max(unmatched);
@@ -214,7 +214,7 @@ impl<'t> Detector<'t> {
 
     /// With CUPTI's range profiler, torch.profiler writes kernels as ranges that have no id.
     fn has_kernels_as_ranges(&self) -> bool {
-        let spans = self.process.chunks.iter().filter(|entry| entry.header.kind == Span::KIND);
+        let spans = self.process.chunks_of(|kind| kind == Span::KIND);
         self.last_kernel.is_none()
             && (spans.filter_map(|entry| self.timeline.decoded(entry)))
                 .any(|chunk| chunk.rows().any(|row| chunk.category(row) == "cuda_profiler_range"))

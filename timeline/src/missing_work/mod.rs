@@ -94,7 +94,7 @@ impl View<'_> {
         // An import may have failed to assign GPU work to the process that launched it. The processes of one import
         // share a clock.
         let ownerless = self.timeline.processes.iter().filter(|process| {
-            let has = |is_wanted: fn(Kind) -> bool| process.chunks.iter().any(|entry| is_wanted(entry.header.kind));
+            let has = |is_wanted: fn(Kind) -> bool| process.chunks_of(is_wanted).next().is_some();
             process.is_imported() && has(runs_kernels) && !has(|kind| kind == Call::KIND)
         });
         let confused = foldhash::HashSet::from_iter(ownerless.map(|process| process.clock));
@@ -138,11 +138,8 @@ struct Detector<'t> {
 impl<'t> Detector<'t> {
     /// None if missing work would mean nothing: a loss is known already, or work cannot be matched with launches.
     fn new(timeline: &'t Timeline, process: &'t Process, filter: &'t ProcessFilter) -> Option<Self> {
-        let headers = |is_wanted: fn(Kind) -> bool| {
-            process.chunks.iter().map(|entry| &entry.header).filter(move |header| is_wanted(header.kind))
-        };
-        let time_of = |is_wanted| headers(is_wanted).map(|it| it.time).fold(Interval::EMPTY, Interval::cover);
-        let calls = time_of(|kind| kind == Call::KIND);
+        let (all_calls, kernels) = (process.totals(|kind| kind == Call::KIND), process.totals(runs_kernels));
+        let calls = all_calls.time;
         let is_lossy = process.notes.iter().any(|note| match note.kind {
             NoteKind::Dropped | NoteKind::Incomplete => true,
             NoteKind::Gap => !note.time.is_timed(),
@@ -151,12 +148,12 @@ impl<'t> Detector<'t> {
         if !calls.is_timed()
             || is_lossy
             || process.inputs.iter().any(|&input| is_damaged(timeline.input(input).store.health()))
-            || headers(runs_kernels).any(|header| header.correlations().is_empty())
+            || kernels.lacks_ids
         {
             return None;
         }
 
-        let covered = calls.cover(time_of(is_gpu_work));
+        let covered = calls.cover(process.totals(is_gpu_work).time);
         let gaps = process.notes.iter().filter(|note| note.kind == NoteKind::Gap);
         let mut gaps = Vec::from_iter(gaps.map(|note| note.time).filter(|gap| gap.start < covered.end));
         gaps.sort_by_key(|gap| gap.start);
@@ -164,8 +161,7 @@ impl<'t> Detector<'t> {
         let ends = gaps.iter().map(|gap| gap.start).chain([covered.end]);
         let windows = starts.zip(ends).map(|(start, end)| Interval::new(start, end)).collect();
 
-        let highest_id = headers(runs_kernels).map(|header| *header.correlations().end()).max();
-        let lowest_call = headers(|kind| kind == Call::KIND).map(|header| *header.correlations().start()).min();
+        let highest_id = kernels.highest_id;
         let is_recording = process.is_recorded();
         let has_exited = is_recording && timeline.shows_exit_of(process);
         let is_unsettled = is_recording && !has_exited;
@@ -173,24 +169,24 @@ impl<'t> Detector<'t> {
         // late.
         let begins_late = calls.start.saturating_sub(process.anchored.start) > LONGEST_EDGE;
         let may_be_snapshot = is_recording && begins_late && (is_unsettled || highest_id.is_some());
-        let first_end = headers(|_| true).filter(|it| it.time.is_timed()).map(|it| it.time.end).min();
+        let lacks_beginning = may_be_snapshot || process.first_segment > Some(1);
         Some(Self {
             timeline,
             process,
             filter,
             windows,
-            last_kernel: highest_id.map(|id| (id, time_of(runs_kernels).end)),
-            is_lag_unknown: highest_id.is_some() && highest_id < lowest_call,
+            last_kernel: highest_id.map(|id| (id, kernels.time.end)),
+            is_lag_unknown: highest_id.is_some_and(|id| id < all_calls.lowest_id),
             is_recording,
             has_exited,
             settled: if is_unsettled { timeline.last_seen(process).saturating_sub(WRITTEN_WITHIN) } else { i64::MAX },
-            kept_from: first_end.filter(|_| may_be_snapshot || process.first_segment > Some(1)).unwrap_or(i64::MIN),
+            kept_from: if lacks_beginning { process.totals(|_| true).first_end } else { i64::MIN },
             pending: OnceLock::new(),
         })
     }
 
     fn selected_calls(&self) -> Vec<&'t ChunkEntry> {
-        let calls = Vec::from_iter(self.process.chunks.iter().filter(|entry| entry.header.kind == Call::KIND));
+        let calls = Vec::from_iter(self.process.chunks_of(|kind| kind == Call::KIND));
         let is_selected =
             |entry: &&ChunkEntry| self.filter.may_hold(Call::KIND, self.process.to_timeline(entry.header.time));
         match calls.iter().position(is_selected).zip(calls.iter().rposition(is_selected)) {

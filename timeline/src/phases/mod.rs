@@ -125,6 +125,10 @@ impl Attribution {
         &self.tree
     }
 
+    pub fn all_instances(&self) -> &[PhaseInstance] {
+        &self.instances
+    }
+
     /// Tells whether a compiler launched some GPU work, as it does to tune a kernel.
     pub fn compilation(&self) -> impl Fn(EventIndex) -> bool {
         let compiles = Vec::from_iter(self.tree.ids().map(|id| cuflow_meaning::names_compilation(&self.tree[id].name)));
@@ -165,9 +169,13 @@ impl Attribution {
         Some(&self.captures.get(&work.node()?)?.1)
     }
 
+    pub(crate) fn has_collectives(&self) -> bool {
+        !self.collectives.is_empty()
+    }
+
     #[inline]
     pub(crate) fn collective(&self, work: EventIndex) -> Option<&Collective> {
-        if self.collectives.is_empty() {
+        if !self.has_collectives() {
             return None;
         }
         self.instances(work).rev().find_map(|instance| self.collectives.get(&instance.number))

@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::OnceLock;
 
-use cuflow_format::{Event, Kernel};
+use cuflow_format::{Event, Interval, Kernel};
 
 use crate::catalog::ChunkEntry;
-use crate::chunks::decoded::CorrelationKey;
-use crate::links::{FoundCall, Linker};
+use crate::links::{FoundCall, Linker, WorkQuery};
 use crate::util::interval_tree::IntervalTree;
 use crate::{Process, Timeline};
 
@@ -91,12 +90,13 @@ impl Index {
 
 fn uses_in(timeline: &Timeline, process: &Process, entry: &ChunkEntry) -> Box<[Use]> {
     let Some(chunk) = timeline.decoded(entry) else { return Box::default() };
-    let launches = Linker { timeline, process, near: entry.header.time.start }.find_launches_of(chunk.keys());
-    let describe = |(key, launch): (&CorrelationKey, Option<FoundCall>)| {
-        let (queue, thread) = (chunk.row(key.row as usize).queue()?, launch?.thread);
-        Some(Use { period: key.time.start.div_euclid(PERIOD), thread, stream: (queue.device, queue.stream) })
+    let work = chunk.keys().map(|(id, time, _)| WorkQuery { id, start: time.start });
+    let launches = Linker { timeline, process, near: entry.header.time.start }.find_launches(work);
+    let describe = |((_, time, row), launch): ((_, Interval, u16), Option<FoundCall>)| {
+        let (queue, thread) = (chunk.row(row.into()).queue()?, launch?.thread);
+        Some(Use { period: time.start.div_euclid(PERIOD), thread, stream: (queue.device, queue.stream) })
     };
-    let mut uses = Vec::from_iter(chunk.keys().iter().zip(launches).filter_map(describe));
+    let mut uses = Vec::from_iter(chunk.keys().zip(launches).filter_map(describe));
     uses.dedup();
     BTreeSet::from_iter(uses).into_iter().collect()
 }

@@ -12,7 +12,7 @@ impl<'t> View<'t> {
     pub fn counters<E: Event>(&self, mut visit: impl FnMut(&'t Process, &Batch<E>)) {
         for filter in &self.filters {
             let process = self.process(filter);
-            let entries = self.chunks(filter).filter(|entry| entry.header.kind == E::KIND);
+            let entries = self.chunks_of(filter, |kind| kind == E::KIND);
             for mut batch in entries.filter_map(|entry| self.timeline.batch::<E>(entry)) {
                 batch.rows.retain(|row| {
                     let time = process.to_timeline(row.time());

@@ -1,5 +1,6 @@
 //! One process: its identity, its tables of names, and its chunks of events.
 
+mod chunks;
 pub(crate) mod counters;
 mod estimates;
 pub(crate) mod inspections;
@@ -15,6 +16,7 @@ use cuflow_format::{
 
 use cuflow_meaning::peaks::Peaks;
 use cuflow_meaning::{CallKind, KernelClass};
+use rayon::prelude::*;
 
 use crate::catalog::{ChunkEntry, ReadState};
 use crate::process::inspections::Inspections;
@@ -92,6 +94,7 @@ pub struct Process {
     pub(crate) frames: crate::process::stacks::Frames,
     pub(crate) metrics: OnceLock<crate::process::counters::Metrics>,
     ids: OnceLock<CorrelationIndex>,
+    indexes: chunks::Indexes,
     pub(crate) symbols: foldhash::HashMap<Symbol, Arc<SharedName>>,
     /// Each label comes with the time at which it was given.
     pub(crate) labels: foldhash::HashMap<(Subject, i64, Option<u32>), (i64, String)>,
@@ -178,7 +181,7 @@ impl Process {
         process.last_segment = segments.into_values().next_back();
         process
             .chunks
-            .sort_by_cached_key(|ChunkEntry { header, .. }| (header.time.start, header.kind, header.checksum));
+            .par_sort_by_cached_key(|ChunkEntry { header, .. }| (header.time.start, header.kind, header.checksum));
         crate::open::host_graphs::choose_gpu(&mut process, &contexts, inputs, read_state);
         process.key = if process.is_imported() { process.content_hash() } else { source.0 };
         process
@@ -286,11 +289,27 @@ impl Process {
         if time.is_timed() { Interval::new(shifted(time.start), shifted(time.end)) } else { Interval::EMPTY }
     }
 
+    /// [`Process::to_timeline`], which for nearly every time is one addition.
+    #[inline(always)]
+    pub(crate) fn to_timeline_in_loop(&self) -> impl Fn(Interval) -> Interval {
+        let first = i64::try_from(-self.shift);
+        let plain = first.map_or(Interval::EMPTY, |first| Interval::new(first, first.saturating_add(LAST_TIME)));
+        #[inline(always)]
+        move |time: Interval| match plain.start <= time.start && time.is_timed() && time.end <= plain.end {
+            true => Interval::new(time.start - plain.start, time.end - plain.start),
+            false => self.to_timeline(time),
+        }
+    }
+
     /// Demangled when first asked for.
     #[inline]
     pub fn symbol(&self, symbol: Symbol) -> &Name {
         static LOST: LazyLock<Name> = LazyLock::new(|| Name::new("(unnamed)"));
         self.symbols.get(&symbol).map_or(&LOST, |name| name.readable())
+    }
+
+    pub fn symbol_count(&self) -> usize {
+        self.symbols.len()
     }
 
     /// As the producer gave it.

@@ -27,7 +27,7 @@ fn sequence(chunk: &DecodedChunk, row: Row) -> Option<u64> {
 impl Index {
     fn new(timeline: &Timeline, process: &Process) -> Self {
         let (mut operators, mut has_modules) = (Vec::new(), false);
-        let entries = process.chunks.iter().filter(|entry| holds_annotations(entry.header.kind));
+        let entries = process.chunks_of(holds_annotations);
         for chunk in process.captured_ranges.iter().chain(entries).filter_map(|entry| timeline.decoded(entry)) {
             for row in chunk.rows() {
                 has_modules = has_modules || module_class(process, &chunk, row).is_some();

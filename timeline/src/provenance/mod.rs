@@ -183,6 +183,9 @@ impl TimeSlice<'_> {
         let own = timeline.processes.element_offset(process).unwrap_or(0);
         let has_fused = self.kernel_names().iter().any(|&name| is_fused_kernel(&process.symbol(name).short));
         let replays = process.provenance.replays.get_or_init(|| replays::Index::new(timeline, process));
+        if !has_fused && replays.is_empty() && !Scopes::may_be_in(process) {
+            return Places::default();
+        }
         let launches = self.launches().iter().enumerate().filter_map(|(position, launch)| {
             launch.map(|it| (position, Moment { process: own, time: process.own_time(it.start), thread: it.thread }))
         });

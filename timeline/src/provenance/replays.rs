@@ -49,7 +49,7 @@ fn each_row(
     is_wanted: fn(Kind) -> bool,
     mut visit: impl FnMut(&DecodedChunk, Row, u64),
 ) {
-    for entry in process.chunks.iter().filter(|entry| is_wanted(entry.header.kind)) {
+    for entry in process.chunks_of(is_wanted) {
         if let Some(chunk) = timeline.decoded(entry) {
             chunk.rows().zip(entry.first_row..).for_each(|(row, number)| visit(&chunk, row, number));
         }

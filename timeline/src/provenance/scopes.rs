@@ -104,6 +104,14 @@ impl std::ops::Index<ScopeId> for Scopes {
 }
 
 impl Scopes {
+    pub fn may_be_in(process: &Process) -> bool {
+        !Self::range_index(process).is_empty()
+    }
+
+    fn range_index(process: &Process) -> &ranges::Index {
+        process.provenance.scopes.get_or_init(|| ranges::Index::new(process))
+    }
+
     pub fn outwards(&self, innermost: Option<ScopeId>) -> impl Iterator<Item = &Scope> {
         std::iter::successors(innermost.map(|id| &self[id]), |scope| Some(&self[scope.parent?]))
     }
@@ -127,8 +135,7 @@ impl Scopes {
             row.thread().filter(|_| is_scope).map(|thread| (thread, Style::Nested))
         };
         let times = Vec::from_iter(moments.iter().map(|(_, moment)| moment.time));
-        let index = process.provenance.scopes.get_or_init(|| ranges::Index::new(process));
-        let found = index.around((timeline, process), &times, describe, |_| true);
+        let found = Self::range_index(process).around((timeline, process), &times, describe, |_| true);
         if found.ranges.is_empty() {
             return;
         }

@@ -135,7 +135,11 @@ impl View<'_> {
     pub fn quick_counts(&self) -> CountsByProcess {
         let count = |filter: &ProcessFilter| {
             let mut counts = Counts::default();
-            for ChunkEntry { header, .. } in self.counted_chunks(filter) {
+            let is_summed = |kind| filter.is_all_time() && DecodedChunk::row_bytes(kind).is_some();
+            for (kind, totals) in self.process(filter).kinds().iter().filter(|(kind, _)| is_summed(*kind)) {
+                *counts.of_kind(*kind) += totals.rows;
+            }
+            for ChunkEntry { header, .. } in self.counted_chunks(filter, |kind| !is_summed(kind)) {
                 *counts.of_kind(header.kind) += u64::from(header.rows);
             }
             counts
@@ -159,14 +163,19 @@ impl View<'_> {
         callers.flat_map(ChunkEntry::addresses).for_each(|address| self.timeline.verify(address));
         // `par_bridge` keeps the threads on neighbouring chunks, so that they share the chunks of calls that they look
         // up.
-        let chunks = self.counted_chunks(filter).par_bridge().inspect(|entry| progress(entry.header.rows.into()));
+        let chunks =
+            self.counted_chunks(filter, |_| true).par_bridge().inspect(|entry| progress(entry.header.rows.into()));
         chunks.map(|entry| (self.count(filter, entry), also(entry)).0).sum()
     }
 
-    fn counted_chunks<'s>(&'s self, filter: &'s ProcessFilter) -> impl Iterator<Item = &'s ChunkEntry> {
+    fn counted_chunks<'s>(
+        &'s self,
+        filter: &'s ProcessFilter,
+        is_wanted: impl Fn(Kind) -> bool + Copy,
+    ) -> impl Iterator<Item = &'s ChunkEntry> {
         let process = self.process(filter);
         let nodes = process.graph_nodes.iter();
-        self.chunks(filter)
+        self.chunks_of(filter, is_wanted)
             .chain(nodes.filter(|it| filter.may_hold(it.header.kind, process.to_timeline(it.header.time))))
     }
 

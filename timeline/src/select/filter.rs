@@ -84,6 +84,11 @@ impl ProcessFilter {
         time.overlaps(self.window) && self.launch_windows.iter().all(reaches)
     }
 
+    /// Every chunk that [`ProcessFilter::may_hold`] accepts overlaps this time.
+    pub fn reach(&self) -> Interval {
+        self.launch_windows.last().map_or(self.window, |it| it.host.cover(it.gpu))
+    }
+
     #[inline]
     pub fn shows_category(&self, category: &str) -> bool {
         !self.excluded.iter().any(|excluded| excluded == category)
@@ -109,7 +114,11 @@ impl ProcessFilter {
                 }
                 _ => time.overlaps(launch_window.gpu) || launch_window.meets(time),
             },
-            _ => row.queue().is_some() || launch_window.meets(time),
+            // Work that is ruled out here needs no search for its launch.
+            _ if row.queue().is_some() => {
+                time.overlaps(launch_window.gpu) || launch_window.is_tile && launch_window.holds(time.start)
+            }
+            _ => launch_window.meets(time),
         };
         time.overlaps(self.window)
             && self.launch_windows.iter().all(in_window)

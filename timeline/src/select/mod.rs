@@ -6,8 +6,9 @@ pub(crate) mod off_timeline;
 
 use std::sync::Arc;
 
-use cuflow_format::{Batch, Call, Correlation, Event, Flow, Interval, Span};
+use cuflow_format::{Batch, Call, Correlation, Event, Flow, Interval, Kind, Span};
 use cuflow_meaning::match_range_name;
+use rayon::iter::Either;
 use rayon::prelude::*;
 
 use crate::catalog::ChunkEntry;
@@ -153,10 +154,23 @@ impl<'t> View<'t> {
 
     /// The chunks that can hold a selected event.
     pub(crate) fn chunks(&self, filter: &ProcessFilter) -> impl Iterator<Item = &'t ChunkEntry> {
+        self.chunks_of(filter, |_| true)
+    }
+
+    /// The same, of some kinds.
+    pub(crate) fn chunks_of(
+        &self,
+        filter: &ProcessFilter,
+        is_wanted: impl Fn(Kind) -> bool + Copy,
+    ) -> impl Iterator<Item = &'t ChunkEntry> {
         let process = self.process(filter);
-        process.chunks.iter().chain(&process.other_chunks).filter(move |ChunkEntry { header, .. }| {
-            filter.is_all_time() || filter.may_hold(header.kind, process.to_timeline(header.time))
-        })
+        let is_own_kind = move |entry: &&ChunkEntry| is_wanted(entry.header.kind);
+        if filter.is_all_time() {
+            return Either::Left(process.chunks_of(is_wanted).chain(process.other_chunks.iter().filter(is_own_kind)));
+        }
+        let near = process.chunks_during(filter.reach()).into_iter().chain(process.other_chunks_during(filter.reach()));
+        let may_hold = |it: &&ChunkEntry| filter.may_hold(it.header.kind, process.to_timeline(it.header.time));
+        Either::Right(near.filter(is_own_kind).filter(may_hold))
     }
 
     /// The selected time on the host, within the trace. Untimed if there is none.
@@ -184,7 +198,7 @@ impl<'t> View<'t> {
     /// Covers the selected GPU work, within any [`View::focus`]. Untimed if there is none.
     pub fn gpu_span(&self) -> Interval {
         let of_process = |filter: &ProcessFilter| {
-            let work = self.chunks(filter).filter(|entry| is_gpu_work(entry.header.kind));
+            let work = self.chunks_of(filter, is_gpu_work);
             self.process(filter).to_timeline(work.map(|entry| entry.header.time).fold(Interval::EMPTY, Interval::cover))
         };
         Interval::clip(
@@ -259,7 +273,11 @@ impl<'t> View<'t> {
             header.kind == E::KIND
                 && ids.as_ref().is_none_or(|ids| ids.start() <= held.end() && held.start() <= ids.end())
         };
-        let chunks = process.chunks.iter().chain(&process.other_chunks).chain(&process.graph_nodes).filter(is_wanted);
+        let chunks = process
+            .chunks_of(|kind| kind == E::KIND)
+            .chain(&process.other_chunks)
+            .chain(&process.graph_nodes)
+            .filter(is_wanted);
         for batch in chunks.filter_map(|entry| self.timeline.batch::<E>(entry)) {
             batch.rows.iter().for_each(|row| visit(&batch, row, process.to_timeline(row.time())));
         }
@@ -267,9 +285,8 @@ impl<'t> View<'t> {
 
     /// Like [`View::rows`], for the chunks off the timeline that reach into `time`.
     pub fn rows_near<E: Event>(&self, process: &Process, time: Interval, mut visit: impl FnMut(&E, Interval)) {
-        let is_near =
-            |it: &&ChunkEntry| it.header.kind == E::KIND && process.to_timeline(it.header.time).overlaps(time);
-        for batch in process.other_chunks.iter().filter(is_near).filter_map(|entry| self.timeline.batch::<E>(entry)) {
+        let near = process.other_chunks_during(time).into_iter().filter(|entry| entry.header.kind == E::KIND);
+        for batch in near.filter_map(|entry| self.timeline.batch::<E>(entry)) {
             batch.rows.iter().for_each(|row| visit(row, process.to_timeline(row.time())));
         }
     }
@@ -339,14 +356,12 @@ impl<'t> View<'t> {
         let mut launch_window = LaunchWindow { host, gpu: Interval::EMPTY, is_tile, step: None };
         let reach = |entry: &ChunkEntry| {
             let chunk = self.timeline.decoded(entry)?;
-            let keys = chunk.keys().iter().filter(|key| launch_window.holds(process.to_timeline(key.time).start));
-            let callers = keys.map(|key| CallQuery::new(key.id, key.time, entry.first_row + u64::from(key.row), 0));
+            let keys = chunk.keys().filter(|&(_, time, _)| launch_window.holds(process.to_timeline(time).start));
+            let callers = keys.map(|(id, time, row)| CallQuery::new(id, time, entry.first_row + u64::from(row), 0));
             let linker = Linker { timeline: self.timeline, process, near: entry.header.time.start };
             linker.find_work(callers.collect()).into_iter().map(|work| work.time).reduce(Interval::cover)
         };
-        let calls = process.chunks.par_iter().filter(|ChunkEntry { header, .. }| {
-            header.kind == Call::KIND && process.to_timeline(header.time).overlaps(host)
-        });
+        let calls = process.chunks_during(host).into_par_iter().filter(|entry| entry.header.kind == Call::KIND);
         launch_window.gpu = process.to_timeline(calls.filter_map(reach).reduce(|| Interval::EMPTY, Interval::cover));
         let mut filter = filter.clone();
         filter.launch_windows.push(launch_window);

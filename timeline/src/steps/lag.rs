@@ -56,7 +56,7 @@ fn lags(search: &StepSearch, chunks: &[&ChunkEntry], steps: &[Step]) -> bool {
     };
     let stride = if rows_in(chunks.iter().copied()) > MANY_OPERATIONS { SPARSE_STRIDE } else { 1 };
     let probed = chunks.par_iter().step_by(chunks.len().div_ceil(CHUNKS_PROBED).max(stride));
-    let all: Vec<_> = probed.flat_map_iter(|entry| launches::launches_in(search, entry)).filter_map(lateness).collect();
+    let all: Vec<_> = probed.flat_map_iter(|entry| launches::in_chunk(search, entry)).filter_map(lateness).collect();
     let mut by_step = foldhash::HashMap::<usize, bool>::default();
     for &(index, kind, is_late) in &all {
         *by_step.entry(index).or_default() |= is_late && kind == LaunchKind::Kernel;

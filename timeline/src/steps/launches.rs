@@ -10,15 +10,11 @@ use cuflow_meaning::{CallKind, KernelClass};
 use super::{StepSearch, in_batches};
 use crate::catalog::ChunkEntry;
 use crate::chunks::decoded::is_gpu_work;
-use crate::links::Linker;
 use crate::util::sort::sort_nearly_sorted;
-use crate::{DenseMap, Row};
+use crate::{DenseMap, Row, SlicePlan, WorkKind};
 
 /// Work comes in the order that it ran. This many launches may wait for earlier ones whose work ran later.
 const MOST_WAITING: usize = 1 << 19;
-
-/// So many stay in the processor's cache.
-const LINKED_AT_ONCE: usize = 4096;
 
 pub(super) type Token = u64;
 
@@ -52,8 +48,8 @@ fn token(of: impl Hash) -> Token {
 pub(super) fn for_each(search: &StepSearch, chunks: &[&ChunkEntry], each: impl FnMut(Launch) -> bool + Send) {
     let mut merge = Merge { runs: Vec::new(), next: BinaryHeap::new(), waiting: 0, last: None, each, goes_on: true };
     in_batches(
-        chunks,
-        |entry| vec![launches_in(search, entry)],
+        &search.whole.plan_chunks(chunks),
+        |plan| (plan.events() as u64, vec![launches_in(search, plan)]),
         |runs| {
             let Some(earliest) = runs.iter().filter_map(|run| Some(run.first()?.start)).min() else { return true };
             runs.into_iter().for_each(|run| merge.add(run));
@@ -66,9 +62,9 @@ pub(super) fn for_each(search: &StepSearch, chunks: &[&ChunkEntry], each: impl F
     }
 }
 
-/// Merges the sorted launches of many chunks. It is serial, so it copies none of them.
+/// Merges the sorted launches of many time slices. It is serial, so it copies none of them.
 struct Merge<F> {
-    /// What is left of each chunk's launches.
+    /// What is left of each time slice's launches.
     runs: Vec<std::vec::IntoIter<Launch>>,
     /// The next call of each run that has one, with the run's index.
     next: BinaryHeap<Reverse<((i64, i64), usize)>>,
@@ -92,27 +88,33 @@ impl<F: FnMut(Launch) -> bool> Merge<F> {
         while let Some(&Reverse((_, index))) = self.next.peek().filter(|next| is_due(next.0.0.0, self.waiting)) {
             self.next.pop();
             let (mut run, limit) = (std::mem::take(&mut self.runs[index]), self.next.peek().map(|next| next.0.0));
-            while let Some(&launch) = run.as_slice().first() {
-                if limit.is_some_and(|limit| limit < launch.call()) || !is_due(launch.start, self.waiting) {
-                    self.next.push(Reverse((launch.call(), index)));
-                    self.runs[index] = run;
-                    break;
-                }
-                run.next();
-                self.emit(launch);
+            let left = run.as_slice();
+            let due = left.partition_point(|it| it.start < moment).max(self.waiting.saturating_sub(MOST_WAITING));
+            let count = due.min(left.partition_point(|it| limit.is_none_or(|limit| it.call() <= limit)));
+            self.emit(&left[..count]);
+            if let Some(next) = left.get(count) {
+                self.next.push(Reverse((next.call(), index)));
+                run.nth(count - 1);
+                self.runs[index] = run;
             }
         }
         self.goes_on
     }
 
-    #[inline(always)]
-    fn emit(&mut self, launch: Launch) {
-        self.waiting -= 1;
-        match &mut self.last {
-            // This launch is dropped, because later ones have already been emitted.
-            Some(last) if launch.start < last.start => {}
-            Some(last) if last.call() == launch.call() => last.join(&launch),
-            last => self.goes_on = last.replace(launch).is_none_or(|last| self.goes_on && (self.each)(last)),
+    fn emit(&mut self, mut launches: &[Launch]) {
+        self.waiting -= launches.len();
+        while let Some((first, last)) = launches.first().zip(self.last.as_mut()) {
+            if first.call() == last.call() {
+                last.join(first);
+            } else if first.start >= last.start {
+                break;
+            }
+            // One that starts earlier is dropped, because later ones have already been emitted.
+            launches = &launches[1..];
+        }
+        if let Some((&last, rest)) = launches.split_last() {
+            let before = self.last.replace(last);
+            self.goes_on = self.goes_on && before.is_none_or(&mut self.each) && rest.iter().all(|&it| (self.each)(it));
         }
     }
 }
@@ -163,40 +165,40 @@ impl Launch {
     }
 }
 
-/// The launches of one chunk's work, in order of their calls.
-pub(super) fn launches_in(search: &StepSearch, entry: &ChunkEntry) -> Vec<Launch> {
-    let (StepSearch { timeline, process, .. }, mut by_symbol) = (search, DenseMap::default());
-    let Some(chunk) = timeline.decoded(entry) else { return Vec::new() };
-    let mut describe = |row: Row, call, thread| {
-        let (token, kind) = match row {
-            Row::Kernel(kernel) => {
-                let of_name = || {
-                    let name = process.symbol(kernel.name);
-                    let is_product =
-                        matches!(KernelClass::of(name), KernelClass::MatrixProduct | KernelClass::Convolution);
-                    token((search.tells_products_apart || !is_product).then_some(&name.full))
-                };
-                (*by_symbol.entry(kernel.name, of_name), LaunchKind::Kernel)
-            }
-            Row::GraphRun(run) => (token(("graph", run.queue.graph)), LaunchKind::Kernel),
-            Row::Memcpy(copy) if copy.direction == Direction::HostToDevice => (token("upload"), LaunchKind::Upload),
-            Row::Memcpy(copy) if copy.direction == Direction::DeviceToHost => (token("download"), LaunchKind::Download),
-            Row::Memcpy(_) => (token("copy"), LaunchKind::OnDevice),
-            _ => (token("memset"), LaunchKind::OnDevice),
-        };
-        let (call, done) = (process.to_timeline(call), process.to_timeline(row.time()).end);
-        let launch = Launch { start: call.start, end: call.end, done: done.max(call.end), thread, token, kind };
-        call.overlaps(search.window).then_some(launch)
+/// The launches of one chunk's work, in no order.
+pub(super) fn in_chunk(search: &StepSearch, entry: &ChunkEntry) -> Vec<Launch> {
+    search.whole.plan_chunks(&[entry]).iter().flat_map(|plan| launches_in(search, plan)).collect()
+}
+
+/// The launches of a time slice's work, in order of their calls.
+fn launches_in(search: &StepSearch, plan: &SlicePlan) -> Vec<Launch> {
+    let (process, time_slice) = (search.process, plan.load());
+    let of_name = |&name| {
+        let is_product = matches!(process.kernel_class(name), KernelClass::MatrixProduct | KernelClass::Convolution);
+        token((search.tells_products_apart || !is_product).then_some(&process.symbol(name).full))
     };
-    let mut launches = Vec::with_capacity(chunk.len());
-    if search.lacks_calls {
-        launches.extend(chunk.rows().filter_map(|row| describe(row, row.time(), 0)));
-    } else {
-        let linker = Linker { timeline, process, near: entry.header.time.start };
-        for keys in chunk.keys().chunks(LINKED_AT_ONCE) {
-            for (key, call) in keys.iter().zip(linker.find_launches_of(keys)) {
-                launches.extend(call.and_then(|call| describe(chunk.row(key.row as usize), call.time, call.thread)));
-            }
+    let (kernels, memset) = (Vec::from_iter(time_slice.kernel_names().iter().map(of_name)), token("memset"));
+    let of_row = |row| match row {
+        Row::GraphRun(run) => (token(("graph", run.queue.graph)), LaunchKind::Kernel),
+        Row::Memcpy(copy) if copy.direction == Direction::HostToDevice => (token("upload"), LaunchKind::Upload),
+        Row::Memcpy(copy) if copy.direction == Direction::DeviceToHost => (token("download"), LaunchKind::Download),
+        _ => (token("copy"), LaunchKind::OnDevice),
+    };
+    let mut launches = Vec::with_capacity(time_slice.work().len());
+    for (position, (work, launch)) in time_slice.work().iter().zip(time_slice.launches()).enumerate() {
+        let (call, thread) = match launch {
+            Some(launch) => (Interval::new(launch.start, launch.end), launch.thread),
+            None if search.lacks_calls => (work.time, 0),
+            None => continue,
+        };
+        let (token, kind) = match work.kind {
+            WorkKind::Kernel(name) => (kernels[name.index()], LaunchKind::Kernel),
+            WorkKind::Memset => (memset, LaunchKind::OnDevice),
+            WorkKind::Copy | WorkKind::GraphRun => of_row(time_slice.work_event(position).row),
+        };
+        if call.overlaps(search.window) {
+            let done = work.time.end.max(call.end);
+            launches.push(Launch { start: call.start, end: call.end, done, thread, token, kind });
         }
     }
     sort_nearly_sorted(&mut launches, Launch::call);

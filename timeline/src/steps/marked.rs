@@ -8,7 +8,7 @@ use cuflow_format::{Interval, RangeStyle, Subject};
 use cuflow_meaning::torch::{PROFILER_STEP, names_an_optimizer_step};
 use cuflow_meaning::{RangeName, names_a_step};
 
-use super::{Step, StepOrigin, StepSearch, Steps, in_batches, lag, launches, optimizers};
+use super::{Step, StepOrigin, StepSearch, Steps, in_batches, lag, launches, optimizers, rows_in};
 use crate::catalog::ChunkEntry;
 use crate::chunks::decoded::{holds_annotations, is_gpu_work};
 use crate::{DecodedChunk, Row};
@@ -17,6 +17,8 @@ use crate::{DecodedChunk, Row};
 const MARKS_PER_STEP: usize = 8;
 /// This many marks of each of this many names are searched for launches.
 const MARKS_PROBED: usize = 8;
+/// Small chunks share a frame of an archive, for which threads would otherwise wait.
+const ROWS_AT_ONCE: u32 = 1 << 14;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Role {
@@ -39,9 +41,14 @@ pub(super) struct Mark {
 
 pub(super) fn find(search: &StepSearch) -> Option<Steps> {
     let (mut marks, mut is_cut_short) = (Vec::new(), false);
+    let (chunks, mut rows) = (search.chunks(holds_annotations), 0);
+    let parts = Vec::from_iter(chunks.split_inclusive(|entry| {
+        rows = if rows >= ROWS_AT_ONCE { 0 } else { rows } + entry.header.rows;
+        rows >= ROWS_AT_ONCE
+    }));
     in_batches(
-        &search.chunks(holds_annotations),
-        |entry| marks_in(search, entry),
+        &parts,
+        |part| (rows_in(part.iter().copied()), part.iter().flat_map(|entry| marks_in(search, entry)).collect()),
         |more| {
             is_cut_short = marks.len() > search.limit * MARKS_PER_STEP;
             marks.extend(more.into_iter().filter(|_| !is_cut_short));

@@ -91,6 +91,8 @@ struct StepSearch<'a> {
     timeline: &'a Timeline,
     process: &'a Process,
     filter: &'a ProcessFilter,
+    /// All of the process, whatever is selected.
+    whole: View<'a>,
     window: Interval,
     /// In order. No step spans one.
     pauses: Vec<Interval>,
@@ -102,8 +104,17 @@ struct StepSearch<'a> {
 
 impl<'a> StepSearch<'a> {
     fn chunks(&self, is_wanted: fn(cuflow_format::Kind) -> bool) -> Vec<&'a ChunkEntry> {
-        let is_near = |entry: &ChunkEntry| self.process.to_timeline(entry.header.time).overlaps(self.window);
-        self.process.chunks.iter().filter(|entry| is_wanted(entry.header.kind) && is_near(entry)).collect()
+        self.chunks_in(is_wanted, self.window)
+    }
+
+    fn chunks_in(&self, is_wanted: fn(cuflow_format::Kind) -> bool, time: Interval) -> Vec<&'a ChunkEntry> {
+        const CHUNKS_AT_ONCE: usize = 4096;
+        let is_near = |entry: &ChunkEntry| {
+            let own = self.process.to_timeline(entry.header.time);
+            own.overlaps(time) && own.overlaps(self.window)
+        };
+        let all = self.process.chunks.par_iter().with_min_len(CHUNKS_AT_ONCE);
+        all.filter(|entry| is_wanted(entry.header.kind) && is_near(entry)).collect()
     }
 
     /// `time` is half open.
@@ -113,42 +124,37 @@ impl<'a> StepSearch<'a> {
         time: Interval,
         mut each: impl FnMut(&DecodedChunk, Row),
     ) {
-        let near =
-            self.chunks(is_wanted).into_iter().filter(|it| self.process.to_timeline(it.header.time).overlaps(time));
-        for chunk in near.filter_map(|entry| self.timeline.decoded(entry)) {
+        for chunk in self.chunks_in(is_wanted, time).into_iter().filter_map(|entry| self.timeline.decoded(entry)) {
             let starts_in = |row: &Row| (time.start..time.end).contains(&self.process.to_timeline(row.time()).start);
             chunk.rows().filter(starts_in).for_each(|row| each(&chunk, row));
         }
     }
 
+    #[inline]
     fn is_paused_in(&self, time: Interval) -> bool {
         let next = self.pauses.get(self.pauses.partition_point(|pause| pause.end <= time.start));
         next.is_some_and(|pause| pause.start < time.end)
     }
 }
 
-/// Reads chunks side by side, and hands on the results in order and in batches that depend only on the data.
-/// It stops once `take` returns false.
-fn in_batches<T: Send>(
-    chunks: &[&ChunkEntry],
-    read: impl Fn(&ChunkEntry) -> Vec<T> + Sync,
+/// Reads parts side by side, and hands on the results in order and in batches that depend only on the data. `read` also
+/// says how many rows it has read. It stops once `take` returns false.
+fn in_batches<P: Sync, T: Send>(
+    parts: &[P],
+    read: impl Fn(&P) -> (u64, Vec<T>) + Sync,
     mut take: impl FnMut(Vec<T>) -> bool + Send,
 ) {
     const BATCH_ROWS: u64 = 1 << 17;
-    let (mut batch, mut rows, mut chunks_left) = (Vec::new(), 0, chunks.len());
-    _ = map_in_order(
-        chunks,
-        |entry| (entry.header.rows, read(entry)),
-        |(more_rows, mut more)| {
-            batch.append(&mut more);
-            (rows, chunks_left) = (rows + u64::from(more_rows), chunks_left - 1);
-            if rows < BATCH_ROWS && chunks_left > 0 {
-                return Ok(());
-            }
-            rows = 0;
-            take(std::mem::take(&mut batch)).then_some(()).ok_or(())
-        },
-    );
+    let (mut batch, mut rows, mut parts_left) = (Vec::new(), 0, parts.len());
+    _ = map_in_order(parts, read, |(more_rows, mut more)| {
+        batch.append(&mut more);
+        (rows, parts_left) = (rows + more_rows, parts_left - 1);
+        if rows < BATCH_ROWS && parts_left > 0 {
+            return Ok(());
+        }
+        rows = 0;
+        take(std::mem::take(&mut batch)).then_some(()).ok_or(())
+    });
 }
 
 /// How many of the first chunks are needed to hold `rows` rows.
@@ -178,9 +184,10 @@ impl Steps {
             timeline,
             process,
             filter,
-            window: if rows_in(&process.chunks) <= SMALL_PROCESS { ALWAYS } else { filter.window },
+            whole: View { timeline, filters: vec![ProcessFilter::new(filter.process, ALWAYS, Arc::default())] },
+            window: if process.totals(|_| true).rows <= SMALL_PROCESS { ALWAYS } else { filter.window },
             pauses,
-            lacks_calls: !process.chunks.iter().any(|entry| entry.header.kind == Call::KIND),
+            lacks_calls: process.chunks_of(|kind| kind == Call::KIND).next().is_none(),
             limit: (MOST_KEPT / timeline.processes.len()).max(FEWEST_KEPT),
             tells_products_apart: false,
         };

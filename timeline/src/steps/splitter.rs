@@ -52,21 +52,18 @@ fn infer_once(search: &StepSearch) -> Option<Steps> {
     }
     let (cycle, thread) = threads.into_iter().find_map(|thread| Some((learn(thread)?, thread)))?;
 
-    let mut splitter = Splitter { cycle: &cycle, held: Vec::new(), anchor: None, before: None, steps: Vec::new() };
-    let mut add = |launch: Launch| {
-        if thread.is_none_or(|thread| thread == launch.thread) {
-            if splitter.held.last().is_some_and(|last| search.is_paused_in(Interval::new(last.start, launch.start))) {
-                splitter.end_loop(Some(launch));
-            }
-            splitter.add(launch);
-        }
-        splitter.steps.len() <= search.limit
-    };
+    let mut splitter =
+        Splitter { cycle: &cycle, thread, held: Vec::new(), anchor: None, before: None, steps: Vec::new() };
     if is_whole {
-        sample.into_iter().all(add);
+        sample.into_iter().all(|launch| splitter.take(search, launch));
     } else {
         drop((sample, ending));
-        launches::for_each(search, &chunks, &mut add);
+        launches::for_each(
+            search,
+            &chunks,
+            #[inline(always)]
+            |launch| splitter.take(search, launch),
+        );
     }
     splitter.end_loop(None);
     let origin = StepOrigin::Inferred(cycle.tokens.len());
@@ -80,13 +77,19 @@ fn infer_once(search: &StepSearch) -> Option<Steps> {
 /// Launches from the middle, which is past warm-up, and from the end.
 fn samples(search: &StepSearch, chunks: &[&ChunkEntry]) -> (Vec<Launch>, Vec<Launch>) {
     let total = rows_in(chunks.iter().copied());
-    let after = |rows: u64| {
-        let first = chunks[chunks_holding(chunks.iter().copied(), rows).saturating_sub(1)].header.time.start;
+    let start_of = |rows| chunks[chunks_holding(chunks.iter().copied(), rows).saturating_sub(1)].header.time.start;
+    let within = |first: i64, last: i64| {
         // A chunk of a rare kind, such as copies, may have begun long before.
-        let later = Vec::from_iter(chunks.iter().copied().filter(|entry| entry.header.time.end >= first));
-        collect(search, &later, search.process.to_timeline(Interval::at(first)).start)
+        let is_within = |entry: &&ChunkEntry| entry.header.time.overlaps(Interval::new(first, last));
+        let own = Vec::from_iter(chunks.iter().copied().filter(is_within));
+        collect(search, &own, search.process.to_timeline(Interval::at(first)).start)
     };
-    (after(total / 2 - SAMPLE_ROWS), after(total - SAMPLE_ROWS / 4))
+    let middle = total / 2 - SAMPLE_ROWS;
+    // With no end, several times as much would be read ahead. Only graphs, with many rows to a launch, need more.
+    let sample = Some(within(start_of(middle), start_of(middle + SAMPLE_ROWS + SAMPLE_ROWS / 8)))
+        .filter(|launches| launches.len() as u64 >= SAMPLE_ROWS)
+        .unwrap_or_else(|| within(start_of(middle), i64::MAX));
+    (sample, within(start_of(total - SAMPLE_ROWS / 4), i64::MAX))
 }
 
 fn collect(search: &StepSearch, chunks: &[&ChunkEntry], done_from: i64) -> Vec<Launch> {
@@ -112,6 +115,8 @@ fn busiest_of_several(launches: &[Launch]) -> Option<i64> {
 
 struct Splitter<'a> {
     cycle: &'a Cycle,
+    /// If set, the launches of other threads are passed over.
+    thread: Option<i64>,
     /// The launches since the start of the current step or, outside a step, the latest launches.
     held: Vec<Launch>,
     /// The index in `held` of the current step's anchor. None outside a step.
@@ -122,10 +127,23 @@ struct Splitter<'a> {
 }
 
 impl Splitter<'_> {
+    /// False once there are too many steps. It is serial, and sees every launch.
+    #[inline(always)]
+    fn take(&mut self, search: &StepSearch, launch: Launch) -> bool {
+        if self.thread.is_none_or(|thread| thread == launch.thread) {
+            if self.held.last().is_some_and(|last| search.is_paused_in(Interval::new(last.start, launch.start))) {
+                self.end_loop(Some(launch));
+            }
+            self.add(launch);
+        }
+        self.steps.len() <= search.limit
+    }
+
+    #[inline(always)]
     fn add(&mut self, launch: Launch) {
         self.held.push(launch);
         let anchor = &self.cycle.tokens[self.cycle.anchor.clone()];
-        if self.matching_before(self.held.len(), anchor) == anchor.len() {
+        if anchor.last() == Some(&launch.token) && self.matching_before(self.held.len(), anchor) == anchor.len() {
             self.at_anchor(self.held.len() - anchor.len());
         } else if self.held.len() > self.cycle.tokens.len() * (LONGEST_RATIO + 1) + LONGEST_EXTRA {
             let latest = self.held.split_off(self.held.len() / 2);

@@ -56,7 +56,7 @@ impl View<'_> {
         let process = self.process(filter);
         let selected =
             filter.launch_windows.iter().map(|launch_window| launch_window.gpu).fold(filter.window, Interval::clip);
-        let chunks = Vec::from_iter(self.chunks(filter).filter(|entry| is_gpu_work(entry.header.kind)));
+        let chunks = Vec::from_iter(self.chunks_of(filter, is_gpu_work));
         let mut starts = Vec::new();
         if rows_in(chunks.iter().copied()) <= max_read {
             for chunk in chunks.iter().filter_map(|entry| self.timeline.decoded(entry)) {

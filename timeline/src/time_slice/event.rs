@@ -5,6 +5,7 @@ use std::sync::Arc;
 use cuflow_format::{Interval, Number};
 
 use super::{CompactEvent, GpuWork, HostCall, Launch, Launched, RowAddress, TimeSlice, WorkKind};
+use crate::process::counters::Metrics;
 use crate::{AllocationTable, Collective, DecodedChunk, EventIndex, NameIndex, PagingDetails, Row};
 
 #[derive(Clone, Copy)]
@@ -100,9 +101,25 @@ impl<'s> Event<'s> {
     /// For a kernel, the hardware counters of its launch.
     #[inline]
     pub fn metrics(&self) -> Option<Vec<(&'s str, Number)>> {
-        let (Row::Kernel(kernel), process) = (self.row, self.time_slice.process) else { return None };
-        let all =
-            process.metrics.get_or_init(|| crate::process::counters::Metrics::read(self.time_slice.timeline, process));
+        let Row::Kernel(kernel) = self.row else { return None };
+        let all = self.time_slice.metrics();
         kernel.correlation.filter(|_| !all.is_empty()).map(|id| all.of((id, kernel.name)))
+    }
+}
+
+impl<'v> TimeSlice<'v> {
+    fn metrics(&self) -> &'v Metrics {
+        self.process.metrics.get_or_init(|| Metrics::read(self.timeline, self.process))
+    }
+
+    /// Whether an [`Event`] may know more of a kernel than its row and its launch say, if it is no node of a graph.
+    pub fn has_kernel_details(&self) -> bool {
+        self.has_provenance() || !self.metrics().is_empty() || self.phases_of_work().has_collectives()
+    }
+
+    /// The [`Event::number`] of some of its work.
+    #[inline]
+    pub fn work_number(&self, work: &GpuWork) -> u64 {
+        self.number(work.address)
     }
 }

@@ -5,11 +5,10 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use cuflow_format::{Correlation, Interval, Symbol};
+use cuflow_format::{Call, Correlation, Event, Interval, Symbol};
 
 use super::TimeSlice;
-use crate::Row;
-use crate::chunks::decoded::{call_category, is_gpu_work, work_category};
+use crate::chunks::decoded::{ById, call_category, is_gpu_work, work_category};
 use crate::links::{CallQuery, FoundCall, Linker, WorkQuery};
 
 /// The call that launched some GPU work.
@@ -74,9 +73,9 @@ impl CallPositions {
     const NONE: u32 = u32::MAX;
 
     fn of(time_slice: &TimeSlice) -> Self {
-        let mut chunks = Vec::from_iter(
-            time_slice.chunks.iter().map(|(first, chunk)| (*first, vec![Self::NONE; chunk.calls().len()])),
-        );
+        let mut chunks = Vec::from_iter(time_slice.chunks.iter().map(|(first, chunk)| {
+            (*first, vec![Self::NONE; if chunk.kind() == Call::KIND { chunk.len() } else { 0 }])
+        }));
         for (call, position) in time_slice.calls.iter().zip(0..) {
             chunks[call.address.chunk as usize].1[usize::from(call.address.row)] = position;
         }
@@ -102,19 +101,20 @@ impl TimeSlice<'_> {
     }
 
     pub(super) fn find_launches(&mut self) {
-        let (process, filter) = (self.process, self.filter);
-        let with_ids = self.work.iter().filter(|work| work.has_id);
-        let mut wanted = Vec::with_capacity(self.work.len());
-        wanted.extend(with_ids.map(|work| WorkQuery { id: work.id, start: process.own_time(work.time.start) }));
-        let (mut found, holds_all) = (self.linker().find_launches(wanted).into_iter(), filter.holds_everything());
-        let mut launch_of = |has_id: bool| {
-            let FoundCall { time, number, api, thread, name } = has_id.then(|| found.next())???;
-            let time = process.to_timeline(time);
+        let (process, filter, to_timeline) = (self.process, self.filter, self.process.to_timeline_in_loop());
+        let mut queries = Vec::with_capacity(self.work.len());
+        for (index, work) in self.work.iter().enumerate().filter(|(_, work)| work.has_id) {
+            queries.push((WorkQuery { id: work.id, start: process.own_time(work.time.start) }, index));
+        }
+        let (found, holds_all) =
+            (self.linker().find_some_launches(self.work.len(), queries), filter.holds_everything());
+        let describe = |FoundCall { time, api, thread, name, .. }| {
+            let time = to_timeline(time);
             let is_selected = holds_all || filter.holds_call(call_category(api), time);
-            Some((Some(Launch { start: time.start, end: time.end, thread, name, is_selected }), number))
+            Launch { start: time.start, end: time.end, thread, name, is_selected }
         };
-        (self.launches, self.launch_numbers) =
-            self.work.iter().map(|it| launch_of(it.has_id).unwrap_or((None, 0))).unzip();
+        self.launch_numbers = found.iter().map(|call| call.map_or(0, |call| call.number)).collect();
+        self.launches = found.iter().map(|call| call.map(describe)).collect();
     }
 
     /// A range or step holds the work that was launched in it, which is known only now.
@@ -172,9 +172,10 @@ impl TimeSlice<'_> {
     /// The positions of the calls that may have work outside the time slice.
     fn calls_with_work_outside(&self, positions: &mut CallPositions) -> Vec<usize> {
         let (mut calls, mut outside) = (Vec::new(), self.outside_ids);
-        let keys =
-            self.chunks.iter().filter(|(_, chunk)| !chunk.calls().is_empty()).map(|(first, it)| (first, it.keys()));
-        let ends = keys.clone().flat_map(|(_, keys)| keys.first().into_iter().chain(keys.last())).map(|key| key.id);
+        let chunks = self.chunks.iter().filter(|(_, chunk)| chunk.kind() == Call::KIND);
+        let ends = chunks
+            .clone()
+            .flat_map(|(_, chunk)| chunk.by_id().ids.first().into_iter().chain(chunk.by_id().ids.last()).copied());
         let Some((lowest, highest)) = ends.clone().min().zip(ends.max()) else { return calls };
         for index in self.process.ids().overlapping(&(lowest..=highest)) {
             let entry = &self.process.chunks[index];
@@ -183,10 +184,11 @@ impl TimeSlice<'_> {
                 outside.add(self.process.to_timeline(entry.header.time).start, entry.header.correlations());
             }
         }
-        for (first, keys) in keys {
-            let (before, rest) = keys.split_at(keys.partition_point(|key| Some(key.id) <= outside.highest_before));
-            let after = &rest[rest.partition_point(|key| key.id < outside.lowest_after)..];
-            calls.extend(before.iter().chain(after).filter_map(|key| positions.get(first + u64::from(key.row))));
+        for (first, chunk) in chunks {
+            let ById { ids, rows } = chunk.by_id();
+            let before = &rows[..ids.partition_point(|&id| Some(id) <= outside.highest_before)];
+            let after = &rows[ids.partition_point(|&id| id < outside.lowest_after).max(before.len())..];
+            calls.extend(before.iter().chain(after).filter_map(|&row| positions.get(first + u64::from(row))));
         }
         calls
     }
@@ -194,8 +196,9 @@ impl TimeSlice<'_> {
     fn search_for_work(&self, positions: &[usize], found: &mut LaunchedByCalls) {
         let caller = |&position: &usize| {
             let address = self.calls[position].address;
-            let Row::Call(call) = self.chunks[address.chunk as usize].1.row(address.row.into()) else { return None };
-            Some(CallQuery::new(call.correlation?, call.time, self.number(address), position))
+            let (id, time) =
+                self.chunks[address.chunk as usize].1.with_call(address.row, |it| (it.correlation, it.time))?;
+            Some(CallQuery::new(id?, time, self.number(address), position))
         };
         let work = self.linker().find_work(positions.iter().filter_map(caller).collect());
         for of_one_call in work.chunk_by(|a, b| a.tag == b.tag) {

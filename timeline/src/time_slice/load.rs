@@ -32,16 +32,17 @@ impl<'v> SlicePlan<'v> {
         let mut by_kind = Vec::from_iter(chunks.iter().zip(0..));
         by_kind.sort_by_key(|((entry, _), _)| entry.header.kind);
         let (starts, holds_all, mut untimed) = (self.starts, filter.holds_everything(), 0);
+        let to_timeline = process.to_timeline_in_loop();
         for ((entry, chunk), chunk_index) in by_kind {
             let counts_untimed = self.estimated.contains(&entry.first_row);
             chunk.for_each(
                 #[inline(always)]
                 |row_index, row| {
-                    let time = process.to_timeline(row.time());
+                    let time = to_timeline(row.time());
                     if !time.is_timed() {
                         untimed += u64::from(counts_untimed);
                     } else if (starts.start..=starts.end).contains(&time.start)
-                        && (holds_all || filter.holds(chunk, row, time))
+                        && (holds_all || filter.holds(chunk, chunk.row(row_index.into()), time))
                     {
                         lists.add(row, time, RowAddress { chunk: chunk_index, row: row_index });
                     } else if let Some(id) = row.queue().and(row.correlation()) {

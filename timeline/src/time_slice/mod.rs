@@ -10,13 +10,13 @@ pub(crate) mod plan;
 use std::cmp::Reverse;
 use std::sync::{Arc, OnceLock};
 
-use cuflow_format::{Api, Correlation, Interval, Symbol};
+use cuflow_format::{Api, Correlation, Interval, Kernel, Kind, Symbol};
 
 pub use self::event::Event;
 pub use self::linking::{Launch, Launched};
 use self::linking::{LaunchedByCalls, OutsideIds};
 use crate::select::filter::ProcessFilter;
-use crate::{Attribution, DecodedChunk, EventIndex, NameIndex, PagingDetails, Process, Row, Timeline};
+use crate::{Attribution, DecodedChunk, EventIndex, NameIndex, PagingDetails, Process, Timeline};
 
 /// Each list is in order of start, and a longer event comes before one that starts with it.
 pub struct TimeSlice<'v> {
@@ -212,6 +212,12 @@ impl<'v> TimeSlice<'v> {
         Event::new(self, EventIndex::of_work(position), work.time, work.address)
     }
 
+    /// Costs less than [`TimeSlice::work_event`], if only some fields are read.
+    #[inline(always)]
+    pub fn with_kernel<T>(&self, work: &GpuWork, read: impl Fn(&Kernel) -> T) -> Option<T> {
+        self.chunks[work.address.chunk as usize].1.with_kernel(work.address.row, read)
+    }
+
     pub fn work_events(&self) -> impl ExactSizeIterator<Item = Event<'_>> {
         (0..self.work.len()).map(|position| self.work_event(position))
     }
@@ -254,9 +260,8 @@ impl<'v> TimeSlice<'v> {
         })
     }
 
-    /// Whether any of its chunks holds a kind of row. It looks only at the first row of each chunk.
-    pub(crate) fn has_kind(&self, is_of_kind: fn(Row) -> bool) -> bool {
-        self.chunks.iter().any(|(_, chunk)| chunk.rows().next().is_some_and(is_of_kind))
+    pub(crate) fn has_kind(&self, kind: Kind) -> bool {
+        self.chunks.iter().any(|(_, chunk)| chunk.kind() == kind)
     }
 
     #[inline]

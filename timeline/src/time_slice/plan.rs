@@ -11,7 +11,8 @@ use rayon::prelude::*;
 use crate::catalog::ChunkEntry;
 use crate::chunks::decoded::is_gpu_work;
 use crate::select::filter::ProcessFilter;
-use crate::{DecodedChunk, Process, Row, Timeline, View};
+use crate::util::sort::sort_nearly_sorted;
+use crate::{DecodedChunk, DenseMap, Process, Row, Timeline, View};
 
 /// Large enough that what a time slice costs by itself is small, and small enough to stay in a core's cache.
 const SLICE_EVENTS: usize = 1 << 15;
@@ -48,24 +49,25 @@ struct RowRun<'v> {
     events: usize,
     weight: usize,
     entry: &'v ChunkEntry,
-    /// This is the first run of a chunk that was estimated rather than scanned.
-    begins_estimate: bool,
+    /// The number of its chunk's first row, if this is the first run of one that was estimated rather than scanned.
+    begins_estimate: Option<u64>,
 }
 
 /// The selected rows of one chunk.
 #[derive(Default)]
 struct Starts {
     starts: Vec<i64>,
+    name_lengths: DenseMap<Symbol, usize>,
     name_bytes: usize,
     /// Rows that have no time.
     untimed_rows: u64,
 }
 
 impl Starts {
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, process: &Process, time: Interval, kernel: Option<Symbol>) {
         self.starts.push(time.start);
-        self.name_bytes += kernel.map_or(0, |name| process.symbol(name).full.len());
+        self.name_bytes += kernel.map_or(0, |name| *self.name_lengths.entry(name, || process.symbol(name).full.len()));
     }
 }
 
@@ -136,26 +138,43 @@ impl View<'_> {
     ) -> Plan<'_> {
         let untimed = AtomicU64::new(0);
         let of_process = |(index, filter)| {
-            let mut chunks = Vec::from_iter(self.chunks(filter).filter(|it| wants(self.timeline.stored_header(it))));
-            chunks.sort_by_key(|entry| entry.header.kind);
-            let runs_of = |index: usize| {
-                let entry = chunks[index];
-                let ChunkEntry { header, .. } = entry;
-                progress(header.rows.into());
-                let later = chunks.get(index + MAX_OVERLAPPED).filter(|later| later.header.kind == header.kind);
-                let is_compact = later.is_none_or(|later| header.time.end < later.header.time.start);
-                let has_short_events = header.kind == Call::KIND || is_gpu_work(header.kind);
-                let time = self.process(filter).to_timeline(header.time);
-                let is_whole = filter.is_only_a_window() && filter.is_all_time() && time.is_timed();
-                match is_quick && is_compact && has_short_events && is_whole {
-                    true => estimate(entry, time),
-                    false => self.scan(filter, entry, &untimed),
-                }
-            };
-            self.cut(index, filter, (0..chunks.len()).into_par_iter().flat_map_iter(runs_of).collect())
+            let chunks = self.chunks(filter).filter(|it| wants(self.timeline.stored_header(it)));
+            self.plan_process(index, chunks.collect(), is_quick, &untimed, progress)
         };
         let time_slices = self.filters.par_iter().enumerate().flat_map_iter(of_process).collect();
         Plan { time_slices, untimed: untimed.into_inner() }
+    }
+
+    /// A quick plan of some chunks of the first process.
+    pub(crate) fn plan_chunks<'v>(&'v self, chunks: &[&'v ChunkEntry]) -> Vec<SlicePlan<'v>> {
+        self.plan_process(0, chunks.into(), true, &AtomicU64::new(0), &|_| {})
+    }
+
+    fn plan_process<'v>(
+        &'v self,
+        process_index: usize,
+        mut chunks: Vec<&'v ChunkEntry>,
+        is_quick: bool,
+        untimed: &AtomicU64,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Vec<SlicePlan<'v>> {
+        let filter = &self.filters[process_index];
+        chunks.par_sort_by_cached_key(|entry| entry.header.kind);
+        let runs_of = |index: usize| {
+            let entry = chunks[index];
+            let ChunkEntry { header, .. } = entry;
+            progress(header.rows.into());
+            let later = chunks.get(index + MAX_OVERLAPPED).filter(|later| later.header.kind == header.kind);
+            let is_compact = later.is_none_or(|later| header.time.end < later.header.time.start);
+            let has_short_events = header.kind == Call::KIND || is_gpu_work(header.kind);
+            let time = self.process(filter).to_timeline(header.time);
+            let is_whole = filter.is_only_a_window() && filter.is_all_time() && time.is_timed();
+            match is_quick && is_compact && has_short_events && is_whole {
+                true => estimate(entry, time),
+                false => self.scan(filter, entry, untimed),
+            }
+        };
+        self.cut(process_index, filter, (0..chunks.len()).into_par_iter().flat_map_iter(runs_of).collect())
     }
 
     fn cut<'v>(
@@ -164,7 +183,7 @@ impl View<'_> {
         filter: &'v ProcessFilter,
         mut runs: Vec<RowRun<'v>>,
     ) -> Vec<SlicePlan<'v>> {
-        runs.sort_by_key(|run| run.starts.start);
+        runs.par_sort_by_key(|run| run.starts.start);
         let mut plans: Vec<SlicePlan> = Vec::new();
         for run in &runs {
             match plans.last_mut() {
@@ -186,26 +205,27 @@ impl View<'_> {
                 }
             }
         }
+        let mut first = 0;
         for run in &runs {
-            let first = plans.partition_point(|plan| plan.starts.end < run.starts.start);
-            plans[first].estimated.extend(run.begins_estimate.then_some(run.entry.first_row));
+            first += usize::from(plans[first].starts.end < run.starts.start);
+            plans[first].estimated.extend(run.begins_estimate);
             for plan in plans[first..].iter_mut().take_while(|plan| plan.starts.start <= run.starts.end) {
                 plan.chunks.push(run.entry);
             }
         }
-        for plan in &mut plans {
+        plans.par_iter_mut().for_each(|plan| {
             plan.chunks.sort_unstable_by_key(|entry| entry.first_row);
             plan.chunks.dedup_by_key(|entry| entry.first_row);
             plan.chunks.shrink_to_fit();
-        }
+        });
         plans
     }
 
     fn scan<'v>(&self, filter: &ProcessFilter, entry: &'v ChunkEntry, untimed: &AtomicU64) -> Vec<RowRun<'v>> {
-        let Starts { mut starts, name_bytes, untimed_rows } =
+        let Starts { mut starts, name_bytes, untimed_rows, .. } =
             self.read_times(filter, entry).or_else(|| self.read_rows(filter, entry)).unwrap_or_default();
         untimed.fetch_add(untimed_rows, Ordering::Relaxed);
-        starts.sort();
+        sort_nearly_sorted(&mut starts, |&start| start);
         let slices_per_row = if entry.header.kind == Sample::KIND { SLICES_PER_SAMPLE } else { 1 };
         let gap = starts.last().map_or(0, |last| (last - starts[0]) / GAP_SHARE);
         let runs = starts.chunk_by(|a, b| b - a <= gap.max(SMALLEST_GAP)).flat_map(|dense| dense.chunks(RUN_EVENTS));
@@ -214,7 +234,7 @@ impl View<'_> {
             events: run.len(),
             weight: run.len() * slices_per_row + name_bytes / starts.len() * run.len() / NAME_BYTES,
             entry,
-            begins_estimate: false,
+            begins_estimate: None,
         };
         runs.map(describe).collect()
     }
@@ -225,7 +245,7 @@ impl View<'_> {
         let chunk = self.timeline.input(entry.address.input).store.read(entry.address.chunk_index).ok()?;
         let (process, times, names) = (self.process(filter), chunk.times().ok()?, chunk.kernel_names().ok()?);
         let mut found = Starts { starts: Vec::with_capacity(times.len()), ..Starts::default() };
-        for (row, time) in times.into_iter().map(|time| process.to_timeline(time)).enumerate() {
+        for (row, time) in times.into_iter().map(process.to_timeline_in_loop()).enumerate() {
             if time.overlaps(filter.window) {
                 found.add(process, time, names.get(row).copied());
             }
@@ -250,7 +270,7 @@ fn estimate(entry: &ChunkEntry, time: Interval) -> Vec<RowRun<'_>> {
     let run = |first: usize| {
         let events = RUN_EVENTS.min(rows - first);
         let starts = Interval::new(moment(first), moment(first + events));
-        RowRun { starts, events, weight: events, entry, begins_estimate: first == 0 }
+        RowRun { starts, events, weight: events, entry, begins_estimate: (first == 0).then_some(entry.first_row) }
     };
     (0..rows).step_by(RUN_EVENTS).map(run).collect()
 }

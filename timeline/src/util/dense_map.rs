@@ -12,11 +12,12 @@ pub struct DenseMap<K, V = ()> {
     indexes: foldhash::HashMap<K, u32>,
     /// A cache in front of `indexes`: for each value of a cheap hash, the index of the last key that had it.
     recent: Box<[u32; 1 << RECENT_BITS]>,
+    last: usize,
 }
 
 impl<K, V> Default for DenseMap<K, V> {
     fn default() -> Self {
-        Self { entries: Vec::new(), indexes: Default::default(), recent: Box::new([0; _]) }
+        Self { entries: Vec::new(), indexes: Default::default(), recent: Box::new([0; _]), last: 0 }
     }
 }
 
@@ -24,6 +25,7 @@ impl<K, V> Default for DenseMap<K, V> {
 struct CheapHasher(u64);
 
 impl Hasher for CheapHasher {
+    #[inline(always)]
     fn finish(&self) -> u64 {
         self.0 >> (u64::BITS - RECENT_BITS)
     }
@@ -51,6 +53,15 @@ impl<K: Copy + Eq + Hash, V> DenseMap<K, V> {
         } else {
             self.look_up(key, slot, new)
         }
+    }
+
+    /// The same, for a key that is most often the last one again, as a thread or a GPU is.
+    #[inline(always)]
+    pub fn index_of_repeated(&mut self, key: K, new: impl FnOnce() -> V) -> usize {
+        if self.entries.get(self.last).is_none_or(|(known, _)| *known != key) {
+            self.last = self.index_of(key, new);
+        }
+        self.last
     }
 
     #[inline(always)]

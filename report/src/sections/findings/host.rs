@@ -57,7 +57,7 @@ pub fn sync_in_loop(Evidence { idle, strings, .. }: &Evidence) -> Vec<Finding> {
             mean(waste)
         );
         let finding = Finding::new("sync_in_loop", title, waste, evidence, cure)
-            .cured_by(Change::RemoveSyncsIn(activity.phase.map(|phase| strings.text(phase).into())));
+            .cured_by(Change::RemoveSyncsIn(activity.phase().map(|phase| strings.text(phase).into())));
         let mut finding = finding.with_top_lines(idle, WasteKind::Wait(activity));
         let after = idle.by_line.top_lines(WasteKind::StallAfterWait(activity));
         finding.evidence += &sentence("The empty GPU then waited for", &after);
