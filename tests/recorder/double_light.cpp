@@ -116,8 +116,11 @@ int cuStreamQuery(Stream* stream) {
 
 int cuEventCreate(Event** event, unsigned) { Lock held(mutex); return *event = new Event{0, context}, 0; }
 int cuEventDestroy_v2(Event* event) { Lock held(mutex); return need(event->context == context, "a dead event"), event->context = 0; }
+int record_microseconds, records;
 int cuEventRecord(Event* event, Stream* handle) {
+    if (record_microseconds) usleep(record_microseconds);
     Lock held(mutex);
+    records++;
     Stream& stream = named(handle);
     need(!stream.is_capturing, "an event in a capture"), need(event->context == context, "a dead event");
     event->time = stream.free = std::max(stream.free + 1200, now() + 1000);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cassert>
+#include <cstdio>
 #include <string>
 #include <thread>
 #include <vector>
@@ -37,6 +38,8 @@ static void each_way() {
     decltype(&cuLaunchKernel) found;
     decltype(&cuStreamSynchronize) wait;
     launch(linked, nullptr, 300);
+    // The double refuses these, which look like the launches before them.
+    for (int i = 0; i < 100; i++) assert(cuLaunchKernel(&linked, 8, 2, 1, 128, 1, 1, 64, nullptr, nullptr, nullptr) == 1);
     launch(by_dlsym, nullptr, 300, (decltype(found))dlsym(driver, "cuLaunchKernel"));
     find("cuGetProcAddress", &find, 13000, 0, nullptr), find("cuLaunchKernel", &found, 13000, 0, nullptr);
     launch(by_address, nullptr, 300, found);
@@ -55,6 +58,21 @@ static void each_way() {
     cuStreamSynchronize(nullptr);
 }
 
+static void slow_pairs() {
+    static Kernel empty{"empty", 100};
+    void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+    *(int*)dlsym(driver, "record_microseconds") = 300;
+    std::vector<std::thread> threads;
+    for (int i = 0; i < 4; i++) {
+        threads.emplace_back([] {
+            void* stream;
+            cuStreamCreate(&stream, 0), launch(empty, stream, 25000), cuStreamSynchronize(stream);
+        });
+    }
+    for (auto& thread : threads) thread.join();
+    printf("%d\n", *(int*)dlsym(driver, "records") / 2);
+}
+
 static void lifetimes() {
     void *captured, *other;
     cuStreamCreate(&captured, 0), cuStreamCreate(&other, 0);
@@ -70,6 +88,7 @@ int main(int, char** arguments) {
     std::string scenario = arguments[1];
     cuInit(0);
     if (scenario == "each way") each_way();
+    if (scenario == "slow pairs") slow_pairs();
     if (scenario == "lifetimes") lifetimes();
     for (int step = 0; scenario == "two sizes" && step < 400; step++) {
         for (long nanoseconds : {20000, 100000}) {

@@ -11,7 +11,7 @@ import pytest
 from exports import convert
 from gpu_dump import SECRET
 from recorded import record
-from support import CUFLOW, ROOT, check, cuflow, report
+from support import CUFLOW, ROOT, check, cuflow, made_once, report
 from test_gpu_dumps import STORE, Program
 
 HERE, ERROR = Path(__file__).parent, "estimate error ns"
@@ -23,7 +23,10 @@ def compile(*arguments, folder):
 
 @pytest.fixture(scope="session")
 def program(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("light")
+    return made_once(tmp_path_factory, "light", build_program) / "client"
+
+
+def build_program(folder):
     compile(
         HERE / "double_light.cpp",
         "-shared",
@@ -40,7 +43,6 @@ def program(tmp_path_factory):
         "-oclient",
         folder=folder,
     )
-    return folder / "client"
 
 
 def events(run, category):
@@ -67,13 +69,24 @@ def test_totals_are_close_and_a_timeline_has_only_what_was_measured(run, program
     assert [rows[name]["count"] for name in ("gemm", "scale", "tick")] == [2400, 4800, 7200]
     assert rows["gemm"]["total_ns"] == pytest.approx(2400 * 200_000, rel=0.05)
     assert rows["scale"]["total_ns"] == pytest.approx(4800 * 30_000, rel=0.05)
-    assert 0.6 * 2400 < rows["gemm"]["estimated"] < 0.9 * 2400 < 0.95 * 7200 < rows["tick"]["estimated"]
+    assert 0.75 * 2400 < rows["gemm"]["estimated"] < 0.95 * 2400 < 0.95 * 7200 < rows["tick"]["estimated"]
     assert rows["gemm"]["error_ns"] > 0
     assert len(report("steps", run)) == 60
     assert "GPU times are estimates" in cuflow("report", run).stdout
     assert recording.names("kernel") == {name: row["count"] - row["estimated"] for name, row in rows.items()}
     assert convert(run.parent, ".pftrace", run).counter("queue depth") == []
+    drawn = run.parent / "drawn.json"
+    assert "busier than it looks" in cuflow("convert", run, "-o", drawn).stderr
+    assert "busier than it looks" in " ".join(cuflow("report", drawn).stdout.split())
     assert "Record without --light" in cuflow("whatif", run, status=2).stderr
+
+
+def test_pairs_that_hold_up_other_threads_are_rare(run, program):
+    pairs = int(record(run, program, "slow pairs", options=["--light"]).done.stdout)
+    [row] = report("kernels", run)
+    rests = check(run)["duration_ns"] / 50_000_000
+    # Otherwise one launch in 256 would have a pair.
+    assert row["count"] == 100_000 and 4 <= pairs < 100 + 4 * rests
 
 
 def test_one_kernel_at_two_sizes_of_problem_is_not_averaged(run, program):

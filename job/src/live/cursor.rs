@@ -39,11 +39,15 @@ impl<'a> Cursor<'a> {
     pub fn try_write(&mut self, slot: &Slot) -> bool {
         let end = self.next + slot.word_count();
         let Some(room) = self.open.get(self.next..end) else { return false };
-        let (mut room, mut sum) = (room.iter(), self.sum);
-        slot.encode(|word| {
-            sum = mix(sum, word);
-            room.next().into_iter().for_each(|target| target.store(word, Relaxed));
-        });
+        // Cut to a length that the compiler can follow, so that no word needs a check of its own.
+        let (room, mut sum, mut at) = (&room[..slot.word_count()], self.sum, 0);
+        slot.encode(
+            #[inline(always)]
+            |word| {
+                room[at].store(word, Relaxed);
+                (sum, at) = (mix(sum, word), at + 1);
+            },
+        );
         (self.next, self.sum) = (end, sum);
         self.open[STATUS].store(status_word(end - FIRST_SLOT, sum), Release);
         true

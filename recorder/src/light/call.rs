@@ -12,7 +12,8 @@ use cuflow_job::live::{Slot, Tag};
 use super::Light;
 use super::driver::Handle;
 use super::functions::{Arguments, Function, Role, Shape};
-use super::launches::{Begun, Launches, Operation, Period, Stream, StreamKey, Timing};
+use super::launches::{Begun, Chosen, Launch, Launches, Period, Stream, StreamKey, Timing};
+use super::sampling::rest_after;
 use crate::control::gate;
 use crate::os::clock;
 use crate::os::isolation::{lock, preserving_errno};
@@ -37,7 +38,8 @@ pub struct Call {
 /// What is left to do once the driver has answered.
 enum After {
     Nothing,
-    Queue(&'static Mutex<Launches>, Begun),
+    TakeBackOnFailure(&'static Mutex<Launches>),
+    Add(Box<Chosen>),
     /// With no stream, all of the context.
     Finish(Option<StreamKey>, Handle),
     UndoCaptureOnFailure(StreamKey),
@@ -46,22 +48,33 @@ enum After {
 
 impl Call {
     #[inline(always)]
-    pub fn begin(light: &'static Light, session: &'static Session, function: &Function, arguments: &Arguments) -> Self {
-        let (correlation, start_ticks, period) = thread::with(|thread| {
-            let (recording, detail) = (gate::generation(), thread.calls.begin_driver_call());
-            if recording.is_gap() || !detail.is_gap() {
-                return (0, 0, 0);
-            }
-            let (correlation, ticks) = (light.last_correlation.0.fetch_add(1, Relaxed) + 1, clock::ticks());
-            let (extras, text) = (&[correlation.to_le_bytes(), (Api::Driver as u64).to_le_bytes()], &*function.name);
-            let slot = Slot { extras, text: text.as_bytes(), ..Slot::new(Tag::Enter, ticks) };
-            thread.light_calls.begin(&mut thread.slots, slot);
-            (correlation, ticks, recording.0.wrapping_add(detail.0))
-        });
+    pub fn begin<const KNOWN: usize>(
+        light: &'static Light,
+        session: &'static Session,
+        function: &Function,
+        arguments: &Arguments,
+    ) -> Self {
+        let (correlation, start_ticks, period) = thread::with(
+            #[inline(always)]
+            |thread| {
+                let (recording, detail) = (gate::generation(), thread.calls.begin_driver_call());
+                if recording.is_gap() || !detail.is_gap() {
+                    return (0, 0, 0);
+                }
+                let (correlation, ticks) = (light.last_correlation.0.fetch_add(1, Relaxed) + 1, clock::ticks());
+                let (extras, text) =
+                    (&[correlation.to_le_bytes(), (Api::Driver as u64).to_le_bytes()], function.known::<KNOWN>().name);
+                let slot = Slot { extras, text: text.as_bytes(), ..Slot::new(Tag::Enter, ticks) };
+                thread.light_calls.begin(&mut thread.slots, slot);
+                (correlation, ticks, recording.0.wrapping_add(detail.0))
+            },
+        );
+        let (function, launch) = (function.known::<KNOWN>(), Launch { correlation, start_ticks, period, current: 0 });
         let after = match function.kernel(arguments) {
             _ if light.is_closed.load(Relaxed) => None,
-            Some(kernel) if correlation != 0 => After::queue(light, function.stream(arguments), kernel, period),
-            _ => After::of_other(light, session, function, arguments, (correlation != 0).then_some(period)),
+            Some(kernel) if correlation != 0 => After::queue(light, function.stream(arguments), &kernel, launch),
+            Some(_) if !gate::DETAIL.is_open() => None,
+            _ => After::of_other(light, session, function, arguments, (correlation != 0).then_some(launch)),
         };
         Self { light, correlation, start_ticks, after: after.unwrap_or(After::Nothing) }
     }
@@ -69,19 +82,10 @@ impl Call {
     #[inline(always)]
     pub fn end(self, result: c_int) {
         let (Self { light, correlation, start_ticks, after }, ticks) = (self, clock::ticks());
-        let call = Interval::new(start_ticks as i64, ticks as i64);
         match after {
-            After::Queue(shard, Begun { stream_id, kind, timing }) => {
-                let timing = timing.and_then(|timing| light.end_timing(timing, result));
-                if result == 0 {
-                    kind.learn_name(|| light.driver.kernel_name(kind.shape.code()));
-                    if !lock(shard).add(stream_id, Operation { kind, correlation, call, timing }) {
-                        process::count_dropped();
-                    }
-                }
-            }
             After::Nothing => {}
-            other => other.end_other(light, result, call, correlation),
+            After::TakeBackOnFailure(_) if result == 0 => {}
+            other => other.end(light, result, Interval::new(start_ticks as i64, ticks as i64), correlation),
         }
         thread::with(|thread| {
             thread.calls.end_driver_call();
@@ -96,33 +100,33 @@ impl Call {
 impl After {
     /// None for work that goes into a capture.
     #[inline(always)]
-    fn queue(light: &'static Light, stream: Handle, shape: Shape, period: Period) -> Option<Self> {
-        let current = light.driver.current_context().unwrap_or(0);
-        let key = StreamKey::new(stream, current);
+    fn queue(light: &'static Light, stream: Handle, shape: &Shape, launch: Launch) -> Option<Self> {
+        let launch = Launch { current: light.driver.current_context().unwrap_or(0), ..launch };
+        let key = StreamKey::new(stream, launch.current);
         let shard = light.launches.shard(key);
         let mut launches = lock(shard);
         let is_usual = !light.has_captures.load(Relaxed) && launches.waiting + light.held.load(Relaxed) < MAX_WAITING;
-        let begun = if is_usual { launches.begin(key, current, shape, period, &light.launches) } else { None };
+        let begun = if is_usual { launches.begin(key, shape, launch, &light.launches) } else { None };
         drop(launches);
-        let Begun { stream_id, kind, timing } = match begun {
-            Some(begun) => begun,
-            None => light.begin_slowly(stream, current, shape, period)?,
-        };
-        Some(Self::Queue(shard, Begun { stream_id, kind, timing: timing.and_then(|it| light.begin_timing(it)) }))
+        let begun = if begun.is_some() { begun } else { light.begin_slowly(key, *shape, launch) };
+        Some(match begun? {
+            Begun::Added => Self::TakeBackOnFailure(shard),
+            Begun::Chosen(chosen) => Self::Add(light.begin_timing(chosen)),
+        })
     }
 
-    /// With no `period`, the call is not recorded here.
+    /// With no `launch`, the call is not recorded here.
     #[inline(never)]
     fn of_other(
         light: &'static Light,
         session: &'static Session,
         function: &Function,
         arguments: &Arguments,
-        period: Option<Period>,
+        launch: Option<Launch>,
     ) -> Option<Self> {
         let stream = function.stream(arguments);
-        if let Some(period) = period.filter(|_| function.role.queues_work()) {
-            return Self::queue(light, stream, function.shape(arguments, &light.driver)?, period);
+        if let Some(launch) = launch.filter(|_| function.role.queues_work()) {
+            return Self::queue(light, stream, &function.shape(arguments, &light.driver)?, launch);
         } else if function.role.queues_work() {
             gate::DETAIL.is_open().then(|| light.tell_cupti_the_stream(session, stream));
             return None;
@@ -152,8 +156,22 @@ impl After {
     }
 
     #[inline(never)]
-    fn end_other(self, light: &Light, result: c_int, call: Interval, correlation: u64) {
+    fn end(self, light: &Light, result: c_int, call: Interval, correlation: u64) {
         match self {
+            Self::TakeBackOnFailure(shard) => lock(shard).failed.push(correlation),
+            Self::Add(mut chosen) => {
+                chosen.timing = chosen.timing.and_then(|timing| light.end_timing(chosen.stream, timing, result));
+                let is_crowded = light.last_correlation.0.load(Relaxed) != correlation && chosen.kind.can_wait();
+                if let Some(until) = chosen.timing.filter(|_| is_crowded).and_then(|it| rest_after(it.recorded)) {
+                    light.rests_until.store(until, Relaxed);
+                }
+                if result == 0 {
+                    chosen.kind.learn_name(|| light.driver.kernel_name(chosen.kind.shape.code()));
+                    if !light.launches.of(chosen.stream.key).add(*chosen, correlation, call) {
+                        process::count_dropped();
+                    }
+                }
+            }
             Self::Finish(..) if result != 0 || correlation == 0 => {}
             Self::Finish(Some(key), context) => light.launches.of(key).finish(Some(key), context, call, correlation),
             Self::Finish(None, context) => {
@@ -177,8 +195,7 @@ impl Light {
 
     /// For a stream that is new, or while any is being captured.
     #[cold]
-    fn begin_slowly(&self, stream: Handle, current: Handle, shape: Shape, period: Period) -> Option<Begun> {
-        let key = StreamKey::new(stream, current);
+    fn begin_slowly(&self, key: StreamKey, shape: Shape, launch: Launch) -> Option<Begun> {
         let (driver, known) = (&self.driver, self.launches.of(key).stream(key));
         (!driver.is_capturing(key.0)).then_some(())?;
         let new = || Some(Stream { key, id: driver.stream_id(key.0)?, context: driver.context_of(key.0)? });
@@ -187,8 +204,8 @@ impl Light {
             process::count_dropped();
             return None;
         }
-        launches.add_stream(stream, period, period == FIRST_PERIOD);
-        launches.begin(key, current, shape, period, &self.launches)
+        launches.add_stream(stream, launch.period, launch.period == FIRST_PERIOD);
+        launches.begin(key, &shape, launch, &self.launches)
     }
 
     /// CUPTI numbers streams for itself, and its work must go on the same tracks.
@@ -210,22 +227,24 @@ impl Light {
     }
 
     #[inline(never)]
-    fn begin_timing(&self, mut timing: Box<Timing>) -> Option<Box<Timing>> {
-        let stream = timing.stream;
-        let (driver, events) = (&self.driver, lock(&self.events).take_pair(stream.context)?);
-        let events = events.map(|event| if event == 0 { driver.create_event().unwrap_or(0) } else { event });
-        let can_record = !events.contains(&0) && !driver.is_capturing(stream.key.0);
-        (timing.events, timing.recorded) = (events, Interval::at(clock::now()));
-        if can_record && driver.record(events[0], stream.key.0) {
-            return Some(timing);
-        }
-        lock(&self.events).give_back(stream.context, events);
-        None
+    fn begin_timing(&self, mut chosen: Box<Chosen>) -> Box<Chosen> {
+        let (driver, stream) = (&self.driver, chosen.stream);
+        let rests = chosen.kind.can_wait() && clock::now() < self.rests_until.load(Relaxed);
+        chosen.timing = chosen.timing.filter(|_| !rests).and_then(|timing| {
+            let events = lock(&self.events).take_pair(stream.context)?;
+            let events = events.map(|event| if event == 0 { driver.create_event().unwrap_or(0) } else { event });
+            let can_record = !events.contains(&0) && !driver.is_capturing(stream.key.0);
+            let recorded = Interval::at(clock::now());
+            if can_record && driver.record(events[0], stream.key.0) {
+                return Some(Timing { events, recorded, ..timing });
+            }
+            lock(&self.events).give_back(stream.context, events);
+            None
+        });
+        chosen
     }
 
-    #[inline(never)]
-    fn end_timing(&self, mut timing: Box<Timing>, result: c_int) -> Option<Box<Timing>> {
-        let stream = timing.stream;
+    fn end_timing(&self, stream: Stream, mut timing: Timing, result: c_int) -> Option<Timing> {
         if result == 0 && self.driver.record(timing.events[1], stream.key.0) {
             timing.recorded.end = clock::now();
             return Some(timing);

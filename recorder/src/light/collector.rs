@@ -84,10 +84,11 @@ impl Collector {
     /// Returns how many items are left.
     pub fn collect(&mut self, light: &Light, session: &Session, round: Round) -> usize {
         let is_final = matches!(round, Round::Forget | Round::Last);
-        let mut taken = Vec::new();
+        let (mut taken, mut failed) = (Vec::new(), foldhash::HashSet::default());
         for mut launches in light.launches.each() {
             let mut spare = |id| self.streams.get_mut(&id).map(|lane| std::mem::take(&mut lane.spare));
             taken.extend(launches.take_items(|stream| spare(stream.id).unwrap_or_default()));
+            failed.extend(launches.failed.drain(..));
             launches.sampler.now = clock::now();
             is_final.then(|| launches.forget_contexts());
         }
@@ -109,6 +110,9 @@ impl Collector {
             }
             lane.items.extend(items.drain(..));
             (lane.has_news, lane.spare) = (true, items);
+        }
+        for lane in self.streams.values_mut().filter(|_| !failed.is_empty()) {
+            lane.items.retain(|item| !matches!(item, Item::Operation(it) if failed.contains(&it.correlation)));
         }
         for lane in self.streams.values_mut().filter(|lane| !lane.items.is_empty()) {
             light.driver.enter(lane.stream.context);

@@ -1,19 +1,18 @@
 //! What each of the driver's functions means to `--light`, and where its arguments are.
 
 use std::ffi::CStr;
-use std::hash::BuildHasher;
 
 use cuflow_format::Direction;
 use cuflow_meaning::{CallKind, does_work_or_waits, has_any};
-use foldhash::fast::FixedState;
 
 use super::copies::{Form, Transfer};
 use super::driver::{Driver, Handle, LEGACY_STREAM, PER_THREAD_STREAM};
 
 pub type Arguments = [usize; 16];
 
+#[derive(PartialEq)]
 pub struct Function {
-    pub name: String,
+    pub name: &'static str,
     pub role: Role,
     /// The position of its stream. With none it uses the default one.
     stream: Option<usize>,
@@ -71,22 +70,21 @@ impl Role {
 }
 
 impl Shape {
-    /// Tells kinds of work apart. One kernel and grid can serve problems of many sizes, as cuBLAS's do, so the code of
-    /// the two operations before it counts too.
+    /// `==`, with no call for a kernel.
     #[inline(always)]
-    pub fn fingerprint(&self, history: [Handle; 2]) -> u64 {
-        let (state, both) = (FixedState::default(), |low: u32, high: u32| u64::from(low) | u64::from(high) << 32);
-        match *self {
-            Self::Kernel { function, grid: [x, y, z], block: [width, height, depth], shared_bytes } => {
-                let sizes = (both(x, y), both(z, shared_bytes), both(width, height | depth << 16));
-                state.hash_one((function, sizes, history[0], history[1]))
-            }
-            Self::Graph(_) => state.hash_one(self),
-            _ => state.hash_one((self, history)),
+    pub fn is(&self, other: &Self) -> bool {
+        match (*self, *other) {
+            (
+                Self::Kernel { function, grid, block, shared_bytes },
+                Self::Kernel { function: f, grid: g, block: b, shared_bytes: s },
+            ) => (function, grid, block, shared_bytes) == (f, g, b, s),
+            (_, Self::Kernel { .. }) => false,
+            _ => self == other,
         }
     }
 
     /// Tells it from other work, whatever its size.
+    #[inline(always)]
     pub fn code(&self) -> Handle {
         match *self {
             Self::Kernel { function: handle, .. } | Self::Graph(handle) => handle,
@@ -97,6 +95,18 @@ impl Shape {
 }
 
 impl Function {
+    /// Nearly all calls are of these, so the code for a call is compiled once more for each, with its index as `KNOWN`.
+    pub const COMMON: [Self; 2] = [
+        Self { name: "cuLaunchKernel", role: Role::Launch, stream: Some(8), is_per_thread: false },
+        Self { name: "cuLaunchKernelEx", role: Role::LaunchWithConfig, stream: None, is_per_thread: false },
+    ];
+
+    /// Itself, as a constant if it is one of [`Function::COMMON`].
+    #[inline(always)]
+    pub fn known<const KNOWN: usize>(&self) -> &Self {
+        const { &Self::COMMON }.get(KNOWN).unwrap_or(self)
+    }
+
     /// None for one that is not recorded. A look-up gives a name with no version, so `is_named` tells by the address.
     pub fn named(name: &str, is_per_thread: bool, is_named: impl Fn(&CStr) -> bool) -> Option<Self> {
         let base = name.split('_').next()?.strip_prefix("cu").filter(|_| does_work_or_waits(name))?;
@@ -133,7 +143,7 @@ impl Function {
             _ => (Role::Other, None),
         };
         let is_per_thread = is_per_thread || name.ends_with("_ptsz") || name.ends_with("_ptds");
-        Some(Self { name: name.into(), role, stream, is_per_thread })
+        Some(Self { name: String::from(name).leak(), role, stream, is_per_thread })
     }
 
     /// Never null, so that it means the same to every function.

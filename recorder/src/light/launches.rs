@@ -73,13 +73,13 @@ pub enum Item {
 pub struct Operation {
     pub kind: Arc<Kind>,
     pub correlation: u64,
+    /// Only its start is known, unless it was chosen.
     pub call: Interval,
     pub timing: Option<Box<Timing>>,
 }
 
 #[derive(Clone, Copy)]
 pub struct Timing {
-    pub stream: Stream,
     pub events: [Handle; 2],
     /// From before the first was asked for to after the second was.
     pub recorded: Interval,
@@ -88,10 +88,29 @@ pub struct Timing {
 }
 
 /// An operation that is about to be launched.
-pub struct Begun {
-    pub stream_id: u32,
+pub enum Begun {
+    /// Most are only counted. They are added at once, and taken back if their call fails.
+    Added,
+    Chosen(Box<Chosen>),
+}
+
+/// It is added once its call has returned, with its name and its events.
+pub struct Chosen {
+    pub stream: Stream,
     pub kind: Arc<Kind>,
-    pub timing: Option<Box<Timing>>,
+    pub timing: Option<Timing>,
+    /// How often contexts had been forgotten.
+    era: u32,
+}
+
+/// The call that launches an operation.
+#[derive(Clone, Copy)]
+pub struct Launch {
+    pub correlation: u64,
+    pub start_ticks: u64,
+    pub period: Period,
+    /// The thread's context.
+    pub current: Handle,
 }
 
 /// Streams are spread over many locks, so that threads with streams of their own do not wait for each other.
@@ -162,6 +181,9 @@ pub struct Launches {
     kinds: Kinds,
     /// What was left of streams when they were destroyed.
     retired: Vec<(Stream, Vec<Item>)>,
+    /// The correlation ids of operations that were added, and whose calls then failed.
+    pub failed: Vec<u64>,
+    era: u32,
 }
 
 impl Launches {
@@ -186,7 +208,7 @@ impl Launches {
                 unfinished: (!is_idle).then_some(0),
                 countdown: 0,
                 has_checked_clock: false,
-                history: History::default(),
+                history: History::NONE,
                 period,
             });
         }
@@ -203,35 +225,29 @@ impl Launches {
 
     /// None if the stream is new.
     #[inline(always)]
-    pub fn begin(
-        &mut self,
-        key: StreamKey,
-        current: Handle,
-        shape: Shape,
-        period: Period,
-        shards: &Shards,
-    ) -> Option<Begun> {
+    pub fn begin(&mut self, key: StreamKey, shape: &Shape, launch: Launch, shards: &Shards) -> Option<Begun> {
         let state = self.streams.iter_mut().find(|state| state.stream.key == key)?;
-        let kind = self.kinds.find(shape, &mut state.history, |graph| shards.graph_number(graph));
-        if state.period != period {
-            (state.period, state.unfinished, state.countdown) = (period, Some(0), 0);
+        let kind = self.kinds.find(shape, &mut state.history, |graph| shards.graph_number(graph)).clone();
+        let is_due = state.countdown == 0 || state.period != launch.period;
+        if is_due || state.unfinished.is_none() && !state.has_checked_clock || self.sampler.chooses(&kind) {
+            return Some(Begun::Chosen(state.take_turn(kind, launch, &mut self.sampler, self.era)));
         }
-        let was_idle = state.unfinished.is_none();
-        let is_chosen = state.countdown == 0 || was_idle && !state.has_checked_clock || self.sampler.chooses(&kind);
-        state.countdown = state.countdown.saturating_sub(1);
-        // An event belongs to the context that is current when it is made.
-        let timing = (is_chosen && state.stream.context == current).then(|| state.take_turn(&mut self.sampler));
-        Some(Begun { stream_id: state.stream.id, kind, timing })
+        state.countdown -= 1;
+        let call = Interval::at(launch.start_ticks as i64);
+        state.add(Operation { kind, correlation: launch.correlation, call, timing: None });
+        self.waiting += 1;
+        Some(Begun::Added)
     }
 
-    /// False if the stream or its context has gone meanwhile, so that the collector must not hear of it.
-    #[inline(always)]
-    pub fn add(&mut self, stream_id: u32, operation: Operation) -> bool {
-        let Some(state) = self.streams.iter_mut().find(|state| state.stream.id == stream_id) else { return false };
+    /// False if its context has gone meanwhile, so that the collector must not hear of it.
+    pub fn add(&mut self, Chosen { stream, kind, timing, era }: Chosen, correlation: u64, call: Interval) -> bool {
+        let operation = Operation { kind, correlation, call, timing: timing.map(Box::new) };
+        match self.streams.iter_mut().find(|state| state.stream.id == stream.id) {
+            _ if era != self.era => return false,
+            Some(state) => state.add(operation),
+            None => self.retired.push((stream, vec![Item::Operation(operation)])),
+        }
         self.waiting += 1;
-        state.unfinished = Some(operation.correlation);
-        state.items.push(Item::Operation(operation));
-        prefetch_for_write(state.items.as_ptr().wrapping_add(state.items.len() + PREFETCH_ITEMS).cast());
         true
     }
 
@@ -259,16 +275,31 @@ impl Launches {
 
     pub fn forget_contexts(&mut self) {
         self.streams.clear();
+        self.era += 1;
         self.forget_code();
     }
 }
 
 impl StreamState {
+    #[inline(always)]
+    fn add(&mut self, operation: Operation) {
+        self.unfinished = Some(operation.correlation);
+        self.items.push(Item::Operation(operation));
+        prefetch_for_write(self.items.as_ptr().wrapping_add(self.items.len() + PREFETCH_ITEMS).cast());
+    }
+
     #[cold]
-    fn take_turn(&mut self, sampler: &mut Sampler) -> Box<Timing> {
-        let was_idle = self.unfinished.is_none();
+    fn take_turn(&mut self, kind: Arc<Kind>, launch: Launch, sampler: &mut Sampler, era: u32) -> Box<Chosen> {
+        if self.period != launch.period {
+            (self.period, self.unfinished, self.countdown) = (launch.period, Some(0), 0);
+        }
+        let (stream, was_idle) = (self.stream, self.unfinished.is_none());
         self.countdown = sampler.countdown();
-        self.has_checked_clock |= was_idle;
-        Box::new(Timing { stream: self.stream, events: [0; 2], recorded: Interval::EMPTY, was_idle })
+        // An event belongs to the context that is current when it is made.
+        let timing = (stream.context == launch.current).then(|| {
+            self.has_checked_clock |= was_idle;
+            Timing { events: [0; 2], recorded: Interval::EMPTY, was_idle }
+        });
+        Box::new(Chosen { stream, kind, timing, era })
     }
 }

@@ -64,6 +64,8 @@ pub struct Light {
     collector: Mutex<Collector>,
     worker: Worker,
     last_correlation: Alone<AtomicU64>,
+    /// See [`sampling::rest_after`].
+    rests_until: AtomicI64,
     detail_start: AtomicI64,
     /// Since when a stream has finished nothing of its work, or else zero.
     stalled_since: AtomicI64,
@@ -98,6 +100,7 @@ impl Light {
                 collector: Collector::new().into(),
                 worker: Worker::default(),
                 last_correlation: Alone(FIRST_CORRELATION.into()),
+                rests_until: 0.into(),
                 detail_start: 0.into(),
                 stalled_since: 0.into(),
                 should_repeat: false.into(),
@@ -184,11 +187,16 @@ pub fn check_preload(session: &Session) {
 type Scratch = MaybeUninit<Option<Call>>;
 const _: () = assert!(size_of::<Scratch>() <= 24 * 8, "SCRATCH_WORDS there");
 
+struct Described {
+    function: Function,
+    begin: fn(&Function, &Arguments, &mut Scratch),
+}
+
 /// `struct recorder` there.
 #[repr(C)]
 struct Recorder {
-    describe: unsafe extern "C" fn(*const c_char, c_int, *mut c_void, Find) -> Option<&'static Function>,
-    begin: extern "C" fn(&Function, &Arguments, &mut Scratch),
+    describe: unsafe extern "C" fn(*const c_char, c_int, *mut c_void, Find) -> Option<&'static Described>,
+    begin: extern "C" fn(&Described, &Arguments, &mut Scratch),
     end: unsafe extern "C" fn(&mut Scratch, result: c_int),
 }
 
@@ -202,23 +210,39 @@ unsafe extern "C" fn describe(
     is_per_thread: c_int,
     real: *mut c_void,
     find: Find,
-) -> Option<&'static Function> {
+) -> Option<&'static Described> {
     preserving_errno(|| {
         process::set_up();
         FIND.get_or_init(|| find);
         // SAFETY: the names are C strings, and `find` is the preloaded library's.
         let (name, is_named) =
             unsafe { (CStr::from_ptr(name).to_str().ok()?, |name: &CStr| find(name.as_ptr()) == real) };
-        Some(&*Box::leak(Box::new(Function::named(name, is_per_thread != 0, is_named)?)))
+        let function = Function::named(name, is_per_thread != 0, is_named)?;
+        let begin = match Function::COMMON.iter().position(|common| *common == function) {
+            Some(0) => begin_call::<0>,
+            Some(1) => begin_call::<1>,
+            _ => begin_call::<{ usize::MAX }>,
+        };
+        Some(&*Box::leak(Box::new(Described { function, begin })))
     })
 }
 
-extern "C" fn begin(function: &Function, arguments: &Arguments, scratch: &mut Scratch) {
-    scratch.write(catch_panic(|| {
-        let session = process::start()?;
-        let light = session.light.get().map_or_else(|| preserving_errno(|| Light::start(session)), Option::as_ref)?;
-        Some(Call::begin(light, session, function, arguments))
-    }));
+extern "C" fn begin(Described { function, begin }: &Described, arguments: &Arguments, scratch: &mut Scratch) {
+    begin(function, arguments, scratch);
+}
+
+fn begin_call<const KNOWN: usize>(function: &Function, arguments: &Arguments, scratch: &mut Scratch) {
+    let scratch = scratch.write(None);
+    catch_panic(
+        #[inline(always)]
+        || {
+            let session = process::start()?;
+            let light =
+                session.light.get().map_or_else(|| preserving_errno(|| Light::start(session)), Option::as_ref)?;
+            *scratch = Some(Call::begin::<KNOWN>(light, session, function, arguments));
+            Some(())
+        },
+    );
 }
 
 /// # Safety

@@ -4,21 +4,26 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI64, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use cuflow_format::Interval;
 use cuflow_meaning::{Name, is_communication};
 
 use super::functions::Shape;
 use crate::os::isolation::lock;
 
 /// What a pair of events costs the program, in nanoseconds.
-const PAIR_COST: i64 = 4_000;
+const PAIR_COST: i64 = 8_000;
 /// An operation is timed in proportion to its length, so that the pairs cost at most this share of it.
 const BUDGET_ONE_IN: i64 = 200;
 const EARNED_IN: i64 = PAIR_COST * BUDGET_ONE_IN;
 /// No stream goes longer with no mark of how far it has got. The number is drawn at random up to this.
-const MOST_UNTIMED: u32 = 255;
+const MOST_UNTIMED: u32 = 511;
 /// A new shape is timed this often at once, from a budget of its own, which can be saved up to this many pairs.
 const FIRST_TURNS: u32 = 3;
 const SAVED_PAIRS: i64 = 4096;
+/// Among threads that launch at once, a pair can hold all of them up for 150 us. After one that took this long, those that
+/// can wait do so for as long as keeps within the budget.
+const SLOW_PAIR: i64 = 50_000;
+const LONGEST_REST: i64 = 50_000_000;
 const LARGE_COPY_BYTES: u64 = 1 << 20;
 /// A mean follows about this many of the latest times.
 const WINDOW: f64 = 64.0;
@@ -93,23 +98,19 @@ impl Kind {
         Estimate { duration, longest, error: error.max(1) }
     }
 
-    /// Call after each launch. The driver is asked only after a function's first.
-    #[inline(always)]
+    /// Call after each launch that was chosen, as a function's are until its name is known.
     pub fn learn_name(&self, name_of: impl FnOnce() -> Vec<u8>) {
-        if self.weight.load(Relaxed) == EARNED_IN {
-            self.ask_name(name_of);
-        }
-    }
-
-    #[cold]
-    fn ask_name(&self, name_of: impl FnOnce() -> Vec<u8>) {
-        let Some(code) = &self.code else { return };
+        let Some(code) = self.code.as_ref().filter(|_| self.weight.load(Relaxed) == EARNED_IN) else { return };
         code.name.get_or_init(|| {
             let name = name_of();
             let communicates = is_communication(&Name::new(&String::from_utf8_lossy(&name)));
             (name, communicates)
         });
         self.weigh(lock(&self.times).mean as i64);
+    }
+
+    pub fn can_wait(&self) -> bool {
+        !self.is_always_timed() && self.turns.load(Relaxed) >= FIRST_TURNS
     }
 
     fn is_always_timed(&self) -> bool {
@@ -119,6 +120,11 @@ impl Kind {
             _ => self.code.as_ref().is_some_and(|code| code.name.get().is_none_or(|&(_, communicates)| communicates)),
         }
     }
+}
+
+/// Until when to rest after a pair, during which other threads launched.
+pub fn rest_after(pair: Interval) -> Option<i64> {
+    (pair.duration() >= SLOW_PAIR).then(|| pair.end + LONGEST_REST.min(pair.duration() * BUDGET_ONE_IN))
 }
 
 #[derive(Default)]
@@ -143,7 +149,7 @@ impl Sampler {
 
     #[inline(always)]
     pub fn chooses(&mut self, kind: &Kind) -> bool {
-        i64::from(self.random()) % EARNED_IN < kind.weight.load(Relaxed) || self.has_first_turn(kind)
+        (i64::from(self.random()) * EARNED_IN) >> u32::BITS < kind.weight.load(Relaxed) || self.has_first_turn(kind)
     }
 
     #[inline(always)]
@@ -170,9 +176,9 @@ mod tests {
             kind.add_time(duration);
             (0..100_000).filter(|_| sampler.chooses(&kind)).count()
         };
-        assert!((200..300).contains(&timed(2_000)));
-        assert!((9_500..10_500).contains(&timed(80_000)));
-        assert_eq!(timed(1_000_000), 100_000);
+        assert!((90..160).contains(&timed(2_000)));
+        assert!((4_700..5_300).contains(&timed(80_000)));
+        assert_eq!(timed(1_600_000), 100_000);
     }
 
     #[test]

@@ -36,6 +36,7 @@ pub struct Layout {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashSet;
     use std::fmt::Write;
     use std::process::Command;
 
@@ -62,6 +63,7 @@ mod tests {
             crate::cupti::MEMORY_LAYOUTS.iter().any(is_last)
         }));
         let headers = compile(&source, &includes, "-E");
+        let declared = HashSet::<&str>::from_iter(headers.split(';').filter_map(|part| part.rsplit(' ').next()));
         let is_newest = headers.contains("CUPTI_ACTIVITY_KIND_HOST_LAUNCH");
         for layout in [crate::cupti::LAYOUTS, crate::cupti::MEMORY_LAYOUTS, crate::nvml::LAYOUTS, crate::nvtx::LAYOUTS]
             .into_iter()
@@ -71,7 +73,7 @@ mod tests {
                 0 => layout.name.to_owned(),
                 _ => format!("{}{version}", layout.name),
             });
-            let versions: Vec<_> = versions.filter(|name| headers.contains(&format!(" {name};"))).collect();
+            let versions: Vec<_> = versions.filter(|name| declared.contains(name.as_str())).collect();
             assert!(!versions.is_empty() || layout.is_newer && !is_newest, "the headers have no {}", layout.name);
             for name in versions {
                 for (field, offset, size) in layout.fields.iter().filter(|field| !field.0.starts_with('_')) {

@@ -22,11 +22,13 @@ use crate::os::pages::Pages;
 use crate::os::signals;
 use crate::session::process::count_dropped;
 
+/// What every call touches comes first, to take few cache lines.
+#[repr(C)]
 pub struct Thread {
-    pub slots: SlotWriter,
-    pub ranges: RangesByDomain,
-    pub calls: crate::cupti::OpenCalls,
     pub light_calls: nesting::Nesting,
+    pub slots: SlotWriter,
+    pub calls: crate::cupti::OpenCalls,
+    pub ranges: RangesByDomain,
     pub nccl_group: NcclGroup,
 }
 

@@ -26,11 +26,10 @@ use crate::thread::nesting::Nesting;
 const MAX_NESTED_CALLS: usize = 8;
 
 /// The CUDA calls that a thread is in, among those that have callbacks.
+#[repr(C)]
 pub struct OpenCalls {
     nesting: Nesting,
     count: usize,
-    /// Callback domain, callback id and correlation id; and whether it is recorded.
-    calls: [([u32; 3], bool); MAX_NESTED_CALLS],
     /// The gate's generation when the latest outermost call began.
     generation: Generation,
     /// The generation by which `--light` has decided whose call this is. CUPTI's callbacks come later, and must agree.
@@ -38,6 +37,8 @@ pub struct OpenCalls {
     /// The value of [`Gpu::epoch`] at the latest call. A call from an earlier epoch gets no exit callback.
     epoch: u32,
     pub registration: Registration,
+    /// Callback domain, callback id and correlation id; and whether it is recorded.
+    calls: [([u32; 3], bool); MAX_NESTED_CALLS],
     pub external: ExternalIds,
 }
 
