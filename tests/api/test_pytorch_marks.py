@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from recorded import environment, record
-from support import CUFLOW, ROOT, cuflow, report
+from support import CUFLOW, ROOT, cuflow, made_once, report
 
 TORCH = os.environ.get("CUFLOW_TEST_TORCH") or (importlib.util.find_spec("torch") and sys.executable)
 needs_torch = pytest.mark.skipif(not TORCH, reason="set CUFLOW_TEST_TORCH to a python that has PyTorch")
@@ -168,7 +168,8 @@ def test_env_keeps_the_lists_of_the_shell_that_runs_its_lines(tmp_path):
     lines = cuflow("env", "-o", tmp_path, "--pytorch", env=environment(PYTHONPATH="", LD_PRELOAD="")).stdout
     script = f'LD_PRELOAD=libm.so.6 PYTHONPATH=/theirs\n{lines}echo "${{LD_PRELOAD#*:}} ${{PYTHONPATH#*:}}"'
     assert subprocess.run(["sh", "-uc", script], capture_output=True, text=True).stdout == "libm.so.6 /theirs\n"
-    later = subprocess.run(["sh", "-c", f"{lines}{CUFLOW} env -o {tmp_path}"], capture_output=True, text=True).stdout
+    again, empty = f"{lines}{CUFLOW} env -o {tmp_path}", environment(PYTHONPATH="", LD_PRELOAD="")
+    later = subprocess.run(["sh", "-c", again], env=empty, capture_output=True, text=True).stdout
     assert all(f"export {name}=''" in later for name in ["LD_PRELOAD", "PYTHONPATH", "CUFLOW_PYTORCH"])
 
 
@@ -220,10 +221,12 @@ def test_models_pickle_copy_and_export_and_errors_leave_no_range_open(tmp_path, 
 
 @needs_torch
 @pytest.mark.parametrize("option", ["--pytorch", "--pytorch=ops"])
-def test_torch_compile_makes_the_same_graphs(tmp_path, option):
-    plain = subprocess.run([TORCH, PROGRAM, "compiled", "cpu"], env=environment(), capture_output=True, text=True)
+def test_torch_compile_makes_the_same_graphs(tmp_path, tmp_path_factory, option):
+    def run_plain(folder):
+        (folder / "out").write_bytes(subprocess.check_output([TORCH, PROGRAM, "compiled", "cpu"], env=environment()))
+
     recording = run(tmp_path, "compiled", option)
-    assert (recording.done.stdout, plain.returncode) == (plain.stdout, 0)
+    assert recording.done.stdout == (made_once(tmp_path_factory, "plain-graphs", run_plain) / "out").read_text()
     assert recording.names("nvtx")["compile"] >= 8
     assert "Exception in RecordFunction" not in recording.done.stderr
 
@@ -293,7 +296,8 @@ print(sum(weight.grad.sum().item() for weight in model.parameters()))
 @needs_torch
 def test_compiled_kernels_have_their_module_operator_and_line_even_from_a_cache(tmp_path):
     (script := tmp_path / "blocks.py").write_text(BLOCKS)
-    variables = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
+    # Inductor would compile a probe for each set of vector instructions.
+    variables = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache", "TORCHINDUCTOR_VEC_ISA_OK": 0}
     plain = subprocess.run([TORCH, script], env=environment(**variables), capture_output=True, text=True)
     recording = record(tmp_path / "run", TORCH, script, options=["--pytorch"], timeout=300, **variables)
     assert (recording.done.stdout, "cannot mark" in recording.done.stderr) == (plain.stdout, False)

@@ -6,7 +6,7 @@ __device__ volatile int flag;
 
 __device__ __forceinline__ unsigned long long now() {
   unsigned long long time;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));  // spins
   return time;
 }
 

@@ -138,14 +138,16 @@ def test_a_rank_that_waits_is_sampled_at_its_own_line(library):
     library.options = ["--host-stacks"]
     source = ROOT / "examples/heat.c"
     line = next(at for at, text in enumerate(source.read_text().split("\n"), 1) if "MPI_Recv(" in text)
-    assert f"at main (heat.c:{line}), in MPI_Recv (" in hang_report(library, library.build(source, "-g"))
+    # On a busy machine, the hang can show before the libraries' symbols have been read.
+    said = hang_report(library, library.build(source, "-g"), awaited="(tag 7), at ")
+    assert f"at main (heat.c:{line}), in MPI_Recv (" in said
 
 
-def hang_report(library, program):
+def hang_report(library, program, awaited="Hang"):
     with library.start(program, "deadlock") as job:
         try:
             deadline = time.monotonic() + 90
-            while "Hang" not in (said := cuflow("check", library.run, status=None).stdout):
+            while awaited not in (said := cuflow("check", library.run, status=None).stdout):
                 assert time.monotonic() < deadline, said
                 time.sleep(0.5)
         finally:

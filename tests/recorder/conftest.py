@@ -7,6 +7,7 @@ import nvidia
 import pytest
 from jobs import job_starter
 from recorded import record
+from support import made_once
 
 HERE = Path(__file__).resolve().parent
 
@@ -21,7 +22,11 @@ def build(output, source, *flags):
 def build_client(tmp_path_factory):
     """Builds a program against NVIDIA's NVTX headers and cuflow.h."""
     includes = [f"-I{nvidia.package(nvidia.NVTX)}/include", f"-I{HERE.parents[1]}/recorder/include"]
-    return lambda name: build(tmp_path_factory.mktemp("client") / name, f"{name}.cpp", *includes, "-ldl")
+
+    def built(name):
+        return made_once(tmp_path_factory, name, lambda it: build(it / name, f"{name}.cpp", *includes, "-ldl")) / name
+
+    return built
 
 
 @pytest.fixture(scope="session")
@@ -43,7 +48,10 @@ def slow_disk(tmp_path):
 @pytest.fixture(scope="session")
 def doubles(tmp_path_factory):
     """Folders that each hold one library, to be mixed on LD_LIBRARY_PATH."""
-    root = tmp_path_factory.mktemp("doubles")
+    return made_once(tmp_path_factory, "doubles", build_doubles)
+
+
+def build_doubles(root):
     libraries = {
         "driver-12": ("libcuda.so.1", "double_driver.cpp", "-DVERSION=12080"),
         "driver-13": ("libcuda.so.1", "double_driver.cpp", "-DVERSION=13000"),
@@ -57,7 +65,6 @@ def doubles(tmp_path_factory):
         build(root / folder / name, source, "-shared", "-fPIC", f"-Wl,-soname,{name}", *flags)
     (root / "checkpoint").mkdir()
     (root / "checkpoint/libcheckpoint.so").symlink_to(root / "device/libcuda.so.1")
-    return root
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nvidia
 import pytest
-from support import cuflow, report
+from support import cuflow, made_once, report
 
 PROGRAM = """
 from device import *
@@ -20,7 +20,11 @@ print(x[0], cupti.double_is_profiling() & 1)
 
 
 @pytest.fixture(scope="module")
-def profilers(doubles):
+def profilers(doubles, tmp_path_factory):
+    made_once(tmp_path_factory, "profilers", lambda _: build_profilers(doubles))
+
+
+def build_profilers(doubles):
     """CUPTI 13.0, and 12.4 under the same file name."""
     packages = [nvidia.CUPTI["13.0"], *nvidia.CUDA_HEADERS]
     includes = [f"-I{nvidia.package(package) / 'include'}" for package in packages]
