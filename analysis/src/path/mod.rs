@@ -15,6 +15,7 @@ mod mpi;
 mod order;
 mod places;
 mod ranks;
+mod sample;
 mod steps;
 mod stretches;
 
@@ -124,16 +125,16 @@ impl<'v> Modeller<'v> {
     pub fn study(&self, scenarios: &[Scenario], progress: &(dyn Fn(u64) + Sync)) -> Study {
         let blank =
             |scenario: &Scenario| Outcome { matched: vec![false; scenario.changes.len()], ..Outcome::default() };
-        let (mut sums, mut evidence, mut measured) =
-            (Vec::from_iter(scenarios.iter().map(blank)), Evidence::default(), 0i64);
+        let (mut sums, mut evidence) = (Vec::from_iter(scenarios.iter().map(blank)), Evidence::default());
+        let (mut measured, mut weighted) = (0i64, 0.0);
         let replay = |stretch: &Stretch| {
             let model = self.model(stretch, progress);
-            let measured =
-                model.steps.iter().map(|step| step.duration(&model.graph.times)).fold(0, i64::saturating_add);
-            (measured, model.evidence, model.outcomes(scenarios))
+            let time = model.steps.iter().map(|step| step.duration(&model.graph.times)).fold(0, i64::saturating_add);
+            let outcomes = model.outcomes(scenarios).into_iter().map(|outcome| outcome.over(1.0 / stretch.weight));
+            (time, stretch.weight, model.evidence, Vec::from_iter(outcomes))
         };
-        let Ok(()) = map_in_order(&self.stretches.all, replay, |(time, more, outcomes): (i64, Evidence, Vec<_>)| {
-            measured = measured.saturating_add(time);
+        let Ok(()) = map_in_order(&self.stretches.all, replay, |(time, weight, more, outcomes)| {
+            (measured, weighted) = (measured.saturating_add(time), weighted + time as f64 * weight);
             evidence.recorded += more.recorded;
             evidence.inferred += more.inferred;
             evidence.dropped += more.dropped;
@@ -142,8 +143,9 @@ impl<'v> Modeller<'v> {
         });
         let Stretches { has_steps, steps, time, is_sample, .. } = self.stretches;
         let whole = if is_sample { time } else { measured };
-        let share_modelled = if is_sample { measured.max(1) as f64 / time.max(1) as f64 } else { 1.0 };
-        let outcomes = sums.into_iter().map(|sum| sum.over(share_modelled * steps.max(1) as f64)).collect();
+        let share = |part: f64| if is_sample { part.max(1.0) / time.max(1) as f64 } else { 1.0 };
+        let share_modelled = share(measured as f64);
+        let outcomes = sums.into_iter().map(|sum| sum.over(share(weighted) * steps.max(1) as f64)).collect();
         Study { has_steps, steps, share_modelled, measured: whole / steps.max(1) as i64, evidence, outcomes }
     }
 

@@ -6,6 +6,7 @@ use std::ops::Range;
 use cuflow_format::Interval;
 use cuflow_timeline::{ProcessIndex, SelectedSteps, StepOrigin, View};
 
+use super::sample::{self, Run};
 use crate::distribution::Distribution;
 use crate::gpus::Pauses;
 use crate::steady::SteadyState;
@@ -17,10 +18,10 @@ const PART_EVENTS: u64 = 6_000;
 /// A trace of up to this many is one stretch.
 const SHORT_TRACE: u64 = 400_000;
 
-/// A sample avoids a step that is this many times the median.
+/// In a sample, a step that is this many times the median leads in to no other, since it may be huge.
 const OUTLIER: i64 = 20;
 
-/// How many events may be modelled. Of a larger trace, evenly spread stretches are.
+/// How many events may be modelled. Of a larger trace, a sample is.
 #[derive(Clone, Copy)]
 pub struct Effort {
     pub whole: u64,
@@ -79,6 +80,8 @@ impl StretchPart {
 
 pub struct Stretch {
     pub parts: Vec<StretchPart>,
+    /// How many times its own time it stands for.
+    pub weight: f64,
 }
 
 pub struct Stretches {
@@ -106,60 +109,65 @@ impl Stretches {
         let steps = || stepping.iter().flat_map(|process| &steady[process.0].steps);
         let (has_steps, time) =
             (!stepping.is_empty(), steps().map(|it| it.time.duration()).fold(0, i64::saturating_add));
-        let chosen = |count: usize, each: u64| {
-            let wanted = if events > effort.whole {
-                (effort.sample / each.max(1)).clamp(1, count as u64) as usize
-            } else {
-                count
-            };
-            (Vec::from_iter((0..wanted).map(|at| (2 * at + 1) * count / (2 * wanted))), wanted < count)
+        // `each` is the events of a step or tile.
+        let choose = |times: &[i64], length: usize, each: u64| {
+            let budget = (effort.sample / each) as usize;
+            if events > effort.whole && times.len() > budget.max(length) {
+                return (sample::choose(times, length, budget), true);
+            }
+            let run = |start| Run { indexes: start..start + length, weight: 1.0 };
+            ((0..times.len()).step_by(length).map(run).collect(), false)
         };
         if !has_steps {
-            let edges = tile_edges(view, size);
-            let (chosen, is_sample) = chosen(edges.len() - 1, size);
-            let all = chosen
-                .into_iter()
-                .map(|at| Stretch { parts: working.iter().map(|&it| tile(it, &edges, at)).collect() });
-            return Some(Self { all: all.collect(), has_steps, steps: 0, time: view.span().duration(), is_sample });
+            let (edges, span) = (tile_edges(view, size), view.span());
+            let times = Vec::from_iter(edges.windows(2).map(|it| Interval::new(it[0], it[1]).clip(span).duration()));
+            let (runs, is_sample) = choose(&times, 1, size);
+            let stretch = |Run { indexes, weight }| Stretch {
+                parts: working.iter().map(|&process| tile(process, &edges, indexes.start)).collect(),
+                weight,
+            };
+            let all = runs.into_iter().map(stretch).collect();
+            return Some(Self { all, has_steps, steps: 0, time: span.duration(), is_sample });
         }
         let selected = view.steps();
         let first = steps().map(|step| step.index).min()?;
-        let count = steps().map(|step| step.index).max()? + 1 - first;
-        let each_step = Some(events / count as u64).filter(|&each| each <= effort.step)?.max(1);
-        let length = (size / each_step).clamp(1, count as u64) as usize;
-        let (chosen, is_sample) = chosen(count.div_ceil(length), length as u64 * each_step);
-        // One step that holds a new set-up would stand for many ordinary ones, and may be huge.
-        let steps_of_one = &selected[stepping[0].0].steps.all;
-        let median = Distribution::of(steps_of_one.iter().map(|step| step.time.duration())).median().unwrap_or(0);
-        let is_ordinary = |at: &usize| {
-            let mut steps = steps_of_one.iter().skip((first + at * length).saturating_sub(1)).take(length + 1);
-            !is_sample || steps.all(|step| step.time.duration() <= median.saturating_mul(OUTLIER))
-        };
+        let mut periods = vec![0i64; steps().map(|step| step.index).max()? + 1 - first];
+        for step in steps() {
+            let period = &mut periods[step.index - first];
+            *period = period.saturating_add(step.time.duration()).saturating_add(step.gap);
+        }
+        let each_step = Some(events / periods.len() as u64).filter(|&each| each <= effort.step)?.max(1);
+        let length = (size / each_step).clamp(1, periods.len() as u64) as usize;
+        let (runs, is_sample) = choose(&periods, length, each_step);
         // A break, as for validation, may hold any number of events, so no stretch of a long trace spans one.
-        let after_breaks = BTreeSet::from_iter(stepping.iter().filter(|_| size < u64::MAX).flat_map(|process| {
+        let mut after_breaks = BTreeSet::from_iter(stepping.iter().filter(|_| size < u64::MAX).flat_map(|process| {
             let all = &selected[process.0].steps.all;
             steady[process.0].breaks.iter().map(|gap| all.partition_point(|step| step.time.start < gap.end))
         }));
-        let stretch = |indexes: Range<usize>| {
+        if is_sample {
+            let median = Distribution::of(periods.iter().copied()).median().unwrap_or(0);
+            let starts = runs.iter().map(|run| run.indexes.start).filter(|&start| start > 0);
+            after_breaks.extend(starts.filter(|start| periods[start - 1] / OUTLIER > median).map(|it| first + it));
+        }
+        let stretch = |indexes: Range<usize>, weight| {
             let earliest = after_breaks.get(&indexes.start).copied().unwrap_or(0);
             let part = |&process: &ProcessIndex| {
                 of_steps(process, &selected[process.0], &steady[process.0], earliest, indexes.clone(), size == u64::MAX)
             };
-            Stretch { parts: stepping.iter().filter_map(part).collect() }
+            Stretch { parts: stepping.iter().filter_map(part).collect(), weight }
         };
-        let stretches = |at: usize| {
-            let at = (at..count.div_ceil(length)).take(3).find(is_ordinary).unwrap_or(at);
-            let (mut start, end) = (first + at * length, first + (at + 1) * length);
+        let stretches = |Run { indexes, weight }| {
+            let (mut start, end) = (first + indexes.start, first + indexes.end);
             let ends = after_breaks.range(start + 1..end).copied().chain([end]);
-            ends.map(move |end| std::mem::replace(&mut start, end)..end).map(stretch)
+            ends.map(move |end| stretch(std::mem::replace(&mut start, end)..end, weight))
         };
-        Some(Self {
-            all: chosen.into_iter().flat_map(stretches).collect(),
-            has_steps,
-            steps: steps().count(),
-            time,
-            is_sample,
-        })
+        // A slow step may hold a new set-up. There is room for it and its lead-in.
+        let is_affordable = |stretch: &Stretch| {
+            let events = stretch.parts.iter().map(|part| view.fewest_events_during(part.process, part.host));
+            !is_sample || events.sum::<u64>() <= effort.step.saturating_mul(3)
+        };
+        let all = runs.into_iter().flat_map(stretches).filter(is_affordable).collect();
+        Some(Self { all, has_steps, steps: steps().count(), time, is_sample })
     }
 }
 

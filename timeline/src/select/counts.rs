@@ -10,7 +10,7 @@ use crate::catalog::ChunkEntry;
 use crate::chunks::decoded::is_gpu_work;
 use crate::links::{Linker, WorkQuery};
 use crate::select::filter::ProcessFilter;
-use crate::{DecodedChunk, Row, View};
+use crate::{DecodedChunk, ProcessIndex, Row, View};
 
 /// An untimed event is counted only under `untimed`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
@@ -145,6 +145,16 @@ impl View<'_> {
             counts
         };
         self.filters.iter().map(count).collect()
+    }
+
+    /// A lower bound, from the headers of the chunks that lie wholly in `time`.
+    pub fn fewest_events_during(&self, process: ProcessIndex, time: Interval) -> u64 {
+        let process = self.process(&self.filters[process.0]);
+        let is_inside = |entry: &&ChunkEntry| {
+            let own = process.to_timeline(entry.header.time);
+            time.start <= own.start && own.end <= time.end
+        };
+        process.chunks_during(time).into_iter().filter(is_inside).map(|entry| u64::from(entry.header.rows)).sum()
     }
 
     /// Reads every selected chunk, and so also finds all damage in them. `progress` is told of rows as they are read.
