@@ -1,5 +1,6 @@
 """`whatif` and the critical path. Each prediction is held against a run of the changed program."""
 
+import itertools
 import json
 import random
 
@@ -175,6 +176,19 @@ def test_a_prediction_is_what_the_changed_program_takes(save, step, options, rec
 def test_a_graph_in_place_of_launches(save):
     # The simulated graph has longer gaps than a real one.
     assert_predicts(save, capturing, "--fix graph", within=0.08)
+
+
+def test_with_no_sync_the_queue_hides_only_as_much_of_a_stall_as_it_holds(save):
+    numbers = itertools.count()
+
+    def step(cuda, after):
+        for _ in range(100):
+            cuda.launch("solve", 100 * US)
+        after or cuda.sync()
+        if next(numbers) % 100 == 50:
+            cuda.work(400 * MS)
+
+    assert_predicts(save, step, "--fix sync", steps=300)
 
 
 def test_the_default_stream_waits_for_blocking_ones(save):
@@ -385,3 +399,50 @@ def test_a_selected_range_ends_before_the_ranges_around_it(save):
     app.range(MS, 3 * MS, "solve")
     app.launch(MS, 1, MS + 10, 2 * MS)
     assert whatif(save(app), "--range solve")["measured_ns"] == 2 * MS
+
+
+def in_one_call(cuda):
+    cuda.call("cuModuleLoadData", cuda.now + 8 * MS)
+
+
+def between_calls(cuda):
+    for _ in range(20):
+        cuda.work(400 * US)
+        cuda.call("cudaPointerGetAttributes")
+
+
+@pytest.mark.parametrize("stall", [in_one_call, between_calls])
+def test_a_stall_with_calls_in_it_is_worth_its_length_and_no_graph_removes_it(save, stall):
+    def step(cuda):
+        cuda.launch("solve", 100 * US)
+        with cuda.phase("prepare"):
+            stall(cuda)
+        cuda.launch("solve", 100 * US)
+        cuda.launch("finish", 100 * US)
+        cuda.sync()
+
+    path = save(Cuda().loop(step, 40))
+    (finding,) = (finding for finding in report("findings", path) if finding["rule"] == "host_stall")
+    assert finding["gain_ns"] == pytest.approx(8 * MS, rel=0.03)
+    assert whatif(path, "--fix graph")["predicted_ns"] > 8 * MS
+
+
+def rarely_slow(cuda, number, place):
+    for _ in range(100):
+        cuda.launch("solve", 100 * US)
+    cuda.sync()
+    if number % 300 == place:
+        with cuda.phase("save"):
+            cuda.work(900 * MS)
+    if number % 10 == 3:
+        with cuda.phase("log"):
+            cuda.work(10 * MS)
+
+
+@pytest.mark.parametrize("place", [0, 225])
+def test_a_sample_of_a_long_trace_gives_rare_slow_steps_their_due(save, place):
+    numbers = itertools.count()
+    path = save(Cuda().loop(lambda cuda: rarely_slow(cuda, next(numbers), place), 2100))
+    (stall,) = (finding for finding in report("findings", path) if finding["rule"] == "host_stall")
+    whole = whatif(path, "--scale host:save=0")
+    assert stall["gain_ns"] == pytest.approx(whole["untraced_ns"] - whole["predicted_ns"], rel=0.05)

@@ -146,13 +146,16 @@ impl Change {
             (Self::RemoveSyncsIn(phase), Wait { kind: WaitKind::Sync | WaitKind::SyncAfterCopy, .. }) => {
                 main(Remove).filter(|_| is_in(phase))
             }
-            (Self::RemoveStallsIn(phase), Host(Pace::Stall) | Loader) => main(Times(0.0)).filter(|_| is_in(phase)),
+            (Self::RemoveStallsIn(phase), Host(Pace::Stall) | Call { pace: Pace::Stall, .. } | Loader) => {
+                main(Times(0.0)).filter(|_| is_in(phase))
+            }
             (Self::RemoveAllocations, Wait { kind: WaitKind::Free, .. }) => main(Remove),
             (Self::RemoveAllocations, Call { name, .. }) => {
                 main(Times(0.0)).filter(|_| CallKind::of(labels.strings.text(name)) == CallKind::Allocation)
             }
             (Self::CaptureGraph, Host(Pace::Dispatch) | Call { pace: Pace::Dispatch, .. }) => main(Times(0.0)),
             (Self::CaptureGraph, Delay(DelayKind::Gap)) => Some((AtMost(GRAPH_GAP), false)),
+            (Self::CaptureGraph, Wait { kind: WaitKind::FullQueue, .. }) => Some((Remove, false)),
             (Self::OverlapCopies, Copy { is_large: true, .. }) => main(Times(0.0)),
             (Self::OverlapCopies, OverlappedCopy(_)) => Some((Include, false)),
             (Self::OverlapCopies, Wait { kind: WaitKind::LargeCopy | WaitKind::SyncAfterCopy, .. }) => {
@@ -195,7 +198,8 @@ impl Model {
 
     /// Each is summed over its steps. Neighbours that come to the same share a replay.
     pub(super) fn outcomes(&self, scenarios: &[Scenario]) -> Vec<Outcome> {
-        let (mut latest, mut replay) = (self.timing(&Scenario::default()).0, self.replay_unchanged());
+        let mut latest = self.timing(&Scenario::default()).0;
+        let mut replay = self.graph.replay(|edge| latest.of_edge(edge));
         let measured_path = self.path_by_label(&replay, self.steps.iter());
         let outcome = |scenario| {
             let (timing, matched, is_changed) = self.timing(scenario);

@@ -10,6 +10,7 @@ use super::graph::NodeId;
 use super::label::{DelayKind, LabelId, Place, WaitKind, What};
 use super::order::{Link, Order};
 use super::{Model, StreamWait, ranks};
+use crate::idle::blame::QUEUE_LENGTH;
 use crate::operations::{HostCopy, OperationKind};
 
 /// A longer delay has some cause beyond the GPU's and the driver's own pace.
@@ -127,6 +128,7 @@ pub fn add(model: &mut Model, events: &mut Events, mut order: Order) -> Vec<(i64
     for (index, call) in events.calls.iter().enumerate() {
         builder.add_call(call, take_for(&mut of_calls, index));
     }
+    builder.add_queue_limits();
     builder.add_batches();
     builder.add_overlapped_copies()
 }
@@ -295,6 +297,23 @@ impl Builder<'_> {
         if call.is_guessed {
             let label = self.model.labels.plain(What::Delay(DelayKind::Possible));
             self.model.graph.edge(start, start + 1, label, length);
+        }
+    }
+
+    /// A change may let the host run further ahead than it did, but not further than a stream's queue holds.
+    fn add_queue_limits(&mut self) {
+        /// A limit on each launch would add many edges, and little precision.
+        const ONE_LAUNCH_IN: usize = 16;
+        let Events { streams, work, calls, .. } = self.events;
+        for stream in streams.iter().filter(|stream| stream.len() as u64 > QUEUE_LENGTH) {
+            let launches = stream.chunk_by(|&a, &b| work[a].call == work[b].call).map(|own| &work[own[0]]);
+            let pairs = launches.clone().zip(launches.skip(QUEUE_LENGTH as usize)).step_by(ONE_LAUNCH_IN);
+            for (oldest, call) in pairs.filter_map(|(oldest, newest)| Some((oldest, &calls[newest.call?]))) {
+                if let Some(start) = call.node.filter(|_| oldest.time.end <= call.time.end) {
+                    let wait = What::Wait { name: call.name, kind: WaitKind::FullQueue };
+                    self.model.graph.edge(oldest.node + 1, start + 1, self.model.labels.id(wait, call.place), 0);
+                }
+            }
         }
     }
 

@@ -146,17 +146,13 @@ struct Chain<'a> {
 impl Chain<'_> {
     /// `cuts` are moments that need a node, in order.
     fn add_calls(&mut self, events: &mut Events, cuts: &[i64], leader: Option<&Marks>) {
-        let (team, is_dispatch) = (self.team, dispatch(events, &self.team.calls, cuts));
+        let (team, (paces, last_pace)) = (self.team, paces(events, &self.team.calls, cuts));
         let (mut cuts, mut idle_since) = (cuts.iter().copied().peekable(), None);
         let (mut follows_launch, mut caches) = (false, ColdCaches::default());
-        for (&index, is_dispatch) in team.calls.iter().zip(is_dispatch) {
+        for (&index, pace) in team.calls.iter().zip(paces) {
             let Call { time, thread, name, .. } = events.calls[index];
             let gap = Interval::new(idle_since.or(cuts.peek().copied()).unwrap_or(time.start), time.start);
-            let pace = match () {
-                () if is_dispatch => Pace::Dispatch,
-                () if gap.duration() >= STALL => Pace::Stall,
-                () => Pace::Plain,
-            };
+            let call_pace = pace_of(events, &events.calls[index], pace);
             let own_last = self.last;
             let hand_off =
                 leader.and_then(|it| it.last_within(Interval::new(idle_since.unwrap_or(i64::MIN), time.start)));
@@ -183,16 +179,8 @@ impl Chain<'_> {
             self.push(events, time.end);
             idle_since = Some(time.end);
 
-            let is_copying = events.blocking_copy(&events.calls[index]).is_some_and(|(_, copy)| copy.is_large());
-            let pace = if is_copying {
-                Pace::Copying
-            } else if is_dispatch {
-                Pace::Dispatch
-            } else {
-                Pace::Plain
-            };
             let (places, call) = (&events.places, &mut events.calls[index]);
-            (call.node, call.label) = (Some(start), Some(What::Call { name, pace }));
+            (call.node, call.label) = (Some(start), Some(What::Call { name, pace: call_pace }));
             call.place = places.at(thread, team.main, time);
             if places.has_profiler_spans {
                 places.during(thread, thread, time, |part, at| {
@@ -200,16 +188,7 @@ impl Chain<'_> {
                 });
             }
         }
-        let end = cuts.clone().last().zip(idle_since).map_or(0, |(cut, since)| cut - since);
-        cuts.for_each(|cut| {
-            self.advance(
-                events,
-                team.main,
-                cut,
-                if end >= STALL { Pace::Stall } else { Pace::Plain },
-                Shares::default(),
-            )
-        });
+        cuts.for_each(|cut| self.advance(events, team.main, cut, last_pace, Shares::default()));
     }
 
     fn push(&mut self, events: &Events, time: i64) -> NodeId {
@@ -258,21 +237,47 @@ fn is_capturable(events: &Events, call: &Call) -> bool {
     !call.work.is_empty() && call.kind != CallKind::GraphLaunch && !waits(events, call)
 }
 
-/// For each call, whether a graph would replace it and the code before it. That holds from after the first launch of a
-/// run to its last. A wait, a stall or the edge of a step ends a run.
-fn dispatch(events: &Events, calls: &[usize], cuts: &[i64]) -> Vec<bool> {
-    let (mut flags, mut last_launch, mut idle_since) = (vec![false; calls.len()], None, i64::MIN);
-    let mut cuts = cuts.iter().peekable();
-    for (at, call) in calls.iter().map(|&call| &events.calls[call]).enumerate() {
-        let is_cut = std::iter::from_fn(|| cuts.next_if(|&&cut| cut <= call.time.start)).count() > 0;
-        let is_graph = call.kind == CallKind::GraphLaunch;
-        if is_cut || waits(events, call) || is_graph || call.time.start.saturating_sub(idle_since) >= STALL {
-            last_launch = None;
-        }
-        if is_capturable(events, call) {
-            last_launch.replace(at).into_iter().for_each(|last| flags[last + 1..=at].fill(true));
-        }
-        idle_since = call.time.end;
+/// Whether its time can be part of a stall. Waits and allocations are findings of their own.
+fn can_stall(events: &Events, call: &Call) -> bool {
+    call.kind != CallKind::Allocation && !waits(events, call)
+}
+
+/// `around` is the pace of the code before it.
+fn pace_of(events: &Events, call: &Call, around: Pace) -> Pace {
+    match around {
+        _ if events.blocking_copy(call).is_some_and(|(_, copy)| copy.is_large()) => Pace::Copying,
+        _ if can_stall(events, call) && call.time.duration() >= STALL => Pace::Stall,
+        Pace::Stall if !can_stall(events, call) || !call.work.is_empty() => Pace::Plain,
+        pace => pace,
     }
-    flags
+}
+
+/// The pace of the code before each call, and of that after the last.
+///
+/// A stall lasts from a launch or a wait to the next, whatever other calls lie in it. A graph would replace the code from
+/// after the first launch of a run to its last. A wait, a stall or the edge of a step ends a run.
+fn paces(events: &Events, calls: &[usize], cuts: &[i64]) -> (Vec<Pace>, Pace) {
+    let calls = || calls.iter().map(|&call| &events.calls[call]);
+    let pace_of_time = |time: i64| if time >= STALL { Pace::Stall } else { Pace::Plain };
+    let (mut paces, mut is_run, mut breaks_run) = (Vec::new(), false, false);
+    let (mut since, mut later_cuts) =
+        (cuts.first().copied().or(calls().next().map(|it| it.time.start)), cuts.iter().peekable());
+    let mut allocating = 0i64;
+    for (at, call) in calls().enumerate() {
+        breaks_run |= std::iter::from_fn(|| later_cuts.next_if(|&&cut| cut <= call.time.start)).count() > 0;
+        if call.work.is_empty() && !waits(events, call) && call.kind != CallKind::GraphLaunch {
+            allocating = allocating.saturating_add(if can_stall(events, call) { 0 } else { call.time.duration() });
+            continue;
+        }
+        let start = since.replace(call.time.end).unwrap_or(call.time.start);
+        let pace = pace_of_time(call.time.start.saturating_sub(start).saturating_sub(std::mem::take(&mut allocating)));
+        let launches = is_capturable(events, call);
+        let goes_on = std::mem::replace(&mut is_run, launches) & !std::mem::take(&mut breaks_run);
+        paces.resize(at + 1, if goes_on && launches && pace == Pace::Plain { Pace::Dispatch } else { pace });
+    }
+    let end = cuts.last().copied().max(calls().next_back().map(|call| call.time.end));
+    let last =
+        pace_of_time(end.zip(since).map_or(0, |(end, since)| end.saturating_sub(since).saturating_sub(allocating)));
+    paces.resize(calls().len(), last);
+    (paces, last)
 }
