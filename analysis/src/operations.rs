@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use cuflow_format::{Direction, Interval, Memory};
-use cuflow_meaning::is_communication;
 use cuflow_timeline::{GpuWork, Launch, ProcessIndex, Row, TimeSlice, WorkKind};
 
 use crate::gpus::GpuId;
@@ -69,7 +68,7 @@ pub(crate) type BusyUntil = BTreeMap<u32, i64>;
 
 impl Operations {
     pub fn of(time_slice: &TimeSlice) -> Self {
-        let kind_of = |&name| match is_communication(time_slice.process().symbol(name)) {
+        let kind_of = |&name| match time_slice.process().is_communication(name) {
             true => OperationKind::Communication,
             false => OperationKind::Compute,
         };

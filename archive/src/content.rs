@@ -61,10 +61,14 @@ impl Content {
             return slot;
         }
         let (slot, mut bytes) = (Slot::default(), cache.iter().map(|cached| cached.frame.content_length).sum::<u64>());
+        let mut evicted = Vec::new();
         while cache.len() > CACHED_FRAMES_PER_THREAD * threads || bytes > CACHED_BYTES_PER_THREAD * threads as u64 {
-            bytes -= cache.pop_front().map_or(0, |cached| cached.frame.content_length);
+            bytes -= cache.front().map_or(0, |cached| cached.frame.content_length);
+            evicted.extend(cache.pop_front());
         }
         cache.push_back(Cached { file: self.file.clone(), frame: *frame, slot: slot.clone() });
+        // Freeing a frame may wait for the thread that allocated it, so it comes after this.
+        drop(cache);
         slot
     }
 }

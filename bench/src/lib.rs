@@ -8,8 +8,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use cuflow_format::{
-    Args, Batch, Call, Correlation, Encoder, Event, Interval, Kernel, Memcpy, Memset, Process, Range, SourceId, Store,
-    SymbolName, TraceFile, Writer,
+    Args, Batch, Call, Correlation, Device, Encoder, Event, Interval, Kernel, Label, Memcpy, Memset, Process, Range,
+    SourceId, Store, SymbolName, Text, TraceFile, Writer,
 };
 use wait4::Wait4;
 
@@ -43,10 +43,10 @@ pub fn repeat(
     let (kernels, copies) = (batches::<Kernel>(&original, source)?, batches::<Memcpy>(&original, source)?);
     let (memsets, calls) = (batches::<Memset>(&original, source)?, batches::<Call>(&original, source)?);
     let ranges = batches::<Range>(&original, source)?;
-    let symbols = batches::<SymbolName>(&original, source)?;
-    let pid = batches::<Process>(&original, source)?.first().map_or(0, |batch| batch.rows[0].pid);
     let mut encoders = vec![Encoder::new(source)];
-    encoders.extend((1..ranks).map(|rank| another_rank(source, pid, rank, &symbols)));
+    for rank in 1..ranks {
+        encoders.push(another_rank(&original, source, rank)?);
+    }
     let (mut events, mut turn) = (0, 0);
     while events < wanted || turn % encoders.len() != 0 {
         let (round, encoder) = ((turn / ranks as usize) as i64, &mut encoders[turn % ranks as usize]);
@@ -84,13 +84,23 @@ pub fn repeat(
 }
 
 /// It keeps the pid, as in a container, since that tells which of the threads is the main one.
-fn another_rank(first: SourceId, pid: i64, rank: u32, symbols: &[Batch<SymbolName>]) -> Encoder {
+fn another_rank(original: &TraceFile, first: SourceId, rank: u32) -> Result<Encoder> {
     let mut encoder = Encoder::new(SourceId(first.0.wrapping_add(rank.into())));
+    let pid = batches::<Process>(original, first)?.first().map_or(0, |batch| batch.rows[0].pid);
     encoder.push(Process { pid, rank: Some(rank), ..Process::default() });
-    for (batch, row) in symbols.iter().flat_map(|batch| batch.rows.iter().map(move |row| (batch, row))) {
-        encoder.push_with(|to| SymbolName { name: to.text(batch.text(row.name)), ..*row });
+    macro_rules! copy {
+        ($kind:ident { $($field:ident: $value:expr),* }) => {
+            for batch in batches::<$kind>(original, first)? {
+                for &row in &batch.rows {
+                    encoder.push_with(|to| $kind { name: to.text(batch.text(row.name)), $($field: $value,)* ..row });
+                }
+            }
+        };
     }
-    encoder
+    copy!(SymbolName {});
+    copy!(Label {});
+    copy!(Device { uuid: Text::default(), args: Args::default() });
+    Ok(encoder)
 }
 
 fn batches<E: Event>(trace: &TraceFile, source: SourceId) -> Result<Vec<Batch<E>>> {

@@ -6,14 +6,14 @@ pub mod slowest;
 use std::sync::{Arc, OnceLock};
 
 use cuflow_format::Interval;
-use cuflow_timeline::{Process, ProcessIndex, SelectedSteps, Step, Steps, View};
+use cuflow_timeline::{DenseMap, Process, ProcessIndex, SelectedSteps, Step, Steps, View};
 
 use self::slowest::SlowStep;
 use crate::distribution::Distribution;
 use crate::gpus::{GpuId, Pauses};
 use crate::operations::{Operation, OperationKind, by_gpu};
 use crate::step_bounds::StepBounds;
-use crate::{Accumulator, Context, Mapper};
+use crate::{Accumulator, Context, Mapper, SliceFacts};
 
 /// An outlier takes over `OUTLIER_RATIO` times the median, and is over `OUTLIER_DEVIATIONS` median deviations above it.
 const OUTLIER_RATIO: f64 = 1.25;
@@ -141,8 +141,7 @@ impl StepWork {
 }
 
 impl Accumulator for StepWork {
-    /// The operations say all that it needs.
-    type Partial = ();
+    type Partial = Partial;
 
     fn new(Context { view, step_bounds, pauses, .. }: &Context) -> Self {
         let begin = |selected: SelectedSteps| MainLoop {
@@ -156,8 +155,9 @@ impl Accumulator for StepWork {
         Self { loops, step_bounds: step_bounds.clone(), pauses: pauses.clone(), ..Self::default() }
     }
 
-    fn mapper(&self) -> Mapper<()> {
-        Box::new(|_| ())
+    fn mapper(&self) -> Mapper<Partial> {
+        let (selected, pauses) = (Vec::from_iter(self.loops.iter().map(|it| it.selected.clone())), self.pauses.clone());
+        Box::new(move |facts| Partial::of(facts, &selected[facts.process.0], &pauses[facts.process.0]))
     }
 
     fn begin(&mut self, index: ProcessIndex, _: &Process) {
@@ -165,38 +165,18 @@ impl Accumulator for StepWork {
         self.busy_until.clear();
     }
 
-    fn merge(&mut self, (): (), operations: &[Operation], _: &Process) {
+    fn merge(&mut self, partial: Partial, operations: &[Operation], _: &Process) {
         let MainLoop { selected, work, has_work, .. } = &mut self.loops[self.current.0];
-        let (steps, pauses, mut likely) =
-            (&selected.steps.all[selected.whole.clone()], &self.pauses[self.current.0], 0);
+        let steps = &selected.steps.all[selected.whole.clone()];
         *has_work |= !operations.is_empty();
-        for (id, run) in by_gpu(self.current, operations).filter(|_| !steps.is_empty()) {
-            let is_first = self.busy_until.insert(id.device, run[run.len() - 1].added_busy_time().end).is_none();
+        partial.steps.entries().iter().for_each(|&(index, more)| work[index].add(more));
+        for &(id, Interval { start, end }) in partial.gpus.entries() {
+            let is_first = self.busy_until.insert(id.device, end).is_none();
             // A GPU's time begins with its first operation, but that operation's step may begin earlier.
-            if let Some(step) =
-                time_around(steps, run[0].time.start).filter(|_| is_first && self.step_bounds.of_gpu(id).is_none())
+            if let Some(step) = time_around(steps, start).filter(|_| is_first && self.step_bounds.of_gpu(id).is_none())
             {
-                share_out(Interval::new(step.start, run[0].time.start), steps, 0, work, pauses);
-            }
-            for operation in run {
-                if operation.gap().duration() > 0 {
-                    share_out(operation.gap(), steps, likely, work, pauses);
-                }
-                let launch = operation.launch.map(|launch| launch.start);
-                let Some(launch) = launch.or(selected.steps.lacks_calls.then_some(operation.time.start)) else {
-                    continue;
-                };
-                let holds = |step: &Step| (step.launches.start..step.launches.end).contains(&launch);
-                if !holds(&steps[likely]) {
-                    likely = steps.partition_point(|step| step.launches.end <= launch).min(steps.len() - 1);
-                }
-                if holds(&steps[likely]) {
-                    let work = &mut work[likely];
-                    work.operations += 1;
-                    work.kernels +=
-                        u64::from(matches!(operation.kind, OperationKind::Compute | OperationKind::Communication));
-                    work.busy = work.busy.saturating_add(operation.added_busy_time().duration());
-                }
+                let shares = shares(Interval::new(step.start, start), steps, &self.pauses[self.current.0]);
+                shares.for_each(|(index, idle)| work[index].add(idle));
             }
         }
     }
@@ -209,9 +189,67 @@ impl Accumulator for StepWork {
             let step_bounds =
                 self.step_bounds.of_gpu(GpuId { process: self.current, device }).or(time_around(steps, busy_until));
             if let Some(step_bounds) = step_bounds.filter(|step_bounds| step_bounds.end > busy_until) {
-                share_out(Interval::new(busy_until, step_bounds.end), steps, 0, work, &self.pauses[self.current.0]);
+                let shares = shares(Interval::new(busy_until, step_bounds.end), steps, &self.pauses[self.current.0]);
+                shares.for_each(|(index, idle)| work[index].add(idle));
             }
         }
+    }
+}
+
+#[derive(Default)]
+pub struct Partial {
+    /// By index among the whole steps.
+    steps: DenseMap<usize, Work>,
+    /// From the first start of each one's work to its last end.
+    gpus: DenseMap<GpuId, Interval>,
+}
+
+impl Partial {
+    fn of(facts: &SliceFacts, selected: &SelectedSteps, pauses: &Pauses) -> Self {
+        let (mut partial, steps) = (Self::default(), &selected.steps.all[selected.whole.clone()]);
+        let Some(mut step) = steps.first() else { return partial };
+        // What the latest launch's step has gained, since most operations and gaps fall in that one.
+        let (mut index, mut work) = (0, Work::default());
+        let mut add = |index, more| partial.steps.entry(index, Work::default).add(more);
+        for (id, run) in by_gpu(facts.process, facts.operations) {
+            partial.gpus.entry(id, || run[0].time).end = run[run.len() - 1].added_busy_time().end;
+            for operation in run {
+                let gap = operation.gap();
+                if gap.duration() > 0
+                    && (step.time.start..step.time.end).contains(&gap.start)
+                    && gap.end <= step.time.end
+                {
+                    work.idle = work.idle.saturating_add(gap.duration() - pauses.hidden_from_steps(gap));
+                } else if gap.duration() > 0 {
+                    shares(gap, steps, pauses).for_each(|(index, idle)| add(index, idle));
+                }
+                let launch = operation.launch.map(|launch| launch.start);
+                let Some(launch) = launch.or(selected.steps.lacks_calls.then_some(operation.time.start)) else {
+                    continue;
+                };
+                let holds = |step: &Step| (step.launches.start..step.launches.end).contains(&launch);
+                if !holds(step) {
+                    add(index, std::mem::take(&mut work));
+                    index = steps.partition_point(|step| step.launches.end <= launch).min(steps.len() - 1);
+                    step = &steps[index];
+                }
+                if holds(step) {
+                    let is_kernel = matches!(operation.kind, OperationKind::Compute | OperationKind::Communication);
+                    let busy = operation.added_busy_time().duration();
+                    work.add(Work { operations: 1, kernels: is_kernel.into(), busy, idle: 0 });
+                }
+            }
+        }
+        add(index, work);
+        partial
+    }
+}
+
+impl Work {
+    #[inline]
+    fn add(&mut self, more: Self) {
+        (self.operations, self.kernels) = (self.operations + more.operations, self.kernels + more.kernels);
+        (self.busy, self.idle) = (self.busy.saturating_add(more.busy), self.idle.saturating_add(more.idle));
     }
 }
 
@@ -221,24 +259,15 @@ fn time_around(steps: &[Step], moment: i64) -> Option<Interval> {
     (next.time.start < moment).then_some(next.time)
 }
 
-/// Splits a gap among the steps that it overlaps. Most lie in the one at `likely`.
-#[inline(always)]
-fn share_out(gap: Interval, steps: &[Step], likely: usize, work: &mut [Work], pauses: &Pauses) {
-    let step = steps[likely].time;
-    if (step.start..step.end).contains(&gap.start) && gap.end <= step.end {
-        work[likely].idle = work[likely].idle.saturating_add(gap.duration() - pauses.hidden_from_steps(gap));
-    } else {
-        share_among_all(gap, steps, work, pauses);
-    }
-}
-
-fn share_among_all(gap: Interval, steps: &[Step], work: &mut [Work], pauses: &Pauses) {
-    let first = steps.partition_point(|step| step.time.end <= gap.start);
-    let idle_until = |moment: i64| {
+/// Splits a gap among the steps that it overlaps, each with its index.
+fn shares(gap: Interval, steps: &[Step], pauses: &Pauses) -> impl Iterator<Item = (usize, Work)> {
+    let idle_until = move |moment: i64| {
         let part = Interval::new(gap.start, moment.min(gap.end));
         if moment > gap.start { part.duration() - pauses.hidden_from_steps(part) } else { 0 }
     };
-    for (step, work) in steps[first..].iter().zip(&mut work[first..]).take_while(|it| it.0.time.start < gap.end) {
-        work.idle = work.idle.saturating_add(idle_until(step.time.end) - idle_until(step.time.start));
-    }
+    let first = steps.partition_point(|step| step.time.end <= gap.start);
+    let overlapped = steps[first..].iter().take_while(move |step| step.time.start < gap.end);
+    let idle =
+        move |step: &Step| Work { idle: idle_until(step.time.end) - idle_until(step.time.start), ..Work::default() };
+    (first..).zip(overlapped.map(idle))
 }

@@ -3,7 +3,6 @@
 use std::hash::BuildHasher;
 
 use cuflow_format::Interval;
-use cuflow_meaning::is_communication;
 use cuflow_meaning::mpi::waits_for_all;
 use foldhash::fast::FixedState;
 
@@ -63,7 +62,7 @@ impl Collectives {
                         let from_annotation = annotated.remove(&event.number());
                         let Row::Kernel(kernel) = row else { continue };
                         let name = &time_slice.process().symbol(kernel.name).short;
-                        if is_communication(time_slice.process().symbol(kernel.name)) {
+                        if time_slice.process().is_communication(kernel.name) {
                             let details = kernel_details(event.chunk, row)
                                 .or_else(|| event.launched_for().map(details_of))
                                 .or(from_annotation);

@@ -14,7 +14,7 @@ const CHUNKS_READ: usize = 64;
 impl EndReader<'_> {
     /// The last collective that the process called on each communicator.
     pub(super) fn last_collectives(&self) -> Vec<Collective> {
-        let mut chunks = Vec::from_iter(self.process.chunks.iter().filter(|entry| entry.header.kind == Range::KIND));
+        let mut chunks = Vec::from_iter(self.process.chunks_of(|kind| kind == Range::KIND));
         chunks.sort_by_key(|entry| Reverse(entry.header.time.end));
         let mut last = BTreeMap::<String, Collective>::new();
         for chunk in self.decode_all(chunks.into_iter().take(CHUNKS_READ)) {

@@ -35,9 +35,7 @@ impl EndReader<'_> {
 
     /// Whether it began or finished anything shortly before `end`, which is in timeline time.
     pub(super) fn is_busy_at(&self, end: i64) -> bool {
-        let mut chunks = Vec::from_iter(
-            self.process.chunks.iter().filter(|it| crate::chunks::decoded::shows_progress(it.header.kind)),
-        );
+        let mut chunks = Vec::from_iter(self.process.chunks_of(crate::chunks::decoded::shows_progress));
         chunks.sort_by_key(|entry| Reverse(entry.header.time.end));
         self.decode_all(chunks.into_iter().take(CHUNKS_READ)).any(|chunk| {
             let times = chunk.rows().map(|row| (row.is_open(), self.process.to_timeline(row.time())));

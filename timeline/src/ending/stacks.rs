@@ -22,8 +22,7 @@ impl EndReader<'_> {
     /// Each thread's stack, from the last time that the process was sampled.
     pub(super) fn last_stacks(&self) -> BTreeMap<i64, LastStack> {
         let from = self.now.saturating_sub(RECENT).max(self.last_pause().unwrap_or(i64::MIN));
-        let chunks =
-            self.process.chunks.iter().filter(|it| it.header.kind == Sample::KIND && it.header.time.end > from);
+        let chunks = self.process.chunks_of(|kind| kind == Sample::KIND).filter(|it| it.header.time.end > from);
         let mut samples = Vec::new();
         for chunk in self.decode_all(chunks) {
             samples.extend(chunk.rows().filter_map(|row| if let Row::Sample(it) = row { Some(*it) } else { None }));

@@ -15,8 +15,7 @@ impl EndReader<'_> {
     /// What `describe` makes of each row of these kinds that is open when the trace ends.
     pub(super) fn open_at_end<T>(&self, kinds: &[Kind], describe: impl Fn(&DecodedChunk, Row) -> Option<T>) -> Vec<T> {
         let from = self.now.saturating_sub(CLOSING).max(self.last_pause().map_or(i64::MIN, |at| at.saturating_add(1)));
-        let chunks =
-            self.process.chunks.iter().filter(|it| kinds.contains(&it.header.kind) && it.header.time.end >= from);
+        let chunks = self.process.chunks_of(|kind| kinds.contains(&kind)).filter(|it| it.header.time.end >= from);
         let mut open = Vec::new();
         for chunk in self.decode_all(chunks) {
             open.extend(
@@ -70,7 +69,7 @@ impl EndReader<'_> {
     /// The ranges around a call on its thread, outermost first, and the collective that the innermost NCCL range names.
     pub(super) fn ranges_around(&self, call: &Call) -> (Vec<String>, Option<Collective>) {
         let holds = |time: Interval| time.overlaps(call.time) && time.cover(call.time) == time;
-        let chunks = self.process.chunks.iter().filter(|it| it.header.kind == Range::KIND && holds(it.header.time));
+        let chunks = self.process.chunks_of(|kind| kind == Range::KIND).filter(|it| holds(it.header.time));
         let mut around = Vec::new();
         for chunk in self.decode_all(chunks) {
             around.extend(chunk.rows().filter_map(|row| match row {

@@ -119,8 +119,8 @@ impl<'t> Detector<'t> {
     /// No trace says what a call copied, and some calls copy nothing. So a loss shows only if most copy calls have no
     /// work.
     fn lacks_copies(&self, tally: &Tally, evidence: &Evidence) -> bool {
-        let mut chunks = self.process.chunks_of(|kind| kind == Memcpy::KIND);
-        tally.copies >= MANY_COPIES.max(evidence.copies + 1) && chunks.all(|it| !it.header.correlations().is_empty())
+        tally.copies >= MANY_COPIES.max(evidence.copies + 1)
+            && !self.process.totals(|kind| kind == Memcpy::KIND).lacks_ids
     }
 
     fn is_after_kernels(&self, launch: Launch) -> bool {

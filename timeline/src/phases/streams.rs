@@ -93,7 +93,7 @@ fn uses_in(timeline: &Timeline, process: &Process, entry: &ChunkEntry) -> Box<[U
     let work = chunk.keys().map(|(id, time, _)| WorkQuery { id, start: time.start });
     let launches = Linker { timeline, process, near: entry.header.time.start }.find_launches(work);
     let describe = |((_, time, row), launch): ((_, Interval, u16), Option<FoundCall>)| {
-        let (queue, thread) = (chunk.row(row.into()).queue()?, launch?.thread);
+        let (queue, thread) = (chunk.with_kernel(row, |kernel| kernel.queue)?, launch?.thread);
         Some(Use { period: time.start.div_euclid(PERIOD), thread, stream: (queue.device, queue.stream) })
     };
     let mut uses = Vec::from_iter(chunk.keys().zip(launches).filter_map(describe));

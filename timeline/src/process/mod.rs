@@ -350,6 +350,10 @@ impl Process {
         self.symbols.get(&symbol).map_or(KernelClass::Other, |name| name.class())
     }
 
+    pub fn is_communication(&self, kernel: Symbol) -> bool {
+        self.symbols.get(&kernel).is_some_and(|name| name.is_communication())
+    }
+
     pub fn peaks(&self, device: u32) -> Peaks {
         // ROCm's kernels have numbers that count the CPUs too.
         let is_alike = || self.devices.keys().all(|&id| self.device_name(id) == self.device_name(0));

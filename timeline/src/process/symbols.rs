@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use cuflow_meaning::KernelClass;
+use cuflow_meaning::{KernelClass, is_communication};
 
 use crate::Name;
 
@@ -11,6 +11,7 @@ pub(crate) struct SharedName {
     pub raw: Arc<str>,
     readable: OnceLock<Name>,
     class: OnceLock<KernelClass>,
+    is_communication: OnceLock<bool>,
 }
 
 impl SharedName {
@@ -21,6 +22,10 @@ impl SharedName {
 
     pub fn class(&self) -> KernelClass {
         *self.class.get_or_init(|| KernelClass::of(self.readable()))
+    }
+
+    pub fn is_communication(&self) -> bool {
+        *self.is_communication.get_or_init(|| is_communication(self.readable()))
     }
 }
 
@@ -38,7 +43,8 @@ impl Interner {
         let entry = names.entry(own_hash, |name| *name.raw == *raw, |name| hash(&name.raw));
         entry
             .or_insert_with(|| {
-                Arc::new(SharedName { raw: raw.into(), readable: OnceLock::new(), class: OnceLock::new() })
+                let (readable, class, is_communication) = Default::default();
+                Arc::new(SharedName { raw: raw.into(), readable, class, is_communication })
             })
             .get()
             .clone()
