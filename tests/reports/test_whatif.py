@@ -427,6 +427,30 @@ def test_a_stall_with_calls_in_it_is_worth_its_length_and_no_graph_removes_it(sa
     assert whatif(path, "--fix graph")["predicted_ns"] > 8 * MS
 
 
+def test_a_cure_gains_nothing_from_the_start_up_of_a_trace_with_no_steps(save):
+    cuda, lengths = Cuda(), random.Random(1)
+    cuda.call("cudaMalloc", 5000 * MS)
+    cuda.launch("fill", 100 * US)
+    cuda.work(3000 * MS)
+    for number in range(400):
+        cuda.launch(f"kernel_{number}", 100 * US)
+        cuda.work(lengths.randrange(40, 60) * MS)
+        cuda.launch(f"other_{number}", 100 * US)
+        cuda.call("cudaMalloc", cuda.now + 20 * MS)
+    findings = {finding["rule"]: finding for finding in report("findings", save(cuda))}
+    assert findings["host_stall"]["gain_ns"] == pytest.approx(400 * 50 * MS, rel=0.02)
+    assert findings["steady_allocation"]["gain_ns"] == pytest.approx(400 * 20 * MS, rel=0.02)
+
+
+def test_a_stall_that_work_mostly_hides_is_worth_the_rest(save):
+    def step(cuda):
+        cuda.launch("solve", 200 * MS)
+        cuda.work(203 * MS)
+
+    (finding,) = report("findings", save(Cuda().loop(step, 40)))
+    assert finding["gain_ns"] == pytest.approx(3 * MS, rel=0.02)
+
+
 def rarely_slow(cuda, number, place):
     for _ in range(100):
         cuda.launch("solve", 100 * US)

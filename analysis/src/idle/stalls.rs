@@ -8,9 +8,25 @@ pub const REPEATS: u64 = 3;
 /// Each size is this many times the one before, from a millisecond up.
 const SIZE_RATIO: i64 = 4;
 
+/// How long a stall left the GPU idle, roughly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Size(u8);
+
+impl Size {
+    const COUNT: usize = 8;
+
+    pub fn of(time: i64) -> Self {
+        Self((time / 1_000_000).checked_ilog(SIZE_RATIO).unwrap_or(0).min(Self::COUNT as u32 - 1) as u8)
+    }
+
+    pub fn dwarfs(self, other: Self) -> bool {
+        self.0 > other.0 + 1
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Stalls {
-    by_size: [Waste; 8],
+    by_size: [Waste; Size::COUNT],
     /// How many ended with a copy to the GPU, as a wait for data does.
     pub before_uploads: u64,
     /// The longest part of any of them, and the call or operator that it was spent in.
@@ -19,8 +35,7 @@ pub struct Stalls {
 
 impl Stalls {
     pub(super) fn add(&mut self, time: i64, at: Occurrence, longest: (i64, Option<StringId>), is_before_upload: bool) {
-        let size = (time / 1_000_000).checked_ilog(SIZE_RATIO).unwrap_or(0) as usize;
-        self.by_size[size.min(self.by_size.len() - 1)].add(time, at);
+        self.by_size[usize::from(Size::of(time).0)].add(time, at);
         self.before_uploads += u64::from(is_before_upload);
         self.longest = self.longest.max(longest);
     }
@@ -33,13 +48,13 @@ impl Stalls {
 
     /// Removes those that do not recur: all if they are few, or else the one or two that dwarf the rest.
     pub(super) fn take_rare(&mut self) -> Waste {
-        let (mut count, mut sizes) = (0, (0..self.by_size.len()).rev());
-        let recurring = sizes.find(|&size| {
-            count += self.by_size[size].count;
+        let (mut count, sizes) = (0, (0..Size::COUNT as u8).map(Size));
+        let recurring = sizes.clone().rfind(|size| {
+            count += self.by_size[usize::from(size.0)].count;
             count >= REPEATS
         });
-        let first_rare = recurring.map_or(0, |size| size + 2).min(self.by_size.len());
-        let mut rare: Waste = self.by_size[first_rare..].iter_mut().map(std::mem::take).sum();
+        let larger = sizes.zip(&mut self.by_size).filter(|(size, _)| recurring.is_none_or(|it| size.dwarfs(it)));
+        let mut rare: Waste = larger.map(|(_, waste)| std::mem::take(waste)).sum();
         if self.all().count < REPEATS {
             rare.merge(self.by_size.iter_mut().map(std::mem::take).sum());
         }

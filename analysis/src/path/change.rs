@@ -7,6 +7,7 @@ use super::graph::{Edge, Replay};
 use super::label::{DelayKind, Label, LabelId, Labels, Pace, Place, WaitKind, What};
 use super::steps::StepNodes;
 use super::{Model, Outcome};
+use crate::idle::stalls::Size;
 
 /// From one node of a graph to the next is 500 ns, but a traced kernel outside a graph already reads 300 long.
 const GRAPH_GAP: i64 = 200;
@@ -35,10 +36,11 @@ pub enum Change {
     CaptureGraph,
     OverlapCopies,
     RemoveStraggler,
-    /// The cures of findings. Their phase is the innermost.
+    /// The cures of findings. Their phase is the innermost, and their size that of their worst case. What dwarfs that,
+    /// as start-up may, is no part of them.
     RemoveSyncsIn(Option<String>),
-    RemoveStallsIn(Option<String>),
-    RemoveAllocations,
+    RemoveStallsIn(Option<String>, Size),
+    RemoveAllocations(Size),
 }
 
 #[derive(Clone, Default)]
@@ -146,11 +148,15 @@ impl Change {
             (Self::RemoveSyncsIn(phase), Wait { kind: WaitKind::Sync | WaitKind::SyncAfterCopy, .. }) => {
                 main(Remove).filter(|_| is_in(phase))
             }
-            (Self::RemoveStallsIn(phase), Host(Pace::Stall) | Call { pace: Pace::Stall, .. } | Loader) => {
-                main(Times(0.0)).filter(|_| is_in(phase))
+            (Self::RemoveStallsIn(phase, worst), Host(Pace::Stall(size)) | Call { pace: Pace::Stall(size), .. }) => {
+                main(Times(0.0)).filter(|_| is_in(phase) && !size.dwarfs(*worst))
             }
-            (Self::RemoveAllocations, Wait { kind: WaitKind::Free, .. }) => main(Remove),
-            (Self::RemoveAllocations, Call { name, .. }) => {
+            (Self::RemoveStallsIn(phase, _), Loader) => main(Times(0.0)).filter(|_| is_in(phase)),
+            (Self::RemoveAllocations(_), Wait { kind: WaitKind::Free, .. }) => main(Remove),
+            (Self::RemoveAllocations(worst), Call { pace: Pace::SlowAllocation(size), .. }) if size.dwarfs(*worst) => {
+                None
+            }
+            (Self::RemoveAllocations(_), Call { name, .. }) => {
                 main(Times(0.0)).filter(|_| CallKind::of(labels.strings.text(name)) == CallKind::Allocation)
             }
             (Self::CaptureGraph, Host(Pace::Dispatch) | Call { pace: Pace::Dispatch, .. }) => main(Times(0.0)),

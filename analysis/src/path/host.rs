@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use cuflow_format::Interval;
-use cuflow_meaning::CallKind;
 
 use super::Model;
 use super::cold_caches::ColdCaches;
-use super::events::{Call, Events, STALL};
+use super::events::{Call, Events};
 use super::graph::NodeId;
 use super::label::{LabelId, Pace, What};
+use super::paces::{Paces, is_capturable};
 use super::stretches::StretchPart;
 
 /// Threads take turns if at most one call in this many overlaps one of the other's.
@@ -55,6 +55,7 @@ impl Marks {
 /// Gives calls their nodes. The edge from a call's start to its end depends on the GPU, and is added with that.
 pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart) -> Marks {
     let (teams, mut marks) = (teams(events), Marks::default());
+    let paces = Paces::new(events);
     for (index, team) in teams.iter().enumerate() {
         let times = Vec::from_iter(team.calls.iter().map(|&call| events.calls[call].time));
         team.threads.iter().for_each(|&thread| events.places.sort_samples(thread, &times));
@@ -67,7 +68,7 @@ pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart) -> Marks 
             cuts.extend(team.threads.iter().filter_map(|it| events.thread_ends.get(it)).max().filter(|_| index == 0));
             cuts.sort_unstable();
         }
-        let mut chain = Chain { model, team, last: None, nodes: Vec::new() };
+        let mut chain = Chain { model, team, paces: &paces, last: None, nodes: Vec::new() };
         chain.add_calls(events, &cuts, follows.then_some(&marks));
         if index == 0 {
             marks.nodes = chain.nodes;
@@ -139,6 +140,7 @@ struct Shares {
 struct Chain<'a> {
     model: &'a mut Model,
     team: &'a Team,
+    paces: &'a Paces,
     last: Option<NodeId>,
     nodes: Vec<(i64, NodeId)>,
 }
@@ -146,13 +148,13 @@ struct Chain<'a> {
 impl Chain<'_> {
     /// `cuts` are moments that need a node, in order.
     fn add_calls(&mut self, events: &mut Events, cuts: &[i64], leader: Option<&Marks>) {
-        let (team, (paces, last_pace)) = (self.team, paces(events, &self.team.calls, cuts));
+        let (team, (paces, last_pace)) = (self.team, self.paces.of_code(events, &self.team.calls, cuts));
         let (mut cuts, mut idle_since) = (cuts.iter().copied().peekable(), None);
         let (mut follows_launch, mut caches) = (false, ColdCaches::default());
         for (&index, pace) in team.calls.iter().zip(paces) {
             let Call { time, thread, name, .. } = events.calls[index];
             let gap = Interval::new(idle_since.or(cuts.peek().copied()).unwrap_or(time.start), time.start);
-            let call_pace = pace_of(events, &events.calls[index], pace);
+            let call_pace = self.paces.of_call(events, &events.calls[index], pace);
             let own_last = self.last;
             let hand_off =
                 leader.and_then(|it| it.last_within(Interval::new(idle_since.unwrap_or(i64::MIN), time.start)));
@@ -227,57 +229,4 @@ impl Chain<'_> {
             edge.cold = if place.is_in_profiler { 0 } else { (edge.time as f64 * shares.cold) as i32 };
         });
     }
-}
-
-fn waits(events: &Events, call: &Call) -> bool {
-    call.kind.is_sync() || call.is_free || events.blocking_copy(call).is_some() || call.is_batch() || call.mpi.is_some()
-}
-
-fn is_capturable(events: &Events, call: &Call) -> bool {
-    !call.work.is_empty() && call.kind != CallKind::GraphLaunch && !waits(events, call)
-}
-
-/// Whether its time can be part of a stall. Waits and allocations are findings of their own.
-fn can_stall(events: &Events, call: &Call) -> bool {
-    call.kind != CallKind::Allocation && !waits(events, call)
-}
-
-/// `around` is the pace of the code before it.
-fn pace_of(events: &Events, call: &Call, around: Pace) -> Pace {
-    match around {
-        _ if events.blocking_copy(call).is_some_and(|(_, copy)| copy.is_large()) => Pace::Copying,
-        _ if can_stall(events, call) && call.time.duration() >= STALL => Pace::Stall,
-        Pace::Stall if !can_stall(events, call) || !call.work.is_empty() => Pace::Plain,
-        pace => pace,
-    }
-}
-
-/// The pace of the code before each call, and of that after the last.
-///
-/// A stall lasts from a launch or a wait to the next, whatever other calls lie in it. A graph would replace the code from
-/// after the first launch of a run to its last. A wait, a stall or the edge of a step ends a run.
-fn paces(events: &Events, calls: &[usize], cuts: &[i64]) -> (Vec<Pace>, Pace) {
-    let calls = || calls.iter().map(|&call| &events.calls[call]);
-    let pace_of_time = |time: i64| if time >= STALL { Pace::Stall } else { Pace::Plain };
-    let (mut paces, mut is_run, mut breaks_run) = (Vec::new(), false, false);
-    let (mut since, mut later_cuts) =
-        (cuts.first().copied().or(calls().next().map(|it| it.time.start)), cuts.iter().peekable());
-    let mut allocating = 0i64;
-    for (at, call) in calls().enumerate() {
-        breaks_run |= std::iter::from_fn(|| later_cuts.next_if(|&&cut| cut <= call.time.start)).count() > 0;
-        if call.work.is_empty() && !waits(events, call) && call.kind != CallKind::GraphLaunch {
-            allocating = allocating.saturating_add(if can_stall(events, call) { 0 } else { call.time.duration() });
-            continue;
-        }
-        let start = since.replace(call.time.end).unwrap_or(call.time.start);
-        let pace = pace_of_time(call.time.start.saturating_sub(start).saturating_sub(std::mem::take(&mut allocating)));
-        let launches = is_capturable(events, call);
-        let goes_on = std::mem::replace(&mut is_run, launches) & !std::mem::take(&mut breaks_run);
-        paces.resize(at + 1, if goes_on && launches && pace == Pace::Plain { Pace::Dispatch } else { pace });
-    }
-    let end = cuts.last().copied().max(calls().next_back().map(|call| call.time.end));
-    let last =
-        pace_of_time(end.zip(since).map_or(0, |(end, since)| end.saturating_sub(since).saturating_sub(allocating)));
-    paces.resize(calls().len(), last);
-    (paces, last)
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use cuflow_meaning::{Name, names_a_step};
 use cuflow_timeline::{Author, ProcessIndex};
 
+use crate::idle::stalls::Size;
 use crate::strings::{StringId, StringTable};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -58,7 +59,9 @@ pub enum Pace {
     Plain,
     /// A run of launches that a graph could replace.
     Dispatch,
-    Stall,
+    Stall(Size),
+    /// A call that allocates or frees, and is as long as a stall.
+    SlowAllocation(Size),
     /// A large copy holds its thread.
     Copying,
 }

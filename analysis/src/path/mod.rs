@@ -13,6 +13,7 @@ mod host;
 mod label;
 mod mpi;
 mod order;
+mod paces;
 mod places;
 mod ranks;
 mod sample;

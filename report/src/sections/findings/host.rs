@@ -2,7 +2,7 @@
 
 use cuflow_analysis::idle::Idle;
 use cuflow_analysis::idle::blame::{StallKey, Syncs, WasteKind};
-use cuflow_analysis::idle::stalls::{REPEATS, Stalls};
+use cuflow_analysis::idle::stalls::{REPEATS, Size, Stalls};
 use cuflow_analysis::path::Change;
 use cuflow_analysis::waste::Waste;
 use cuflow_meaning::HostWork;
@@ -111,7 +111,7 @@ fn stalls_in(
         phase_name.map(|name| format!(" in \"{}\"", cut(name, PHASE_WIDTH))).unwrap_or_default()
     );
     let evidence = format!("{} host stalls left the GPU idle, {rest}.", count(waste.count));
-    let change = is_steady.then(|| Change::RemoveStallsIn(phase_name.map(Into::into)));
+    let change = is_steady.then(|| Change::RemoveStallsIn(phase_name.map(Into::into), Size::of(waste.most)));
     Finding { change, ..Finding::new("host_stall", title, waste, evidence, cure) }
         .with_top_lines(idle, WasteKind::Stall((phase, is_steady)))
 }
@@ -141,7 +141,7 @@ pub fn steady_allocation(Evidence { idle, .. }: &Evidence) -> Vec<Finding> {
         ),
         cure: "Reuse buffers or use a pool (cudaMallocAsync). In PyTorch, drop empty_cache() and keep shapes fixed.",
         line: None,
-        change: Some(Change::RemoveAllocations),
+        change: Some(Change::RemoveAllocations(Size::of(waste.most))),
         gain: None,
     };
     vec![finding.with_top_lines(idle, WasteKind::Allocation)]
