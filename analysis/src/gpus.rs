@@ -97,7 +97,8 @@ impl IntervalUnion {
 #[derive(Default)]
 pub struct Pauses {
     times: Vec<Interval>,
-    /// In order.
+    /// Both are in order.
+    inspection_starts: Vec<i64>,
     cycle_ends: Vec<i64>,
 }
 
@@ -109,7 +110,13 @@ impl Pauses {
         times.sort_unstable_by_key(|time| time.start);
         let mut union = IntervalUnion::default();
         let times = times.into_iter().map(|time| union.add(time)).filter(|new| new.duration() > 0).collect();
-        Self { times, cycle_ends: process.cycle_ends().collect() }
+        let mut inspection_starts = Vec::from_iter(process.inspections().map(|(time, _)| time.start));
+        inspection_starts.sort_unstable();
+        Self { times, inspection_starts, cycle_ends: process.cycle_ends().collect() }
+    }
+
+    pub fn is_inspection(&self, pause: Interval) -> bool {
+        self.inspection_starts.binary_search(&pause.start).is_ok()
     }
 
     /// How much of `time` the pauses cover.
@@ -152,7 +159,7 @@ impl Pauses {
     }
 
     #[inline]
-    fn overlapping(&self, time: Interval) -> impl Iterator<Item = Interval> {
+    pub fn overlapping(&self, time: Interval) -> impl Iterator<Item = Interval> {
         let later = &self.times[self.times.partition_point(|pause| pause.end <= time.start)..];
         later.iter().copied().take_while(move |pause| pause.start < time.end)
     }

@@ -7,7 +7,7 @@ import random
 import pytest
 from simulated import MS, US, Cuda
 from support import ROOT, corpus, cuflow, query, report
-from synthetic import SPAN, Process, write
+from synthetic import GAP, SPAN, Process, write
 
 
 @pytest.fixture
@@ -432,6 +432,10 @@ def test_a_cure_gains_nothing_from_the_start_up_of_a_trace_with_no_steps(save):
     cuda.call("cudaMalloc", 5000 * MS)
     cuda.launch("fill", 100 * US)
     cuda.work(3000 * MS)
+    cuda.launch("copy", 100 * US)
+    # Its module is loaded first, and its kernel starts before it returns.
+    cuda.call("cudaLaunchKernel", cuda.now + 4000 * MS)
+    cuda.trace.kernel(cuda.now - 2 * US, cuda.now, cuda.calls, "first")
     for number in range(400):
         cuda.launch(f"kernel_{number}", 100 * US)
         cuda.work(lengths.randrange(40, 60) * MS)
@@ -440,6 +444,31 @@ def test_a_cure_gains_nothing_from_the_start_up_of_a_trace_with_no_steps(save):
     findings = {finding["rule"]: finding for finding in report("findings", save(cuda))}
     assert findings["host_stall"]["gain_ns"] == pytest.approx(400 * 50 * MS, rel=0.02)
     assert findings["steady_allocation"]["gain_ns"] == pytest.approx(400 * 20 * MS, rel=0.02)
+
+
+def test_a_pause_in_recording_is_no_host_code(save):
+    cuda = Cuda()
+    for number in range(30):
+        cuda.launch(f"kernel_{number}", 100 * US)
+        cuda.work(20 * MS)
+        if number % 3 == 1:
+            cuda.trace.note(GAP, "not sampled", start=cuda.now, end=cuda.now + 30 * MS)
+            cuda.work(30 * MS)
+    cuda.launch("finish", 100 * US)
+    path = save(cuda)
+    rows = {row["name"]: row["path_ns"] for row in report("path", path)}
+    assert (rows["a pause in recording"], rows["host code"]) == (300 * MS, 600 * MS)
+    (finding,) = report("findings", path)
+    assert finding["gain_ns"] == pytest.approx(600 * MS, rel=0.01)
+
+
+def test_the_untraced_program_has_no_inspections():
+    said = whatif(ROOT / "tests/fixtures/metrics.cuflow")
+    inspections = next(
+        row["path_ns"] for row in report("path", ROOT / "tests/fixtures/metrics.cuflow") if "inspection" in row["name"]
+    )
+    assert inspections > said["measured_ns"] / 2
+    assert said["untraced_ns"] == pytest.approx(said["measured_ns"] - inspections, rel=0.01)
 
 
 def test_a_stall_that_work_mostly_hides_is_worth_the_rest(save):

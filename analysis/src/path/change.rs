@@ -226,7 +226,8 @@ impl Model {
                 What::Delay(DelayKind::Possible) => !scenario.has_possible_waits,
                 _ => false,
             };
-            Effects { factor: 1.0, most: i64::MAX, is_left_out }
+            let factor = if label.what == What::Inspection && scenario.is_untraced { 0.0 } else { 1.0 };
+            Effects { factor, most: i64::MAX, is_left_out }
         };
         let mut all = Vec::from_iter(self.labels.all().iter().map(unchanged));
         let apply = |change: &Change| {

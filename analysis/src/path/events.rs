@@ -11,6 +11,7 @@ use super::label::{Labels, Place, What};
 use super::places::Places;
 use super::stretches::StretchPart;
 use super::{hidden_waits, mpi};
+use crate::gpus::Pauses;
 pub use crate::idle::blame::STALL;
 use crate::operations::{HostCopy, Operation, OperationKind, Operations, SMALL_COPY_BYTES};
 use crate::strings::StringId;
@@ -83,6 +84,7 @@ pub struct Events<'t> {
     /// Positions in `work`, for each device and stream.
     pub streams: Vec<Vec<usize>>,
     pub places: Places,
+    pub pauses: Pauses,
     /// When each thread's last phase, operator or frame ended, or else the selection did.
     pub thread_ends: foldhash::HashMap<i64, i64>,
     /// cuflow recorded it through CUPTI, whose cost is known.
@@ -127,6 +129,7 @@ impl<'t> Events<'t> {
             launched: Vec::new(),
             streams: Vec::new(),
             places: Places::default(),
+            pauses: Pauses::of(process),
             thread_ends: Default::default(),
             has_known_cost: process.is_recorded() && process.notes.iter().any(|note| note.kind == NoteKind::Attached),
         };

@@ -214,14 +214,24 @@ impl Chain<'_> {
 
     /// Adds the code that `thread` ran up to `time`.
     fn advance(&mut self, events: &Events, thread: i64, time: i64, pace: Pace, shares: Shares) {
-        let Some(mut last) = self.last else {
+        let Some(last) = self.last else {
             self.push(events, time);
             return;
         };
         let gap = Interval::new(self.model.graph.time(last), time);
-        if gap.duration() <= 0 {
-            return;
+        for pause in events.pauses.overlapping(gap).filter(|_| gap.duration() > 0) {
+            self.add_code(events, thread, pause.start, pace, shares);
+            let what = if events.pauses.is_inspection(pause) { What::Inspection } else { What::Pause };
+            let (start, end) = (self.last.unwrap_or(last), self.push(events, pause.end.min(time)));
+            self.model.graph.link(start, end, self.model.labels.plain(what));
         }
+        self.add_code(events, thread, time, pace, shares);
+    }
+
+    /// The same, for a time with no pause in it.
+    fn add_code(&mut self, events: &Events, thread: i64, time: i64, pace: Pace, shares: Shares) {
+        let Some(mut last) = self.last.filter(|&last| self.model.graph.time(last) < time) else { return };
+        let gap = Interval::new(self.model.graph.time(last), time);
         events.places.during(thread, self.team.main, gap, |part, place| {
             let (node, label) = (self.push(events, part.end), self.model.labels.id(What::Host(pace), place));
             let edge = self.model.graph.link(std::mem::replace(&mut last, node), node, label);

@@ -41,6 +41,10 @@ pub enum What {
         pace: Pace,
     },
     Host(Pace),
+    /// Recording was off, so nothing is known of this time.
+    Pause,
+    /// cuflow held the program, to inspect a kernel.
+    Inspection,
     /// From the end of the work that a call waited for to the call's return.
     Wait {
         name: StringId,
@@ -224,6 +228,8 @@ impl Labels {
             What::Copy { name, .. } | What::OverlappedCopy(name) => (PartKind::Copy, self.strings.text(name)),
             What::Call { name, .. } | What::Wait { name, .. } => (PartKind::Call, self.strings.text(name)),
             What::Host(_) => self.host_part(place),
+            What::Pause => (PartKind::Host, "a pause in recording"),
+            What::Inspection => (PartKind::Host, "the inspection of a kernel"),
             What::Loader => (PartKind::Loader, "the data loader's workers"),
             What::Delay(DelayKind::Launch | DelayKind::CopyLaunch) => (PartKind::Delay, "from a launch to its work"),
             What::Delay(DelayKind::HostFunction) => (PartKind::Host, "a host function on a stream"),

@@ -27,7 +27,11 @@ impl Paces {
     /// from after the first launch of a run to its last. A wait, a stall or one of `cuts` ends a run.
     pub fn of_code(&self, events: &Events, calls: &[usize], cuts: &[i64]) -> (Vec<Pace>, Pace) {
         let calls = || calls.iter().map(|&call| &events.calls[call]);
-        let pace_of = |time: Interval, allocating: i64| match time.duration().saturating_sub(allocating) {
+        let pace_of = |time: Interval, allocating: i64| match time
+            .duration()
+            .saturating_sub(allocating)
+            .saturating_sub(events.pauses.within(time))
+        {
             STALL.. => Pace::Stall(self.size(events, time)),
             _ => Pace::Plain,
         };
@@ -67,8 +71,11 @@ impl Paces {
     /// By the part of `time` in which the GPU had run out of work, as findings measure it.
     #[cold]
     fn size(&self, events: &Events, time: Interval) -> Size {
-        let started = &self.busy_until[..events.work.partition_point(|work| work.time.start < time.end)];
-        Size::of(time.end.saturating_sub(started.last().map_or(time.start, |&end| end.max(time.start))))
+        let started = &events.work[..events.work.partition_point(|work| work.time.start < time.end)];
+        // A slow launch's own work may start before the call returns.
+        let last = started.iter().rposition(|work| work.issued < time.start);
+        let idle = Interval::new(last.map_or(time.start, |last| self.busy_until[last].max(time.start)), time.end);
+        Size::of(idle.duration().saturating_sub(events.pauses.within(idle)))
     }
 }
 
