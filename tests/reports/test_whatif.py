@@ -442,8 +442,9 @@ def test_a_cure_gains_nothing_from_the_start_up_of_a_trace_with_no_steps(save):
         cuda.launch(f"other_{number}", 100 * US)
         cuda.call("cudaMalloc", cuda.now + 20 * MS)
     findings = {finding["rule"]: finding for finding in report("findings", save(cuda))}
-    assert findings["host_stall"]["gain_ns"] == pytest.approx(400 * 50 * MS, rel=0.02)
-    assert findings["steady_allocation"]["gain_ns"] == pytest.approx(400 * 20 * MS, rel=0.02)
+    for rule, each in ("host_stall", 50 * MS), ("steady_allocation", 20 * MS):
+        assert 350 * each < findings[rule]["wasted_ns"] < 410 * each
+        assert findings[rule]["gain_ns"] == pytest.approx(findings[rule]["wasted_ns"], rel=0.02)
 
 
 def test_a_pause_in_recording_is_no_host_code(save):
@@ -469,6 +470,9 @@ def test_the_untraced_program_has_no_inspections():
     )
     assert inspections > said["measured_ns"] / 2
     assert said["untraced_ns"] == pytest.approx(said["measured_ns"] - inspections, rel=0.01)
+    stall = next(it for it in report("findings", ROOT / "tests/fixtures/metrics.cuflow") if it["rule"] == "host_stall")
+    # The code between an inspection and the next operation gains too, though the GPU is not known to have been idle.
+    assert stall["wasted_ns"] <= stall["gain_ns"] < 1.5 * stall["wasted_ns"]
 
 
 def test_a_stall_that_work_mostly_hides_is_worth_the_rest(save):

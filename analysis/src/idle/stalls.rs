@@ -14,6 +14,8 @@ pub struct Size(u8);
 
 impl Size {
     const COUNT: usize = 8;
+    /// It dwarfs any other, since no finding is about warm-up or the program's exit.
+    pub const UNSTEADY: Self = Self(u8::MAX);
 
     pub fn of(time: i64) -> Self {
         Self((time / 1_000_000).checked_ilog(SIZE_RATIO).unwrap_or(0).min(Self::COUNT as u32 - 1) as u8)

@@ -55,7 +55,7 @@ impl Marks {
 /// Gives calls their nodes. The edge from a call's start to its end depends on the GPU, and is added with that.
 pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart) -> Marks {
     let (teams, mut marks) = (teams(events), Marks::default());
-    let paces = Paces::new(events);
+    let paces = Paces::new(events, part.steady);
     for (index, team) in teams.iter().enumerate() {
         let times = Vec::from_iter(team.calls.iter().map(|&call| events.calls[call].time));
         team.threads.iter().for_each(|&thread| events.places.sort_samples(thread, &times));

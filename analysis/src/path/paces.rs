@@ -10,15 +10,17 @@ use crate::idle::stalls::Size;
 pub struct Paces {
     /// For each of [`Events::work`], when it and all that started before it had ended.
     busy_until: Vec<i64>,
+    steady: Option<Interval>,
 }
 
 impl Paces {
-    pub fn new(events: &Events) -> Self {
+    pub fn new(events: &Events, steady: Option<Interval>) -> Self {
         let latest = |latest: &mut i64, end: i64| {
             *latest = end.max(*latest);
             Some(*latest)
         };
-        Self { busy_until: events.work.iter().map(|work| work.time.end).scan(i64::MIN, latest).collect() }
+        let busy_until = events.work.iter().map(|work| work.time.end).scan(i64::MIN, latest).collect();
+        Self { busy_until, steady }
     }
 
     /// The pace of the code before each of `calls`, and of that after the last.
@@ -71,6 +73,9 @@ impl Paces {
     /// By the part of `time` in which the GPU had run out of work, as findings measure it.
     #[cold]
     fn size(&self, events: &Events, time: Interval) -> Size {
+        if self.steady.is_some_and(|steady| !(steady.start..=steady.end).contains(&time.start.midpoint(time.end))) {
+            return Size::UNSTEADY;
+        }
         let started = &events.work[..events.work.partition_point(|work| work.time.start < time.end)];
         // A slow launch's own work may start before the call returns.
         let last = started.iter().rposition(|work| work.issued < time.start);

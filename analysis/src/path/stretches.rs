@@ -66,6 +66,8 @@ pub struct StretchPart {
     pub host: Interval,
     pub steps: Vec<PlannedStep>,
     pub is_last_tile: bool,
+    /// With no steps, the time from the end of warm-up to the last operation. Findings leave out the rest.
+    pub steady: Option<Interval>,
 }
 
 impl StretchPart {
@@ -119,11 +121,14 @@ impl Stretches {
             ((0..times.len()).step_by(length).map(run).collect(), false)
         };
         if !has_steps {
-            let (edges, span) = (tile_edges(view, size), view.span());
+            let (edges, span, after_warm_up) = (tile_edges(view, size), view.span(), view.steady_times());
             let times = Vec::from_iter(edges.windows(2).map(|it| Interval::new(it[0], it[1]).clip(span).duration()));
             let (runs, is_sample) = choose(&times, 1, size);
             let stretch = |Run { indexes, weight }| Stretch {
-                parts: working.iter().map(|&process| tile(process, &edges, indexes.start)).collect(),
+                parts: working
+                    .iter()
+                    .map(|&process| tile(process, &edges, indexes.start, after_warm_up[process.0]))
+                    .collect(),
                 weight,
             };
             let all = runs.into_iter().map(stretch).collect();
@@ -211,7 +216,7 @@ fn of_steps(
     let (start, end) = (steps.first()?, steps.last()?);
     let start = if is_short { i64::MIN } else { start.launches.start.min(start.marks[0].unwrap_or(i64::MAX)) };
     let host = Interval::new(start, end.launches.end.max(end.marks[1].unwrap_or(i64::MIN)));
-    Some(StretchPart { process, host, steps, is_last_tile: false })
+    Some(StretchPart { process, host, steps, is_last_tile: false, steady: None })
 }
 
 /// From the beginning of time to its end, with about `size` events between one and the next.
@@ -234,7 +239,7 @@ fn tile_edges(view: &View, size: u64) -> Vec<i64> {
 }
 
 /// The tile before leads in.
-fn tile(process: ProcessIndex, edges: &[i64], at: usize) -> StretchPart {
+fn tile(process: ProcessIndex, edges: &[i64], at: usize, steady: Interval) -> StretchPart {
     let plan = |index: usize| PlannedStep {
         kind: StepKind::Tile,
         launches: Interval::new(edges[index], edges[index + 1]),
@@ -245,5 +250,5 @@ fn tile(process: ProcessIndex, edges: &[i64], at: usize) -> StretchPart {
     };
     let first = at.saturating_sub(1);
     let (host, is_last_tile) = (Interval::new(edges[first], edges[at + 1]), at + 2 == edges.len());
-    StretchPart { process, host, steps: (first..=at).map(plan).collect(), is_last_tile }
+    StretchPart { process, host, steps: (first..=at).map(plan).collect(), is_last_tile, steady: Some(steady) }
 }
