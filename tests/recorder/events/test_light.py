@@ -14,7 +14,7 @@ from recorded import record
 from support import CUFLOW, ROOT, check, cuflow, made_once, report
 from test_gpu_dumps import STORE, Program
 
-HERE, ERROR = Path(__file__).parent, "estimate error ns"
+HERE, ERROR = Path(__file__).parents[1], "estimate error ns"
 
 
 def compile(*arguments, folder):

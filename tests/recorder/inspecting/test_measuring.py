@@ -28,7 +28,7 @@ def build_profilers(doubles):
     """CUPTI 13.0, and 12.4 under the same file name."""
     packages = [nvidia.CUPTI["13.0"], *nvidia.CUDA_HEADERS]
     includes = [f"-I{nvidia.package(package) / 'include'}" for package in packages]
-    sources = [Path(__file__).with_name(name) for name in ("double_cupti.cpp", "double_profiler.cpp")]
+    sources = [Path(__file__).parents[1] / name for name in ("double_cupti.cpp", "double_profiler.cpp")]
     for folder, version in ("profiler", 130001), ("old-profiler", 22):
         (doubles / folder).mkdir()
         library = doubles / folder / "libcupti.so.13"

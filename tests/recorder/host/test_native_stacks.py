@@ -9,7 +9,7 @@ from pyarrow.parquet import read_table
 from recorded import record
 from support import CUFLOW, ROOT, cuflow, report
 
-SOURCE = Path(__file__).with_name("stacks_client.cpp")
+SOURCE = Path(__file__).parents[1] / "stacks_client.cpp"
 INCLUDE = f"-I{ROOT}/recorder/include"
 OPTIMISED = ["-O2", "-g", "-fomit-frame-pointer"]
 # Each program runs this first, however slowly the sampler starts.

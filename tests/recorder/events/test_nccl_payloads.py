@@ -28,7 +28,7 @@ A, B = "0xf00000000000000a", "0x000000000000000b"
 
 @pytest.fixture(scope="module")
 def prelude(tmp_path_factory):
-    library, source = tmp_path_factory.mktemp("nccl") / "libnccl.so", Path(__file__).with_name("double_nccl.cpp")
+    library, source = tmp_path_factory.mktemp("nccl") / "libnccl.so", Path(__file__).parents[1] / "double_nccl.cpp"
     include = nvidia.package(nvidia.NVTX) / "include"
     subprocess.run(["g++", "-w", "-shared", "-fPIC", f"-I{include}", source, "-o", library, "-ldl"], check=True)
     return DOUBLE.format(str(library))
