@@ -44,7 +44,7 @@ pub struct Kernel {
     pub name: Name,
     pub steady: Tally,
     /// The time run at each occupancy. There are few, since it is a whole number of warps.
-    occupancies: Vec<(Occupancy, i64)>,
+    occupancies: Box<[(Occupancy, i64)]>,
 }
 
 /// What ran as one operation, within one process.
@@ -111,7 +111,7 @@ impl Accumulator for Kernels {
 
 fn map(time_slice: &TimeSlice, steady: &SteadyState) -> Partial {
     let (process, new) =
-        (time_slice.process(), |name| Kernel { name, steady: Tally::default(), occupancies: Vec::new() });
+        (time_slice.process(), |name| Kernel { name, steady: Tally::default(), occupancies: Box::default() });
     let mut kernels = Vec::from_iter(time_slice.kernel_names().iter().map(|&name| new(process.symbol(name).clone())));
     // For each kernel and shape, the index of its occupancy.
     let mut shapes = DenseMap::default();
@@ -177,7 +177,7 @@ impl Kernels {
         let entry = self.by_full_name.entry(hash, is_same, |series| self.hasher.hash_one(full_name(series)));
         *entry
             .or_insert_with(|| {
-                self.all.push(Kernel { name, steady: Tally::default(), occupancies: Vec::new() });
+                self.all.push(Kernel { name, steady: Tally::default(), occupancies: Box::default() });
                 self.durations.push()
             })
             .get()
@@ -187,8 +187,7 @@ impl Kernels {
 impl Kernel {
     fn index_of(&mut self, occupancy: Occupancy) -> usize {
         self.occupancies.iter().position(|(known, _)| *known == occupancy).unwrap_or_else(|| {
-            self.occupancies.reserve_exact(1);
-            self.occupancies.push((occupancy, 0));
+            self.occupancies = self.occupancies.iter().copied().chain([(occupancy, 0)]).collect();
             self.occupancies.len() - 1
         })
     }

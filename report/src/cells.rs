@@ -42,7 +42,13 @@ impl Cells {
         matches!(self, Self::Nulls(_))
     }
 
-    fn push(&mut self, cell: Cell, rows_before: usize) {
+    /// `rows` is how many there will be, at least.
+    fn push(&mut self, cell: Cell, rows_before: usize, rows: usize) {
+        fn nulls<T: Clone>(null: T, count: usize, room: usize) -> Vec<T> {
+            let mut all = Vec::with_capacity(room);
+            all.resize(count, null);
+            all
+        }
         let as_bare = |number: i128| i64::try_from(number).ok().filter(|&number| number != NULL_INTEGER);
         match (&mut *self, cell) {
             (Self::Nulls(count), Cell::Null) => *count += 1,
@@ -55,12 +61,12 @@ impl Cells {
             (Self::Mixed(all), cell) => all.push(cell),
             (_, cell) => {
                 *self = match (&*self, &cell) {
-                    (Self::Nulls(_), Cell::Integer(_)) => Self::Integers(vec![NULL_INTEGER; rows_before]),
-                    (Self::Nulls(_), Cell::Float(_)) => Self::Floats(vec![f64::NAN; rows_before]),
-                    (Self::Nulls(_), Cell::Text(_)) => Self::Texts(vec![None; rows_before]),
+                    (Self::Nulls(_), Cell::Integer(_)) => Self::Integers(nulls(NULL_INTEGER, rows_before, rows)),
+                    (Self::Nulls(_), Cell::Float(_)) => Self::Floats(nulls(f64::NAN, rows_before, rows)),
+                    (Self::Nulls(_), Cell::Text(_)) => Self::Texts(nulls(None, rows_before, rows)),
                     _ => Self::Mixed((0..rows_before).map(|row| self.get(row)).collect()),
                 };
-                self.push(cell, rows_before);
+                self.push(cell, rows_before, rows);
             }
         }
     }
@@ -68,8 +74,9 @@ impl Cells {
 
 impl FromIterator<Cell> for Cells {
     fn from_iter<I: IntoIterator<Item = Cell>>(cells: I) -> Self {
-        let mut all = Self::Nulls(0);
-        cells.into_iter().enumerate().for_each(|(row, cell)| all.push(cell, row));
+        let (mut all, cells) = (Self::Nulls(0), cells.into_iter());
+        let rows = cells.size_hint().0;
+        cells.enumerate().for_each(|(row, cell)| all.push(cell, row, rows));
         all
     }
 }

@@ -163,7 +163,7 @@ impl<'r, R> Builder<'r, R> {
         key: &'static str,
         title: &'static str,
         unit: Unit,
-        cell: impl Fn(&'r R) -> C,
+        mut cell: impl FnMut(&'r R) -> C,
     ) -> Self {
         let cells = self.rows.iter().map(|row| cell(row).into()).collect();
         self.table.columns.push(Column { key, title, unit, cells });

@@ -77,7 +77,7 @@ impl Table {
             body.push(format!("and {} more: --section {}", words::count(more as u64), self.name));
         }
         body.extend(self.notes.iter().flat_map(|note| wrap("", "  ", &words::plain(note), note_width)));
-        lines.extend(body.iter().map(|line| format!("  {line}")));
+        lines.extend(body.into_iter().map(|line| format!("  {line}")));
         lines
     }
 
@@ -99,7 +99,7 @@ impl Table {
             used += wide + 2;
         }
         let mut grid = Vec::new();
-        for (line, row) in lines.iter().zip([None].into_iter().chain((0..rows).map(Some))) {
+        for (line, row) in lines.into_iter().zip([None].into_iter().chain((0..rows).map(Some))) {
             grid.push(line.trim_end().into());
             let cells = prose.iter().filter_map(|column| Some((column, column.cells.get(row?))));
             for (column, cell) in cells.filter(|(_, cell)| *cell != Cell::Null) {

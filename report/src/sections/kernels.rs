@@ -6,6 +6,7 @@ use cuflow_analysis::Facts;
 use cuflow_analysis::estimates::Estimates;
 use cuflow_analysis::kernels::{Kernel, Kernels};
 
+use crate::cells::Cell;
 use crate::{Section, Table, Unit};
 
 pub const SECTION: Section = Section {
@@ -19,16 +20,11 @@ pub const SECTION: Section = Section {
     table,
 };
 
-fn table<'a>(facts: &'a Facts) -> Table {
+fn table(facts: &Facts) -> Table {
     let kernels = facts.get::<Kernels>();
     let mut rows: Vec<_> = kernels.iter().collect();
     rows.sort_by_key(|(kernel, times)| (Reverse(times.total), &kernel.name.full));
     let mut numbering = crate::words::Numbering::default();
-    let number = |(kernel, times): (&'a Kernel, _)| {
-        (kernel, times, numbering.renamed(&kernel.name.short).map_or_else(|| kernel.name.short.clone(), Into::into))
-    };
-    let rows: Vec<_> = rows.into_iter().map(number).collect();
-    drop(numbering);
     let is_inspected = facts.view().processes().any(|process| process.inspections().next().is_some());
     let study = (rows.len() <= super::path::MANY_NAMES).then(|| super::path::measured(facts)).flatten();
     let parts = study.iter().flat_map(|study| &study.outcomes[0].path);
@@ -41,10 +37,13 @@ fn table<'a>(facts: &'a Facts) -> Table {
         (!estimates.is_empty()).then(|| estimates.get(&kernel.name.full).copied().unwrap_or_default())
     };
     Table::of(&rows)
+        // First, so that the numbering's memory is free again before the other columns take theirs.
+        .column("", "kernel", Unit::Name, move |&(kernel, _)| {
+            numbering.renamed(&kernel.name.short).map_or_else(|| (&kernel.name.short).into(), Cell::from)
+        })
         .column("name", "", Unit::Name, |(kernel, ..)| &kernel.name.full)
         .column("short_name", "", Unit::Name, |(kernel, ..)| &kernel.name.short)
-        .column("", "kernel", Unit::Name, |(.., label)| label)
-        .durations(|(_, times, _)| times)
+        .durations(|(_, times)| times)
         .column("estimated", "estimated", Unit::Count, |(kernel, ..)| estimated(kernel).map(|it| it.count))
         .column("error_ns", "error of total", Unit::Time, |(kernel, ..)| estimated(kernel).map(|it| it.error))
         .column("path_ns", path_title, Unit::Time, |(kernel, ..)| {
