@@ -223,8 +223,7 @@ fn covering_kernel(time_slice: &TimeSlice) -> Option<CoveringKernel> {
     // The branches of a graph run side by side, whatever stream they are shown on.
     for work in time_slice.work().iter().filter(|work| !work.is_node) {
         let WorkKind::Kernel(name) = work.kind else { continue };
-        let stream = latest.index_of_repeated((work.device, work.stream), || (work.time, name));
-        let (time, earlier) = &mut latest[stream];
+        let (time, earlier) = latest.entry_of_repeated((work.device, work.stream), || (work.time, name));
         if work.time.end > time.end {
             (*time, *earlier) = (work.time, name);
         } else if work.time.end + MARGIN < time.end {

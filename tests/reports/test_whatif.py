@@ -464,13 +464,12 @@ def test_a_pause_in_recording_is_no_host_code(save):
 
 
 def test_the_untraced_program_has_no_inspections():
-    said = whatif(ROOT / "tests/fixtures/metrics.cuflow")
-    inspections = next(
-        row["path_ns"] for row in report("path", ROOT / "tests/fixtures/metrics.cuflow") if "inspection" in row["name"]
-    )
+    path = ROOT / "tests/fixtures/metrics.cuflow"
+    said = whatif(path)
+    inspections = next(row["path_ns"] for row in report("path", path) if "inspection" in row["name"])
     assert inspections > said["measured_ns"] / 2
     assert said["untraced_ns"] == pytest.approx(said["measured_ns"] - inspections, rel=0.01)
-    stall = next(it for it in report("findings", ROOT / "tests/fixtures/metrics.cuflow") if it["rule"] == "host_stall")
+    stall = next(it for it in report("findings", path) if it["rule"] == "host_stall")
     # The code between an inspection and the next operation gains too, though the GPU is not known to have been idle.
     assert stall["wasted_ns"] <= stall["gain_ns"] < 1.5 * stall["wasted_ns"]
 

@@ -58,12 +58,11 @@ impl<'h> Histories<'h> {
     #[inline(always)]
     fn history(&mut self, thread: i64, most_spans: usize) -> &mut History<Activity> {
         let is_early = self.by_thread.entries().len() < BUSY_THREADS;
-        let index = self.by_thread.index_of_repeated(thread, || {
+        self.by_thread.entry_of_repeated(thread, || {
             let mut history = self.host.resume(thread);
             history.reserve(if is_early { most_spans } else { 0 });
             history
-        });
-        &mut self.by_thread[index]
+        })
     }
 
     pub fn into_all(self) -> Vec<(i64, History<Activity>)> {

@@ -316,8 +316,7 @@ impl Blame {
     /// length.
     #[inline(always)]
     fn longest_wait(&mut self, launch: Launch, busy_until: i64) -> Option<(Wait, i64)> {
-        let index = self.waits.index_of_repeated(launch.thread, VecDeque::new);
-        let waits = &mut self.waits[index];
+        let waits = self.waits.entry_of_repeated(launch.thread, VecDeque::new);
         waits.front().filter(|wait| wait.time.end <= launch.start)?;
         let before = std::iter::from_fn(|| waits.pop_front_if(|wait| wait.time.end <= launch.start));
         let busy = |wait: Wait| (wait, busy_until.clamp(wait.time.start, wait.time.end) - wait.time.start);

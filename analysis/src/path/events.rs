@@ -84,7 +84,7 @@ pub struct Events<'t> {
     /// Positions in `work`, for each device and stream.
     pub streams: Vec<Vec<usize>>,
     pub places: Places,
-    pub pauses: Pauses,
+    pub pauses: &'t Pauses,
     /// When each thread's last phase, operator or frame ended, or else the selection did.
     pub thread_ends: foldhash::HashMap<i64, i64>,
     /// cuflow recorded it through CUPTI, whose cost is known.
@@ -118,7 +118,13 @@ struct Reader {
 }
 
 impl<'t> Events<'t> {
-    pub fn read(view: &View<'t>, opened: Opened<'t, '_>, labels: &mut Labels, progress: &(dyn Fn(u64) + Sync)) -> Self {
+    pub fn read(
+        view: &View<'t>,
+        opened: Opened<'t, '_>,
+        pauses: &'t Pauses,
+        labels: &mut Labels,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Self {
         let Opened { part, narrow, plan, first } = opened;
         let process = narrow.processes().next().expect("it is a view of one process");
         let mut events = Self {
@@ -129,7 +135,7 @@ impl<'t> Events<'t> {
             launched: Vec::new(),
             streams: Vec::new(),
             places: Places::default(),
-            pauses: Pauses::of(process),
+            pauses,
             thread_ends: Default::default(),
             has_known_cost: process.is_recorded() && process.notes.iter().any(|note| note.kind == NoteKind::Attached),
         };

@@ -37,6 +37,7 @@ use self::order::Layout;
 use self::steps::StepNodes;
 pub use self::stretches::Effort;
 use self::stretches::{Stretch, StretchPart, Stretches};
+use crate::gpus::Pauses;
 
 /// The result of one scenario. Times are those of the mean step, or with no steps of the whole trace.
 #[derive(Clone, Default)]
@@ -94,7 +95,8 @@ pub struct StreamWait {
 pub struct Modeller<'v> {
     view: &'v View<'v>,
     stretches: Stretches,
-    /// For each process.
+    /// Both are for each process.
+    pauses: Vec<Pauses>,
     layouts: Vec<OnceLock<Layout>>,
 }
 
@@ -119,7 +121,8 @@ impl<'v> Modeller<'v> {
     pub fn new(view: &'v View<'v>, effort: Effort) -> Option<Self> {
         (!view.has_estimates()).then_some(())?;
         let layouts = view.processes().map(|_| OnceLock::new()).collect();
-        Some(Self { view, stretches: Stretches::of(view, effort)?, layouts })
+        let pauses = Vec::from_iter(view.processes().map(Pauses::of));
+        Some(Self { view, stretches: Stretches::of(view, &pauses, effort)?, pauses, layouts })
     }
 
     /// `progress` is told of events as they are read.
@@ -174,7 +177,7 @@ impl<'v> Modeller<'v> {
         let parts: Vec<_> = stretch.parts.par_iter().map(narrow).collect();
         let Ok(()) = map_in_order(&parts, Opened::new, |opened| {
             let part = opened.part;
-            let mut events = Events::read(self.view, opened, &mut model.labels, progress);
+            let mut events = Events::read(self.view, opened, &self.pauses[part.process.0], &mut model.labels, progress);
             let layout = || self.layouts[part.process.0].get_or_init(|| Layout::of(self.view, events.process));
             let order = order::Order::of(&events, &layout, &mut model.evidence);
             let marks = host::add(&mut model, &mut events, part);

@@ -96,7 +96,7 @@ pub struct Stretches {
 }
 
 impl Stretches {
-    pub fn of(view: &View, effort: Effort) -> Option<Self> {
+    pub fn of(view: &View, pauses: &[Pauses], effort: Effort) -> Option<Self> {
         let counts = Vec::from_iter(view.quick_counts());
         let working = Vec::from_iter(view.process_indexes().filter(|process| counts[process.0].gpu_work() > 0));
         let events: u64 = working.iter().map(|process| counts[process.0].events()).sum();
@@ -106,7 +106,7 @@ impl Stretches {
             _ if events > effort.whole => STRETCH_EVENTS.min(effort.sample / 2),
             _ => (PART_EVENTS * working.len() as u64).clamp(STRETCH_EVENTS, SHORT_TRACE),
         };
-        let steady = SteadyState::of(view, &Vec::from_iter(view.processes().map(Pauses::of)));
+        let steady = SteadyState::of(view, pauses);
         let stepping = Vec::from_iter(working.iter().copied().filter(|process| steady[process.0].has_steps()));
         let steps = || stepping.iter().flat_map(|process| &steady[process.0].steps);
         let (has_steps, time) =

@@ -120,8 +120,7 @@ impl Gauges {
             let new = || {
                 Gauge::new(CounterTrack::new(Some(device), "queue depth", "ops", canvas), None, self.changes_per_sample)
             };
-            let index = self.queues.index_of_repeated(device, new);
-            self.queues[index].add(time, change, canvas);
+            self.queues.entry_of_repeated(device, new).add(time, change, canvas);
         }
     }
 }

@@ -35,16 +35,14 @@ impl LayoutInput {
         let describe = |&index: &EventIndex| {
             let simple = match time_slice.compact_event(index) {
                 CompactEvent::Call(position, call) => {
-                    let thread = threads
-                        .index_of_repeated(call.thread, || keys.index_of(TrackKey::Thread(call.thread), || None));
-                    let key_index = threads[thread];
+                    let key_index = *threads
+                        .entry_of_repeated(call.thread, || keys.index_of(TrackKey::Thread(call.thread), || None));
                     simple_call(call, time_slice.launched_by(position), key_index as u32)
                 }
                 CompactEvent::Work(position, work) => {
                     let (device, stream, launch) = (work.device, work.stream, time_slice.launches()[position]);
                     let key = TrackKey::Stream { device, stream };
-                    let index_of_stream = streams.index_of_repeated((device, stream), || keys.index_of(key, || None));
-                    let key_index = streams[index_of_stream];
+                    let key_index = *streams.entry_of_repeated((device, stream), || keys.index_of(key, || None));
                     let is_captured = work.is_node && phases.captured_in(time_slice.event(index).row).len() > 0;
                     let goes_on = launch.is_none()
                         || std::mem::replace(&mut keys[key_index], (!is_captured).then_some(index))

@@ -71,6 +71,12 @@ impl<K: Copy + Eq + Hash, V> DenseMap<K, V> {
     }
 
     #[inline(always)]
+    pub fn entry_of_repeated(&mut self, key: K, new: impl FnOnce() -> V) -> &mut V {
+        let index = self.index_of_repeated(key, new);
+        &mut self.entries[index].1
+    }
+
+    #[inline(always)]
     pub fn find(&self, key: K) -> Option<usize> {
         self.indexes.get(&key).map(|&index| index as usize)
     }
