@@ -21,8 +21,15 @@ enum { NOT_INITIALIZED = 3, PER_THREAD_STREAM = 2, ENTRY_POINTS = 1024, SCRATCH_
 #endif
 
 // recorder/src/light/mod.rs has the other side.
+struct preload {
+    void* (*find_in_driver)(const char* name);
+    int* (*is_inside)(void);
+};
+
 struct recorder {
-    const void* (*describe)(const char* name, int is_per_thread, void* real, void* (*find)(const char*));
+    const void* (*describe)(const char* name, int is_per_thread, void* real, const struct preload*);
+    // Gives `entry_point`, or a quicker function that falls back on it.
+    real_function (*shortcut)(const void* described, void* real, real_function entry_point);
     void (*begin)(const void* described, const word* arguments, word* scratch);
     void (*end)(word* scratch, int result);
 };
@@ -31,6 +38,7 @@ struct function {
     real_function real;
     // Null for cuGetProcAddress.
     const void* described;
+    real_function wrapped;
 };
 
 // The recorder looks for this, to tell if a script has overwritten LD_PRELOAD.
@@ -58,6 +66,9 @@ static void* find_in_driver(const char* name) {
     return found ? found : (dlerror(), (void*)0);
 }
 
+static int* address_of_is_inside(void) { return &is_inside; }
+static const struct preload preload = {find_in_driver, address_of_is_inside};
+
 static int starts_with(const char* text, const char* start) {
     while (*start && *text == *start) text++, start++;
     return !*start;
@@ -82,14 +93,15 @@ static const void* describe(const char* name, int is_per_thread, void* real) {
         if (!get) return dlerror(), (void*)0;
         __atomic_store_n(&recorder, found = get(), __ATOMIC_RELEASE);
     }
-    return found->describe(name, is_per_thread, real, find_in_driver);
+    return found->describe(name, is_per_thread, real, &preload);
 }
 
 // Threads that race here may each take an entry point, which does no harm.
 static void* wrap(const char* name, int is_per_thread, void* real) {
     if (!real) return 0;
     for (unsigned at = 0; at < __atomic_load_n(&function_count, __ATOMIC_RELAXED) && at < ENTRY_POINTS; at++) {
-        if (__atomic_load_n(&functions[at].real, __ATOMIC_ACQUIRE) == real || entry_points[at] == real) return entry_points[at];
+        real_function known = __atomic_load_n(&functions[at].real, __ATOMIC_ACQUIRE);
+        if (known && (known == real || functions[at].wrapped == real)) return functions[at].wrapped;
     }
     int finds_others = starts_with(name, "cuGetProcAddress");
     const void* described = finds_others ? 0 : describe(name, is_per_thread, real);
@@ -97,8 +109,9 @@ static void* wrap(const char* name, int is_per_thread, void* real) {
     unsigned at = __atomic_fetch_add(&function_count, 1, __ATOMIC_RELAXED);
     if (at >= ENTRY_POINTS) return real;
     functions[at].described = described;
+    functions[at].wrapped = described ? recorder->shortcut(described, real, entry_points[at]) : entry_points[at];
     __atomic_store_n(&functions[at].real, real, __ATOMIC_RELEASE);
-    return entry_points[at];
+    return functions[at].wrapped;
 }
 
 static int pass_on(real_function real, const word* w) {

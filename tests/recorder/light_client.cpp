@@ -5,6 +5,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cassert>
 #include <cstdio>
 #include <string>
@@ -84,11 +86,43 @@ static void lifetimes() {
     launch(tick, nullptr, 200), cuDevicePrimaryCtxReset_v2(0), launch(tick, nullptr, 200), usleep(1200000);
 }
 
+// Each launch's grid is its number among `shapes`, so that its place in the order shows.
+static void numbered(const char* name, void* stream, int first, int count, int shapes = 7) {
+    static Kernel kernels[] = {{"turns", 100}, {"race", 100}, {"shapes", 100}, {"capture", 100}, {"child", 100}};
+    Kernel* kernel = std::find_if(kernels, kernels + 5, [&](Kernel& it) { return it.name == std::string(name); });
+    for (int i = first; i < first + count; i++) assert(!cuLaunchKernel(kernel, 1 + i % shapes, 1, 1, 1, 1, 1, 0, stream, nullptr, kernel));
+}
+
+static void without_locks() {
+    void* streams[4];
+    for (auto& stream : streams) cuStreamCreate(&stream, 0);
+    auto on_threads = [](auto body) {
+        std::vector<std::thread> threads;
+        for (int i = 0; i < 4; i++) threads.emplace_back(body, i);
+        for (auto& thread : threads) thread.join();
+    };
+    std::atomic<int> turn{0};
+    on_threads([&](int own) {
+        for (int next = own; next < 200; next += 4) {
+            while (turn != next) std::this_thread::yield();
+            numbered("turns", streams[0], 50 * next, 50), turn++;
+        }
+    });
+    on_threads([&](int) { numbered("race", streams[1], 0, 14000); });
+    numbered("shapes", streams[2], 0, 15000, 2500);
+    numbered("capture", streams[3], 0, 700), cuStreamBeginCapture_v2(streams[3], 0), numbered("capture", streams[3], 0, 700);
+    cuStreamEndCapture(streams[3], nullptr), numbered("capture", streams[3], 0, 700);
+    if (fork() == 0) numbered("child", streams[3], 0, 700), cuStreamSynchronize(streams[3]), exit(0);
+    wait(nullptr);
+    for (auto stream : streams) cuStreamSynchronize(stream);
+}
+
 int main(int, char** arguments) {
     std::string scenario = arguments[1];
     cuInit(0);
     if (scenario == "each way") each_way();
     if (scenario == "slow pairs") slow_pairs();
+    if (scenario == "without locks") without_locks();
     if (scenario == "lifetimes") lifetimes();
     for (int step = 0; scenario == "two sizes" && step < 400; step++) {
         for (long nanoseconds : {20000, 100000}) {

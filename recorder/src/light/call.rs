@@ -1,10 +1,8 @@
 //! One call of the driver, on the program's thread. Nothing here waits for the GPU.
-//!
-//! A launch comes here with cold caches, so all that it seldom needs is kept out of line.
 
 use std::ffi::c_int;
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use cuflow_format::{Api, Interval};
 use cuflow_job::live::{Slot, Tag};
@@ -15,10 +13,10 @@ use super::functions::{Arguments, Function, Role, Shape};
 use super::launches::{Begun, Chosen, Launch, Launches, Period, Stream, StreamKey, Timing};
 use super::sampling::rest_after;
 use crate::control::gate;
-use crate::os::clock;
 use crate::os::isolation::{lock, preserving_errno};
+use crate::os::{clock, seldom};
 use crate::session::{Session, process};
-use crate::thread;
+use crate::thread::{self, Thread};
 
 /// With more operations waiting, new ones are counted as dropped.
 const MAX_WAITING: usize = 1 << 19;
@@ -32,6 +30,8 @@ pub struct Call {
     /// Zero while recording is off, or left to CUPTI.
     correlation: u64,
     start_ticks: u64,
+    /// The last correlation id that the thread had reserved.
+    reserved: u64,
     after: After,
 }
 
@@ -46,52 +46,51 @@ enum After {
     EndCapture(StreamKey),
 }
 
+/// Decides whether the thread's call is recorded here. It is not while recording is off, or left to CUPTI.
+#[inline(always)]
+pub fn period_of_call(thread: &mut Thread) -> Option<Period> {
+    let (recording, detail) = (gate::generation(), thread.calls.begin_driver_call());
+    if recording.is_gap() || !detail.is_gap() { seldom(|| None) } else { Some(recording.0.wrapping_add(detail.0)) }
+}
+
+/// Records that a call begins. Returns its correlation id and its ticks.
+#[inline(always)]
+pub fn enter(thread: &mut Thread, light: &Light, function: &Function) -> (u64, u64) {
+    let (correlation, ticks) = (thread.launcher.next_correlation(&light.last_correlation.0), clock::ticks());
+    let extras = &[correlation.to_le_bytes(), (Api::Driver as u64).to_le_bytes()];
+    let slot = Slot { extras, text: function.name.as_bytes(), ..Slot::new(Tag::Enter, ticks) };
+    thread.light_calls.begin(&mut thread.slots, slot);
+    (correlation, ticks)
+}
+
+#[inline(always)]
+pub fn exit(thread: &mut Thread, result: c_int, ticks: u64) {
+    let extras = &[u64::from(result as u32).to_le_bytes()];
+    thread.light_calls.end(&mut thread.slots, Slot { extras, ..Slot::new(Tag::Exit, ticks) });
+}
+
 impl Call {
-    #[inline(always)]
-    pub fn begin<const KNOWN: usize>(
-        light: &'static Light,
-        session: &'static Session,
-        function: &Function,
-        arguments: &Arguments,
-    ) -> Self {
-        let (correlation, start_ticks, period) = thread::with(
-            #[inline(always)]
-            |thread| {
-                let (recording, detail) = (gate::generation(), thread.calls.begin_driver_call());
-                if recording.is_gap() || !detail.is_gap() {
-                    return (0, 0, 0);
-                }
-                let (correlation, ticks) = (light.last_correlation.0.fetch_add(1, Relaxed) + 1, clock::ticks());
-                let (extras, text) =
-                    (&[correlation.to_le_bytes(), (Api::Driver as u64).to_le_bytes()], function.known::<KNOWN>().name);
-                let slot = Slot { extras, text: text.as_bytes(), ..Slot::new(Tag::Enter, ticks) };
-                thread.light_calls.begin(&mut thread.slots, slot);
-                (correlation, ticks, recording.0.wrapping_add(detail.0))
-            },
-        );
-        let (function, launch) = (function.known::<KNOWN>(), Launch { correlation, start_ticks, period, current: 0 });
-        let after = match function.kernel(arguments) {
-            _ if light.is_closed.load(Relaxed) => None,
-            Some(kernel) if correlation != 0 => After::queue(light, function.stream(arguments), &kernel, launch),
-            Some(_) if !gate::DETAIL.is_open() => None,
-            _ => After::of_other(light, session, function, arguments, (correlation != 0).then_some(launch)),
-        };
-        Self { light, correlation, start_ticks, after: after.unwrap_or(After::Nothing) }
+    pub fn begin(light: &'static Light, session: &'static Session, function: &Function, arguments: &Arguments) -> Self {
+        let begun = thread::with(|thread| {
+            let period = period_of_call(thread)?;
+            thread.launcher.join(light);
+            let (correlation, start_ticks) = enter(thread, light, function);
+            Some((Launch { correlation, start_ticks, period, current: 0 }, thread.launcher.reserved))
+        });
+        let is_closed = light.is_closed.load(Relaxed);
+        let after = (!is_closed).then(|| After::of(light, session, function, arguments, begun.map(|it| it.0)));
+        let (correlation, start_ticks, reserved) =
+            begun.map_or((0, 0, 0), |(launch, reserved)| (launch.correlation, launch.start_ticks, reserved));
+        Self { light, correlation, start_ticks, reserved, after: after.flatten().unwrap_or(After::Nothing) }
     }
 
-    #[inline(always)]
     pub fn end(self, result: c_int) {
-        let (Self { light, correlation, start_ticks, after }, ticks) = (self, clock::ticks());
-        match after {
-            After::Nothing => {}
-            After::TakeBackOnFailure(_) if result == 0 => {}
-            other => other.end(light, result, Interval::new(start_ticks as i64, ticks as i64), correlation),
-        }
+        let (Self { light, correlation, start_ticks, reserved, after }, ticks) = (self, clock::ticks());
+        after.end(light, result, Interval::new(start_ticks as i64, ticks as i64), correlation, reserved);
         thread::with(|thread| {
             thread.calls.end_driver_call();
             if correlation != 0 {
-                let extras = &[u64::from(result as u32).to_le_bytes()];
-                thread.light_calls.end(&mut thread.slots, Slot { extras, ..Slot::new(Tag::Exit, ticks) });
+                exit(thread, result, ticks);
             }
         });
     }
@@ -99,25 +98,30 @@ impl Call {
 
 impl After {
     /// None for work that goes into a capture.
-    #[inline(always)]
-    fn queue(light: &'static Light, stream: Handle, shape: &Shape, launch: Launch) -> Option<Self> {
-        let launch = Launch { current: light.driver.current_context().unwrap_or(0), ..launch };
+    fn queue(light: &'static Light, stream: Handle, shape: Shape, launch: Launch) -> Option<Self> {
+        let launch = Launch { current: light.driver.current_context(), ..launch };
         let key = StreamKey::new(stream, launch.current);
         let shard = light.launches.shard(key);
+        let add_to_run = |Thread { launcher, .. }: &mut Thread| {
+            let kind = launcher.place_in_run(key, launch.period, &shape)?;
+            launcher.add_to_run(kind, &shape, launch.correlation, launch.start_ticks);
+            Some(Self::TakeBackOnFailure(shard))
+        };
+        if let added @ Some(_) = thread::with(add_to_run) {
+            return added;
+        }
         let mut launches = lock(shard);
         let is_usual = !light.has_captures.load(Relaxed) && launches.waiting + light.held.load(Relaxed) < MAX_WAITING;
-        let begun = if is_usual { launches.begin(key, shape, launch, &light.launches) } else { None };
+        let begun = is_usual.then(|| light.begin_operation(&mut launches, key, shape, launch)).flatten();
         drop(launches);
-        let begun = if begun.is_some() { begun } else { light.begin_slowly(key, *shape, launch) };
-        Some(match begun? {
+        Some(match begun.or_else(|| light.begin_slowly(key, shape, launch))? {
             Begun::Added => Self::TakeBackOnFailure(shard),
             Begun::Chosen(chosen) => Self::Add(light.begin_timing(chosen)),
         })
     }
 
     /// With no `launch`, the call is not recorded here.
-    #[inline(never)]
-    fn of_other(
+    fn of(
         light: &'static Light,
         session: &'static Session,
         function: &Function,
@@ -126,12 +130,12 @@ impl After {
     ) -> Option<Self> {
         let stream = function.stream(arguments);
         if let Some(launch) = launch.filter(|_| function.role.queues_work()) {
-            return Self::queue(light, stream, &function.shape(arguments, &light.driver)?, launch);
+            return Self::queue(light, stream, function.shape(arguments, &light.driver)?, launch);
         } else if function.role.queues_work() {
             gate::DETAIL.is_open().then(|| light.tell_cupti_the_stream(session, stream));
             return None;
         }
-        let current = (function.role != Role::Other).then(|| light.driver.current_context().unwrap_or(0))?;
+        let current = (function.role != Role::Other).then(|| light.driver.current_context())?;
         let key = StreamKey::new(stream, current);
         match function.role {
             Role::BeginCapture => {
@@ -155,13 +159,12 @@ impl After {
         None
     }
 
-    #[inline(never)]
-    fn end(self, light: &Light, result: c_int, call: Interval, correlation: u64) {
+    fn end(self, light: &Light, result: c_int, call: Interval, correlation: u64, reserved: u64) {
         match self {
-            Self::TakeBackOnFailure(shard) => lock(shard).failed.push(correlation),
+            Self::TakeBackOnFailure(shard) if result != 0 => lock(shard).failed.push(correlation),
             Self::Add(mut chosen) => {
                 chosen.timing = chosen.timing.and_then(|timing| light.end_timing(chosen.stream, timing, result));
-                let is_crowded = light.last_correlation.0.load(Relaxed) != correlation && chosen.kind.can_wait();
+                let is_crowded = light.last_correlation.0.load(Relaxed) != reserved && chosen.kind.can_wait();
                 if let Some(until) = chosen.timing.filter(|_| is_crowded).and_then(|it| rest_after(it.recorded)) {
                     light.rests_until.store(until, Relaxed);
                 }
@@ -189,7 +192,8 @@ impl Light {
     fn set_capturing(&self, key: StreamKey, is_capturing: bool) -> bool {
         let mut captures = lock(&self.captures);
         let has_changed = if is_capturing { captures.insert(key) } else { captures.remove(&key) };
-        self.has_captures.store(!captures.is_empty(), Relaxed);
+        self.has_captures.store(!captures.is_empty(), SeqCst);
+        self.launches.each().for_each(|mut launches| launches.close_runs());
         has_changed
     }
 
@@ -205,13 +209,20 @@ impl Light {
             return None;
         }
         launches.add_stream(stream, launch.period, launch.period == FIRST_PERIOD);
-        launches.begin(key, &shape, launch, &self.launches)
+        self.begin_operation(&mut launches, key, shape, launch)
+    }
+
+    fn begin_operation(&self, launches: &mut Launches, key: StreamKey, shape: Shape, launch: Launch) -> Option<Begun> {
+        let begun = thread::with(|thread| launches.begin(key, shape, launch, &self.launches, &mut thread.launcher));
+        // Any stream may join a capture, by waiting for an event.
+        self.has_captures.load(SeqCst).then(|| launches.close_runs());
+        begun
     }
 
     /// CUPTI numbers streams for itself, and its work must go on the same tracks.
     #[cold]
     fn tell_cupti_the_stream(&self, session: &Session, stream: Handle) {
-        let current = self.driver.current_context().unwrap_or(0);
+        let current = self.driver.current_context();
         let key = StreamKey::new(stream, current);
         if !lock(&self.told_streams).contains(&key)
             && let Some((gpu, id)) = session.gpu.get().zip(self.stream_id(stream))

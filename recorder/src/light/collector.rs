@@ -14,7 +14,7 @@ use super::Light;
 use super::copies::Transfer;
 use super::driver::{Driver, Handle, LEGACY_STREAM, PER_THREAD_STREAM};
 use super::functions::Shape;
-use super::launches::{Item, Operation, Stream, Timing};
+use super::launches::{Item, Operation, Stream, Timing, Waiting};
 use super::placement::{ClockOffset, Limit, Untimed, between_events, lay_out};
 use crate::control::gate;
 use crate::os::clock::{self, Calibration};
@@ -52,7 +52,7 @@ struct Lane {
     stream: Stream,
     items: VecDeque<Item>,
     /// An empty list, for the program's threads to fill next.
-    spare: Vec<Item>,
+    spare: Vec<Waiting>,
     /// When the last operation that has been written ended.
     free: i64,
     has_news: bool,
@@ -86,10 +86,11 @@ impl Collector {
         let is_final = matches!(round, Round::Forget | Round::Last);
         let (mut taken, mut failed) = (Vec::new(), foldhash::HashSet::default());
         for mut launches in light.launches.each() {
+            is_final.then(|| launches.close_runs());
             let mut spare = |id| self.streams.get_mut(&id).map(|lane| std::mem::take(&mut lane.spare));
             taken.extend(launches.take_items(|stream| spare(stream.id).unwrap_or_default()));
             failed.extend(launches.failed.drain(..));
-            launches.sampler.now = clock::now();
+            launches.first_turns.now = clock::now();
             is_final.then(|| launches.forget_contexts());
         }
         let spare = is_final.then(|| lock(&light.events).forget_contexts());
@@ -105,10 +106,17 @@ impl Collector {
                 stalled_since: 0,
             };
             let lane = self.streams.entry(stream.id).or_insert_with(new);
-            for Item::Operation(Operation { call, .. }) | Item::Finished(call) in &mut items {
+            let mut add = |mut item: Item| {
+                let (Item::Operation(Operation { call, .. }) | Item::Finished(call)) = &mut item;
                 *call = Interval::new(rate.time_of(call.start as u64), rate.time_of(call.end as u64));
+                lane.items.push_back(item);
+            };
+            for waiting in items.drain(..) {
+                match waiting {
+                    Waiting::One(item) => add(item),
+                    Waiting::Many(part) => part.operations().map(Item::Operation).for_each(&mut add),
+                }
             }
-            lane.items.extend(items.drain(..));
             (lane.has_news, lane.spare) = (true, items);
         }
         for lane in self.streams.values_mut().filter(|_| !failed.is_empty()) {
@@ -119,6 +127,8 @@ impl Collector {
             let gpu = self.contexts.entry(lane.stream.context).or_insert_with_key(|&it| Gpu::new(light, it, session));
             lane.collect(light, gpu, session, round);
         }
+        let tables = Vec::from_iter(light.launches.each().filter_map(|launches| launches.table()));
+        tables.iter().for_each(|table| table.update_weights());
         for (&context, gpu) in &mut self.contexts {
             if is_final {
                 gpu.used_events.extend(gpu.reference.map(|(event, _)| event));
@@ -253,7 +263,7 @@ impl Lane {
     /// A stream that cannot be asked is taken to have finished, since nothing could show otherwise.
     fn is_running(&self, light: &Light) -> bool {
         let _no_capture_or_destruction = lock(&light.stream_queries);
-        let launches = light.launches.of(self.stream.key);
+        let mut launches = light.launches.of(self.stream.key);
         let is_live = launches.stream(self.stream.key).is_some_and(|stream| stream.id == self.stream.id);
         // While recording is off or left to CUPTI, the stream may be busy with work that is not known here.
         let can_ask = is_live

@@ -69,10 +69,13 @@ fn output<T: Default>(call: impl FnOnce(&mut T) -> c_int) -> Option<T> {
 
 /// Each handle is one that the program is passing to the driver, or one of a context that it has not begun to destroy.
 impl Driver {
+    /// Null if there is none.
     #[inline(always)]
-    pub fn current_context(&self) -> Option<Handle> {
+    pub fn current_context(&self) -> Handle {
+        let mut context = 0;
         // SAFETY: it only writes its output.
-        output(|context| unsafe { (self.cuCtxGetCurrent)(context) }).filter(|&context| context != 0)
+        unsafe { (self.cuCtxGetCurrent)(&mut context) };
+        context
     }
 
     /// For a thread of ours. Its queries would otherwise invalidate a capture on any other thread.

@@ -70,19 +70,6 @@ impl Role {
 }
 
 impl Shape {
-    /// `==`, with no call for a kernel.
-    #[inline(always)]
-    pub fn is(&self, other: &Self) -> bool {
-        match (*self, *other) {
-            (
-                Self::Kernel { function, grid, block, shared_bytes },
-                Self::Kernel { function: f, grid: g, block: b, shared_bytes: s },
-            ) => (function, grid, block, shared_bytes) == (f, g, b, s),
-            (_, Self::Kernel { .. }) => false,
-            _ => self == other,
-        }
-    }
-
     /// Tells it from other work, whatever its size.
     #[inline(always)]
     pub fn code(&self) -> Handle {
@@ -95,17 +82,11 @@ impl Shape {
 }
 
 impl Function {
-    /// Nearly all calls are of these, so the code for a call is compiled once more for each, with its index as `KNOWN`.
+    /// Nearly all calls are of these, so each has a shortcut.
     pub const COMMON: [Self; 2] = [
         Self { name: "cuLaunchKernel", role: Role::Launch, stream: Some(8), is_per_thread: false },
         Self { name: "cuLaunchKernelEx", role: Role::LaunchWithConfig, stream: None, is_per_thread: false },
     ];
-
-    /// Itself, as a constant if it is one of [`Function::COMMON`].
-    #[inline(always)]
-    pub fn known<const KNOWN: usize>(&self) -> &Self {
-        const { &Self::COMMON }.get(KNOWN).unwrap_or(self)
-    }
 
     /// None for one that is not recorded. A look-up gives a name with no version, so `is_named` tells by the address.
     pub fn named(name: &str, is_per_thread: bool, is_named: impl Fn(&CStr) -> bool) -> Option<Self> {

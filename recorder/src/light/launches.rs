@@ -10,14 +10,17 @@ use foldhash::HashMap;
 
 use super::driver::{Handle, LEGACY_STREAM, PER_THREAD_STREAM};
 use super::functions::Shape;
-use super::kinds::{History, Kinds};
-use super::sampling::{Kind, Sampler};
+use super::kinds::Kinds;
+use super::launcher::Launcher;
+use super::run::{Part, Run};
+use super::sampling::{FirstTurns, Kind};
+use super::table::Table;
 use crate::os::ffi::thread_id;
 use crate::os::isolation::lock;
-use crate::os::pages::prefetch_for_write;
+use crate::os::seldom;
+use crate::session::process::count_dropped;
 
 const SHARDS: usize = 64;
-const PREFETCH_ITEMS: usize = 4;
 
 /// A stream's handle, and for a default stream the context and the thread that it belongs to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -33,9 +36,8 @@ impl StreamKey {
     pub fn new(stream: Handle, current: Handle) -> Self {
         thread_local!(static THREAD: u32 = thread_id());
         match stream {
-            LEGACY_STREAM => Self(stream, current, 0),
-            PER_THREAD_STREAM => Self(stream, current, THREAD.try_with(|id| *id).unwrap_or(0)),
-            _ => Self(stream, 0, 0),
+            PER_THREAD_STREAM => seldom(|| Self(stream, current, THREAD.try_with(|id| *id).unwrap_or(0))),
+            _ => Self(stream, if stream == LEGACY_STREAM { current } else { 0 }, 0),
         }
     }
 }
@@ -50,19 +52,25 @@ pub struct Stream {
 struct StreamState {
     stream: Stream,
     /// Their times are still in ticks.
-    items: Vec<Item>,
+    items: Vec<Waiting>,
+    /// The only run on it that may be open.
+    run: Option<Arc<Run>>,
     /// The latest operation, unless a wait has seen it end.
     unfinished: Option<u64>,
     /// One operation is timed when this runs out.
     countdown: u32,
     /// An operation on an idle stream shows how the clocks stand, so one is timed in each round.
     has_checked_clock: bool,
-    history: History,
     period: Period,
 }
 
 /// Changes with each switch of either gate. A stream may have been given work in between that is not known here.
 pub type Period = u32;
+
+pub enum Waiting {
+    One(Item),
+    Many(Part),
+}
 
 pub enum Item {
     Operation(Operation),
@@ -133,11 +141,10 @@ impl Shards {
             in_use: 0.into(),
             graphs: Mutex::default(),
         };
-        shards.all.iter().for_each(|shard| lock(&shard.0).sampler.now = now);
+        shards.all.iter().for_each(|shard| lock(&shard.0).first_turns.now = now);
         shards
     }
 
-    #[inline(always)]
     pub fn shard(&self, key: StreamKey) -> &Mutex<Launches> {
         &self.all[key.shard()].0
     }
@@ -175,68 +182,125 @@ impl Shards {
 pub struct Launches {
     /// Seldom more than one.
     streams: Vec<StreamState>,
-    /// How many items the collector has yet to take.
+    /// How many items the collector has yet to take, but for those that runs still hold.
     pub waiting: usize,
-    pub sampler: Sampler,
+    pub first_turns: FirstTurns,
     kinds: Kinds,
+    /// Every run that a thread may still add to.
+    runs: Vec<Arc<Run>>,
     /// What was left of streams when they were destroyed.
-    retired: Vec<(Stream, Vec<Item>)>,
+    retired: Vec<(Stream, Vec<Waiting>)>,
     /// The correlation ids of operations that were added, and whose calls then failed.
     pub failed: Vec<u64>,
     era: u32,
 }
 
 impl Launches {
-    fn state(&self, key: StreamKey) -> Option<&StreamState> {
-        self.streams.iter().find(|state| state.stream.key == key)
+    fn position(&self, key: StreamKey) -> Option<usize> {
+        self.streams.iter().position(|state| state.stream.key == key)
     }
 
     pub fn stream(&self, key: StreamKey) -> Option<Stream> {
-        self.state(key).map(|state| state.stream)
+        Some(self.streams[self.position(key)?].stream)
     }
 
-    pub fn has_items(&self, key: StreamKey) -> bool {
-        self.state(key).is_some_and(|state| !state.items.is_empty())
+    pub fn table(&self) -> Option<Arc<Table>> {
+        self.kinds.table.clone()
+    }
+
+    pub fn has_items(&mut self, key: StreamKey) -> bool {
+        self.position(key).is_some_and(|at| {
+            self.waiting += self.streams[at].catch_up();
+            !self.streams[at].items.is_empty()
+        })
     }
 
     /// `is_idle` if it can have had no work yet.
     pub fn add_stream(&mut self, stream: Stream, period: Period, is_idle: bool) {
-        if self.state(stream.key).is_none() {
+        if self.position(stream.key).is_none() {
             self.streams.push(StreamState {
                 stream,
                 items: Vec::new(),
+                run: None,
                 unfinished: (!is_idle).then_some(0),
                 countdown: 0,
                 has_checked_clock: false,
-                history: History::NONE,
                 period,
             });
         }
     }
 
     pub fn remove_stream(&mut self, key: StreamKey) {
-        let removed = self.streams.extract_if(.., |state| state.stream.key == key);
-        self.retired.extend(removed.map(|state| (state.stream, state.items)));
+        for mut state in self.streams.extract_if(.., |state| state.stream.key == key) {
+            self.waiting += state.interrupt();
+            self.retired.push((state.stream, state.items));
+        }
+    }
+
+    /// The next launch on each stream takes the lock.
+    pub fn close_runs(&mut self) {
+        self.streams.iter().flat_map(|state| &state.run).for_each(|run| run.close());
     }
 
     pub fn forget_code(&mut self) {
+        self.close_runs();
         self.kinds = Kinds::default();
     }
 
     /// None if the stream is new.
-    #[inline(always)]
-    pub fn begin(&mut self, key: StreamKey, shape: &Shape, launch: Launch, shards: &Shards) -> Option<Begun> {
-        let state = self.streams.iter_mut().find(|state| state.stream.key == key)?;
-        let kind = self.kinds.find(shape, &mut state.history, |graph| shards.graph_number(graph)).clone();
+    pub fn begin(
+        &mut self,
+        key: StreamKey,
+        shape: Shape,
+        launch: Launch,
+        shards: &Shards,
+        launcher: &mut Launcher,
+    ) -> Option<Begun> {
+        let at = self.position(key)?;
+        let kind = self.kinds.find(shape, launcher.history, |graph| shards.graph_number(graph));
+        let state = &mut self.streams[at];
+        self.waiting += state.interrupt();
         let is_due = state.countdown == 0 || state.period != launch.period;
-        if is_due || state.unfinished.is_none() && !state.has_checked_clock || self.sampler.chooses(&kind) {
-            return Some(Begun::Chosen(state.take_turn(kind, launch, &mut self.sampler, self.era)));
+        let begun = if is_due
+            || state.unfinished.is_none() && !state.has_checked_clock
+            || launcher.random.chooses(kind.weight())
+            || self.first_turns.take(&kind)
+        {
+            state.countdown = launcher.random.countdown();
+            Begun::Chosen(state.take_turn(kind, launch, self.era))
+        } else {
+            state.countdown -= 1;
+            let call = Interval::at(launch.start_ticks as i64);
+            state.add(Operation { kind, correlation: launch.correlation, call, timing: None });
+            self.waiting += 1;
+            Begun::Added
+        };
+        launcher.move_on(&shape);
+        self.open_run(at, launcher);
+        Some(begun)
+    }
+
+    /// Lets the thread's next launches on this stream take no lock, up to the one that is due to be timed.
+    fn open_run(&mut self, stream: usize, launcher: &mut Launcher) {
+        let state = &mut self.streams[stream];
+        let Some(table) = &self.kinds.table else { return };
+        let fits = |run: &Arc<Run>| {
+            (run.stream.id, run.period) == (state.stream.id, state.period)
+                && Arc::ptr_eq(&run.table, table)
+                && !run.is_full()
+        };
+        let (fits, keeps_to_it) = (launcher.run.as_ref().is_some_and(fits), launcher.keeps_to(state.stream.id));
+        if !fits && keeps_to_it {
+            let run = Arc::new(Run::new(state.stream, state.period, self.era, table.clone(), launcher.run.as_deref()));
+            self.runs.push(run.clone());
+            launcher.run = Some(run);
         }
-        state.countdown -= 1;
-        let call = Interval::at(launch.start_ticks as i64);
-        state.add(Operation { kind, correlation: launch.correlation, call, timing: None });
-        self.waiting += 1;
-        Some(Begun::Added)
+        if let Some(run) = launcher.run.as_ref().filter(|_| fits || keeps_to_it) {
+            run.open(state.countdown as usize);
+            if !state.run.as_ref().is_some_and(|known| Arc::ptr_eq(known, run)) {
+                state.run = Some(run.clone());
+            }
+        }
     }
 
     /// False if its context has gone meanwhile, so that the collector must not hear of it.
@@ -244,8 +308,11 @@ impl Launches {
         let operation = Operation { kind, correlation, call, timing: timing.map(Box::new) };
         match self.streams.iter_mut().find(|state| state.stream.id == stream.id) {
             _ if era != self.era => return false,
-            Some(state) => state.add(operation),
-            None => self.retired.push((stream, vec![Item::Operation(operation)])),
+            Some(state) => {
+                self.waiting += state.catch_up();
+                state.add(operation);
+            }
+            None => self.retired.push((stream, vec![Waiting::One(Item::Operation(operation))])),
         }
         self.waiting += 1;
         true
@@ -253,17 +320,28 @@ impl Launches {
 
     /// A call has waited for one stream, or else for all of `context`. Another thread may have launched more meanwhile.
     pub fn finish(&mut self, key: Option<StreamKey>, context: Handle, call: Interval, correlation: u64) {
-        for state in &mut self.streams {
-            let is_meant = key.map_or(state.stream.context == context, |key| state.stream.key == key);
-            if state.unfinished.take_if(|latest| is_meant && *latest < correlation).is_some() {
-                state.items.push(Item::Finished(call));
-                self.waiting += 1;
+        let is_meant = |stream: Stream| key.map_or(stream.context == context, |key| stream.key == key);
+        for state in self.streams.iter_mut().filter(|state| is_meant(state.stream)) {
+            self.waiting += state.catch_up();
+            if state.unfinished.take_if(|latest| *latest < correlation).is_some() {
+                state.items.push(Waiting::One(Item::Finished(call)));
+                self.waiting += 1 + state.interrupt();
             }
         }
     }
 
     /// Swaps each stream's items for the list that `spare` gives, so that the program's threads touch no new memory.
-    pub fn take_items(&mut self, mut spare: impl FnMut(Stream) -> Vec<Item>) -> Vec<(Stream, Vec<Item>)> {
+    pub fn take_items(&mut self, mut spare: impl FnMut(Stream) -> Vec<Waiting>) -> Vec<(Stream, Vec<Waiting>)> {
+        self.runs.retain_mut(|run| {
+            let is_in_use = Arc::get_mut(run).is_none();
+            match (run.take(), self.streams.iter_mut().find(|state| state.stream.id == run.stream.id)) {
+                (None, _) => {}
+                (Some(part), _) if run.era != self.era => (0..part.count()).for_each(|_| count_dropped()),
+                (Some(part), Some(state)) => _ = state.add_part(part),
+                (Some(part), None) => self.retired.push((run.stream, vec![Waiting::Many(part)])),
+            }
+            is_in_use
+        });
         let mut taken = std::mem::take(&mut self.retired);
         self.waiting = 0;
         for state in self.streams.iter_mut().filter(|state| !state.items.is_empty()) {
@@ -274,27 +352,42 @@ impl Launches {
     }
 
     pub fn forget_contexts(&mut self) {
+        self.forget_code();
         self.streams.clear();
         self.era += 1;
-        self.forget_code();
     }
 }
 
 impl StreamState {
-    #[inline(always)]
     fn add(&mut self, operation: Operation) {
         self.unfinished = Some(operation.correlation);
-        self.items.push(Item::Operation(operation));
-        prefetch_for_write(self.items.as_ptr().wrapping_add(self.items.len() + PREFETCH_ITEMS).cast());
+        self.items.push(Waiting::One(Item::Operation(operation)));
     }
 
-    #[cold]
-    fn take_turn(&mut self, kind: Arc<Kind>, launch: Launch, sampler: &mut Sampler, era: u32) -> Box<Chosen> {
+    fn add_part(&mut self, part: Part) -> usize {
+        let count = part.count();
+        (self.unfinished, self.countdown) =
+            (Some(part.last_correlation()), self.countdown.saturating_sub(count as u32));
+        self.items.push(Waiting::Many(part));
+        count
+    }
+
+    /// Takes what its run has gained, which comes before anything else. Returns how many launches that is.
+    fn catch_up(&mut self) -> usize {
+        self.run.as_ref().and_then(Run::take).map_or(0, |part| self.add_part(part))
+    }
+
+    /// The same, and the next launch takes the lock.
+    fn interrupt(&mut self) -> usize {
+        self.run.iter().for_each(|run| run.close());
+        self.catch_up()
+    }
+
+    fn take_turn(&mut self, kind: Arc<Kind>, launch: Launch, era: u32) -> Box<Chosen> {
         if self.period != launch.period {
-            (self.period, self.unfinished, self.countdown) = (launch.period, Some(0), 0);
+            (self.period, self.unfinished) = (launch.period, Some(0));
         }
         let (stream, was_idle) = (self.stream, self.unfinished.is_none());
-        self.countdown = sampler.countdown();
         // An event belongs to the context that is current when it is made.
         let timing = (stream.context == launch.current).then(|| {
             self.has_checked_clock |= was_idle;

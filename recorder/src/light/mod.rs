@@ -1,6 +1,7 @@
 //! `--light`: GPU work without CUPTI. `cli/light/preload.c` calls this around each function of the driver.
 //!
-//! A few operations get a pair of events. A thread of ours reads those, and estimates the rest.
+//! A few operations get a pair of events. A thread of ours reads those, and estimates the rest. Most launches are of
+//! kernels that have been seen before, and take a shortcut with no lock.
 
 mod call;
 mod collector;
@@ -9,29 +10,32 @@ mod driver;
 mod events;
 mod functions;
 mod kinds;
+mod launcher;
 mod launches;
 mod placement;
+mod preload;
+mod run;
 mod sampling;
+mod shortcut;
+mod table;
 
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::mem::MaybeUninit;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
-use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use cuflow_format::{Interval, NoteKind};
 use foldhash::HashSet;
 
-use self::call::Call;
 use self::collector::{Collector, Round};
-use self::driver::{Driver, Find};
+use self::driver::Driver;
 use self::events::Events;
-use self::functions::{Arguments, Function};
+pub use self::launcher::Launcher;
 use self::launches::{Shards, StreamKey};
+pub use self::preload::check_preload;
 use crate::cupti::Worker;
 use crate::os::clock;
-use crate::os::isolation::{catch_panic, lock, preserving_errno};
+use crate::os::isolation::lock;
 use crate::session::{Session, process};
 
 /// How long anyone waits for the collector, which may be stuck in the driver behind a kernel that never ends.
@@ -41,8 +45,6 @@ const LAST_WAIT: Duration = Duration::from_millis(25);
 
 /// Above all of CUPTI's.
 const FIRST_CORRELATION: u64 = 1 << 40;
-
-static FIND: OnceLock<Find> = OnceLock::new();
 
 /// It has its cache lines to itself, since every thread writes it.
 #[repr(align(128))]
@@ -79,7 +81,7 @@ impl Light {
     fn start(session: &'static Session) -> Option<&'static Self> {
         // It takes the loader's lock, whose holder may be waiting below.
         // SAFETY: it is the preloaded library's.
-        let driver = unsafe { Driver::new(*FIND.get()?) };
+        let driver = unsafe { Driver::new(preload::PRELOAD.get()?.find_in_driver) };
         let start = || {
             let too_old = |function: &str| {
                 format!("--light records no GPU work, since the driver has no {function}. It needs one for CUDA 12.3")
@@ -171,84 +173,4 @@ impl Light {
     fn run(&'static self, session: &'static Session, round: Round) -> Option<usize> {
         self.worker.run(TIMEOUT, move || lock(&self.collector).collect(self, session, round))
     }
-}
-
-/// Call as CUDA starts. It does not, if the driver has been armed for core dumps.
-pub fn check_preload(session: &Session) {
-    // SAFETY: the name is a C string.
-    if unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"cuflow_light_preload".as_ptr()) }.is_null() {
-        session.warn_incomplete(
-            "--light records no CUDA call or GPU work of this process, since something has overwritten LD_PRELOAD. Have it add to that \
-             variable instead",
-        );
-    }
-}
-
-type Scratch = MaybeUninit<Option<Call>>;
-const _: () = assert!(size_of::<Scratch>() <= 24 * 8, "SCRATCH_WORDS there");
-
-struct Described {
-    function: Function,
-    begin: fn(&Function, &Arguments, &mut Scratch),
-}
-
-/// `struct recorder` there.
-#[repr(C)]
-struct Recorder {
-    describe: unsafe extern "C" fn(*const c_char, c_int, *mut c_void, Find) -> Option<&'static Described>,
-    begin: extern "C" fn(&Described, &Arguments, &mut Scratch),
-    end: unsafe extern "C" fn(&mut Scratch, result: c_int),
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuflow_light_recorder() -> &'static Recorder {
-    &Recorder { describe, begin, end }
-}
-
-unsafe extern "C" fn describe(
-    name: *const c_char,
-    is_per_thread: c_int,
-    real: *mut c_void,
-    find: Find,
-) -> Option<&'static Described> {
-    preserving_errno(|| {
-        process::set_up();
-        FIND.get_or_init(|| find);
-        // SAFETY: the names are C strings, and `find` is the preloaded library's.
-        let (name, is_named) =
-            unsafe { (CStr::from_ptr(name).to_str().ok()?, |name: &CStr| find(name.as_ptr()) == real) };
-        let function = Function::named(name, is_per_thread != 0, is_named)?;
-        let begin = match Function::COMMON.iter().position(|common| *common == function) {
-            Some(0) => begin_call::<0>,
-            Some(1) => begin_call::<1>,
-            _ => begin_call::<{ usize::MAX }>,
-        };
-        Some(&*Box::leak(Box::new(Described { function, begin })))
-    })
-}
-
-extern "C" fn begin(Described { function, begin }: &Described, arguments: &Arguments, scratch: &mut Scratch) {
-    begin(function, arguments, scratch);
-}
-
-fn begin_call<const KNOWN: usize>(function: &Function, arguments: &Arguments, scratch: &mut Scratch) {
-    let scratch = scratch.write(None);
-    catch_panic(
-        #[inline(always)]
-        || {
-            let session = process::start()?;
-            let light =
-                session.light.get().map_or_else(|| preserving_errno(|| Light::start(session)), Option::as_ref)?;
-            *scratch = Some(Call::begin::<KNOWN>(light, session, function, arguments));
-            Some(())
-        },
-    );
-}
-
-/// # Safety
-/// `scratch` must have been through `begin`, and is used up.
-unsafe extern "C" fn end(scratch: &mut Scratch, result: c_int) {
-    // SAFETY: the caller's promise.
-    let call = unsafe { scratch.assume_init_read() };
-    catch_panic(|| call.map(|call| call.end(result)));
 }

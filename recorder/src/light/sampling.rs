@@ -39,8 +39,6 @@ pub struct Code {
     latest: AtomicI64,
 }
 
-/// What a launch reads comes first, beside the counts of its `Arc`.
-#[repr(C)]
 pub struct Kind {
     /// Its mean time, or more if it is always timed. For the program's threads, which take no lock for it.
     weight: AtomicI64,
@@ -74,6 +72,10 @@ impl Kind {
         kind
     }
 
+    pub fn weight(&self) -> i64 {
+        self.weight.load(Relaxed)
+    }
+
     fn weigh(&self, mean: i64) {
         self.weight.store(if self.is_always_timed() { EARNED_IN } else { mean }, Relaxed);
     }
@@ -100,7 +102,7 @@ impl Kind {
 
     /// Call after each launch that was chosen, as a function's are until its name is known.
     pub fn learn_name(&self, name_of: impl FnOnce() -> Vec<u8>) {
-        let Some(code) = self.code.as_ref().filter(|_| self.weight.load(Relaxed) == EARNED_IN) else { return };
+        let Some(code) = self.code.as_ref().filter(|_| self.weight() == EARNED_IN) else { return };
         code.name.get_or_init(|| {
             let name = name_of();
             let communicates = is_communication(&Name::new(&String::from_utf8_lossy(&name)));
@@ -127,33 +129,40 @@ pub fn rest_after(pair: Interval) -> Option<i64> {
     (pair.duration() >= SLOW_PAIR).then(|| pair.end + LONGEST_REST.min(pair.duration() * BUDGET_ONE_IN))
 }
 
-#[derive(Default)]
-pub struct Sampler {
-    random: u64,
-    /// As of the collector's last round.
-    pub now: i64,
-    /// The first turns have used their budget up to this time.
-    spent_until: i64,
-}
+#[derive(Clone, Copy)]
+pub struct Random(u64);
 
-impl Sampler {
-    fn random(&mut self) -> u32 {
-        self.random = self.random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-        (self.random >> 32) as u32
+impl Random {
+    pub const FIRST: Self = Self(u64::MAX / 3);
+
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+    }
+
+    #[inline(always)]
+    pub fn chooses(self, weight: i64) -> bool {
+        ((self.0 >> 32) as i64 * EARNED_IN) >> 32 < weight
     }
 
     /// How many operations of a stream may pass before one is timed, however short.
     pub fn countdown(&mut self) -> u32 {
-        self.random() % (MOST_UNTIMED + 1)
+        self.advance();
+        (self.0 >> 32) as u32 % (MOST_UNTIMED + 1)
     }
+}
 
-    #[inline(always)]
-    pub fn chooses(&mut self, kind: &Kind) -> bool {
-        (i64::from(self.random()) * EARNED_IN) >> u32::BITS < kind.weight.load(Relaxed) || self.has_first_turn(kind)
-    }
+/// The budget for the first turns of new kinds.
+#[derive(Default)]
+pub struct FirstTurns {
+    /// As of the collector's last round.
+    pub now: i64,
+    /// It has been used up to this time.
+    spent_until: i64,
+}
 
-    #[inline(always)]
-    fn has_first_turn(&mut self, kind: &Kind) -> bool {
+impl FirstTurns {
+    pub fn take(&mut self, kind: &Kind) -> bool {
         let has_turn = kind.turns.load(Relaxed) < FIRST_TURNS && self.spent_until <= self.now;
         if has_turn {
             kind.turns.fetch_add(1, Relaxed);
@@ -172,9 +181,13 @@ mod tests {
     #[test]
     fn longer_operations_are_timed_more_often() {
         let timed = |duration| {
-            let (kind, mut sampler) = (Kind::new(Shape::Memset(1), 0, None), Sampler::default());
+            let (kind, mut random) = (Kind::new(Shape::Memset(1), 0, None), Random::FIRST);
             kind.add_time(duration);
-            (0..100_000).filter(|_| sampler.chooses(&kind)).count()
+            let is_timed = |_: &i32| {
+                random.advance();
+                random.chooses(kind.weight())
+            };
+            (0..100_000).filter(is_timed).count()
         };
         assert!((90..160).contains(&timed(2_000)));
         assert!((4_700..5_300).contains(&timed(80_000)));
@@ -183,10 +196,10 @@ mod tests {
 
     #[test]
     fn shapes_that_never_repeat_stay_within_the_budget() {
-        let mut sampler = Sampler::default();
+        let mut turns = FirstTurns::default();
         let is_timed = |&at: &i64| {
-            sampler.now = 10 * SECOND + 10_000 * at;
-            sampler.has_first_turn(&Kind::new(Shape::Memset(1), 0, None))
+            turns.now = 10 * SECOND + 10_000 * at;
+            turns.take(&Kind::new(Shape::Memset(1), 0, None))
         };
         assert_eq!((0..100_000).filter(is_timed).count() as i64, SAVED_PAIRS + SECOND / BUDGET_ONE_IN / PAIR_COST);
     }

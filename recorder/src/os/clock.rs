@@ -35,7 +35,7 @@ pub fn ticks() -> u64 {
         unsafe { std::arch::asm!("isb", "mrs {}, cntvct_el0", out(reg) ticks, options(nostack, preserves_flags)) };
         return ticks;
     }
-    now() as u64
+    super::seldom(now) as u64
 }
 
 /// The clock of the file. It never steps.

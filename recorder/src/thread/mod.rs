@@ -19,7 +19,7 @@ use crate::control::requests;
 use crate::nvtx::{self, NcclGroup};
 use crate::os::isolation::{catch_panic, preserving_errno};
 use crate::os::pages::Pages;
-use crate::os::signals;
+use crate::os::{seldom, signals};
 use crate::session::process::count_dropped;
 
 /// What every call touches comes first, to take few cache lines.
@@ -27,6 +27,7 @@ use crate::session::process::count_dropped;
 pub struct Thread {
     pub light_calls: nesting::Nesting,
     pub slots: SlotWriter,
+    pub launcher: crate::light::Launcher,
     pub calls: crate::cupti::OpenCalls,
     pub ranges: RangesByDomain,
     pub nccl_group: NcclGroup,
@@ -34,7 +35,7 @@ pub struct Thread {
 
 /// Reached only by its own thread, and by that thread's signal handlers.
 #[repr(C)]
-struct ThreadState {
+pub struct ThreadState {
     /// While set, `thread` is borrowed.
     is_busy: AtomicBool,
     has_deferred: AtomicBool,
@@ -57,7 +58,7 @@ pub fn set_up() {
 
 impl ThreadState {
     #[inline(always)]
-    fn existing() -> Option<&'static Self> {
+    pub fn existing() -> Option<&'static Self> {
         // SAFETY: the value is null, as for a key that does not exist, or a state that lasts until this thread ends.
         unsafe { libc::pthread_getspecific(KEY.load(Relaxed)).cast::<Self>().as_ref() }
     }
@@ -83,6 +84,12 @@ impl ThreadState {
             count_dropped();
         }
         state
+    }
+
+    /// None if a signal handler has interrupted another use. `body` must not panic.
+    #[inline(always)]
+    pub fn try_with<T>(&self, body: impl FnOnce(&mut Thread) -> Option<T>) -> Option<T> {
+        if self.is_busy.load(Relaxed) { seldom(|| None) } else { self.with_borrow(body) }
     }
 
     /// Call only while `is_busy` is clear. `body` must not panic.
@@ -220,5 +227,6 @@ impl Thread {
         nccl_group: NcclGroup::NONE,
         calls: crate::cupti::OpenCalls::NONE,
         light_calls: nesting::Nesting::OUTSIDE,
+        launcher: crate::light::Launcher::NONE,
     };
 }

@@ -5,7 +5,7 @@ use cuflow_job::live::{MAX_DEPTH, Slot};
 use super::slot_writer::SlotWriter;
 use crate::control::gate::{self, Generation};
 use crate::os::pages::Pages;
-use crate::os::signals;
+use crate::os::{seldom, signals};
 use crate::session::process::count_dropped;
 
 /// Domains beyond this many are kept in pages that are mapped on demand.
@@ -42,7 +42,7 @@ impl Nesting {
         self.depth = self.depth.checked_sub(1)?;
         if self.depth < self.dropped_from {
             slots.write(Slot { depth: self.depth, ..slot });
-        } else if self.depth == self.dropped_from {
+        } else if seldom(|| self.depth == self.dropped_from) {
             self.dropped_from = u32::MAX;
         }
         Some(self.depth)

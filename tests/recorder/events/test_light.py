@@ -4,7 +4,7 @@ import json
 import re
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -87,6 +87,17 @@ def test_pairs_that_hold_up_other_threads_are_rare(run, program):
     rests = check(run)["duration_ns"] / 50_000_000
     # Otherwise one launch in 256 would have a pair.
     assert row["count"] == 100_000 and 4 <= pairs < 100 + 4 * rests
+
+
+def test_launches_that_take_no_lock_keep_their_shapes_and_their_order(run, program):
+    recording = record(run, program, "without locks", options=["--light"])
+    grids = defaultdict(list)
+    for kernel in events(run, "kernel"):
+        grids[kernel["name"]].append(kernel["args"]["grid"][0] - 1)
+    assert Counter(grids.pop("race")) == dict.fromkeys(range(7), 8000)
+    rounds = {"turns": (10_000, 7), "shapes": (15_000, 2500), "capture": (1400, 7), "child": (700, 7)}
+    assert grids == {name: [at % shapes for at in range(count)] for name, (count, shapes) in rounds.items()}
+    assert recording.counts("unlinked", "findings") == (0, [])
 
 
 def test_one_kernel_at_two_sizes_of_problem_is_not_averaged(run, program):

@@ -20,6 +20,7 @@ use super::switch::threads::Registration;
 use crate::control::gate::{self, Generation};
 use crate::os::clock::ticks;
 use crate::os::ffi::bytes_of;
+use crate::os::seldom;
 use crate::thread::Thread;
 use crate::thread::nesting::Nesting;
 
@@ -57,7 +58,8 @@ impl OpenCalls {
     /// For `--light`, before a call of the driver. Unless this is a gap, CUPTI records the call.
     #[inline(always)]
     pub fn begin_driver_call(&mut self) -> Generation {
-        let is_in_call = self.count > 0 && super::attached().is_some_and(|(_, gpu)| gpu.epoch() == self.epoch);
+        let is_in_call =
+            self.count > 0 && seldom(|| super::attached().is_some_and(|(_, gpu)| gpu.epoch() == self.epoch));
         *self.decided.insert(if is_in_call { self.generation } else { gate::DETAIL.generation() })
     }
 

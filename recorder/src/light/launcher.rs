@@ -1,0 +1,102 @@
+//! What one thread remembers from one launch to the next.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Light;
+use super::functions::Shape;
+use super::kinds::History;
+use super::launches::{Period, StreamKey};
+use super::preload::PRELOAD;
+use super::run::Run;
+use super::sampling::Random;
+use super::table::Key;
+use crate::os::seldom;
+
+/// A thread takes this many correlation ids at once, while no other takes any.
+const IDS_AT_ONCE: u64 = 256;
+/// A thread begins a run once it has given one stream this many operations in a row.
+const STREAK: u32 = 4;
+
+#[repr(C)]
+pub struct Launcher {
+    /// What all this belongs to. In a forked child that is at first the parent's.
+    light: *const Light,
+    /// The preloaded library's variable of that name.
+    is_inside: *mut c_int,
+    pub run: Option<Arc<Run>>,
+    pub history: History,
+    /// It decides whether the next operation is timed, whichever way that takes.
+    pub random: Random,
+    last_id: u64,
+    /// The last correlation id that it has reserved.
+    pub reserved: u64,
+    /// A stream's id, and how many operations in a row went to it.
+    streak: (u32, u32),
+}
+
+impl Launcher {
+    pub const NONE: Self = Self {
+        light: std::ptr::null(),
+        is_inside: std::ptr::null_mut(),
+        run: None,
+        history: [0; 2],
+        random: Random::FIRST,
+        last_id: 0,
+        reserved: 0,
+        streak: (0, 0),
+    };
+
+    pub fn join(&mut self, light: &Light) {
+        if self.light != light {
+            *self = Self { light, is_inside: (PRELOAD.wait().is_inside)(), ..Self::NONE };
+        }
+    }
+
+    /// None until it has joined `light`.
+    #[inline(always)]
+    pub fn is_inside(&self, light: &Light) -> Option<*mut c_int> {
+        (self.light == light).then_some(self.is_inside)
+    }
+
+    /// Ids rise with time over all threads, so those that it has reserved are given up once another thread takes one.
+    #[inline(always)]
+    pub fn next_correlation(&mut self, last_reserved: &AtomicU64) -> u64 {
+        let is_alone = last_reserved.load(Relaxed) == self.reserved;
+        if !is_alone || self.last_id == self.reserved {
+            let count = seldom(|| if is_alone { IDS_AT_ONCE } else { 1 });
+            self.last_id = last_reserved.fetch_add(count, Relaxed);
+            self.reserved = self.last_id + count;
+        }
+        self.last_id += 1;
+        self.last_id
+    }
+
+    /// The index of the operation's kind, if its run may take it.
+    #[inline(always)]
+    pub fn place_in_run(&self, stream: StreamKey, period: Period, shape: &Shape) -> Option<usize> {
+        let run = self.run.as_ref().filter(|run| run.stream.key == stream && run.period == period && run.is_open())?;
+        let (index, weight) = run.table.find(Key::of(shape, self.history)).ok()?;
+        (!self.random.chooses(weight)).then_some(index)
+    }
+
+    #[inline(always)]
+    pub fn add_to_run(&mut self, kind: usize, shape: &Shape, correlation: u64, ticks: u64) {
+        self.run.iter().for_each(|run| run.add(kind, correlation, ticks));
+        self.move_on(shape);
+    }
+
+    #[inline(always)]
+    pub fn move_on(&mut self, shape: &Shape) {
+        self.history = [self.history[1], shape.code()];
+        self.random.advance();
+    }
+
+    /// Counts an operation that took the lock. Returns whether a run on its stream would pay.
+    pub fn keeps_to(&mut self, stream: u32) -> bool {
+        self.streak = (stream, if self.streak.0 == stream { STREAK.min(self.streak.1 + 1) } else { 1 });
+        self.streak.1 == STREAK
+    }
+}

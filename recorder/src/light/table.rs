@@ -1,0 +1,130 @@
+//! The kinds of operation that may pass untimed, in a hash table that is read with no lock and never loses an entry.
+
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use foldhash::quality::FixedState;
+
+use super::functions::Shape;
+use super::kinds::History;
+use super::sampling::Kind;
+use crate::os::seldom;
+
+pub const INDEX_BITS: u32 = 12;
+const LENGTH: usize = 1 << INDEX_BITS;
+/// A search ends at an empty entry, so many must be left.
+pub const MAX_KINDS: usize = LENGTH / 2;
+const WEIGHT_MASK: u64 = (1 << 21) - 1;
+
+#[repr(C)]
+pub struct Table {
+    /// The upper bits of a kind's [`Key`], and its weight. Zero while empty.
+    entries: [AtomicU64; LENGTH],
+    kinds: [OnceLock<Arc<Kind>>; LENGTH],
+}
+
+/// A hash that stands for a kind. A new kind is taken for another less than once in 10^12 times.
+#[derive(Clone, Copy)]
+pub struct Key(u64);
+
+impl Key {
+    #[inline(always)]
+    pub fn of(shape: &Shape, history: History) -> Self {
+        let mut hasher = FixedState::default().build_hasher();
+        history.into_iter().for_each(|code| hasher.write_usize(code));
+        match *shape {
+            // Word by word, since a derived hash would loop over bytes.
+            Shape::Kernel { function, grid, block, shared_bytes } => {
+                hasher.write_usize(function);
+                grid.into_iter().for_each(|size| hasher.write_u32(size));
+                block.into_iter().for_each(|size| hasher.write_u32(size));
+                hasher.write_u32(shared_bytes);
+            }
+            _ => shape.hash(&mut hasher),
+        }
+        Self(hasher.finish() | 1 << 63)
+    }
+}
+
+impl Table {
+    /// Straight on the heap, since the program's stack may be small.
+    pub fn new() -> Arc<Self> {
+        let mut table = Arc::<Self>::new_zeroed();
+        let start = Arc::get_mut(&mut table).expect("it is new").as_mut_ptr();
+        // SAFETY: zeros are valid entries, and each of the kinds is written.
+        unsafe {
+            (0..LENGTH).for_each(|index| (&raw mut (*start).kinds[index]).write(OnceLock::new()));
+            table.assume_init()
+        }
+    }
+
+    /// The kind's index and weight, or else the index at which it belongs.
+    #[inline(always)]
+    pub fn find(&self, Key(key): Key) -> Result<(usize, i64), usize> {
+        let look = |index: usize| match self.entries[index].load(Relaxed) {
+            entry if entry ^ key <= WEIGHT_MASK => Ok((index, (entry & WEIGHT_MASK) as i64)),
+            entry => Err((index, entry)),
+        };
+        look(key as usize % LENGTH).or_else(|mut other| {
+            seldom(|| {
+                while other.1 != 0 {
+                    match look((other.0 + 1) % LENGTH) {
+                        Ok(found) => return Ok(found),
+                        Err(next) => other = next,
+                    }
+                }
+                Err(other.0)
+            })
+        })
+    }
+
+    /// Under its shard's lock, and at most [`MAX_KINDS`] times. Returns whether it is new.
+    pub fn insert(&self, key: Key, kind: &Arc<Kind>) -> bool {
+        let Err(index) = self.find(key) else { return false };
+        self.kinds[index].get_or_init(|| kind.clone());
+        self.entries[index].store(with_weight(key.0, kind), Relaxed);
+        true
+    }
+
+    pub fn kind(&self, index: usize) -> &Arc<Kind> {
+        self.kinds[index].wait()
+    }
+
+    /// Follows the kinds' latest times.
+    pub fn update_weights(&self) {
+        for (index, entry) in self.entries.iter().enumerate() {
+            let old = entry.load(Relaxed);
+            if old != 0 && old != with_weight(old, self.kind(index)) {
+                entry.store(with_weight(old, self.kind(index)), Relaxed);
+            }
+        }
+    }
+}
+
+fn with_weight(entry: u64, kind: &Kind) -> u64 {
+    entry & !WEIGHT_MASK | (kind.weight() as u64).min(WEIGHT_MASK)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_table_gives_each_kernel_its_own_kind_and_latest_weight() {
+        let shape = |x| Shape::Kernel { function: 64, grid: [x, 1, 1], block: [1; 3], shared_bytes: 0 };
+        let (table, key) = (Table::new(), |x| Key::of(&shape(x), [0; 2]));
+        for x in 0..MAX_KINDS as u32 {
+            let kind = Arc::new(Kind::new(shape(x), 0, None));
+            assert!(table.insert(key(x), &kind) && !table.insert(key(x), &kind));
+            kind.add_time(x.into());
+        }
+        table.update_weights();
+        for x in 0..MAX_KINDS as u32 {
+            let (index, weight) = table.find(key(x)).unwrap();
+            assert!(table.kind(index).shape == shape(x) && weight == x.into());
+            assert!(table.find(Key::of(&shape(x), [0, 64])).is_err());
+        }
+    }
+}
