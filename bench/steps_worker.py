@@ -116,6 +116,9 @@ def single_steps(tracer: Tracer, step: workloads.Step) -> tuple[list[float], flo
     times = [0.0] * 3
     for which in random.sample(range(3), 3):
         with tracer.tracing() if which == 2 else contextlib.nullcontext():
+            if which == 2:
+                # The first launches after a start are timed, as they are only four times a second otherwise.
+                step()
             start = time.perf_counter()
             step()
             times[which] = time.perf_counter() - start

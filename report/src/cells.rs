@@ -17,7 +17,8 @@ pub enum Cell {
 pub(crate) enum Cells {
     /// This many cells, all of them null.
     Nulls(usize),
-    /// [`NULL_INTEGER`] is null.
+    /// The least value is null, here and in the next.
+    SmallIntegers(Vec<i32>),
     Integers(Vec<i64>),
     /// NaN is null.
     Floats(Vec<f64>),
@@ -25,13 +26,12 @@ pub(crate) enum Cells {
     Mixed(Vec<Cell>),
 }
 
-const NULL_INTEGER: i64 = i64::MIN;
-
 impl Cells {
     pub fn get(&self, row: usize) -> Cell {
         match self {
             Self::Nulls(_) => Cell::Null,
-            Self::Integers(all) => Some(all[row]).filter(|&number| number != NULL_INTEGER).into(),
+            Self::SmallIntegers(all) => Some(all[row]).filter(|&number| number != i32::MIN).map(i64::from).into(),
+            Self::Integers(all) => Some(all[row]).filter(|&number| number != i64::MIN).into(),
             Self::Floats(all) => all[row].into(),
             Self::Texts(all) => all[row].clone().map_or(Cell::Null, Cell::Text),
             Self::Mixed(all) => all[row].clone(),
@@ -49,11 +49,15 @@ impl Cells {
             all.resize(count, null);
             all
         }
-        let as_bare = |number: i128| i64::try_from(number).ok().filter(|&number| number != NULL_INTEGER);
+        let fits = |number: i128, most: i64| number.unsigned_abs() <= most as u128;
         match (&mut *self, cell) {
             (Self::Nulls(count), Cell::Null) => *count += 1,
-            (Self::Integers(all), Cell::Null) => all.push(NULL_INTEGER),
-            (Self::Integers(all), Cell::Integer(number)) if as_bare(number).is_some() => all.extend(as_bare(number)),
+            (Self::SmallIntegers(all), Cell::Null) => all.push(i32::MIN),
+            (Self::SmallIntegers(all), Cell::Integer(number)) if fits(number, i32::MAX.into()) => {
+                all.push(number as i32)
+            }
+            (Self::Integers(all), Cell::Null) => all.push(i64::MIN),
+            (Self::Integers(all), Cell::Integer(number)) if fits(number, i64::MAX) => all.push(number as i64),
             (Self::Floats(all), Cell::Null) => all.push(f64::NAN),
             (Self::Floats(all), Cell::Float(number)) => all.push(number),
             (Self::Texts(all), Cell::Null) => all.push(None),
@@ -61,7 +65,10 @@ impl Cells {
             (Self::Mixed(all), cell) => all.push(cell),
             (_, cell) => {
                 *self = match (&*self, &cell) {
-                    (Self::Nulls(_), Cell::Integer(_)) => Self::Integers(nulls(NULL_INTEGER, rows_before, rows)),
+                    (Self::Nulls(_), Cell::Integer(_)) => Self::SmallIntegers(nulls(i32::MIN, rows_before, rows)),
+                    (Self::SmallIntegers(all), Cell::Integer(_)) => Self::Integers(
+                        all.iter().map(|&it| if it == i32::MIN { i64::MIN } else { it.into() }).collect(),
+                    ),
                     (Self::Nulls(_), Cell::Float(_)) => Self::Floats(nulls(f64::NAN, rows_before, rows)),
                     (Self::Nulls(_), Cell::Text(_)) => Self::Texts(nulls(None, rows_before, rows)),
                     _ => Self::Mixed((0..rows_before).map(|row| self.get(row)).collect()),
@@ -152,8 +159,16 @@ mod tests {
 
     #[test]
     fn a_column_gives_back_what_it_was_given() {
-        let samples: [Cell; 7] =
-            [Cell::Null, 7u32.into(), u64::MAX.into(), i64::MIN.into(), 0.5.into(), "a".into(), true.into()];
+        let samples: [Cell; 8] = [
+            Cell::Null,
+            7u32.into(),
+            u64::MAX.into(),
+            i64::MIN.into(),
+            i64::from(i32::MIN).into(),
+            0.5.into(),
+            "a".into(),
+            true.into(),
+        ];
         for (first, second) in samples.iter().flat_map(|first| samples.iter().map(move |second| (first, second))) {
             let given = [Cell::Null, first.clone(), second.clone(), Cell::Null];
             let cells = Cells::from_iter(given.clone());

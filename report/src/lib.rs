@@ -21,7 +21,9 @@
 //! let timeline = Timeline::new(vec![Input { store: Box::new(TraceFile::open(&path)?), path }]);
 //! let view = timeline.everything();
 //! let report = Report::new(&view, &view.plan(&|_| {}), &[Section::named("kernels").unwrap()], &|_| {});
-//! assert!(report.tables[0].to_csv().contains("saxpy,saxpy,1,150,"));
+//! let mut csv = Vec::new();
+//! report.tables[0].write_csv(&mut csv)?;
+//! assert!(String::from_utf8(csv)?.contains("saxpy,saxpy,1,150,"));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 

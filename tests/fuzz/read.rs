@@ -46,7 +46,7 @@ fn read(bytes: &[u8]) -> io::Result<()> {
     view.endings();
     Conversion::new(&view, &|_| {}).write(format, &mut io::sink(), &|_| {})?;
     let report = Report::new(&view, &view.plan(&|_| {}), &Vec::from_iter(SECTIONS), &|_| {});
-    report.tables.iter().for_each(|table| _ = table.to_csv());
+    report.tables.iter().try_for_each(|table| table.write_csv(io::sink()))?;
     Ok(())
 }
 

@@ -95,45 +95,70 @@ pub struct Stretches {
     pub is_sample: bool,
 }
 
+/// How much of a view may be modelled at once, and in all.
+struct Budget {
+    effort: Effort,
+    /// Of the view.
+    events: u64,
+    /// The events of a stretch. A short trace has no limit.
+    size: u64,
+}
+
+impl Budget {
+    fn new(effort: Effort, events: u64, processes: usize) -> Self {
+        let size = match events {
+            ..=SHORT_TRACE => u64::MAX,
+            _ if events > effort.whole => STRETCH_EVENTS.min(effort.sample / 2),
+            _ => (PART_EVENTS * processes as u64).clamp(STRETCH_EVENTS, SHORT_TRACE),
+        };
+        Self { effort, events, size }
+    }
+
+    /// Runs of `length` steps or tiles, each of which has `each` events, and whether they are only a sample.
+    fn choose(&self, times: &[i64], length: usize, each: u64) -> (Vec<Run>, bool) {
+        let affordable = (self.effort.sample / each) as usize;
+        if self.events > self.effort.whole && times.len() > affordable.max(length) {
+            return (sample::choose(times, length, affordable), true);
+        }
+        let run = |start| Run { indexes: start..start + length, weight: 1.0 };
+        ((0..times.len()).step_by(length).map(run).collect(), false)
+    }
+}
+
 impl Stretches {
     pub fn of(view: &View, pauses: &[Pauses], effort: Effort) -> Option<Self> {
         let counts = Vec::from_iter(view.quick_counts());
         let working = Vec::from_iter(view.process_indexes().filter(|process| counts[process.0].gpu_work() > 0));
-        let events: u64 = working.iter().map(|process| counts[process.0].events()).sum();
-        let size = match events {
-            0 => return None,
-            1..=SHORT_TRACE => u64::MAX,
-            _ if events > effort.whole => STRETCH_EVENTS.min(effort.sample / 2),
-            _ => (PART_EVENTS * working.len() as u64).clamp(STRETCH_EVENTS, SHORT_TRACE),
-        };
-        let steady = SteadyState::of(view, pauses);
-        let stepping = Vec::from_iter(working.iter().copied().filter(|process| steady[process.0].has_steps()));
-        let steps = || stepping.iter().flat_map(|process| &steady[process.0].steps);
-        let (has_steps, time) =
-            (!stepping.is_empty(), steps().map(|it| it.time.duration()).fold(0, i64::saturating_add));
-        // `each` is the events of a step or tile.
-        let choose = |times: &[i64], length: usize, each: u64| {
-            let budget = (effort.sample / each) as usize;
-            if events > effort.whole && times.len() > budget.max(length) {
-                return (sample::choose(times, length, budget), true);
-            }
-            let run = |start| Run { indexes: start..start + length, weight: 1.0 };
-            ((0..times.len()).step_by(length).map(run).collect(), false)
-        };
-        if !has_steps {
-            let (edges, span, after_warm_up) = (tile_edges(view, size), view.span(), view.steady_times());
-            let times = Vec::from_iter(edges.windows(2).map(|it| Interval::new(it[0], it[1]).clip(span).duration()));
-            let (runs, is_sample) = choose(&times, 1, size);
-            let stretch = |Run { indexes, weight }| Stretch {
-                parts: working
-                    .iter()
-                    .map(|&process| tile(process, &edges, indexes.start, after_warm_up[process.0]))
-                    .collect(),
-                weight,
-            };
-            let all = runs.into_iter().map(stretch).collect();
-            return Some(Self { all, has_steps, steps: 0, time: span.duration(), is_sample });
+        let events = Some(working.iter().map(|process| counts[process.0].events()).sum()).filter(|&all| all > 0)?;
+        let (budget, steady) = (Budget::new(effort, events, working.len()), SteadyState::of(view, pauses));
+        match Vec::from_iter(working.iter().copied().filter(|process| steady[process.0].has_steps())) {
+            stepping if stepping.is_empty() => Some(Self::of_tiles(view, &working, &budget)),
+            stepping => Self::of_steps(view, &stepping, &steady, &budget),
         }
+    }
+
+    fn of_tiles(view: &View, working: &[ProcessIndex], budget: &Budget) -> Self {
+        let (edges, span, after_warm_up) = (tile_edges(view, budget.size), view.span(), view.steady_times());
+        let times = Vec::from_iter(edges.windows(2).map(|it| Interval::new(it[0], it[1]).clip(span).duration()));
+        let (runs, is_sample) = budget.choose(&times, 1, budget.size);
+        let stretch = |Run { indexes, weight }| {
+            let part = |&process: &ProcessIndex| tile(process, &edges, indexes.start, after_warm_up[process.0]);
+            Stretch { parts: working.iter().map(part).collect(), weight }
+        };
+        Self {
+            all: runs.into_iter().map(stretch).collect(),
+            has_steps: false,
+            steps: 0,
+            time: span.duration(),
+            is_sample,
+        }
+    }
+
+    /// None if a step has too many events.
+    fn of_steps(view: &View, stepping: &[ProcessIndex], steady: &[SteadyState], budget: &Budget) -> Option<Self> {
+        let &Budget { effort, events, size } = budget;
+        let steps = || stepping.iter().flat_map(|process| &steady[process.0].steps);
+        let time = steps().map(|step| step.time.duration()).fold(0, i64::saturating_add);
         let selected = view.steps();
         let first = steps().map(|step| step.index).min()?;
         let mut periods = vec![0i64; steps().map(|step| step.index).max()? + 1 - first];
@@ -143,7 +168,7 @@ impl Stretches {
         }
         let each_step = Some(events / periods.len() as u64).filter(|&each| each <= effort.step)?.max(1);
         let length = (size / each_step).clamp(1, periods.len() as u64) as usize;
-        let (runs, is_sample) = choose(&periods, length, each_step);
+        let (runs, is_sample) = budget.choose(&periods, length, each_step);
         // A break, as for validation, may hold any number of events, so no stretch of a long trace spans one.
         let mut after_breaks = BTreeSet::from_iter(stepping.iter().filter(|_| size < u64::MAX).flat_map(|process| {
             let all = &selected[process.0].steps.all;
@@ -157,7 +182,14 @@ impl Stretches {
         let stretch = |indexes: Range<usize>, weight| {
             let earliest = after_breaks.get(&indexes.start).copied().unwrap_or(0);
             let part = |&process: &ProcessIndex| {
-                of_steps(process, &selected[process.0], &steady[process.0], earliest, indexes.clone(), size == u64::MAX)
+                part_of_steps(
+                    process,
+                    &selected[process.0],
+                    &steady[process.0],
+                    earliest,
+                    indexes.clone(),
+                    size == u64::MAX,
+                )
             };
             Stretch { parts: stepping.iter().filter_map(part).collect(), weight }
         };
@@ -172,12 +204,12 @@ impl Stretches {
             !is_sample || events.sum::<u64>() <= effort.step.saturating_mul(3)
         };
         let all = runs.into_iter().flat_map(stretches).filter(is_affordable).collect();
-        Some(Self { all, has_steps, steps: steps().count(), time, is_sample })
+        Some(Self { all, has_steps: true, steps: steps().count(), time, is_sample })
     }
 }
 
 /// One step from `earliest` on leads in, so that the host is as far ahead as it was. In a short trace all earlier ones do.
-fn of_steps(
+fn part_of_steps(
     process: ProcessIndex,
     SelectedSteps { steps, whole, .. }: &SelectedSteps,
     steady: &SteadyState,

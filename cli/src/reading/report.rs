@@ -139,7 +139,7 @@ pub fn read<T>(
 /// Where stdout holds only rows, what people would read beside them goes to stderr.
 pub fn print(report: &Report, format: Option<Format>, detail: Detail) -> Result<()> {
     if format == Some(Format::Table) {
-        return Ok(terminal::print(report.to_terminal(width(), detail))?);
+        return Ok(terminal::stream(|out| write!(out, "{}", report.to_terminal(width(), detail)))?);
     }
     for caveat in &report.caveats {
         terminal::warn(format_args!("the trace is not whole, so figures may be wrong: {caveat}"));
@@ -150,7 +150,7 @@ pub fn print(report: &Report, format: Option<Format>, detail: Detail) -> Result<
     report.left_out.iter().for_each(|line| terminal::say(format_args!("note: {}", terminal::plain(line))));
     Ok(terminal::stream(|out| {
         match format {
-            Format::Csv => return out.write_all(report.tables[0].to_csv().as_bytes()),
+            Format::Csv => return report.tables[0].write_csv(out),
             _ if detail != Detail::Everything => serde_json::to_writer_pretty(&mut *out, report)?,
             _ => serde_json::to_writer_pretty(&mut *out, &report.tables[0])?,
         }

@@ -15,8 +15,8 @@ use super::sampling::Random;
 use super::table::Key;
 use crate::os::seldom;
 
-/// A thread takes this many correlation ids at once, while no other takes any.
-const IDS_AT_ONCE: u64 = 256;
+/// A thread reserves twice as many correlation ids each time, up to this, while no other takes any.
+const MAX_RESERVED: u64 = 256;
 /// A thread begins a run once it has given one stream this many operations in a row.
 const STREAK: u32 = 4;
 
@@ -33,6 +33,7 @@ pub struct Launcher {
     last_id: u64,
     /// The last correlation id that it has reserved.
     pub reserved: u64,
+    at_once: u64,
     /// A stream's id, and how many operations in a row went to it.
     streak: (u32, u32),
 }
@@ -46,6 +47,7 @@ impl Launcher {
         random: Random::FIRST,
         last_id: 0,
         reserved: 0,
+        at_once: 1,
         streak: (0, 0),
     };
 
@@ -66,9 +68,9 @@ impl Launcher {
     pub fn next_correlation(&mut self, last_reserved: &AtomicU64) -> u64 {
         let is_alone = last_reserved.load(Relaxed) == self.reserved;
         if !is_alone || self.last_id == self.reserved {
-            let count = seldom(|| if is_alone { IDS_AT_ONCE } else { 1 });
-            self.last_id = last_reserved.fetch_add(count, Relaxed);
-            self.reserved = self.last_id + count;
+            self.at_once = seldom(|| if is_alone { MAX_RESERVED.min(2 * self.at_once) } else { 1 });
+            self.last_id = last_reserved.fetch_add(self.at_once, Relaxed);
+            self.reserved = self.last_id + self.at_once;
         }
         self.last_id += 1;
         self.last_id

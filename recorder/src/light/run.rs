@@ -14,7 +14,7 @@ use super::launches::{Operation, Period, Stream};
 use super::table::{INDEX_BITS, Table};
 use crate::os::pages::prefetch_for_write;
 
-/// A thread's runs start small and double.
+/// A thread's runs on a stream start small, and double as they fill.
 const FIRST_LENGTH: usize = 32;
 const MAX_LENGTH: usize = 1024;
 const PREFETCH_LAUNCHES: usize = 8;
@@ -40,7 +40,8 @@ pub struct Part(Arc<Run>, Range<usize>);
 impl Run {
     /// It is closed at first.
     pub fn new(stream: Stream, period: Period, era: u32, table: Arc<Table>, previous: Option<&Self>) -> Self {
-        let length = (2 * previous.map_or(0, |run| run.written.load(Relaxed))).clamp(FIRST_LENGTH, MAX_LENGTH);
+        let previous = previous.filter(|run| run.stream.id == stream.id);
+        let length = previous.map_or(FIRST_LENGTH, |run| MAX_LENGTH.min(run.launches.len() << u8::from(run.is_full())));
         let launches = std::iter::repeat_with(Default::default).take(length).collect();
         Self { written: 0.into(), limit: 0.into(), taken: 0.into(), launches, table, period, stream, era }
     }

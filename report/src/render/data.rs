@@ -1,5 +1,7 @@
 //! JSON and CSV.
 
+use std::io;
+
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
 use crate::{Cell, Report, Table, words};
@@ -35,16 +37,18 @@ impl Serialize for Report {
 
 impl Table {
     /// A line of keys, and a line for each row.
-    pub fn to_csv(&self) -> String {
-        let write = || {
-            let mut out = csv::Writer::from_writer(Vec::new());
-            out.write_record(self.data_columns().map(|column| column.key))?;
-            for row in 0..self.rows {
-                out.write_record(self.data_columns().map(|column| field(&column.cells.get(row))))?;
-            }
-            out.into_inner().map_err(csv::IntoInnerError::into_error)
+    pub fn write_csv(&self, out: impl io::Write) -> io::Result<()> {
+        // The library's own conversion would hide that a pipe has closed.
+        let plain = |error: csv::Error| match error.into_kind() {
+            csv::ErrorKind::Io(error) => error,
+            other => io::Error::other(format!("{other:?}")),
         };
-        String::from_utf8_lossy(&write().expect("memory takes any write")).into()
+        let mut out = csv::Writer::from_writer(out);
+        out.write_record(self.data_columns().map(|column| column.key)).map_err(plain)?;
+        for row in 0..self.rows {
+            out.write_record(self.data_columns().map(|column| field(&column.cells.get(row)))).map_err(plain)?;
+        }
+        out.flush()
     }
 }
 
