@@ -20,7 +20,7 @@ enum { NOT_INITIALIZED = 3, PER_THREAD_STREAM = 2, ENTRY_POINTS = 1024, SCRATCH_
 #define OLDEST_GLIBC "GLIBC_2.17"
 #endif
 
-// recorder/src/light/mod.rs has the other side.
+// recorder/src/light/preload.rs has the other side.
 struct preload {
     void* (*find_in_driver)(const char* name);
     int* (*is_inside)(void);

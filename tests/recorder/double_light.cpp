@@ -116,8 +116,9 @@ int cuStreamQuery(Stream* stream) {
 
 int cuEventCreate(Event** event, unsigned) { Lock held(mutex); return *event = new Event{0, context}, 0; }
 int cuEventDestroy_v2(Event* event) { Lock held(mutex); return need(event->context == context, "a dead event"), event->context = 0; }
-int record_microseconds, records;
+int record_microseconds, records, refuses_records;
 int cuEventRecord(Event* event, Stream* handle) {
+    if (refuses_records) return 2;
     if (record_microseconds) usleep(record_microseconds);
     Lock held(mutex);
     records++;

@@ -87,10 +87,10 @@ static void lifetimes() {
 }
 
 // Each launch's grid is its number among `shapes`, so that its place in the order shows.
-static void numbered(const char* name, void* stream, int first, int count, int shapes = 7) {
+static void numbered(const char* name, void* stream, int first, int count, int shapes = 7, int thread = 0) {
     static Kernel kernels[] = {{"turns", 100}, {"race", 100}, {"shapes", 100}, {"capture", 100}, {"child", 100}};
     Kernel* kernel = std::find_if(kernels, kernels + 5, [&](Kernel& it) { return it.name == std::string(name); });
-    for (int i = first; i < first + count; i++) assert(!cuLaunchKernel(kernel, 1 + i % shapes, 1, 1, 1, 1, 1, 0, stream, nullptr, kernel));
+    for (int i = first; i < first + count; i++) assert(!cuLaunchKernel(kernel, 1 + i % shapes, 1 + thread, 1, 1, 1, 1, 0, stream, nullptr, kernel));
 }
 
 static void without_locks() {
@@ -108,7 +108,9 @@ static void without_locks() {
             numbered("turns", streams[0], 50 * next, 50), turn++;
         }
     });
-    on_threads([&](int) { numbered("race", streams[1], 0, 14000); });
+    // With nothing measured, the times show the order that the recorder took the launches in.
+    int& refuses_records = *(int*)dlsym(dlopen("libcuda.so.1", RTLD_NOW), "refuses_records");
+    refuses_records = 1, on_threads([&](int own) { numbered("race", streams[1], 0, 14000, 7, own); }), refuses_records = 0;
     numbered("shapes", streams[2], 0, 15000, 2500);
     numbered("capture", streams[3], 0, 700), cuStreamBeginCapture_v2(streams[3], 0), numbered("capture", streams[3], 0, 700);
     cuStreamEndCapture(streams[3], nullptr), numbered("capture", streams[3], 0, 700);

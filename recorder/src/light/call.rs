@@ -39,6 +39,7 @@ pub struct Call {
 enum After {
     Nothing,
     TakeBackOnFailure(&'static Mutex<Launches>),
+    EndInRun,
     Add(Box<Chosen>),
     /// With no stream, all of the context.
     Finish(Option<StreamKey>, Handle),
@@ -103,9 +104,9 @@ impl After {
         let key = StreamKey::new(stream, launch.current);
         let shard = light.launches.shard(key);
         let add_to_run = |Thread { launcher, .. }: &mut Thread| {
-            let kind = launcher.place_in_run(key, launch.period, &shape)?;
+            let kind = launcher.untimed_kind(key, launch.period, &shape)?;
             launcher.add_to_run(kind, &shape, launch.correlation, launch.start_ticks);
-            Some(Self::TakeBackOnFailure(shard))
+            Some(Self::EndInRun)
         };
         if let added @ Some(_) = thread::with(add_to_run) {
             return added;
@@ -162,9 +163,10 @@ impl After {
     fn end(self, light: &Light, result: c_int, call: Interval, correlation: u64, reserved: u64) {
         match self {
             Self::TakeBackOnFailure(shard) if result != 0 => lock(shard).failed.push(correlation),
+            Self::EndInRun => thread::with(|thread| thread.launcher.end_in_run(light, correlation, result)),
             Self::Add(mut chosen) => {
                 chosen.timing = chosen.timing.and_then(|timing| light.end_timing(chosen.stream, timing, result));
-                let is_crowded = light.last_correlation.0.load(Relaxed) != reserved && chosen.kind.can_wait();
+                let is_crowded = light.last_correlation.0.load(Relaxed) != reserved && chosen.kind.may_go_untimed();
                 if let Some(until) = chosen.timing.filter(|_| is_crowded).and_then(|it| rest_after(it.recorded)) {
                     light.rests_until.store(until, Relaxed);
                 }
@@ -240,7 +242,7 @@ impl Light {
     #[inline(never)]
     fn begin_timing(&self, mut chosen: Box<Chosen>) -> Box<Chosen> {
         let (driver, stream) = (&self.driver, chosen.stream);
-        let rests = chosen.kind.can_wait() && clock::now() < self.rests_until.load(Relaxed);
+        let rests = chosen.kind.may_go_untimed() && clock::now() < self.rests_until.load(Relaxed);
         chosen.timing = chosen.timing.filter(|_| !rests).and_then(|timing| {
             let events = lock(&self.events).take_pair(stream.context)?;
             let events = events.map(|event| if event == 0 { driver.create_event().unwrap_or(0) } else { event });

@@ -28,6 +28,7 @@ impl Kinds {
     pub fn find(&mut self, shape: Shape, history: History, graph_number: impl FnOnce(Handle) -> u32) -> Arc<Kind> {
         if self.all.len() >= MAX_KINDS {
             self.all.clear();
+            (self.table, self.in_table) = (None, 0);
         }
         let graph = if let Shape::Graph(graph) = shape { Some(graph) } else { None };
         let kind = self.all.entry((shape, graph.map_or(history, |_| [0; 2]))).or_insert_with(|| {
@@ -35,7 +36,7 @@ impl Kinds {
             let code = is_kernel.then(|| self.code.entry(shape.code()).or_default().clone());
             Arc::new(Kind::new(shape, graph.map_or(0, graph_number), code))
         });
-        if kind.can_wait() {
+        if kind.may_go_untimed() {
             if self.in_table == table::MAX_KINDS {
                 (self.table, self.in_table) = (None, 0);
             }
@@ -52,6 +53,7 @@ impl Kinds {
 
 #[cfg(test)]
 mod tests {
+    use super::super::sampling::FirstTurns;
     use super::*;
 
     #[test]
@@ -60,6 +62,20 @@ mod tests {
             (Kinds::default(), Shape::Kernel { function: 9, grid: [1; 3], block: [1; 3], shared_bytes: 0 });
         let found = [[7, 8], [8, 7], [7, 8]].map(|history| kinds.find(shape, history, |_| 0));
         assert!(Arc::ptr_eq(&found[0], &found[2]) && !Arc::ptr_eq(&found[0], &found[1]));
+    }
+
+    #[test]
+    fn the_table_follows_a_kind_that_was_forgotten_and_found_again() {
+        let (mut kinds, mut turns, hot) = (Kinds::default(), FirstTurns::default(), Shape::Memset(0));
+        turns.now = i64::MAX / 2;
+        for _ in 0..2 {
+            let kind = kinds.find(hot, [0; 2], |_| 0);
+            while turns.take(&kind) {}
+            kinds.find(hot, [0; 2], |_| 0);
+            let table = kinds.table.clone().unwrap();
+            assert!(Arc::ptr_eq(table.kind(table.find(Key::of(&hot, [0; 2])).unwrap().0), &kind));
+            (1..=MAX_KINDS as u64).for_each(|bytes| _ = kinds.find(Shape::Memset(bytes), [0; 2], |_| 0));
+        }
     }
 
     #[test]

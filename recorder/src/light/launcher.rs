@@ -13,11 +13,13 @@ use super::preload::PRELOAD;
 use super::run::Run;
 use super::sampling::Random;
 use super::table::Key;
+use crate::os::ffi::thread_id;
+use crate::os::isolation::preserving_errno;
 use crate::os::seldom;
 
 /// A thread reserves twice as many correlation ids each time, up to this, while no other takes any.
 const MAX_RESERVED: u64 = 256;
-/// A thread begins a run once it has given one stream this many operations in a row.
+/// A thread begins a run once it has taken the lock for one stream this many times in a row.
 const STREAK: u32 = 4;
 
 #[repr(C)]
@@ -28,13 +30,13 @@ pub struct Launcher {
     is_inside: *mut c_int,
     pub run: Option<Arc<Run>>,
     pub history: History,
-    /// It decides whether the next operation is timed, whichever way that takes.
+    /// It decides whether the next operation is timed, with or without the lock.
     pub random: Random,
     last_id: u64,
     /// The last correlation id that it has reserved.
     pub reserved: u64,
     at_once: u64,
-    /// A stream's id, and how many operations in a row went to it.
+    /// A stream's id, and how many operations in a row took the lock for it.
     streak: (u32, u32),
 }
 
@@ -44,7 +46,7 @@ impl Launcher {
         is_inside: std::ptr::null_mut(),
         run: None,
         history: [0; 2],
-        random: Random::FIRST,
+        random: Random::new(0),
         last_id: 0,
         reserved: 0,
         at_once: 1,
@@ -53,13 +55,14 @@ impl Launcher {
 
     pub fn join(&mut self, light: &Light) {
         if self.light != light {
-            *self = Self { light, is_inside: (PRELOAD.wait().is_inside)(), ..Self::NONE };
+            let (is_inside, random) = ((PRELOAD.wait().is_inside)(), Random::new(thread_id()));
+            *self = Self { light, is_inside, random, ..Self::NONE };
         }
     }
 
     /// None until it has joined `light`.
     #[inline(always)]
-    pub fn is_inside(&self, light: &Light) -> Option<*mut c_int> {
+    pub fn inside_flag(&self, light: &Light) -> Option<*mut c_int> {
         (self.light == light).then_some(self.is_inside)
     }
 
@@ -78,7 +81,7 @@ impl Launcher {
 
     /// The index of the operation's kind, if its run may take it.
     #[inline(always)]
-    pub fn place_in_run(&self, stream: StreamKey, period: Period, shape: &Shape) -> Option<usize> {
+    pub fn untimed_kind(&self, stream: StreamKey, period: Period, shape: &Shape) -> Option<usize> {
         let run = self.run.as_ref().filter(|run| run.stream.key == stream && run.period == period && run.is_open())?;
         let (index, weight) = run.table.find(Key::of(shape, self.history)).ok()?;
         (!self.random.chooses(weight)).then_some(index)
@@ -87,7 +90,16 @@ impl Launcher {
     #[inline(always)]
     pub fn add_to_run(&mut self, kind: usize, shape: &Shape, correlation: u64, ticks: u64) {
         self.run.iter().for_each(|run| run.add(kind, correlation, ticks));
+        self.streak.1 = 0;
         self.move_on(shape);
+    }
+
+    /// Call once the driver has answered a launch that was added to the run.
+    #[inline(always)]
+    pub fn end_in_run(&self, light: &Light, correlation: u64, result: c_int) {
+        if let Some(run) = self.run.as_ref().filter(|run| result != 0 || run.is_closed()) {
+            end_with_lock(light, run, (result != 0).then_some(correlation));
+        }
     }
 
     #[inline(always)]
@@ -97,8 +109,20 @@ impl Launcher {
     }
 
     /// Counts an operation that took the lock. Returns whether a run on its stream would pay.
-    pub fn keeps_to(&mut self, stream: u32) -> bool {
+    pub fn extend_streak(&mut self, stream: u32) -> bool {
         self.streak = (stream, if self.streak.0 == stream { STREAK.min(self.streak.1 + 1) } else { 1 });
         self.streak.1 == STREAK
     }
+}
+
+/// Another thread may have closed the run just before the launch was added. It must be in its stream's order before
+/// the program goes on.
+#[cold]
+#[inline(never)]
+fn end_with_lock(light: &Light, run: &Arc<Run>, failed: Option<u64>) {
+    preserving_errno(|| {
+        let mut launches = light.launches.of(run.stream.key);
+        launches.take_from(run);
+        launches.failed.extend(failed);
+    });
 }

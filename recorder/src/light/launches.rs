@@ -289,7 +289,7 @@ impl Launches {
                 && Arc::ptr_eq(&run.table, table)
                 && !run.is_full()
         };
-        let (fits, keeps_to_it) = (launcher.run.as_ref().is_some_and(fits), launcher.keeps_to(state.stream.id));
+        let (fits, keeps_to_it) = (launcher.run.as_ref().is_some_and(fits), launcher.extend_streak(state.stream.id));
         if !fits && keeps_to_it {
             let run = Arc::new(Run::new(state.stream, state.period, self.era, table.clone(), launcher.run.as_deref()));
             self.runs.push(run.clone());
@@ -330,18 +330,26 @@ impl Launches {
         }
     }
 
-    /// Swaps each stream's items for the list that `spare` gives, so that the program's threads touch no new memory.
+    /// Takes what a run has gained.
+    pub fn take_from(&mut self, run: &Arc<Run>) {
+        let Some(part) = run.take() else { return };
+        self.waiting += part.count();
+        match self.streams.iter_mut().find(|state| state.stream.id == run.stream.id) {
+            _ if run.era != self.era => (0..part.count()).for_each(|_| count_dropped()),
+            Some(state) => _ = state.add_part(part),
+            None => self.retired.push((run.stream, vec![Waiting::Many(part)])),
+        }
+    }
+
+    /// Swaps each stream's items for the list that `spare` gives, so that the program's threads need not grow one.
     pub fn take_items(&mut self, mut spare: impl FnMut(Stream) -> Vec<Waiting>) -> Vec<(Stream, Vec<Waiting>)> {
-        self.runs.retain_mut(|run| {
+        let mut runs = std::mem::take(&mut self.runs);
+        runs.retain_mut(|run| {
             let is_in_use = Arc::get_mut(run).is_none();
-            match (run.take(), self.streams.iter_mut().find(|state| state.stream.id == run.stream.id)) {
-                (None, _) => {}
-                (Some(part), _) if run.era != self.era => (0..part.count()).for_each(|_| count_dropped()),
-                (Some(part), Some(state)) => _ = state.add_part(part),
-                (Some(part), None) => self.retired.push((run.stream, vec![Waiting::Many(part)])),
-            }
+            self.take_from(run);
             is_in_use
         });
+        self.runs = runs;
         let mut taken = std::mem::take(&mut self.retired);
         self.waiting = 0;
         for state in self.streams.iter_mut().filter(|state| !state.items.is_empty()) {
@@ -366,8 +374,8 @@ impl StreamState {
 
     fn add_part(&mut self, part: Part) -> usize {
         let count = part.count();
-        (self.unfinished, self.countdown) =
-            (Some(part.last_correlation()), self.countdown.saturating_sub(count as u32));
+        self.unfinished = self.unfinished.max(Some(part.last_correlation()));
+        self.countdown = self.countdown.saturating_sub(count as u32);
         self.items.push(Waiting::Many(part));
         count
     }

@@ -146,7 +146,7 @@ impl Light {
         self.should_repeat.store(true, Relaxed);
     }
 
-    /// The driver is not called after this.
+    /// No thread of ours calls the driver after this.
     pub fn close(&'static self, session: &'static Session) {
         if self.is_closed.swap(true, Relaxed) {
             return;

@@ -1,12 +1,13 @@
 //! Launches that one thread makes on one stream with no lock.
 //!
 //! Only that thread adds to a run. All else is done under the lock of the stream's shard: opening the run for some more
-//! launches, closing it, and taking what it has gained. A launch that is under way as its run closes is taken later.
+//! launches, closing it, and taking what it has gained. A launch that is under way as its run closes is handed over by
+//! its own thread.
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
 
 use cuflow_format::Interval;
 
@@ -24,7 +25,7 @@ pub struct Run {
     written: AtomicUsize,
     /// It takes no launch once it has this many.
     limit: AtomicUsize,
-    /// Each has its correlation id above the index of its kind, and its ticks.
+    /// Each is `[correlation << INDEX_BITS | the index of its kind, ticks]`.
     launches: Box<[[AtomicU64; 2]]>,
     pub table: Arc<Table>,
     pub period: Period,
@@ -57,6 +58,13 @@ impl Run {
 
     pub fn close(&self) {
         self.limit.store(0, Relaxed);
+        // With the driver's own locks on the other side, either its thread sees this or we see its last launch.
+        fence(SeqCst);
+    }
+
+    #[inline(always)]
+    pub fn is_closed(&self) -> bool {
+        self.limit.load(Relaxed) == 0
     }
 
     #[inline(always)]

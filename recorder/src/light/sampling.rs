@@ -111,7 +111,7 @@ impl Kind {
         self.weigh(lock(&self.times).mean as i64);
     }
 
-    pub fn can_wait(&self) -> bool {
+    pub fn may_go_untimed(&self) -> bool {
         !self.is_always_timed() && self.turns.load(Relaxed) >= FIRST_TURNS
     }
 
@@ -133,7 +133,9 @@ pub fn rest_after(pair: Interval) -> Option<i64> {
 pub struct Random(u64);
 
 impl Random {
-    pub const FIRST: Self = Self(u64::MAX / 3);
+    pub const fn new(seed: u32) -> Self {
+        Self((seed as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+    }
 
     #[inline(always)]
     pub fn advance(&mut self) {
@@ -181,7 +183,7 @@ mod tests {
     #[test]
     fn longer_operations_are_timed_more_often() {
         let timed = |duration| {
-            let (kind, mut random) = (Kind::new(Shape::Memset(1), 0, None), Random::FIRST);
+            let (kind, mut random) = (Kind::new(Shape::Memset(1), 0, None), Random::new(1));
             kind.add_time(duration);
             let is_timed = |_: &i32| {
                 random.advance();

@@ -14,7 +14,6 @@ use super::driver::{LEGACY_STREAM, PER_THREAD_STREAM};
 use super::functions::{Arguments, Function};
 use super::launches::StreamKey;
 use crate::control::gate;
-use crate::os::isolation::preserving_errno;
 use crate::os::{clock, seldom};
 use crate::session::process;
 use crate::thread::ThreadState;
@@ -73,8 +72,6 @@ shortcut!(launch_with_config, 1, a: W, b: W, c: W, d: W);
 /// A launch that has been recorded, and not yet made.
 struct Begun {
     state: &'static ThreadState,
-    light: &'static Light,
-    stream: StreamKey,
     correlation: u64,
     is_inside: *mut c_int,
 }
@@ -92,21 +89,19 @@ fn around(
     if !gate::is_open() {
         return seldom(|| call(&target.real));
     }
-    let Some(Begun { state, light, stream, correlation, is_inside }) = begin(light, function, arguments) else {
+    let Some(Begun { state, correlation, is_inside }) = begin(light, function, arguments) else {
         return seldom(|| call(&target.fallback));
     };
     // SAFETY: it is this thread's own variable.
     let set_inside = |value| unsafe { is_inside.write(value) };
     set_inside(1);
     let (result, ticks) = (call(&target.real), clock::ticks());
-    if result != 0 {
-        take_back(light, stream, correlation);
-    }
     state.try_with(
         #[inline(always)]
         |thread| {
             thread.calls.end_driver_call();
             exit(thread, result, ticks);
+            thread.launcher.end_in_run(light, correlation, result);
             Some(())
         },
     );
@@ -124,23 +119,17 @@ fn begin(light: &'static Light, function: &Function, arguments: &Arguments) -> O
         #[inline(always)]
         |thread| {
             // SAFETY: it is this thread's own variable.
-            let Some(is_inside) = thread.launcher.is_inside(light).filter(|it| unsafe { it.read() } == 0) else {
+            let Some(is_inside) = thread.launcher.inside_flag(light).filter(|it| unsafe { it.read() } == 0) else {
                 return seldom(|| None);
             };
-            let place = period_of_call(thread).and_then(|period| thread.launcher.place_in_run(stream, period, &shape));
-            let Some(place) = place else {
+            let kind = period_of_call(thread).and_then(|period| thread.launcher.untimed_kind(stream, period, &shape));
+            let Some(kind) = kind else {
                 thread.calls.end_driver_call();
                 return seldom(|| None);
             };
             let (correlation, ticks) = enter(thread, light, function);
-            thread.launcher.add_to_run(place, &shape, correlation, ticks);
-            Some(Begun { state, light, stream, correlation, is_inside })
+            thread.launcher.add_to_run(kind, &shape, correlation, ticks);
+            Some(Begun { state, correlation, is_inside })
         },
     )
-}
-
-#[cold]
-#[inline(never)]
-fn take_back(light: &Light, stream: StreamKey, correlation: u64) {
-    preserving_errno(|| light.launches.of(stream).failed.push(correlation));
 }

@@ -11,7 +11,7 @@ pub mod stack_timer;
 pub mod thread_name;
 pub mod unwind;
 
-/// Runs `body`, and has the compiler lay the way here aside. A branch that is never taken costs nothing when cold.
+/// Marks a branch as unlikely, so that the usual way is one straight run of code.
 #[inline(always)]
 pub fn seldom<T>(body: impl FnOnce() -> T) -> T {
     #[cold]

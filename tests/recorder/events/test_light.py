@@ -93,9 +93,10 @@ def test_launches_that_take_no_lock_keep_their_shapes_and_their_order(run, progr
     recording = record(run, program, "without locks", options=["--light"])
     grids = defaultdict(list)
     for kernel in events(run, "kernel"):
-        grids[kernel["name"]].append(kernel["args"]["grid"][0] - 1)
-    assert Counter(grids.pop("race")) == dict.fromkeys(range(7), 8000)
-    rounds = {"turns": (10_000, 7), "shapes": (15_000, 2500), "capture": (1400, 7), "child": (700, 7)}
+        place, thread, _ = kernel["args"]["grid"]
+        grids[kernel["name"], thread].append(place - 1)
+    rounds = {("turns", 1): (10_000, 7), ("shapes", 1): (15_000, 2500), ("capture", 1): (1400, 7)}
+    rounds |= {("child", 1): (700, 7)} | {("race", thread): (14_000, 7) for thread in (1, 2, 3, 4)}
     assert grids == {name: [at % shapes for at in range(count)] for name, (count, shapes) in rounds.items()}
     assert recording.counts("unlinked", "findings") == (0, [])
 
