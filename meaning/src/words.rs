@@ -57,6 +57,10 @@ pub fn listed(items: &[&str]) -> String {
 pub struct Numbering<'a>(std::collections::HashMap<&'a str, u32>);
 
 impl<'a> Numbering<'a> {
+    pub fn with_capacity(names: usize) -> Self {
+        Self(std::collections::HashMap::with_capacity(names))
+    }
+
     pub fn label(&mut self, name: &'a str) -> String {
         self.renamed(name).unwrap_or_else(|| name.into())
     }

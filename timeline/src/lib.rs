@@ -71,4 +71,5 @@ pub use steps::{SelectedSteps, Step, StepChoice, StepOrigin, Steps};
 pub use time_slice::plan::{Plan, SlicePlan};
 pub use time_slice::{CompactEvent, Event, GpuWork, HostCall, Launch, Launched, TimeSlice, WorkKind};
 pub use util::dense_map::DenseMap;
+pub use util::heap::release_free_memory;
 pub use util::pipeline::{Stages, map_in_order};

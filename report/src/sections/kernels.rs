@@ -24,7 +24,10 @@ fn table(facts: &Facts) -> Table {
     let kernels = facts.get::<Kernels>();
     let mut rows: Vec<_> = kernels.iter().collect();
     rows.sort_by_key(|(kernel, times)| (Reverse(times.total), &kernel.name.full));
-    let mut numbering = crate::words::Numbering::default();
+    if rows.len() > super::path::MANY_NAMES {
+        cuflow_timeline::release_free_memory();
+    }
+    let mut numbering = crate::words::Numbering::with_capacity(rows.len());
     let is_inspected = facts.view().processes().any(|process| process.inspections().next().is_some());
     let study = (rows.len() <= super::path::MANY_NAMES).then(|| super::path::measured(facts)).flatten();
     let parts = study.iter().flat_map(|study| &study.outcomes[0].path);
