@@ -3,10 +3,12 @@
 import csv
 import io
 import json
+import os
 import random
+import subprocess
 
 import pytest
-from support import ROOT, cuflow, report
+from support import CUFLOW, ROOT, cuflow, report
 from synthetic import DROPPED, GAP, GRAPH_RUN, KERNEL, MEMCPY, MEMSET, SPAN, Process, write
 
 MS = 1_000_000
@@ -342,3 +344,15 @@ def test_mistakes_are_explained(tmp_path):
     assert "--section" in cuflow("report", TRAIN, "--format", "csv", status=2).stderr
     assert ".html" in cuflow("report", TRAIN, "-o", tmp_path / "report.csv", status=2).stderr
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("format", ["table", "csv", "json"])
+def test_a_reader_that_has_seen_enough_is_no_error(tmp_path, format):
+    process = Process()
+    for index in range(3000):
+        process.kernel(10 * index, 10 * index + 5, name=f"kernel_{index}")
+    closed, pipe = os.pipe()
+    os.close(closed)
+    command = [CUFLOW, "report", write(tmp_path / "long.cuflow", process), "--section", "kernels", "--format", format]
+    assert subprocess.run(command, stdout=pipe).returncode == 0
+    os.close(pipe)
