@@ -6,7 +6,7 @@ import textwrap
 import time
 from contextlib import contextmanager
 
-from recorded import environment
+from recorded import Recording, environment
 from support import CUFLOW, ROOT, cuflow
 
 # Runs each line of its input, and answers when it has.
@@ -80,3 +80,14 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
+
+
+def kill_steady_client(client, run, seconds, *options):
+    """Returns how many ranges it said it had finished, and the numbers of those that were recorded."""
+    variables = recording_variables(run, *options)
+    with subprocess.Popen([client, "steady"], env=variables, stdout=subprocess.PIPE, text=True) as program:
+        first = program.stdout.readline()
+        time.sleep(seconds)
+        program.kill()
+        done = int((first + program.stdout.read()).split()[-1])
+    return done, [int(event["name"]) for event in Recording(run).slices("nvtx") if event["name"] != "outer"]

@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from jobs import eventually, recording_variables
+from jobs import eventually, kill_steady_client, recording_variables
 from recorded import Recording, record
 from support import CUFLOW, check, cuflow
 
@@ -75,13 +75,7 @@ def test_kills_during_rotation_lose_nothing_in_silence(tmp_path, client):
     chance = random.Random(2)
     for attempt in range(int(os.environ.get("CUFLOW_TEST_KILLS", 6))):
         run = tmp_path / f"run{attempt}"
-        variables = recording_variables(run, "--rotate", "1ms")
-        with subprocess.Popen([client, "steady"], env=variables, stdout=subprocess.PIPE, text=True) as program:
-            first = program.stdout.readline()
-            time.sleep(chance.uniform(0.02, 0.3))
-            program.kill()
-            done = int((first + program.stdout.read()).split()[-1])
-        numbers = [int(event["name"]) for event in Recording(run).slices("nvtx") if event["name"] != "outer"]
+        done, numbers = kill_steady_client(client, run, chance.uniform(0.02, 0.3), "--rotate", "1ms")
         assert numbers == list(range(1, len(numbers) + 1))
         summary = check(run, status=None)
         assert summary["damaged"] == 0

@@ -10,7 +10,7 @@ import sys
 import time
 
 import pytest
-from jobs import recording_variables
+from jobs import kill_steady_client, recording_variables
 from recorded import Recording, record
 from support import CUFLOW, check
 
@@ -99,12 +99,7 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(tmp_path, client):
     chance = random.Random(1)
     for attempt in range(int(os.environ.get("CUFLOW_TEST_KILLS", 12))):
         run = tmp_path / f"run{attempt}"
-        with start(client, "steady", env=recording_variables(run)) as program:
-            first = program.stdout.readline()
-            time.sleep(chance.uniform(0, 0.15))
-            program.kill()
-            done = int((first + program.stdout.read()).split()[-1])
-        numbers = [int(event["name"]) for event in Recording(run).slices("nvtx") if event["name"] != "outer"]
+        done, numbers = kill_steady_client(client, run, chance.uniform(0, 0.15))
         assert numbers == list(range(1, len(numbers) + 1))
         assert done <= len(numbers) <= done + 100
         assert check(run)["damaged"] == 0
