@@ -135,6 +135,16 @@ def unpacking(cuda, after):
     cuda.batch(MS, taking=1300 * US), cuda.launch("solve", (50 if after else 100) * MS), cuda.sync(7)
 
 
+def uploading_for_small_kernels(cuda, after):
+    for first, then in [(20, 7), (7, 20)] * after:
+        cuda.work(2 * 12 * US), cuda.order(first, then)
+    for _ in range(3):
+        cuda.upload(50 * US, 20 if after else 7)
+    after or cuda.sync(7)
+    for _ in range(30):
+        cuda.work(12 * US), cuda.launch("solve", US)
+
+
 HALF = "--scale kernel:solve=0.5"
 # These need no record of what waits for what.
 PAIRS = {
@@ -150,6 +160,7 @@ PAIRS = {
     "a full queue": (full_queue, "--scale kernel:solve=0.25"),
     "a backward thread": (backward_thread, "--scale kernel:forward=0.5"),
     "a pageable copy": (uploading, "--fix copies"),
+    "overlapped copies cost the host their waits": (uploading_for_small_kernels, "--fix copies"),
     "a host function": (host_function, HALF),
     "a host that sleeps until its host function": (woken_by_a_host_function, HALF),
     "a faster loader": (loading([12, 6], [4, 4]), "--scale loader=0.5"),

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use cuflow_meaning::CallKind;
-use cuflow_meaning::peaks::pinned_copy_rate;
 
 use super::events::{Call, Events, STALL, Work};
 use super::graph::NodeId;
@@ -11,7 +10,7 @@ use super::label::{DelayKind, LabelId, Place, WaitKind, What};
 use super::order::{Link, Order};
 use super::{Model, StreamWait, ranks};
 use crate::idle::blame::QUEUE_LENGTH;
-use crate::operations::{HostCopy, OperationKind};
+use crate::operations::OperationKind;
 
 /// A longer delay has some cause beyond the GPU's and the driver's own pace.
 const LONGEST_USUAL: i64 = 50_000;
@@ -24,7 +23,7 @@ const BATCH_WAIT_PART: i64 = 32;
 /// Workers that were last waited for longer ago, in batches, have had time to stock up.
 const BATCHES_AHEAD: usize = 16;
 /// What a launch takes if the trace does not show it, as for a graph without CUPTI.
-const PLAIN_CALL: i64 = 5_000;
+pub const PLAIN_CALL: i64 = 5_000;
 /// Likewise from one operation to the next, if the GPU never had two in a row.
 const PLAIN_GAP: i64 = 1_000;
 /// CUPTI takes three eighths of a launch, up to this. It adds the next to each node of a graph.
@@ -42,7 +41,7 @@ struct Usual {
     calls: foldhash::HashMap<crate::strings::StringId, i64>,
 }
 
-fn median(mut values: Vec<i64>) -> Option<i64> {
+pub fn median(mut values: Vec<i64>) -> Option<i64> {
     let middle = values.len().checked_sub(1)? / 2;
     Some(*values.select_nth_unstable(middle).1)
 }
@@ -110,8 +109,7 @@ struct Builder<'a> {
     causes: Vec<Cause>,
 }
 
-/// Returns when each large copy was launched, and the node at which it would end if it were pinned and overlapped.
-pub fn add(model: &mut Model, events: &mut Events, mut order: Order) -> Vec<(i64, NodeId)> {
+pub fn add(model: &mut Model, events: &mut Events, mut order: Order) {
     for position in 0..events.work.len() {
         let (lane, time) = (events.lane(Some(&events.work[position])), events.work[position].time);
         events.work[position].node = model.graph.node(time.start, lane);
@@ -130,7 +128,6 @@ pub fn add(model: &mut Model, events: &mut Events, mut order: Order) -> Vec<(i64
     }
     builder.add_queue_limits();
     builder.add_batches();
-    builder.add_overlapped_copies()
 }
 
 fn take_for<'a, T>(rest: &mut &'a [(usize, T, usize)], own: usize) -> &'a [(usize, T, usize)] {
@@ -342,33 +339,5 @@ impl Builder<'_> {
             }
             graph.edge(start, start + 1, labels.id(what, call.place), if is_late { own } else { call.time.duration() });
         }
-    }
-
-    /// A GPU has one engine for each direction. A pageable copy would run at the best rate of any pinned one, or else at the usual.
-    fn add_overlapped_copies(&mut self) -> Vec<(i64, NodeId)> {
-        let large =
-            || self.events.work.iter().filter_map(|work| Some((work, work.copy.filter(|copy| copy.is_large())?)));
-        let pinned = large().filter(|(_, copy)| !copy.is_pageable);
-        let best_pace = pinned.map(|(work, copy)| work.time.duration() as f64 / copy.bytes as f64).reduce(f64::min);
-        let usual_pace = |device| pinned_copy_rate(self.events.process.device_name(device).unwrap_or("")).recip();
-        let (mut engines, mut ends) = (BTreeMap::new(), Vec::new());
-        for (work, copy) in large() {
-            let (What::Copy { name, .. }, Some(launch)) =
-                (work.what, work.call.and_then(|call| self.events.calls[call].node))
-            else {
-                continue;
-            };
-            let (graph, label) = (&mut self.model.graph, self.model.labels.plain(What::OverlappedCopy(name)));
-            let time = work.time.duration().min(if copy.is_pageable {
-                (best_pace.unwrap_or_else(|| usual_pace(work.device)) * copy.bytes as f64) as i64
-            } else {
-                i64::MAX
-            });
-            let end = graph.node(work.time.end, self.events.lane(Some(work)));
-            let before = engines.insert((work.device, copy.direction == HostCopy::Upload), end);
-            [launch].into_iter().chain(before).for_each(|from| _ = graph.edge(from, end, label, time));
-            ends.push((work.issued, end));
-        }
-        ends
     }
 }

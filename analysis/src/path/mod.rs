@@ -13,6 +13,7 @@ mod host;
 mod label;
 mod mpi;
 mod order;
+mod overlapped_copies;
 mod paces;
 mod places;
 mod ranks;
@@ -181,7 +182,8 @@ impl<'v> Modeller<'v> {
             let layout = || self.layouts[part.process.0].get_or_init(|| Layout::of(self.view, events.process));
             let order = order::Order::of(&events, &layout, &mut model.evidence);
             let marks = host::add(&mut model, &mut events, part);
-            let engines = gpu::add(&mut model, &mut events, order);
+            gpu::add(&mut model, &mut events, order);
+            let engines = overlapped_copies::add(&mut model, &events);
             steps::add(&mut model, &events, part, &marks, &engines);
             model.mpi_calls.extend(mpi::members(&mut events, &mut model.labels));
             Ok::<_, Infallible>(())
