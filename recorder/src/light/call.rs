@@ -30,8 +30,6 @@ pub struct Call {
     /// Zero while recording is off, or left to CUPTI.
     correlation: u64,
     start_ticks: u64,
-    /// The last correlation id that the thread had reserved.
-    reserved: u64,
     after: After,
 }
 
@@ -72,22 +70,21 @@ pub fn exit(thread: &mut Thread, result: c_int, ticks: u64) {
 
 impl Call {
     pub fn begin(light: &'static Light, session: &'static Session, function: &Function, arguments: &Arguments) -> Self {
-        let begun = thread::with(|thread| {
+        let launch = thread::with(|thread| {
             let period = period_of_call(thread)?;
             thread.launcher.join(light);
             let (correlation, start_ticks) = enter(thread, light, function);
-            Some((Launch { correlation, start_ticks, period, current: 0 }, thread.launcher.reserved))
+            Some(Launch { correlation, start_ticks, period, current: 0 })
         });
         let is_closed = light.is_closed.load(Relaxed);
-        let after = (!is_closed).then(|| After::of(light, session, function, arguments, begun.map(|it| it.0)));
-        let (correlation, start_ticks, reserved) =
-            begun.map_or((0, 0, 0), |(launch, reserved)| (launch.correlation, launch.start_ticks, reserved));
-        Self { light, correlation, start_ticks, reserved, after: after.flatten().unwrap_or(After::Nothing) }
+        let after = (!is_closed).then(|| After::of(light, session, function, arguments, launch));
+        let (correlation, start_ticks) = launch.map_or((0, 0), |launch| (launch.correlation, launch.start_ticks));
+        Self { light, correlation, start_ticks, after: after.flatten().unwrap_or(After::Nothing) }
     }
 
     pub fn end(self, result: c_int) {
-        let (Self { light, correlation, start_ticks, reserved, after }, ticks) = (self, clock::ticks());
-        after.end(light, result, Interval::new(start_ticks as i64, ticks as i64), correlation, reserved);
+        let (Self { light, correlation, start_ticks, after }, ticks) = (self, clock::ticks());
+        after.end(light, result, Interval::new(start_ticks as i64, ticks as i64), correlation);
         thread::with(|thread| {
             thread.calls.end_driver_call();
             if correlation != 0 {
@@ -112,7 +109,7 @@ impl After {
             return added;
         }
         let mut launches = lock(shard);
-        let is_usual = !light.has_captures.load(Relaxed) && launches.waiting + light.held.load(Relaxed) < MAX_WAITING;
+        let is_usual = !light.has_captures.load(Relaxed) && launches.waiting() + light.held.load(Relaxed) < MAX_WAITING;
         let begun = is_usual.then(|| light.begin_operation(&mut launches, key, shape, launch)).flatten();
         drop(launches);
         Some(match begun.or_else(|| light.begin_slowly(key, shape, launch))? {
@@ -160,13 +157,14 @@ impl After {
         None
     }
 
-    fn end(self, light: &Light, result: c_int, call: Interval, correlation: u64, reserved: u64) {
+    fn end(self, light: &Light, result: c_int, call: Interval, correlation: u64) {
         match self {
             Self::TakeBackOnFailure(shard) if result != 0 => lock(shard).failed.push(correlation),
             Self::EndInRun => thread::with(|thread| thread.launcher.end_in_run(light, correlation, result)),
             Self::Add(mut chosen) => {
                 chosen.timing = chosen.timing.and_then(|timing| light.end_timing(chosen.stream, timing, result));
-                let is_crowded = light.last_correlation.0.load(Relaxed) != reserved && chosen.kind.may_go_untimed();
+                let is_alone = thread::with(|thread| thread.launcher.is_alone(&light.last_correlation.0));
+                let is_crowded = !is_alone && chosen.kind.may_go_untimed();
                 if let Some(until) = chosen.timing.filter(|_| is_crowded).and_then(|it| rest_after(it.recorded)) {
                     light.rests_until.store(until, Relaxed);
                 }
@@ -206,7 +204,7 @@ impl Light {
         (!driver.is_capturing(key.0)).then_some(())?;
         let new = || Some(Stream { key, id: driver.stream_id(key.0)?, context: driver.context_of(key.0)? });
         let (stream, mut launches) = (known.or_else(new)?, self.launches.begin_using(key));
-        if launches.waiting + self.held.load(Relaxed) >= MAX_WAITING {
+        if launches.waiting() + self.held.load(Relaxed) >= MAX_WAITING {
             process::count_dropped();
             return None;
         }

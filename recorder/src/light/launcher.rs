@@ -34,7 +34,7 @@ pub struct Launcher {
     pub random: Random,
     last_id: u64,
     /// The last correlation id that it has reserved.
-    pub reserved: u64,
+    reserved: u64,
     at_once: u64,
     /// A stream's id, and how many operations in a row took the lock for it.
     streak: (u32, u32),
@@ -66,10 +66,16 @@ impl Launcher {
         (self.light == light).then_some(self.is_inside)
     }
 
+    /// Whether no other thread has made a call since its own latest began.
+    #[inline(always)]
+    pub fn is_alone(&self, last_reserved: &AtomicU64) -> bool {
+        last_reserved.load(Relaxed) == self.reserved
+    }
+
     /// Ids rise with time over all threads, so those that it has reserved are given up once another thread takes one.
     #[inline(always)]
     pub fn next_correlation(&mut self, last_reserved: &AtomicU64) -> u64 {
-        let is_alone = last_reserved.load(Relaxed) == self.reserved;
+        let is_alone = self.is_alone(last_reserved);
         if !is_alone || self.last_id == self.reserved {
             self.at_once = seldom(|| if is_alone { MAX_RESERVED.min(2 * self.at_once) } else { 1 });
             self.last_id = last_reserved.fetch_add(self.at_once, Relaxed);

@@ -53,6 +53,8 @@ struct StreamState {
     stream: Stream,
     /// Their times are still in ticks.
     items: Vec<Waiting>,
+    /// How many operations and waits those are.
+    count: usize,
     /// The only run on it that may be open.
     run: Option<Arc<Run>>,
     /// The latest operation, unless a wait has seen it end.
@@ -70,6 +72,15 @@ pub type Period = u32;
 pub enum Waiting {
     One(Item),
     Many(Part),
+}
+
+impl Waiting {
+    pub fn count(&self) -> usize {
+        match self {
+            Self::One(_) => 1,
+            Self::Many(part) => part.count(),
+        }
+    }
 }
 
 pub enum Item {
@@ -182,14 +193,13 @@ impl Shards {
 pub struct Launches {
     /// Seldom more than one.
     streams: Vec<StreamState>,
-    /// How many items the collector has yet to take, but for those that runs still hold.
-    pub waiting: usize,
     pub first_turns: FirstTurns,
     kinds: Kinds,
     /// Every run that a thread may still add to.
     runs: Vec<Arc<Run>>,
     /// What was left of streams when they were destroyed.
     retired: Vec<(Stream, Vec<Waiting>)>,
+    retired_count: usize,
     /// The correlation ids of operations that were added, and whose calls then failed.
     pub failed: Vec<u64>,
     era: u32,
@@ -208,10 +218,15 @@ impl Launches {
         self.kinds.table.clone()
     }
 
+    /// How many items the collector has yet to take, but for those that runs still hold.
+    pub fn waiting(&self) -> usize {
+        self.retired_count + self.streams.iter().map(|state| state.count).sum::<usize>()
+    }
+
     pub fn has_items(&mut self, key: StreamKey) -> bool {
         self.position(key).is_some_and(|at| {
-            self.waiting += self.streams[at].catch_up();
-            !self.streams[at].items.is_empty()
+            self.streams[at].catch_up();
+            self.streams[at].count > 0
         })
     }
 
@@ -221,6 +236,7 @@ impl Launches {
             self.streams.push(StreamState {
                 stream,
                 items: Vec::new(),
+                count: 0,
                 run: None,
                 unfinished: (!is_idle).then_some(0),
                 countdown: 0,
@@ -232,7 +248,8 @@ impl Launches {
 
     pub fn remove_stream(&mut self, key: StreamKey) {
         for mut state in self.streams.extract_if(.., |state| state.stream.key == key) {
-            self.waiting += state.interrupt();
+            state.interrupt();
+            self.retired_count += state.count;
             self.retired.push((state.stream, state.items));
         }
     }
@@ -259,7 +276,7 @@ impl Launches {
         let at = self.position(key)?;
         let kind = self.kinds.find(shape, launcher.history, |graph| shards.graph_number(graph));
         let state = &mut self.streams[at];
-        self.waiting += state.interrupt();
+        state.interrupt();
         let is_due = state.countdown == 0 || state.period != launch.period;
         let begun = if is_due
             || state.unfinished.is_none() && !state.has_checked_clock
@@ -272,7 +289,6 @@ impl Launches {
             state.countdown -= 1;
             let call = Interval::at(launch.start_ticks as i64);
             state.add(Operation { kind, correlation: launch.correlation, call, timing: None });
-            self.waiting += 1;
             Begun::Added
         };
         launcher.move_on(&shape);
@@ -309,12 +325,11 @@ impl Launches {
         match self.streams.iter_mut().find(|state| state.stream.id == stream.id) {
             _ if era != self.era => return false,
             Some(state) => {
-                self.waiting += state.catch_up();
+                state.catch_up();
                 state.add(operation);
             }
-            None => self.retired.push((stream, vec![Waiting::One(Item::Operation(operation))])),
+            None => self.retire(stream, Waiting::One(Item::Operation(operation))),
         }
-        self.waiting += 1;
         true
     }
 
@@ -322,10 +337,10 @@ impl Launches {
     pub fn finish(&mut self, key: Option<StreamKey>, context: Handle, call: Interval, correlation: u64) {
         let is_meant = |stream: Stream| key.map_or(stream.context == context, |key| stream.key == key);
         for state in self.streams.iter_mut().filter(|state| is_meant(state.stream)) {
-            self.waiting += state.catch_up();
+            state.catch_up();
             if state.unfinished.take_if(|latest| *latest < correlation).is_some() {
-                state.items.push(Waiting::One(Item::Finished(call)));
-                self.waiting += 1 + state.interrupt();
+                state.push(Waiting::One(Item::Finished(call)));
+                state.interrupt();
             }
         }
     }
@@ -333,12 +348,17 @@ impl Launches {
     /// Takes what a run has gained.
     pub fn take_from(&mut self, run: &Arc<Run>) {
         let Some(part) = run.take() else { return };
-        self.waiting += part.count();
         match self.streams.iter_mut().find(|state| state.stream.id == run.stream.id) {
             _ if run.era != self.era => (0..part.count()).for_each(|_| count_dropped()),
-            Some(state) => _ = state.add_part(part),
-            None => self.retired.push((run.stream, vec![Waiting::Many(part)])),
+            Some(state) => state.add_part(part),
+            None => self.retire(run.stream, Waiting::Many(part)),
         }
+    }
+
+    /// For a stream that was destroyed during the call.
+    fn retire(&mut self, stream: Stream, waiting: Waiting) {
+        self.retired_count += waiting.count();
+        self.retired.push((stream, vec![waiting]));
     }
 
     /// Swaps each stream's items for the list that `spare` gives, so that the program's threads need not grow one.
@@ -351,9 +371,9 @@ impl Launches {
         });
         self.runs = runs;
         let mut taken = std::mem::take(&mut self.retired);
-        self.waiting = 0;
+        self.retired_count = 0;
         for state in self.streams.iter_mut().filter(|state| !state.items.is_empty()) {
-            state.has_checked_clock = false;
+            (state.has_checked_clock, state.count) = (false, 0);
             taken.push((state.stream, std::mem::replace(&mut state.items, spare(state.stream))));
         }
         taken
@@ -367,28 +387,31 @@ impl Launches {
 }
 
 impl StreamState {
+    fn push(&mut self, waiting: Waiting) {
+        self.count += waiting.count();
+        self.items.push(waiting);
+    }
+
     fn add(&mut self, operation: Operation) {
         self.unfinished = Some(operation.correlation);
-        self.items.push(Waiting::One(Item::Operation(operation)));
+        self.push(Waiting::One(Item::Operation(operation)));
     }
 
-    fn add_part(&mut self, part: Part) -> usize {
-        let count = part.count();
+    fn add_part(&mut self, part: Part) {
         self.unfinished = self.unfinished.max(Some(part.last_correlation()));
-        self.countdown = self.countdown.saturating_sub(count as u32);
-        self.items.push(Waiting::Many(part));
-        count
+        self.countdown = self.countdown.saturating_sub(part.count() as u32);
+        self.push(Waiting::Many(part));
     }
 
-    /// Takes what its run has gained, which comes before anything else. Returns how many launches that is.
-    fn catch_up(&mut self) -> usize {
-        self.run.as_ref().and_then(Run::take).map_or(0, |part| self.add_part(part))
+    /// Takes what its run has gained, which comes before anything else.
+    fn catch_up(&mut self) {
+        self.run.as_ref().and_then(Run::take).into_iter().for_each(|part| self.add_part(part));
     }
 
     /// The same, and the next launch takes the lock.
-    fn interrupt(&mut self) -> usize {
+    fn interrupt(&mut self) {
         self.run.iter().for_each(|run| run.close());
-        self.catch_up()
+        self.catch_up();
     }
 
     fn take_turn(&mut self, kind: Arc<Kind>, launch: Launch, era: u32) -> Box<Chosen> {
