@@ -203,11 +203,30 @@ def test_with_no_sync_the_queue_hides_only_as_much_of_a_stall_as_it_holds(save):
 
 
 def test_the_default_stream_waits_for_blocking_ones(save):
-    assert_predicts(save, default_stream, "--scale kernel:solve=0.25")
+    assert assert_predicts(save, default_stream, "--scale kernel:solve=0.25")["inferred_waits"] == 0
+
+
+@pytest.mark.parametrize("records_order", [True, False], ids=["recorded", "inferred"])
+@pytest.mark.parametrize("blocking", [{20, 21}, {20}], ids=["both", "one"])
+def test_streams_that_are_older_than_the_recording_show_whether_they_block(save, records_order, blocking):
+    def step(cuda, after):
+        cuda.blocking = blocking
+        cuda.launch("solve", 250 * US if after else MS, 20), cuda.launch("side", 600 * US, 21)
+        cuda.launch("finish", 300 * US)
+        if 21 not in blocking:
+            cuda.launch("side", 20 * US, 21)
+        cuda.sync()
+
+    assert assert_predicts(save, step, "--scale kernel:solve=0.25", records_order)["inferred_waits"] > 0
 
 
 def test_a_wait_that_no_time_shows_widens_the_range(save):
-    before, after = (Cuda(False).loop(lambda cuda, it=it: default_stream(cuda, it)) for it in (False, True))
+    def step(cuda, after):
+        cuda.launch("side", 600 * US, 21), cuda.launch("solve", 250 * US if after else MS, 20)
+        cuda.free[20] = max(cuda.free[20], cuda.free[21])
+        cuda.launch("finish", 300 * US, 20), cuda.sync(20)
+
+    before, after = (Cuda(False).loop(lambda cuda, it=it: step(cuda, it)) for it in (False, True))
     said, truth = whatif(save(before), "--scale kernel:solve=0.25"), whatif(save(after))["measured_ns"]
     assert said["predicted_ns"] < truth == pytest.approx(said["most_ns"], rel=0.01) and said["inferred_waits"] > 0
 

@@ -13,7 +13,7 @@ use crate::idle::blame::QUEUE_LENGTH;
 use crate::operations::OperationKind;
 
 /// A longer delay has some cause beyond the GPU's and the driver's own pace.
-const LONGEST_USUAL: i64 = 50_000;
+pub const LONGEST_USUAL: i64 = 50_000;
 /// Work that starts this much later than usual may have waited for another stream.
 const NOTABLY_LATE: i64 = 3_000;
 /// A longer wait for a batch, beyond the shortest, means that it was not ready.

@@ -8,6 +8,7 @@ use cuflow_timeline::{Process, View};
 
 use super::Evidence;
 use super::events::{Call, Events};
+use super::gpu::LONGEST_USUAL;
 use super::label::WaitKind;
 use crate::idle::blame::QUEUE_LENGTH;
 
@@ -330,20 +331,40 @@ impl Finder<'_> {
     fn add_default_stream<'l>(&mut self, layout: &dyn Fn() -> &'l Layout) {
         let (events, work) = (self.events, &self.events.work);
         let all = || events.streams.iter().take(MAX_STREAMS).map(|stream| (stream, &work[stream[0]]));
+        let across = self.order.of_work.iter().filter(|wait| work[wait.0].stream != work[wait.2].stream);
+        let explained = foldhash::HashSet::from_iter(across.map(|wait| wait.0));
         for (default, first) in all().filter(|(_, it)| events.process.is_default_stream(it.device, it.stream)) {
-            let blocking =
-                all().filter(|(_, it)| it.device == first.device && layout().blocking_streams.contains(&it.stream));
-            for (waiting, other) in blocking.flat_map(|(stream, _)| [(default, stream), (stream, default)]) {
-                let mut last = None;
-                for &position in waiting {
-                    let before = self.last_of(other, work[position].issued).filter(|&it| Some(it) != last);
-                    if let Some(before) = before.filter(|&it| self.ends_by(it, work[position].time.start)) {
-                        (last, self.evidence.recorded) = (Some(before), self.evidence.recorded + 1);
-                        self.order.of_work.push((position, Link::Recorded, before));
-                    }
-                }
+            for (stream, own) in all().filter(|(_, it)| it.device == first.device && it.stream != first.stream) {
+                let turns = || self.turns(default, stream).chain(self.turns(stream, default));
+                let fits = |&(waiter, before): &(usize, usize)| self.ends_by(before, work[waiter].time.start);
+                let was_held = |(waiter, before): (usize, usize)| {
+                    let (end, waiter, is_explained) =
+                        (work[before].time.end, &work[waiter], explained.contains(&waiter));
+                    end - waiter.issued > LONGEST_USUAL && waiter.graph_node.is_none() && !is_explained
+                };
+                // A stream that was made before the recording began shows what it is only by its times.
+                let link = if layout().blocking_streams.contains(&own.stream) {
+                    Link::Recorded
+                } else if !self.has_unnamed_waits && turns().all(|it| fits(&it)) && turns().any(was_held) {
+                    Link::Inferred
+                } else {
+                    continue;
+                };
+                let waits = Vec::from_iter(turns().filter(fits).map(|(waiter, before)| (waiter, link, before)));
+                let Evidence { recorded, inferred, .. } = self.evidence;
+                *(if link == Link::Recorded { recorded } else { inferred }) += waits.len() as u64;
+                self.order.of_work.extend(waits);
             }
         }
+    }
+
+    /// The work of `waiting` that is the first to be launched after some of `other`, with the last of that.
+    fn turns(&self, waiting: &[usize], other: &[usize]) -> impl Iterator<Item = (usize, usize)> {
+        let mut last = None;
+        waiting.iter().filter_map(move |&position| {
+            let before = self.last_of(other, self.events.work[position].issued)?;
+            (last.replace(before) != Some(before)).then_some((position, before))
+        })
     }
 
     /// Work may have waited for any that was launched before it and had ended by its start.
