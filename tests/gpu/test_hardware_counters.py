@@ -93,6 +93,18 @@ def test_an_unknown_metric_and_a_captured_launch_are_explained(measure):
     assert list(counted.values(recording.folder)) == [("chase", "smsp__inst_executed.sum")]
 
 
+@pytest.mark.parametrize("options", [["--pc-sampling"], ["--metrics", "occupancy"]], ids=["sampling", "metrics"])
+def test_processes_that_vie_for_the_counters_lose_no_work(tmp_path, kernels, cupti, options):
+    if "--metrics" in options:
+        need_cupti_13(cupti)
+    script = 'for _ in 1 2 3 4; do "$0" planted planted planted copy & done; wait'
+    options = [*options, "--kernel-count", "9"]
+    recording = record(tmp_path / "run", "sh", "-c", script, kernels, options=options, CUFLOW_CUPTI=cupti, timeout=90)
+    assert recording.done.stdout == "right\n" * 4 and "no longer" not in recording.done.stderr
+    assert recording.names("kernel")["copy"] >= 4 and recording.counts("dropped", "untimed") == (0, 0)
+    assert report("metrics" if "--metrics" in options else "stalls", recording.folder)
+
+
 def test_doctor_lists_what_the_gpu_offers(cupti):
     need_cupti_13(cupti)
     listed = cuflow("doctor", "--metrics", env=environment(CUFLOW_CUPTI=cupti)).stdout.splitlines()

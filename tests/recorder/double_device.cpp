@@ -126,6 +126,8 @@ int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = 700 <
 int cuPointerGetAttribute() { return 1; }
 // Kernels may use ordinary host memory.
 int cuDeviceGetAttribute(int* value, int attribute) { return *value = attribute == 88, 0; }
+// Tests run side by side, so each has a GPU of its own.
+int cuDeviceGetUuid_v2(long* uuid) { return uuid[0] = getpid(), uuid[1] = 0, 0; }
 
 #define SUCCEEDS(name) int name() { return failure(#name); }
 SUCCEEDS(cuCtxGetDevice) SUCCEEDS(cuCtxSynchronize) SUCCEEDS(cuKernelGetFunction) SUCCEEDS(cuFuncGetAttribute)

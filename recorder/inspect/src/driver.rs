@@ -24,6 +24,7 @@ functions! {
         current_context = "cuCtxGetCurrent": fn(*mut Handle);
         current_device = "cuCtxGetDevice": fn(*mut u32);
         device_attribute = "cuDeviceGetAttribute": fn(*mut i32, u32, u32);
+        device_uuid = "cuDeviceGetUuid_v2": fn(*mut [u8; 16], u32);
         synchronize = "cuCtxSynchronize": fn();
         function_of_kernel = "cuKernelGetFunction": fn(*mut Handle, Handle);
         function_attribute = "cuFuncGetAttribute": fn(*mut i32, u32, Handle);

@@ -11,6 +11,10 @@ PROGRAM = """
 from device import *
 x = allocate()
 cupti = ctypes.CDLL('libcupti.so.13')
+if 'HAS_RIVAL' in os.environ:
+    import socket
+    rival = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    rival.bind('\\0cuflow-counters-' + os.getpid().to_bytes(16, 'little').hex())
 launch('add', x, 2)
 if 'RESETS' in os.environ:
     cupti.double_context(2, 1)
@@ -71,6 +75,7 @@ def test_a_preset_gives_what_the_gpu_has_and_unknown_names_are_pointed_out(measu
         ("--metrics=cache", "cuptiCheckpointSave=8", "too little memory for a checkpoint"),
         ("--metrics=no__such.sum", "", "none of the metrics"),
         ("--pc-sampling", "cuptiPCSamplingEnable=35", "--cap-add SYS_ADMIN"),
+        ("--pc-sampling", "cuptiProfilerGetCounterAvailability=26 cuptiPCSamplingEnable=35", "dcgmi profile --pause"),
         ("--sass-metrics", "cuptiProfilerInitialize=43", "offers no such counters"),
     ],
 )
@@ -87,6 +92,12 @@ def test_without_permission_only_the_first_launch_is_disturbed(measure, option):
     failures = "cuptiPCSamplingEnable=35 cuptiProfilerGetCounterAvailability=35"
     run = measure(option, "--kernel-count", 3, DOUBLE_FAILS=failures)
     assert [row["count"] for row in report("kernels", run.folder)] == [2]
+
+
+@pytest.mark.parametrize("option", ["--pc-sampling", "--metrics=cache"])
+def test_recorded_processes_keep_each_other_from_the_counters(measure, option):
+    run = measure(option, HAS_RIVAL=1)
+    assert run.done.stderr.count("another recorded process has the GPU's counters") == 1
 
 
 def test_a_restore_that_misses_memory_ends_the_measuring(with_doubles, profilers):

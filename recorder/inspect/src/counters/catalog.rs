@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CString, c_char};
 
 use super::abi::{self, texts};
+use super::claim::Claim;
 use super::{c_string, chip_name, presets};
 use crate::driver::Handle;
 use crate::launch::Launch;
@@ -37,11 +38,9 @@ pub struct Plan {
 impl Catalog {
     pub fn of(launch: &Launch) -> Result<Self> {
         let (chip, mut bases) = (chip_name(launch.device)?, BTreeMap::new());
-        // SAFETY: the image has the size that CUPTI asked for, and CUPTI says how many names it gives.
+        let availability = Claim::take(launch)?.availability;
+        // SAFETY: the image is CUPTI's own, and CUPTI says how many names it gives.
         unsafe {
-            let sized = abi::Availability { ctx: launch.context, ..Default::default() }.call()?;
-            let mut availability = vec![0; sized.counterAvailabilityImageSize];
-            abi::Availability { pCounterAvailabilityImage: availability.as_mut_ptr(), ..sized }.call()?;
             let start = abi::HostInitialize {
                 profilerType: abi::RANGE_PROFILER,
                 pChipName: chip.as_ptr(),

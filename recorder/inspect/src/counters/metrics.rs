@@ -9,6 +9,7 @@ use cuflow_format::{Interval, Metric, Number};
 
 use super::cache::Evictor;
 use super::catalog::{Catalog, Plan};
+use super::claim::Claim;
 use super::settings::Names;
 use super::{TracingPause, abi, check_cupti};
 use crate::driver::Handle;
@@ -31,6 +32,7 @@ struct Session {
     counters: Vec<u8>,
     evictor: Option<Evictor>,
     _tracing_pause: TracingPause,
+    _claim: Claim,
 }
 
 // SAFETY: it lives within one launch, on that launch's thread.
@@ -133,15 +135,21 @@ impl Instrument for Metrics {
 
 impl Session {
     fn open(plan: &Plan, launch: &Launch) -> Result<Self> {
-        let (_tracing_pause, names) = (TracingPause::begin()?, plan.names());
+        let (_claim, _tracing_pause, names) = (Claim::take(launch)?, TracingPause::begin()?, plan.names());
         let evictor = Evictor::new(launch).inspect_err(|cause| {
             recorder::warn(&format!("the cache is not emptied between passes, so memory metrics may be off: {cause}"));
         });
         // SAFETY: the images have the sizes given, and outlive the profiler, which dropping the session disables.
         unsafe {
             let profiler = abi::RangeEnable { ctx: launch.context, ..Default::default() }.call()?.pRangeProfilerObject;
-            let mut session =
-                Self { profiler, is_counting: false, counters: Vec::new(), evictor: evictor.ok(), _tracing_pause };
+            let mut session = Self {
+                profiler,
+                is_counting: false,
+                counters: Vec::new(),
+                evictor: evictor.ok(),
+                _tracing_pause,
+                _claim,
+            };
             let sized = abi::DataSize {
                 pRangeProfilerObject: profiler,
                 pMetricNames: names.as_ptr(),

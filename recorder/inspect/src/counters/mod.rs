@@ -3,6 +3,7 @@
 mod abi;
 mod cache;
 mod catalog;
+mod claim;
 mod code;
 mod disassembly;
 mod metrics;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 
+use super::claim::Claim;
 use super::code::{self, Address, Counts};
 use super::settings::Cycles;
 use super::{abi, check_cupti};
@@ -32,6 +33,7 @@ struct Session {
     data: Box<abi::SamplingData>,
     sampled: Vec<abi::Sampled>,
     samples: Vec<abi::ReasonSamples>,
+    _claim: Claim,
 }
 
 // SAFETY: it lives within one launch, on that launch's thread.
@@ -61,7 +63,7 @@ impl Instrument for Sampling {
     }
 
     fn before(&mut self, launch: &Launch, _: u32) -> Result {
-        let started = Session::start(launch.context, self.interval).map(|session| self.session = Some(session));
+        let started = Session::start(launch, self.interval).map(|session| self.session = Some(session));
         self.first_start.get_or_insert_with(|| started.clone());
         started
     }
@@ -88,7 +90,8 @@ impl Instrument for Sampling {
 }
 
 impl Session {
-    fn start(context: Handle, interval: Cycles) -> Result<Self> {
+    fn start(launch: &Launch, interval: Cycles) -> Result<Self> {
+        let (context, _claim) = (launch.context, Claim::take(launch)?);
         // SAFETY: the context is live.
         unsafe { abi::SamplingEnable { ctx: context, ..Default::default() }.call() }?;
         let mut it = Self {
@@ -99,6 +102,7 @@ impl Session {
             data: Box::default(),
             sampled: Vec::new(),
             samples: Vec::new(),
+            _claim,
         };
         it.learn_reasons()?;
         it.samples.resize(INSTRUCTIONS * it.indexes.len(), Default::default());

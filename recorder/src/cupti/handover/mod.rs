@@ -63,7 +63,7 @@ impl Gpu {
         if result == abi::SUCCESS && !(before..=clock::now()).contains(&(time as i64)) {
             self.mark_lost(
                 session,
-                "another profiler in the program, most likely torch.profiler, has taken over CUPTI",
+                "another profiler in the program has taken over CUPTI, or it has failed and reset itself",
             );
             self.unsubscribe();
         }
