@@ -13,7 +13,7 @@ use super::functions::Shape;
 use super::kinds::Kinds;
 use super::launcher::Launcher;
 use super::run::{Part, Run};
-use super::sampling::{FirstTurns, Kind};
+use super::sampling::{FirstTurns, Kind, MOST_UNTIMED};
 use super::table::Table;
 use crate::os::ffi::thread_id;
 use crate::os::isolation::lock;
@@ -283,7 +283,7 @@ impl Launches {
             || launcher.random.chooses(kind.weight())
             || self.first_turns.take(&kind)
         {
-            state.countdown = launcher.random.countdown();
+            state.countdown = MOST_UNTIMED;
             Begun::Chosen(state.take_turn(kind, launch, self.era))
         } else {
             state.countdown -= 1;
@@ -341,6 +341,7 @@ impl Launches {
             if state.unfinished.take_if(|latest| *latest < correlation).is_some() {
                 state.push(Waiting::One(Item::Finished(call)));
                 state.interrupt();
+                state.countdown = MOST_UNTIMED;
             }
         }
     }

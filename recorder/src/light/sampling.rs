@@ -15,8 +15,8 @@ const PAIR_COST: i64 = 8_000;
 /// An operation is timed in proportion to its length, so that the pairs cost at most this share of it.
 const BUDGET_ONE_IN: i64 = 200;
 const EARNED_IN: i64 = PAIR_COST * BUDGET_ONE_IN;
-/// No stream goes longer with no mark of how far it has got. The number is drawn at random up to this.
-const MOST_UNTIMED: u32 = 511;
+/// No stream goes longer with no mark of how far it has got: a timed operation, or a wait for it.
+pub const MOST_UNTIMED: u32 = 383;
 /// A new shape is timed this often at once, from a budget of its own, which can be saved up to this many pairs.
 const FIRST_TURNS: u32 = 3;
 const SAVED_PAIRS: i64 = 4096;
@@ -145,12 +145,6 @@ impl Random {
     #[inline(always)]
     pub fn chooses(self, weight: i64) -> bool {
         ((self.0 >> 32) as i64 * EARNED_IN) >> 32 < weight
-    }
-
-    /// How many operations of a stream may pass before one is timed, however short.
-    pub fn countdown(&mut self) -> u32 {
-        self.advance();
-        (self.0 >> 32) as u32 % (MOST_UNTIMED + 1)
     }
 }
 

@@ -85,7 +85,7 @@ def test_pairs_that_hold_up_other_threads_are_rare(run, program):
     pairs = int(record(run, program, "slow pairs", options=["--light"]).done.stdout)
     [row] = report("kernels", run)
     rests = check(run)["duration_ns"] / 50_000_000
-    # Otherwise one launch in 256 would have a pair.
+    # Otherwise one launch in 384 would have a pair.
     assert row["count"] == 100_000 and 4 <= pairs < 100 + 4 * rests
 
 
