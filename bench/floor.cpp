@@ -41,7 +41,8 @@ void completed(CUcontext, uint32_t, uint8_t* buffer, size_t, size_t valid) {
   free_buffers.push_back(buffer);
 }
 
-void called(void*, CUpti_CallbackDomain, CUpti_CallbackId, const void*) {
+void called(void*, CUpti_CallbackDomain domain, CUpti_CallbackId, const void*) {
+  if (domain == CUPTI_CB_DOMAIN_RESOURCE) return;
   // Threads would contend for a count of their calls, so each adds one for its first.
   if (!stamp) __atomic_add_fetch(&calls, 1, __ATOMIC_RELAXED);
   stamp = __rdtsc();
@@ -79,7 +80,10 @@ int InitializeInjection() {
     must(cuptiActivityEnable(kind));
   if (const char* graphs = getenv("FLOOR_GRAPHS"); graphs && !strcmp(graphs, "whole"))
     must(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_GRAPH_TRACE));
-  if (getenv("CUDA_INJECTION64_PATH"))
+  // Attaching to a running program, cuflow learns of its modules in this way.
+  if (!getenv("CUDA_INJECTION64_PATH"))
+    must(cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_MODULE_PROFILED));
+  else
     atexit([] { cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED), fprintf(stderr, "%lu\n", calls ? kernels + graph_runs : 0); });
   return 1;
 }

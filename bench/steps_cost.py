@@ -62,10 +62,10 @@ def compare(workers: dict[str, Worker], workload: str, rounds: int) -> None:
         answers = {name: workers[name].ask(workload) for name in random.sample(names, len(names))}
         answers = {name: answer for name, answer in answers.items() if answer}
         samples: list[Any] = [(name, *sample) for name, answer in answers.items() for sample in answer[0]]
-        untraced.append(statistics.median(plain[1] for _, plain, _ in samples if plain))
+        untraced.append(statistics.median(statistics.mean(plain) for _, plain, _ in samples if plain))
         for name, plain, traced in samples:
             tracer, workers[name].counts = name.removesuffix(TWIN), answers[name][1]
-            ratios[tracer].append(traced / (plain[1] if plain else untraced[-1]))
+            ratios[tracer].append(traced / statistics.mean(plain or untraced[-1:]))
             controls[tracer] += [plain[1] / plain[0]] if plain else []
     print(f"\n{workload}: {statistics.median(untraced) * 1e3:.2f} ms untraced")
     for name in filter(ratios.get, workers):

@@ -16,11 +16,13 @@ import torch
 import workloads
 
 # For each workload: its step, and how many are timed in a row.
-WORKLOADS = {"launch-bound": (workloads.launch_bound, 12), "GPU-bound": (workloads.gpu_bound, 3)}
-WORKLOADS |= {"decoding": (workloads.decoding, 40), "generate": (workloads.generating, 4)}
+WORKLOADS = {"launch-bound": (workloads.launch_bound, 16), "GPU-bound": (workloads.gpu_bound, 4)}
+WORKLOADS |= {"decoding": (workloads.decoding, 40), "generate": (workloads.generating, 8)}
 WORKLOADS["compiled"] = (workloads.compiled_generating, 6)
 # The recorder stays attached this long after a stop, in case of another start.
 LINGER_SECONDS = 1.05
+# The first steps after CUPTI attaches are slower than the rest.
+WARM_STEPS = 3
 
 
 class Tracer:
@@ -106,28 +108,28 @@ class Profiler(Tracer):
 def turn(tracer: Tracer, step: workloads.Step, count: int, is_paired: bool) -> list[tuple[list[float], float]]:
     """Samples of a step's time: untraced, twice, and traced."""
     if isinstance(tracer, Light):
-        return [single_steps(tracer, step) for _ in range(count)]
-    plain = [timed(step, count), timed(step, count)] if is_paired else []
+        return [single_steps(tracer, step) for _ in range(count // 2)]
+    plain = [timed(step, count // 2, warm_steps) for warm_steps in (1, 0) if is_paired]
     with tracer.tracing():
-        return [(plain, timed(step, count))]
+        return [(plain, timed(step, count, WARM_STEPS))]
 
 
 def single_steps(tracer: Tracer, step: workloads.Step) -> tuple[list[float], float]:
-    times = [0.0] * 3
-    for which in random.sample(range(3), 3):
-        with tracer.tracing() if which == 2 else contextlib.nullcontext():
-            if which == 2:
-                # The first launches after a start are timed, as they are only four times a second otherwise.
-                step()
-            start = time.perf_counter()
-            step()
-            times[which] = time.perf_counter() - start
-    return times[:2], times[2]
+    """Two of each, since the noise is skewed, and a ratio of unlike means would lean."""
+    times = [0.0] * 4
+    for which in random.sample(range(4), 4):
+        with tracer.tracing() if which >= 2 else contextlib.nullcontext():
+            # The first launches after a start are timed, as they are only four times a second otherwise.
+            for _ in range(2):
+                torch.ones(1, device="cuda")
+                torch.cuda.synchronize()
+            times[which] = timed(step, 1, 0)
+    return times[:2], sum(times[2:]) / 2
 
 
-def timed(step: workloads.Step, count: int) -> float:
-    """The mean, so that a tracer's rare slow steps count. The first steps let it come or go."""
-    for _ in range(1 + count // 6):
+def timed(step: workloads.Step, count: int, warm_steps: int) -> float:
+    """The mean, so that a tracer's rare slow steps count."""
+    for _ in range(warm_steps):
         step()
     start = time.perf_counter()
     for _ in range(count):
@@ -138,7 +140,7 @@ def timed(step: workloads.Step, count: int) -> float:
 def main(address: str, chosen: str, kind: str, *settings: str) -> None:
     steps = {name: (make(), count) for name, (make, count) in WORKLOADS.items() if name in chosen.split(",")}
     for step, count in steps.values():
-        timed(step, count)
+        timed(step, count, WARM_STEPS)
     # Only one process runs at a time, so all get the same cores.
     cores = sorted(os.sched_getaffinity(0))[-4:]
     for thread in os.listdir("/proc/self/task"):

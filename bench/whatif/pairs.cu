@@ -1,6 +1,6 @@
 // CUDA programs before and after a change. predictions.py says what each change is.
 //
-// Both forms are timed in turns with no tracer attached, and then the first is recorded.
+// In each turn, both forms are timed with no tracer attached, and the first is recorded.
 #include <cuda_runtime.h>
 #include <cuflow.h>
 
@@ -16,6 +16,8 @@
 
 using Step = std::function<void()>;
 using Clock = std::chrono::steady_clock;
+
+constexpr int STEPS = 40;
 
 float* out;
 
@@ -192,6 +194,14 @@ const std::map<std::string, std::function<Step(bool)>> PAIRS = {
          launch(solve, after ? 250 : 1000, one), launch(side, 600, other), launch(finish, 300);
        });
      }},
+    {"default-barrier",
+     [](bool after) {
+       return waited(0, [=, one = new_stream(cudaStreamDefault), other = new_stream(cudaStreamDefault)] {
+         for (int part = 0; part < 3; part++)
+           launch(prepare, 100), launch(side, after ? 200 : 800, one), launch(solve, 500, other);
+         launch(finish, 100);
+       });
+     }},
     {"full-queue",
      [](bool after) -> Step {
        return [=] {
@@ -223,12 +233,17 @@ int main(int, char** arguments) {
   MUST(cudaMalloc(&out, 1 << 20));
   Step forms[] = {make(false), make(true)};
   for (const Step& form : forms) run(form, 3);
-  puts("ready"), fflush(stdout), getchar();
-  run(forms[0], 30);
-  for (int round = 0; round < 5; round++)
-    for (const Step& form : forms) printf("%.0f ", run(form, 40));
-  puts(""), fflush(stdout);
-  cuflow_start();
-  Step form = make(false);
-  for (int round = 0; round < 5; round++) cuflow_phase_begin("block"), run(form, 40), cuflow_phase_end();
+  puts("ready"), fflush(stdout);
+  while (getchar() != EOF) {
+    // CUPTI leaves during the first steps, which are not timed.
+    run(forms[0], STEPS);
+    for (const Step& form : forms) printf("%.0f ", run(form, STEPS));
+    cuflow_start();
+    // A graph's edges are recorded as it is made.
+    Step recorded = arguments[1] == std::string("graph-branch") ? make(false) : forms[0];
+    run(recorded, 3);
+    cuflow_phase_begin("block"), run(recorded, STEPS), cuflow_phase_end();
+    cuflow_stop();
+    puts(""), fflush(stdout);
+  }
 }

@@ -1,8 +1,9 @@
 """PyTorch programs before and after a change. predictions.py says what each change is.
 
-Both forms are timed in turns with no tracer attached, and then the first is recorded for as many blocks.
+In each turn, both forms are timed with no tracer attached, and the first is recorded.
 """
 
+import functools
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import cuflow
 import torch
 
 Step = Callable[[], object]
+STEPS = 20
 
 
 def trainer(width: int, layers: int = 8) -> Callable[[Any], Any]:
@@ -200,6 +202,33 @@ def relaxation(field: Any) -> None:
         field.mul_(0.5).add_(1)
 
 
+def recurrent() -> Callable[[Any], Any]:
+    cell = torch.nn.GRUCell(1024, 1024, device="cuda", dtype=torch.bfloat16).requires_grad_(False)
+    return lambda sequence: functools.reduce(lambda state, inputs: cell(inputs, state), sequence)
+
+
+def column_ranges(table: Any) -> None:
+    for columns in table.chunk(24, dim=1):
+        columns.float().sub(columns.mean()).square().amax(dim=0)
+
+
+def attention() -> Callable[[Any], Any]:
+    layer = torch.nn.TransformerEncoderLayer(1024, 8, 4096, 0, batch_first=True, device="cuda", dtype=torch.bfloat16)
+    return lambda tokens: layer(tokens).sum().backward()
+
+
+def sampling(after: bool) -> Step:
+    head, state = on_gpu(2048, 32768), on_gpu(64, 2048)
+
+    def step() -> None:
+        for _ in range(16):
+            token = (state @ head).softmax(dim=1).argmax(dim=1)
+            assert after or token[0].item() >= 0
+        torch.cuda.synchronize()
+
+    return step
+
+
 PAIRS: dict[str, Callable[[bool], Step]] = {
     "graph": graph,
     "smaller-products": smaller_products,
@@ -217,6 +246,11 @@ PAIRS: dict[str, Callable[[bool], Step]] = {
     "upload-images": lambda after: uploading(after, classifier(), 64, 3, 224, 224),
     "upload-deep": lambda after: uploading(after, trainer(1024, layers=24), 4096, 1024),
     "upload-loop": lambda after: uploading(after, relaxation, 2048, 2048),
+    "upload-recurrent": lambda after: uploading(after, recurrent(), 48, 128, 1024),
+    "upload-table": lambda after: uploading(after, column_ranges, 4096, 1536),
+    "upload-attention": lambda after: uploading(after, attention(), 32, 512, 1024),
+    "sampling": sampling,
+    "upload-wide": lambda after: uploading(after, trainer(4096, layers=3), 2048, 4096),
 }
 
 
@@ -239,13 +273,17 @@ def main() -> None:
     for form in forms:
         run(form, 1)
     print("ready", flush=True)
-    input()
-    print(*(round(run(form, 30)) for _ in range(5) for form in forms), flush=True)
-    cuflow.start()
-    form = make(False)
-    for _ in range(5):
+    for _ in sys.stdin:
+        # CUPTI leaves during the first steps, which are not timed.
+        before, after = (round(run(form, STEPS)) for form in forms)
+        cuflow.start()
+        # A graph's edges are recorded as it is made.
+        recorded = make(False) if make is fused_decoding else forms[0]
+        run(recorded, 1)
         with cuflow.phase("block"):
-            run(form, 30)
+            run(recorded, STEPS)
+        cuflow.stop()
+        print(before, after, flush=True)
 
 
 if __name__ == "__main__":

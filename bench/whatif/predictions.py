@@ -2,7 +2,8 @@
 
     python3 bench/whatif/predictions.py CUFLOW FOLDER
 
-A shared host has slow spells, so the prediction, like each measured time, is the median of five blocks of steps.
+A shared host has slow spells. So in each of several turns, a program is timed before and after the change and then
+recorded, all within a second. The result is that of the turn with the median error.
 What FOLDER lacks is recorded first, which needs a GPU, nvcc and PyTorch. Scoring needs none of them.
 """
 
@@ -11,11 +12,14 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-BLOCKS = 5
+TURNS = 7
+# The recorder stays attached this long after a stop.
+LINGER_SECONDS = 1.05
 CHANGES = {
     "cuda-gpu-bound": "--scale kernel:solve=0.5",
     "cuda-launch-bound-kernel": "--scale kernel:.=0.5",
@@ -38,7 +42,7 @@ CHANGES = {
     "torch-loader-bound": "--scale kernel:.=0.5",
     "torch-fused-decoding": "--scale kernel:tanh=0",
     "torch-two-streams": "--scale class:matrix=0.25",
-    # These were first run once the model was final.
+    # No constant of the model was fitted to these.
     "cuda-download": "--fix copies",
     "cuda-copy-bound": "--scale kernel:solve=0.5",
     "cuda-relay": "--scale kernel:side=0.25",
@@ -49,6 +53,13 @@ CHANGES = {
     "torch-upload-images": "--fix copies",
     "torch-upload-deep": "--fix copies",
     "torch-upload-loop": "--fix copies",
+    "torch-upload-recurrent": "--fix copies",
+    "torch-upload-table": "--fix copies",
+    "torch-upload-attention": "--fix copies",
+    # These were first run once the model was final.
+    "cuda-default-barrier": "--scale kernel:side=0.25",
+    "torch-sampling": "--fix sync",
+    "torch-upload-wide": "--fix copies",
 }
 
 
@@ -68,9 +79,16 @@ def record(cuflow: str, folder: Path, names: list[str]) -> None:
         pipe = subprocess.PIPE
         running[name] = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
     ready = {name: it for name, it in running.items() if it.stdout and it.stdout.readline() == "ready\n"}
+    times: dict[str, list[list[int]]] = {name: [] for name in ready}
+    for _ in range(TURNS):
+        for name, process in ready.items():
+            assert process.stdin and process.stdout
+            print(file=process.stdin, flush=True)
+            times[name].append([int(word) for word in process.stdout.readline().split()])
+        time.sleep(LINGER_SECONDS)
     for name, process in ready.items():
-        times = [int(word) for word in process.communicate("\n")[0].split()]
-        (folder / f"{name}.json").write_text(json.dumps({"before_ns": times[::2], "after_ns": times[1::2]}))
+        process.communicate()
+        (folder / f"{name}.json").write_text(json.dumps(times[name]))
 
 
 def score(cuflow: str, folder: Path) -> None:
@@ -81,11 +99,12 @@ def score(cuflow: str, folder: Path) -> None:
     )
     errors = []
     for name, change in CHANGES.items():
-        times = json.loads((folder / f"{name}.json").read_text())
-        before, after = (statistics.median(times[key]) for key in ("before_ns", "after_ns"))
         command = [cuflow, "whatif", str(folder / name), *change.split(), "--format", "json"]
-        blocks = [json.loads(subprocess.check_output([*command, f"--range=block:{it + 1}"])) for it in range(BLOCKS)]
-        said = sorted(blocks, key=lambda block: block["predicted_ns"])[BLOCKS // 2]
+        turns = [
+            (json.loads(subprocess.check_output([*command, f"--range=block:{turn}"])), before, after)
+            for turn, (before, after) in enumerate(json.loads((folder / f"{name}.json").read_text()), 1)
+        ]
+        said, before, after = sorted(turns, key=lambda turn: turn[0]["predicted_ns"] / turn[2])[len(turns) // 2]
         errors.append(said["predicted_ns"] / after - 1)
         cells = said["measured_ns"], said["replayed_ns"], before, said["untraced_ns"], after, said["predicted_ns"]
         print(f"| {name} | `{change}`", *(f"{cell / 1e6:.3f}" for cell in cells), f"{errors[-1]:+.1%} |", sep=" | ")
