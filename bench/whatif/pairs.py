@@ -229,6 +229,27 @@ def sampling(after: bool) -> Step:
     return step
 
 
+def clipping(after: bool) -> Step:
+    gradients = [on_gpu(4096, 4096) for _ in range(20)]
+
+    def step() -> None:
+        for gradient in gradients:
+            norm = (gradient @ gradient).norm()
+            gradient.div_(norm / norm if after else norm.item() / norm)
+
+    return step
+
+
+def waiting(after: bool) -> Step:
+    classify, images = classifier(), on_gpu(96, 3, 224, 224)
+    return lambda: (classify(images), host_work(1.5), after or torch.cuda.synchronize(), host_work(1))
+
+
+def normalizing(rows: Any) -> None:
+    for _ in range(12):
+        rows = torch.nn.functional.layer_norm(rows, rows.shape[1:]).softmax(dim=1).cumsum(dim=1).relu()
+
+
 PAIRS: dict[str, Callable[[bool], Step]] = {
     "graph": graph,
     "smaller-products": smaller_products,
@@ -251,6 +272,10 @@ PAIRS: dict[str, Callable[[bool], Step]] = {
     "upload-attention": lambda after: uploading(after, attention(), 32, 512, 1024),
     "sampling": sampling,
     "upload-wide": lambda after: uploading(after, trainer(4096, layers=3), 2048, 4096),
+    "clipping": clipping,
+    "waiting": waiting,
+    "upload-narrow": lambda after: uploading(after, trainer(512, layers=5), 16384, 512),
+    "upload-rows": lambda after: uploading(after, normalizing, 4096, 768),
 }
 
 

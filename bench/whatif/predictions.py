@@ -42,7 +42,6 @@ CHANGES = {
     "torch-loader-bound": "--scale kernel:.=0.5",
     "torch-fused-decoding": "--scale kernel:tanh=0",
     "torch-two-streams": "--scale class:matrix=0.25",
-    # No constant of the model was fitted to these.
     "cuda-download": "--fix copies",
     "cuda-copy-bound": "--scale kernel:solve=0.5",
     "cuda-relay": "--scale kernel:side=0.25",
@@ -56,10 +55,14 @@ CHANGES = {
     "torch-upload-recurrent": "--fix copies",
     "torch-upload-table": "--fix copies",
     "torch-upload-attention": "--fix copies",
-    # These were first run once the model was final.
     "cuda-default-barrier": "--scale kernel:side=0.25",
     "torch-sampling": "--fix sync",
     "torch-upload-wide": "--fix copies",
+    # These were first run once the model was final.
+    "torch-clipping": "--fix sync",
+    "torch-waiting": "--fix sync",
+    "torch-upload-narrow": "--fix copies",
+    "torch-upload-rows": "--fix copies",
 }
 
 

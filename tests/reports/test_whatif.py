@@ -202,6 +202,19 @@ def test_with_no_sync_the_queue_hides_only_as_much_of_a_stall_as_it_holds(save):
     assert_predicts(save, step, "--fix sync", steps=300)
 
 
+@pytest.mark.parametrize("place", [0, 20], ids=["set-up", "a break"])
+@pytest.mark.parametrize("host", [700 * US, 3 * MS], ids=["GPU-bound", "host-bound"])
+def test_what_a_change_leaves_queued_outside_the_steps_does_not_alter_them(save, place, host):
+    cuda = Cuda()
+    for number in range(40):
+        for _ in range(200 * (number == place)):
+            synced(cuda, False)
+        with cuda.phase(f"step {number}"):
+            cuda.launch("prepare", US), cuda.work(host), cuda.launch("solve", 1600 * US), cuda.sync(7)
+    said = whatif(save(cuda), "--fix sync")
+    assert said["predicted_ns"] == pytest.approx(max(host, 1600 * US), rel=0.04)
+
+
 def test_the_default_stream_waits_for_blocking_ones(save):
     assert assert_predicts(save, default_stream, "--scale kernel:solve=0.25")["inferred_waits"] == 0
 
@@ -270,7 +283,7 @@ def test_a_trace_of_many_stretches_gives_the_same_on_any_number_of_threads(save)
     assert whatif(path, "--scale kernel:solve=0.25 --threads 1") == said
 
 
-@pytest.mark.parametrize(("names", "gain"), [(40, 600 * US), (1, 60 * US)])
+@pytest.mark.parametrize(("names", "gain"), [(40, 300 * US), (1, 60 * US)])
 def test_host_code_is_quicker_the_first_time_that_it_runs_once_no_copy_comes_before_it(save, names, gain):
     def step(cuda):
         cuda.upload(4 * MS, is_pinned=False)

@@ -5,7 +5,7 @@ use super::events::{Call, Events, STALL};
 use super::label::What;
 
 /// The delay after a copy of a millisecond. It grows with the square root of the copy's time.
-const DELAY: f64 = 300_000.0;
+const DELAY: f64 = 150_000.0;
 /// The most of any code's time that is put down to it.
 const MAX_SHARE: f64 = 0.6;
 

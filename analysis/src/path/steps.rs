@@ -47,6 +47,8 @@ fn join(model: &mut Model, lane: Lane, time: i64, causes: &mut [NodeId]) -> Node
 /// `copies` are what [`super::gpu::add`] gave.
 pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks, copies: &[(i64, NodeId)]) {
     let (lane, mut before, mut last_work) = (events.lane(None), None, vec![Vec::new(); part.steps.len()]);
+    // For each step, the ends of the work of set-up or of a break that it is queued behind.
+    let mut earlier_work = last_work.clone();
     let step_at = |time: i64| {
         Some(part.steps.partition_point(|step| step.launches.end <= time))
             .filter(|&at| part.steps.get(at).is_some_and(|step| step.launches.start <= time))
@@ -57,9 +59,21 @@ pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks
             let last = own.iter().map(|(_, work)| work).max_by_key(|work| work.time.end);
             own[0].0.zip(last).into_iter().for_each(|(step, work)| last_work[step].push(work.node + 1));
         }
+        for pair in all.windows(2) {
+            if let [(None, earlier), (Some(step), first)] = *pair
+                && (step == 0 || !part.steps[step].follows)
+            {
+                earlier_work[step].push(earlier.node + 1);
+                // A change may leave the GPU behind with that. The steps neither pay for it nor get a head start from it.
+                if let Some(call) = first.call.and_then(|call| events.calls[call].node) {
+                    let time = model.graph.between(earlier.node + 1, call).min(0);
+                    model.graph.edge(earlier.node + 1, call, LabelId::NOTHING, time);
+                }
+            }
+        }
     }
     let mut ends = Vec::new();
-    for (step, mut causes) in part.steps.iter().zip(last_work) {
+    for ((step, mut causes), earlier_work) in part.steps.iter().zip(last_work).zip(earlier_work) {
         let [start_mark, end_mark] = step.marks.map(|time| marks.at(time?));
         let (start, end) = match step.kind {
             StepKind::Step(time) => {
@@ -71,6 +85,7 @@ pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks
                     let work = events.work[..events.work.partition_point(|it| it.time.start < time.start)].last();
                     first.extend(work.map(|work| work.node + 1).into_iter().chain(start_mark));
                 }
+                first.extend(earlier_work);
                 causes.splice(..0, end_mark);
                 let start = join(model, lane, time.start, &mut first);
                 causes.extend(causes.is_empty().then_some(start));
