@@ -7,6 +7,7 @@ blocks, beside a process with no tracer, and their intervals are too narrow.
 """
 
 import json
+import math
 import os
 import random
 import re
@@ -15,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -53,7 +55,7 @@ class Worker:
             return None
 
 
-def compare(workers: dict[str, Worker], workload: str, rounds: int) -> None:
+def compare(workers: dict[str, Worker], workload: str, rounds: int, deadline: float) -> None:
     ratios, untraced = defaultdict(list), []
     controls: dict[str, list[float]] = defaultdict(list)
     for turn in range(rounds):
@@ -67,6 +69,8 @@ def compare(workers: dict[str, Worker], workload: str, rounds: int) -> None:
             tracer, workers[name].counts = name.removesuffix(TWIN), answers[name][1]
             ratios[tracer].append(traced / statistics.mean(plain or untraced[-1:]))
             controls[tracer] += [plain[1] / plain[0]] if plain else []
+        if time.monotonic() > deadline:
+            break
     print(f"\n{workload}: {statistics.median(untraced) * 1e3:.2f} ms untraced")
     for name in filter(ratios.get, workers):
         control = f"control {tracers.with_interval(controls[name])}" if controls[name] else "unpaired"
@@ -80,6 +84,7 @@ def main() -> None:
     options = tracers.parser(__doc__)
     options.add_argument("--rounds", type=float, default=1, help="as a multiple of the usual number")
     options.add_argument("--only", choices=ROUNDS, nargs="+", help="these workloads, for more turns in the same time")
+    options.add_argument("--seconds", type=float, default=math.inf, help="the most for each workload's turns")
     args = options.parse_args()
     workloads = args.only or list(ROUNDS)
     with tempfile.TemporaryDirectory() as scratch:
@@ -113,7 +118,7 @@ def main() -> None:
 
         for workload in workloads:
             chosen = {name: it for name, it in workers.items() if workload == "decoding" or "whole" not in name}
-            compare(chosen, workload, max(round(ROUNDS[workload] * args.rounds), 2))
+            compare(chosen, workload, max(round(ROUNDS[workload] * args.rounds), 2), time.monotonic() + args.seconds)
         for worker in workers.values():
             worker.ask("end")
         for worker in workers.values():
