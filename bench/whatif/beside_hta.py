@@ -2,8 +2,8 @@
 
     python3 bench/whatif/beside_hta.py CUFLOW FOLDER ANNOTATION FIRST:LAST [CUFLOW'S SELECTION]
 
-Both times include reading the file. They take turns, and each of HTA's is a new process. Its time is given with and without
-importing it.
+Both times include reading the file. They take turns, and each of HTA's is a new process. Its time is given with
+and without importing it.
 """
 
 import json
@@ -46,7 +46,7 @@ def main() -> None:
     for name, parts in ("HTA", theirs), ("cuflow", ours):
         listed = ", ".join(f"{kind or 'other'} {length:.0f}" for kind, length in parts.items() if length >= 1)
         print(f"{name}: {sum(parts.values()):.0f} us: {listed}")
-    result = "cuflow took {0:.3f} s. HTA took {1:.2f} s, or {3:.0f} times as long. Once imported, {2:.2f} s, or {4:.0f} times."
+    result = "cuflow took {0:.3f} s, and HTA {1:.2f} s: {3:.0f} times that. Once imported, {2:.2f} s: {4:.0f} times."
     print(result.format(*map(statistics.median, zip(*turns, strict=True))))
 
 

@@ -140,7 +140,7 @@ impl<'t> Events<'t> {
             has_known_cost: process.is_recorded() && process.notes.iter().any(|note| note.kind == NoteKind::Attached),
         };
         let (mut reader, selected_end) = (Reader::default(), view.span_of(part.process).end);
-        for time_slice in first.into_iter().chain(plan.time_slices.iter().skip(1).map(SlicePlan::load)) {
+        let mut add = |time_slice: TimeSlice| {
             let operations = Operations::of(&time_slice).with_gaps(&Default::default());
             events.places.begin_time_slice();
             for event in time_slice.events() {
@@ -157,6 +157,11 @@ impl<'t> Events<'t> {
                 }
             }
             progress(time_slice.event_count() as u64);
+        };
+        // A short trace is one stretch, which leaves the other threads nothing else to do.
+        let (mut loaded, mut later) = (first, plan.time_slices.iter().skip(1));
+        while let Some(time_slice) = loaded {
+            loaded = rayon::join(|| add(time_slice), || later.next().map(SlicePlan::load)).1;
         }
         events.places.finish();
         events.add_dependencies(narrow, part.host, labels);

@@ -42,6 +42,8 @@ pub enum Limit {
 
 /// Why a value was not parsed. The cursor is left at the trouble.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// A result that holds a smaller error is moved in pieces, and reading it whole then stalls the processor.
+#[repr(align(8))]
 pub enum Stop {
     /// The buffer ends before the value does.
     End,
@@ -77,6 +79,11 @@ pub struct Cursor<'a> {
 impl<'a> Cursor<'a> {
     pub fn new(bytes: &'a [u8], at: usize) -> Self {
         Self { bytes, at, depth: 0 }
+    }
+
+    /// At the value of one of an event's arguments.
+    pub fn in_arguments(bytes: &'a [u8]) -> Self {
+        Self { bytes, at: 0, depth: 2 }
     }
 
     /// Moves to the next byte that is not white space, and returns it.
@@ -299,7 +306,7 @@ fn ends_word(byte: u8) -> bool {
 }
 
 #[inline(always)]
-fn find_quote_or_backslash(bytes: &[u8]) -> Option<usize> {
+pub fn find_quote_or_backslash(bytes: &[u8]) -> Option<usize> {
     const ONES: u64 = u64::MAX / 0xFF;
     // Eight bytes at a time beats a call to memchr, until the string proves long.
     let mut searched = 0;

@@ -59,7 +59,7 @@ impl<'a> Id<'a> {
 }
 
 /// Its arguments are kept beside it. Times are nanoseconds.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Event<'a> {
     /// `ph`, or zero.
     pub phase: u8,

@@ -8,6 +8,7 @@ mod decimal;
 mod document;
 mod event;
 mod pieces;
+mod plain;
 mod strings;
 mod tree;
 mod value;

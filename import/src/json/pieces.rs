@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::cursor::{Cursor, Expected, Limit, MAX_VALUE_BYTES, Stop};
 use super::event::Event;
+use super::plain;
 use super::value::Member;
 
 pub const PIECE_BYTES: usize = 128 << 10;
@@ -83,7 +84,13 @@ impl<'a> Piece<'a> {
                     piece.end += 1;
                     continue;
                 }
-                Ok(b'{') => piece.event(&mut cursor),
+                Ok(b'{') => match piece.plain_event(&bytes[piece.end..]) {
+                    Some(length) => {
+                        piece.end += length;
+                        continue;
+                    }
+                    None => piece.event(&mut cursor),
+                },
                 Ok(_) => piece.stray(&mut cursor),
             };
             piece.end = match parsed {
@@ -100,6 +107,21 @@ impl<'a> Piece<'a> {
             };
         };
         piece
+    }
+
+    /// Returns its length. None leaves all as it was.
+    fn plain_event(&mut self, bytes: &'a [u8]) -> Option<usize> {
+        let before = self.args.len();
+        self.events.extend(std::iter::once_with(Default::default));
+        let (event, args) = self.events.last_mut()?;
+        let Some(length) = plain::event(bytes, event, &mut self.args).filter(|_| event.phase != 0) else {
+            self.events.pop();
+            self.args.truncate(before);
+            return None;
+        };
+        *args = self.args.len() - before;
+        self.event_bytes += length as u64;
+        Some(length)
     }
 
     fn event(&mut self, cursor: &mut Cursor<'a>) -> Result<(), Stop> {

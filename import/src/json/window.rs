@@ -132,6 +132,8 @@ impl<'a> Window<'a> {
         }
         let Self { text, source, .. } = self;
         let length = (rayon::current_num_threads() * PIECES_PER_THREAD).min(MAX_PIECES) * PIECE_BYTES;
+        // Nothing is parsed during the first read, so blocks start small.
+        let length = length.min(2 * PIECE_BYTES + position.byte as usize + text.rest().len());
         // Growing by half keeps a long value from being parsed anew after each block.
         let length = length.max(text.rest().len() / 2);
         // Whatever starts in so much text also ends in it, or is over a limit.

@@ -31,6 +31,7 @@ struct State {
     queue: VecDeque<u64>,
     /// The decoded size of all selected chunks, if that is known.
     needed: Option<usize>,
+    holds_all: bool,
     /// The bytes by which the budget has grown.
     extra: usize,
     /// Recently evicted chunks, each with the value that `dropped_bytes` had when it was evicted.
@@ -50,6 +51,13 @@ impl Cache {
     /// would fill it with chunks that a narrow selection never reads again.
     pub fn expect(&self, bytes: usize) {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).needed = Some(bytes);
+    }
+
+    /// Makes room for good for all of a trace whose chunks take `bytes`, if that is little. Returns whether it is.
+    pub fn hold_all(&self, bytes: usize) -> bool {
+        let is_little = bytes <= MOST_BYTES_PER_THREAD;
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).holds_all = is_little;
+        is_little
     }
 
     /// `read` runs outside the lock, and once however many threads ask at the same time.
@@ -81,7 +89,7 @@ impl State {
         entry.is_used = entry.slot.get().is_some();
         let slot = entry.slot.clone();
         let budget = (2 * least + self.extra).min(self.needed.unwrap_or(most).saturating_add(least)).min(most);
-        let evicted = self.shrink_towards(budget);
+        let evicted = self.shrink_towards(if self.holds_all { usize::MAX } else { budget });
         if self.dropped.len() == self.dropped.capacity() && !evicted.is_empty() {
             self.dropped.retain(|_, then| self.dropped_bytes - *then < most);
             self.dropped.reserve(self.dropped.len());

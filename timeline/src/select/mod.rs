@@ -82,6 +82,9 @@ impl Timeline {
             View { timeline: self, filters: self.with_ranks(&selection.ranks)?.into_iter().map(filter).collect() };
         // Finding a range or a step reads chunks that are not selected.
         self.read_state.cache.expect(0);
+        if selection.range.is_some() || selection.step.is_some() {
+            self.decode_if_small();
+        }
         let view = match &selection.range {
             Some(choice) => view.within_range(choice)?,
             None => view,
@@ -93,6 +96,16 @@ impl Timeline {
         let chunks = view.filters.iter().flat_map(|filter| view.chunks(filter));
         self.read_state.cache.expect(chunks.filter_map(ChunkEntry::decoded_bytes).fold(0, usize::saturating_add));
         Ok(view)
+    }
+
+    /// A search would decode the chunks one at a time, and some more than once.
+    fn decode_if_small(&self) {
+        let chunks = || {
+            self.processes.iter().flat_map(|process| &process.chunks).filter_map(|it| Some((it, it.decoded_bytes()?)))
+        };
+        if self.read_state.cache.hold_all(chunks().map(|(_, bytes)| bytes).fold(0, usize::saturating_add)) {
+            Vec::from_iter(chunks()).into_par_iter().with_max_len(1).for_each(|(entry, _)| _ = self.decoded(entry));
+        }
     }
 
     pub fn everything(&self) -> View<'_> {
