@@ -27,6 +27,8 @@ pub struct SteadyStep {
     pub time: Interval,
     /// The time since the step before. Zero after a break.
     pub gap: i64,
+    /// A steady step comes before it, with no break between them.
+    pub follows: bool,
 }
 
 /// The latest answer of one [`SteadyState`], and the times for which it holds.
@@ -66,7 +68,8 @@ impl SteadyState {
                 Some(run) => run.end = time.end,
                 None => state.runs.push(time),
             }
-            state.steps.push(SteadyStep { index, time, gap: gap.map_or(0, |gap| gap.duration()) });
+            let follows = gap.is_some();
+            state.steps.push(SteadyStep { index, time, gap: gap.map_or(0, |gap| gap.duration()), follows });
         }
         state
     }

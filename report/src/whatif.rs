@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use cuflow_analysis::path::{Change, Outcome, Scenario, Study};
+use cuflow_analysis::path::{Change, Doubt, Outcome, Scenario, Study};
 
 use crate::sections::path;
 use crate::words::{number, share, time};
@@ -12,34 +12,43 @@ const PARTS_SHOWN: usize = 8;
 /// A smaller share of the step is not mentioned.
 const NOTABLE: f64 = 0.01;
 
+const DOUBTS: [(Doubt, &str); 4] = [
+    (Doubt::ColdCaches, "host code is taken to run faster once no copy empties its caches"),
+    (Doubt::OwnCode, "some code between launches is so long that it may be work which a graph leaves"),
+    (Doubt::LoaderPace, "the trace does not show how much faster the loader's workers could go"),
+    (Doubt::HiddenWaits, "the trace does not show all that streams and threads wait for"),
+];
+
 /// What [`report`] needs a study of. Those that are likely to come to the same are neighbours.
-pub fn scenarios(changes: Vec<Change>) -> [Scenario; 6] {
+pub fn scenarios(changes: Vec<Change>) -> Vec<Scenario> {
     let untraced = Scenario { is_untraced: true, has_details: true, ..Scenario::default() };
     let changed = Scenario { changes, ..untraced.clone() };
-    let cautious = Scenario { has_possible_waits: true, has_details: false, ..changed.clone() };
-    let cold = Scenario { has_cold_caches: true, has_details: false, ..changed.clone() };
-    [Scenario::default(), Scenario { has_usual_delays: true, ..Scenario::default() }, untraced, cold, changed, cautious]
+    let doubts = DOUBTS.map(|(doubt, _)| Scenario { doubt: Some(doubt), has_details: false, ..changed.clone() });
+    let usual = Scenario { has_usual_delays: true, ..Scenario::default() };
+    [Scenario::default(), usual, untraced, changed].into_iter().chain(doubts).collect()
 }
 
 /// Of a study of [`scenarios`].
 pub fn before_and_after(study: &Study) -> [&Outcome; 2] {
-    let [_, _, before, _, after, _] = outcomes(study);
+    let [_, _, before, after, ..] = outcomes(study);
     [before, after]
 }
 
-fn outcomes(study: &Study) -> &[Outcome; 6] {
-    study.outcomes.as_array().expect("there are six scenarios")
+fn outcomes(study: &Study) -> &[Outcome; 4 + DOUBTS.len()] {
+    study.outcomes.as_array().expect("there is one for each scenario")
 }
 
 /// With every part of the path, or with the longest.
 pub fn report(study: &Study, is_brief: bool) -> Report {
-    let [replayed, usual, before, cold, after, cautious] = outcomes(study);
+    let [replayed, usual, before, after, doubted @ ..] = outcomes(study);
     let (measured, has_changes) = (study.measured, !after.matched.is_empty());
     let is_notable = |part: i64| part.abs() as f64 > measured as f64 * NOTABLE;
     // Kernels that overlap share the GPU. More overlap may cost as much as it saves, and less may speed up the rest.
     let more_overlap = after.overlap - before.overlap;
     let least = (after.step + more_overlap.min(0)).max(after.step / 2);
-    let most = cautious.step.max(cold.step).max(after.step).saturating_add(more_overlap.max(0));
+    // A longer wait before a step counts for that step.
+    let losses = doubted.each_ref().map(|it| it.period() - after.period());
+    let most = after.step.saturating_add(losses.into_iter().fold(0, i64::max)).saturating_add(more_overlap.max(0));
     let subject =
         if study.has_steps { "A step takes" } else { "From its first call to its last event, the trace takes" };
     let untraced = if is_notable(replayed.step - before.step) {
@@ -49,24 +58,20 @@ pub fn report(study: &Study, is_brief: bool) -> Report {
     };
     let mut headline = vec![format!("{subject} {}{untraced}.", time(measured))];
     if has_changes {
-        headline.push(format!(
-            "After the change it would take {}: {}.",
-            time(after.step),
-            difference(before.step, after.step)
-        ));
-        if is_notable(after.between_steps - before.between_steps) {
-            let [from, to] = [before, after].map(|it| time(it.between_steps));
-            headline.push(format!("The time between steps would go from {from} to {to}."));
-        }
-        let doubts = [
-            (is_notable(more_overlap), "kernels that overlap compete for the GPU"),
-            (is_notable(cold.step - after.step), "host code is taken to run faster once no copy empties its caches"),
-            (is_notable(cautious.step - after.step), "the trace does not show all that streams and threads wait for"),
-        ];
-        let doubts = Vec::from_iter(doubts.into_iter().filter(|it| it.0).map(|it| it.1)).join(", and ");
+        let has_gaps = is_notable(before.between_steps) || is_notable(after.between_steps);
+        let gain = if has_gaps { String::new() } else { format!(": {}", difference(before.step, after.step)) };
+        headline.push(format!("After the change it would take {}{gain}.", time(after.step)));
+        let doubts = [(more_overlap, "kernels that overlap compete for the GPU")];
+        let doubts = doubts.into_iter().chain(losses.into_iter().zip(DOUBTS.map(|(_, reason)| reason)));
+        let doubts = Vec::from_iter(doubts.filter(|it| is_notable(it.0)).map(|it| it.1)).join(", and ");
         headline.extend(
             (!doubts.is_empty()).then(|| format!("It may be from {} to {}, since {doubts}.", time(least), time(most))),
         );
+        if has_gaps {
+            let ([from, to], gain) =
+                ([before, after].map(|it| time(it.period())), difference(before.period(), after.period()));
+            headline.push(format!("With the time between steps, {from} would become {to}: {gain}."));
+        }
     }
     let error =
         |it: &Outcome| format!("{} ({:+.1}%)", time(it.step), (it.step as f64 / measured.max(1) as f64 - 1.0) * 100.0);
@@ -91,6 +96,7 @@ pub fn report(study: &Study, is_brief: bool) -> Report {
         ("usual_delays_ns", usual.step),
         ("untraced_ns", before.step),
         ("predicted_ns", after.step),
+        ("gain_ns", before.period() - after.period()),
         ("least_ns", least),
         ("most_ns", most),
         ("inferred_waits", study.evidence.inferred as i64),

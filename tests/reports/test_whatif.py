@@ -202,17 +202,68 @@ def test_with_no_sync_the_queue_hides_only_as_much_of_a_stall_as_it_holds(save):
     assert_predicts(save, step, "--fix sync", steps=300)
 
 
-@pytest.mark.parametrize("place", [0, 20], ids=["set-up", "a break"])
+@pytest.mark.parametrize("stream", [7, 20])
+@pytest.mark.parametrize("place", ["set-up", "warm-up", "a break"])
 @pytest.mark.parametrize("host", [700 * US, 3 * MS], ids=["GPU-bound", "host-bound"])
-def test_what_a_change_leaves_queued_outside_the_steps_does_not_alter_them(save, place, host):
+def test_what_a_change_leaves_queued_before_the_steps_does_not_alter_them(save, stream, place, host):
     cuda = Cuda()
+
+    def other_work():
+        for _ in range(200):
+            cuda.launch("fill", MS, stream), cuda.sync(stream)
+        cuda.order(stream, 7)
+
     for number in range(40):
-        for _ in range(200 * (number == place)):
-            synced(cuda, False)
+        if (place, number) in [("set-up", 0), ("a break", 20)]:
+            other_work()
         with cuda.phase(f"step {number}"):
+            if (place, number) == ("warm-up", 0):
+                other_work()
             cuda.launch("prepare", US), cuda.work(host), cuda.launch("solve", 1600 * US), cuda.sync(7)
     said = whatif(save(cuda), "--fix sync")
     assert said["predicted_ns"] == pytest.approx(max(host, 1600 * US), rel=0.04)
+
+
+def between_steps(before, steps=40):
+    cuda = Cuda()
+    for number in range(steps):
+        before(cuda, number)
+        with cuda.phase(f"step {number}"):
+            cuda.launch("solve", 6 * MS), cuda.sync(7)
+    return cuda
+
+
+def host_phase(cuda, name, length):
+    with cuda.phase(name):
+        cuda.work(length)
+
+
+def test_the_verdict_counts_the_time_between_steps(save):
+    path = save(between_steps(lambda cuda, _: host_phase(cuda, "load", 3 * MS), steps=4))
+    said = whatif(path, "--scale host:load=0")
+    assert (said["predicted_ns"], said["gain_ns"]) == (said["untraced_ns"], 3 * MS)
+    assert said["summary"][-1].endswith("would become 6.01 ms: 3.00 ms less, or 1.50 times as fast.")
+    said = whatif(save(between_steps(lambda cuda, _: cuda.batch(8 * MS), steps=200), name="loader"), HALF)
+    assert said["predicted_ns"] == pytest.approx(3 * MS, rel=0.01) and said["gain_ns"] < 40 * US
+
+
+def test_a_change_to_a_break_alone_is_an_error(save):
+    path = save(between_steps(lambda cuda, number: number == 20 and host_phase(cuda, "save", 200 * MS)))
+    assert "leave out set-up, warm-up and breaks" in cuflow("whatif", path, "--scale=host:save=0", status=2).stderr
+
+
+def test_a_loader_that_keeps_up_may_be_the_next_limit(save):
+    path = save(Cuda().loop(lambda cuda: loading([5], [6])(cuda, False)))
+    said = whatif(path, HALF)
+    assert [said["predicted_ns"], said["most_ns"]] == pytest.approx([3 * MS, 6 * MS], rel=0.02)
+    assert whatif(path, f"{HALF} --scale loader=0.75")["most_ns"] == pytest.approx(4.5 * MS, rel=0.03)
+
+
+@pytest.mark.parametrize(("name", "kept"), [("load", 900 * US), ("prepare", 0)])
+def test_a_graph_leaves_loading_and_may_leave_other_long_code(save, name, kept):
+    path = save(Cuda().loop(lambda cuda: (host_phase(cuda, name, 900 * US), launch_bound(cuda, False))))
+    said = whatif(path, "--fix graph")
+    assert [said["predicted_ns"], said["most_ns"]] == pytest.approx([kept + 520 * US, 1420 * US], abs=30 * US)
 
 
 def test_the_default_stream_waits_for_blocking_ones(save):
@@ -390,7 +441,7 @@ def test_findings_are_ranked_by_what_their_cure_gains(save):
 )
 def test_a_change_that_matches_nothing_is_an_error(save, options):
     path = save(Cuda().loop(lambda cuda: gpu_bound(cuda, False)))
-    assert f"run.cuflow: {options} matches nothing: " in cuflow("whatif", path, *options.split(), status=2).stderr
+    assert f"run.cuflow: {options} matches nothing" in cuflow("whatif", path, *options.split(), status=2).stderr
 
 
 @pytest.mark.parametrize("change", ["kernel:x", "kernel:(=1", "kernel:x=-1", "kernel:x=nan", "class:co=1", "gemm=1"])
@@ -545,3 +596,28 @@ def test_a_sample_of_a_long_trace_gives_rare_slow_steps_their_due(save, place):
     (stall,) = (finding for finding in report("findings", path) if finding["rule"] == "host_stall")
     whole = whatif(path, "--scale host:save=0")
     assert stall["gain_ns"] == pytest.approx(whole["untraced_ns"] - whole["predicted_ns"], rel=0.05)
+
+
+def hides_a_stall(cuda, number):
+    cuda.sync(7)
+    if number % 20 == 19:
+        cuda.work(60 * MS)
+
+
+def syncs_for_a_while(cuda, number):
+    if 1500 <= number < 3500:
+        cuda.sync(7), cuda.work(MS)
+
+
+@pytest.mark.parametrize(("ending", "within"), [(hides_a_stall, 0.05), (syncs_for_a_while, 0.3)])
+def test_a_sample_of_a_long_trace_gives_the_gain_of_a_sync(save, ending, within):
+    numbers = itertools.count()
+
+    def step(cuda):
+        for _ in range(50):
+            cuda.launch("solve", 100 * US)
+        ending(cuda, next(numbers))
+
+    path = save(Cuda().loop(step, 5000))
+    (sync,) = (finding for finding in report("findings", path) if finding["rule"] == "sync_in_loop")
+    assert sync["gain_ns"] == pytest.approx(whatif(path, "--fix sync")["gain_ns"], rel=within)

@@ -1,6 +1,6 @@
 //! Changes to a program, as new times for the edges of its graph.
 
-use cuflow_meaning::{CallKind, KernelClass};
+use cuflow_meaning::{CallKind, HostWork, KernelClass};
 use regex::Regex;
 
 use super::graph::{Edge, Replay};
@@ -43,6 +43,19 @@ pub enum Change {
     RemoveAllocations(Size),
 }
 
+/// What a trace cannot settle.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Doubt {
+    /// Host code gains nothing from the loss of the copies before it.
+    ColdCaches,
+    /// A graph leaves the long stretches of code between launches.
+    OwnCode,
+    /// A loader's workers only just keep up.
+    LoaderPace,
+    /// Every wait between streams that the trace does not rule out is there, and each guessed wait is host code.
+    HiddenWaits,
+}
+
 #[derive(Clone, Default)]
 pub struct Scenario {
     pub changes: Vec<Change>,
@@ -50,10 +63,8 @@ pub struct Scenario {
     pub is_untraced: bool,
     /// Each delay is the usual one of its kind, and unexplained ones are left out.
     pub has_usual_delays: bool,
-    /// With every wait between streams that the trace does not rule out, and with each guessed wait as host code.
-    pub has_possible_waits: bool,
-    /// Host code gains nothing from the loss of the copies before it.
-    pub has_cold_caches: bool,
+    /// It is taken at its worst.
+    pub doubt: Option<Doubt>,
     /// The path and the overlap are wanted.
     pub has_details: bool,
 }
@@ -119,8 +130,14 @@ impl Change {
     /// Also returns whether this is the thing that the change is about, and not a side effect.
     fn effect(&self, Label { what, place }: Label, model: &Model, matches: &Matches) -> Option<(Effect, bool)> {
         use {Effect::*, What::*};
+        if what == Delay(DelayKind::PossibleLoader) {
+            return self.effect(Label { what: Loader, place }, model, matches);
+        }
         let (labels, is_host) = (&model.labels, matches!(what, Host(_) | Call { .. }));
         let is_in = |phase: &Option<String>| labels.phase_name(place) == phase.as_deref();
+        let loads_or_saves = || {
+            matches!(labels.phase_name(place).and_then(HostWork::of), Some(HostWork::LoadingData | HostWork::Saving))
+        };
         let main = |effect| Some((effect, true));
         match (self, what) {
             (Self::Scale(target, factor), _) => {
@@ -159,7 +176,10 @@ impl Change {
             (Self::RemoveAllocations(_), Call { name, .. }) => {
                 main(Times(0.0)).filter(|_| CallKind::of(labels.strings.text(name)) == CallKind::Allocation)
             }
-            (Self::CaptureGraph, Host(Pace::Dispatch) | Call { pace: Pace::Dispatch, .. }) => main(Times(0.0)),
+            (Self::CaptureGraph, Host(Pace::LongDispatch)) if loads_or_saves() => None,
+            (Self::CaptureGraph, Host(Pace::Dispatch | Pace::LongDispatch) | Call { pace: Pace::Dispatch, .. }) => {
+                main(Times(0.0))
+            }
             (Self::CaptureGraph, Delay(DelayKind::Gap)) => Some((AtMost(GRAPH_GAP), false)),
             (Self::CaptureGraph, Wait { kind: WaitKind::FullQueue, .. }) => Some((Remove, false)),
             (Self::OverlapCopies, Copy { is_large: true, .. }) => main(Times(0.0)),
@@ -223,7 +243,8 @@ impl Model {
         let unchanged = |label: &Label| {
             let is_left_out = match label.what {
                 What::OverlappedCopy(_) => true,
-                What::Delay(DelayKind::Possible) => !scenario.has_possible_waits,
+                What::Delay(DelayKind::Possible) => scenario.doubt != Some(Doubt::HiddenWaits),
+                What::Delay(DelayKind::PossibleLoader) => scenario.doubt != Some(Doubt::LoaderPace),
                 _ => false,
             };
             let factor = if label.what == What::Inspection && scenario.is_untraced { 0.0 } else { 1.0 };
@@ -232,9 +253,13 @@ impl Model {
         let mut all = Vec::from_iter(self.labels.all().iter().map(unchanged));
         let apply = |change: &Change| {
             let (matches, mut is_matched) = (Matches::new(&self.labels, change.pattern()), false);
-            for (&label, effects) in self.labels.all().iter().zip(&mut all) {
-                let Some((effect, is_main)) = change.effect(label, self, &matches) else { continue };
-                is_matched |= is_main;
+            let keeps_long_code = matches!(change, Change::CaptureGraph) && scenario.doubt == Some(Doubt::OwnCode);
+            for (at, (&label, effects)) in self.labels.all().iter().zip(&mut all).enumerate() {
+                let is_kept = keeps_long_code && label.what == What::Host(Pace::LongDispatch);
+                let Some((effect, is_main)) = change.effect(label, self, &matches).filter(|_| !is_kept) else {
+                    continue;
+                };
+                is_matched |= is_main && self.is_measured[at];
                 match effect {
                     Effect::Times(factor) => effects.factor *= factor,
                     Effect::AtMost(most) => effects.most = effects.most.min(most),
@@ -244,8 +269,8 @@ impl Model {
             is_matched
         };
         let matched = scenario.changes.iter().map(apply).collect();
-        let is_warmer =
-            !scenario.has_cold_caches && scenario.changes.iter().any(|it| matches!(it, Change::OverlapCopies));
+        let is_warmer = scenario.doubt != Some(Doubt::ColdCaches)
+            && scenario.changes.iter().any(|it| matches!(it, Change::OverlapCopies));
         let is_changed = |(label, effects): (_, &Effects)| *effects != unchanged(label);
         let is_changed = self.labels.all().iter().zip(&all).map(is_changed).collect();
         let Scenario { has_usual_delays, is_untraced, .. } = *scenario;
@@ -272,9 +297,12 @@ impl Model {
             self.straggler.filter(|&it| removes_straggler && self.steps.iter().any(|step| step.process != it));
         let steps = self.steps.iter().filter(|step| Some(step.process) != straggler).cycle().take(self.steps.len());
         let sum = |times: &mut dyn Iterator<Item = i64>| times.fold(0, i64::saturating_add);
+        // The first step has no gap before it, so it is given the mean one.
+        let gaps = steps.clone().filter(|step| step.before.is_some()).count().max(1);
+        let between_steps = sum(&mut steps.clone().map(|step| step.gap(&replay.times))) as f64;
         let mut outcome = Outcome {
             step: sum(&mut steps.clone().map(|step| step.duration(&replay.times))),
-            between_steps: sum(&mut steps.clone().map(|step| step.gap(&replay.times))),
+            between_steps: (between_steps * self.steps.len() as f64 / gaps as f64) as i64,
             ..Outcome::default()
         };
         if scenario.has_details {

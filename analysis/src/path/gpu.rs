@@ -322,19 +322,24 @@ impl Builder<'_> {
         let is_late = |call: &Call| call.time.duration() > own + BATCH_WAIT.max(period.unwrap_or(0) / BATCH_WAIT_PART);
         let in_a_row = batches.windows(2).filter(|pair| is_late(pair[0]) && is_late(pair[1]));
         let pace = median(in_a_row.map(|pair| pair[1].time.end - pair[0].time.end).collect()).unwrap_or(i64::MAX);
-        let mut last_late = BTreeMap::new();
+        let (mut last_late, mut last) = (BTreeMap::new(), BTreeMap::new());
         for (number, call) in batches.into_iter().enumerate() {
             let Some((start, what)) = call.node.zip(call.label) else { continue };
             let (graph, labels) = (&mut self.model.graph, &mut self.model.labels);
-            let is_late = is_late(call);
+            let (is_late, possible) = (is_late(call), labels.id(What::Delay(DelayKind::PossibleLoader), call.place));
+            if let Some(earlier) = last.insert(call.thread, start + 1) {
+                graph.edge(earlier, start + 1, possible, graph.between(earlier, start + 1).min(period.unwrap_or(0)));
+            }
             if is_late {
                 let ready = graph.node(call.time.end, self.events.lane(None));
                 let never_rested = |&(earlier, node): &(usize, NodeId)| match number - earlier {
                     1 => true,
                     batches => batches <= BATCHES_AHEAD && graph.between(node, ready) / batches as i64 / 2 <= pace,
                 };
-                let before = last_late.insert(call.thread, (number, ready)).filter(never_rested);
-                graph.link(before.map_or(start, |(_, ready)| ready), ready, labels.id(What::Loader, call.place));
+                let earlier = last_late.insert(call.thread, (number, ready));
+                let from = earlier.filter(never_rested).map_or(start, |(_, ready)| ready);
+                graph.link(from, ready, labels.id(What::Loader, call.place));
+                earlier.into_iter().for_each(|(_, earlier)| _ = graph.link(earlier, ready, possible));
                 graph.link(ready, start + 1, LabelId::NOTHING);
             }
             graph.edge(start, start + 1, labels.id(what, call.place), if is_late { own } else { call.time.duration() });

@@ -18,6 +18,8 @@ const OVERLAPS_ONE_IN: usize = 50;
 /// CUPTI slows the code between launches by this share, and by at most this much for each. docs/whatif.md has the source.
 const TRACER_SHARE: f64 = 0.08;
 const MAX_TRACER_COST: f64 = 3_500.0;
+/// Frameworks seldom take longer from one launch to the next.
+const LONG_DISPATCH: i64 = 100_000;
 
 /// Threads that take turns, as the main one does with that of a backward pass.
 struct Team {
@@ -219,6 +221,7 @@ impl Chain<'_> {
             return;
         };
         let gap = Interval::new(self.model.graph.time(last), time);
+        let pace = if pace == Pace::Dispatch && gap.duration() > LONG_DISPATCH { Pace::LongDispatch } else { pace };
         for pause in events.pauses.overlapping(gap).filter(|_| gap.duration() > 0) {
             self.add_code(events, thread, pause.start, pace, shares);
             let what = if events.pauses.is_inspection(pause) { What::Inspection } else { What::Pause };

@@ -63,6 +63,8 @@ pub enum Pace {
     Plain,
     /// A run of launches that a graph could replace.
     Dispatch,
+    /// The same, but so long that it may be the program's own work.
+    LongDispatch,
     Stall(Size),
     /// A call that allocates or frees, and is as long as a stall.
     SlowAllocation(Size),
@@ -92,6 +94,8 @@ pub enum DelayKind {
     Unexplained,
     /// A wait that the trace neither shows nor rules out.
     Possible,
+    /// The slowest pace that a loader's workers can have.
+    PossibleLoader,
 }
 
 /// A phase or a frame, under those around it.
@@ -230,7 +234,7 @@ impl Labels {
             What::Host(_) => self.host_part(place),
             What::Pause => (PartKind::Host, "a pause in recording"),
             What::Inspection => (PartKind::Host, "the inspection of a kernel"),
-            What::Loader => (PartKind::Loader, "the data loader's workers"),
+            What::Loader | What::Delay(DelayKind::PossibleLoader) => (PartKind::Loader, "the data loader's workers"),
             What::Delay(DelayKind::Launch | DelayKind::CopyLaunch) => (PartKind::Delay, "from a launch to its work"),
             What::Delay(DelayKind::HostFunction) => (PartKind::Host, "a host function on a stream"),
             What::Delay(DelayKind::Unexplained) => (PartKind::Unexplained, "queued behind something unrecorded"),

@@ -29,7 +29,7 @@ use cuflow_format::Interval;
 use cuflow_timeline::{ProcessIndex, View, map_in_order};
 use rayon::prelude::*;
 
-pub use self::change::{Change, Scenario, Target};
+pub use self::change::{Change, Doubt, Scenario, Target};
 use self::events::{Events, Opened};
 use self::graph::Graph;
 use self::label::Labels;
@@ -106,7 +106,10 @@ pub struct Modeller<'v> {
 struct Model {
     graph: Graph,
     labels: Labels,
+    /// In order of process and time.
     steps: Vec<StepNodes>,
+    /// For each label, whether it occurs in those steps. A change to any other matches nothing.
+    is_measured: Vec<bool>,
     evidence: Evidence,
     collectives: Vec<ranks::Member>,
     mpi_calls: Vec<mpi::Member>,
@@ -193,11 +196,17 @@ impl<'v> Modeller<'v> {
         }
         ranks::join(&mut model);
         model.evidence.dropped += model.graph.sort();
+        model.is_measured = model.measured_labels(self.stretches.has_steps);
         model
     }
 }
 
 impl Outcome {
+    /// From the start of a step to that of the next.
+    pub fn period(&self) -> i64 {
+        self.step.saturating_add(self.between_steps)
+    }
+
     /// The part of the path that nothing in the trace explains.
     pub fn unexplained(&self) -> i64 {
         self.path.iter().filter(|(part, _)| part.kind == PartKind::Unexplained).map(|it| it.1).sum()

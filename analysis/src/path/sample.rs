@@ -17,6 +17,7 @@ pub struct Run {
     pub indexes: Range<usize>,
     /// How many times its own time it stands for.
     pub weight: f64,
+    pub is_slow: bool,
 }
 
 /// About `budget` ordinary steps in groups of `length`, and some slow ones. A step with no time is never chosen.
@@ -38,12 +39,14 @@ fn total(times: &[i64], indexes: &[usize]) -> i128 {
 }
 
 fn spread_evenly(times: &[i64], indexes: &[usize], length: usize, budget: usize) -> Vec<Run> {
-    let groups = Vec::from_iter(indexes.chunks(length));
+    // By time, so that a part of the run that differs is met wherever it lies.
+    let mut groups = Vec::from_iter(indexes.chunks(length));
+    groups.sort_by_cached_key(|group| total(times, group) / group.len() as i128);
     let wanted = (budget / length).max(1).min(groups.len());
     let chosen = (0..wanted).map(|at| groups[(2 * at + 1) * groups.len() / (2 * wanted)]);
     let weight = total(times, indexes) as f64 / chosen.clone().map(|group| total(times, group)).sum::<i128>() as f64;
     let runs = chosen.flat_map(|group| group.chunk_by(|a, b| a + 1 == *b));
-    runs.map(|run| Run { indexes: run[0]..run[0] + run.len(), weight }).collect()
+    runs.map(|run| Run { indexes: run[0]..run[0] + run.len(), weight, is_slow: false }).collect()
 }
 
 /// Cuts `sorted` into groups of about equal time, and takes the middle step of each. Steps of like length are likely
@@ -59,7 +62,8 @@ fn spread_by_time(times: &[i64], sorted: &[usize], wanted: usize) -> Vec<Run> {
         let group;
         (rest, group) = rest.split_at(rest.len() - longest(rest, wanted - runs.len()));
         let middle = group[group.len() - longest(group, 2)];
-        runs.push(Run { indexes: middle..middle + 1, weight: total(times, group) as f64 / times[middle] as f64 });
+        let weight = total(times, group) as f64 / times[middle] as f64;
+        runs.push(Run { indexes: middle..middle + 1, weight, is_slow: true });
     }
     runs
 }
@@ -98,6 +102,6 @@ mod tests {
     #[test]
     fn a_slow_step_that_adds_next_to_nothing_is_not_read() {
         let times = Vec::from_iter((0..1000).map(|index| if index == 5 { 30 } else { 10 }));
-        assert_eq!(choose(&times, 10, 10), [Run { indexes: 501..511, weight: 99.9 }]);
+        assert_eq!(choose(&times, 10, 10), [Run { indexes: 501..511, weight: 99.9, is_slow: false }]);
     }
 }

@@ -44,11 +44,26 @@ fn join(model: &mut Model, lane: Lane, time: i64, causes: &mut [NodeId]) -> Node
     node
 }
 
+/// A change may leave the GPU behind with set-up, warm-up or a break. The steps after it must neither pay for that nor get
+/// a head start from it, so their first launch is no further ahead than it was. Returns the ends of that work.
+fn wait_for_earlier_work(model: &mut Model, events: &Events, launches: Interval) -> Vec<NodeId> {
+    let last_of = |stream: &Vec<usize>| {
+        let earlier = stream.partition_point(|&at| events.work[at].issued < launches.start);
+        Some(events.work[*stream[..earlier].last()?].node + 1)
+    };
+    let ends = Vec::from_iter(events.streams.iter().filter_map(last_of));
+    let calls = &events.calls[events.calls.partition_point(|call| call.time.start < launches.start)..];
+    if let Some(launch) = calls.iter().find(|call| !call.work.is_empty()).and_then(|call| call.node) {
+        for &end in &ends {
+            model.graph.edge(end, launch, LabelId::NOTHING, model.graph.between(end, launch).min(0));
+        }
+    }
+    ends
+}
+
 /// `copies` are what [`super::gpu::add`] gave.
 pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks, copies: &[(i64, NodeId)]) {
     let (lane, mut before, mut last_work) = (events.lane(None), None, vec![Vec::new(); part.steps.len()]);
-    // For each step, the ends of the work of set-up or of a break that it is queued behind.
-    let mut earlier_work = last_work.clone();
     let step_at = |time: i64| {
         Some(part.steps.partition_point(|step| step.launches.end <= time))
             .filter(|&at| part.steps.get(at).is_some_and(|step| step.launches.start <= time))
@@ -59,21 +74,9 @@ pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks
             let last = own.iter().map(|(_, work)| work).max_by_key(|work| work.time.end);
             own[0].0.zip(last).into_iter().for_each(|(step, work)| last_work[step].push(work.node + 1));
         }
-        for pair in all.windows(2) {
-            if let [(None, earlier), (Some(step), first)] = *pair
-                && (step == 0 || !part.steps[step].follows)
-            {
-                earlier_work[step].push(earlier.node + 1);
-                // A change may leave the GPU behind with that. The steps neither pay for it nor get a head start from it.
-                if let Some(call) = first.call.and_then(|call| events.calls[call].node) {
-                    let time = model.graph.between(earlier.node + 1, call).min(0);
-                    model.graph.edge(earlier.node + 1, call, LabelId::NOTHING, time);
-                }
-            }
-        }
     }
     let mut ends = Vec::new();
-    for ((step, mut causes), earlier_work) in part.steps.iter().zip(last_work).zip(earlier_work) {
+    for (step, mut causes) in part.steps.iter().zip(last_work) {
         let [start_mark, end_mark] = step.marks.map(|time| marks.at(time?));
         let (start, end) = match step.kind {
             StepKind::Step(time) => {
@@ -85,7 +88,9 @@ pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks
                     let work = events.work[..events.work.partition_point(|it| it.time.start < time.start)].last();
                     first.extend(work.map(|work| work.node + 1).into_iter().chain(start_mark));
                 }
-                first.extend(earlier_work);
+                if step.is_measured && !step.follows {
+                    first.extend(wait_for_earlier_work(model, events, step.launches));
+                }
                 causes.splice(..0, end_mark);
                 let start = join(model, lane, time.start, &mut first);
                 causes.extend(causes.is_empty().then_some(start));
@@ -128,6 +133,21 @@ pub fn join_processes(model: &mut Model) {
 }
 
 impl Model {
+    /// For each label, whether it occurs in a measured step or just before one.
+    pub(super) fn measured_labels(&self, has_steps: bool) -> Vec<bool> {
+        let (graph, mut found) = (&self.graph, vec![false; self.labels.all().len()]);
+        for edge in &graph.edges {
+            let is_within = || {
+                let (process, time) = (graph.lanes[edge.to as usize].process, graph.time(edge.to));
+                let next = self.steps.partition_point(|step| (step.process, graph.time(step.end)) < (process, time));
+                let step = self.steps.get(next).filter(|step| step.process == process);
+                step.is_some_and(|step| graph.time(step.before.unwrap_or(step.start)) < time)
+            };
+            found[edge.label.index()] = found[edge.label.index()] || !has_steps || is_within();
+        }
+        found
+    }
+
     /// The path of each step as it was measured, by the stream or the host code that it runs through.
     pub(super) fn path_slices(&self, view: &View) -> Vec<(ProcessIndex, Interval, String)> {
         /// Less on the host, or between operations, goes with its neighbour.

@@ -9,6 +9,7 @@ use cuflow_timeline::{ProcessIndex, SelectedSteps, StepOrigin, View};
 use super::sample::{self, Run};
 use crate::distribution::Distribution;
 use crate::gpus::Pauses;
+use crate::idle::blame::QUEUE_LENGTH;
 use crate::steady::SteadyState;
 
 /// A stretch holds about this many events, or else one step.
@@ -20,6 +21,8 @@ const SHORT_TRACE: u64 = 400_000;
 
 /// In a sample, a step that is this many times the median leads in to no other, since it may be huge.
 const OUTLIER: i64 = 20;
+/// This many events lead in to a slow step of a sample, since a host that gets a queue ahead can hide its stall.
+const LONG_LEAD_IN: u64 = 4 * QUEUE_LENGTH;
 
 /// How many events may be modelled. Of a larger trace, a sample is.
 #[derive(Clone, Copy)]
@@ -55,7 +58,7 @@ pub struct PlannedStep {
     pub is_inferred: bool,
     /// Otherwise it only leads in to those that are.
     pub is_measured: bool,
-    /// No break lies between it and the step before.
+    /// It is measured, and neither warm-up nor a break comes just before it.
     pub follows: bool,
 }
 
@@ -108,7 +111,7 @@ impl Budget {
     fn new(effort: Effort, events: u64, processes: usize) -> Self {
         let size = match events {
             ..=SHORT_TRACE => u64::MAX,
-            _ if events > effort.whole => STRETCH_EVENTS.min(effort.sample / 2),
+            _ if events > effort.whole => STRETCH_EVENTS.min(effort.sample / 4),
             _ => (PART_EVENTS * processes as u64).clamp(STRETCH_EVENTS, SHORT_TRACE),
         };
         Self { effort, events, size }
@@ -120,7 +123,7 @@ impl Budget {
         if self.events > self.effort.whole && times.len() > affordable.max(length) {
             return (sample::choose(times, length, affordable), true);
         }
-        let run = |start| Run { indexes: start..start + length, weight: 1.0 };
+        let run = |start| Run { indexes: start..start + length, weight: 1.0, is_slow: false };
         ((0..times.len()).step_by(length).map(run).collect(), false)
     }
 }
@@ -141,7 +144,7 @@ impl Stretches {
         let (edges, span, after_warm_up) = (tile_edges(view, budget.size), view.span(), view.steady_times());
         let times = Vec::from_iter(edges.windows(2).map(|it| Interval::new(it[0], it[1]).clip(span).duration()));
         let (runs, is_sample) = budget.choose(&times, 1, budget.size);
-        let stretch = |Run { indexes, weight }| {
+        let stretch = |Run { indexes, weight, .. }| {
             let part = |&process: &ProcessIndex| tile(process, &edges, indexes.start, after_warm_up[process.0]);
             Stretch { parts: working.iter().map(part).collect(), weight }
         };
@@ -170,33 +173,28 @@ impl Stretches {
         let length = (size / each_step).clamp(1, periods.len() as u64) as usize;
         let (runs, is_sample) = budget.choose(&periods, length, each_step);
         // A break, as for validation, may hold any number of events, so no stretch of a long trace spans one.
-        let mut after_breaks = BTreeSet::from_iter(stepping.iter().filter(|_| size < u64::MAX).flat_map(|process| {
+        let after_breaks = BTreeSet::from_iter(stepping.iter().filter(|_| size < u64::MAX).flat_map(|process| {
             let all = &selected[process.0].steps.all;
             steady[process.0].breaks.iter().map(|gap| all.partition_point(|step| step.time.start < gap.end))
         }));
-        if is_sample {
-            let median = Distribution::of(periods.iter().copied()).median().unwrap_or(0);
-            let starts = runs.iter().map(|run| run.indexes.start).filter(|&start| start > 0);
-            after_breaks.extend(starts.filter(|start| periods[start - 1] / OUTLIER > median).map(|it| first + it));
-        }
-        let stretch = |indexes: Range<usize>, weight| {
-            let earliest = after_breaks.get(&indexes.start).copied().unwrap_or(0);
+        let median = Distribution::of(periods.iter().copied()).median().unwrap_or(0);
+        let leads_in = |&index: &usize| {
+            let is_outlier = index.checked_sub(first).is_some_and(|at| periods[at] / OUTLIER > median);
+            !(after_breaks.contains(&(index + 1)) || is_sample && is_outlier || index + 1 < first)
+        };
+        let stretch = |indexes: Range<usize>, weight, is_slow| {
+            let most = if is_slow { LONG_LEAD_IN.div_ceil(each_step) as usize } else { 1 };
+            let lead_in = (0..indexes.start).rev().take(most).take_while(leads_in).last().unwrap_or(indexes.start);
+            let lead_in = (size < u64::MAX).then_some(lead_in);
             let part = |&process: &ProcessIndex| {
-                part_of_steps(
-                    process,
-                    &selected[process.0],
-                    &steady[process.0],
-                    earliest,
-                    indexes.clone(),
-                    size == u64::MAX,
-                )
+                part_of_steps(process, &selected[process.0], &steady[process.0], lead_in, indexes.clone())
             };
             Stretch { parts: stepping.iter().filter_map(part).collect(), weight }
         };
-        let stretches = |Run { indexes, weight }| {
+        let stretches = |Run { indexes, weight, is_slow }| {
             let (mut start, end) = (first + indexes.start, first + indexes.end);
             let ends = after_breaks.range(start + 1..end).copied().chain([end]);
-            ends.map(move |end| stretch(std::mem::replace(&mut start, end)..end, weight))
+            ends.map(move |end| stretch(std::mem::replace(&mut start, end)..end, weight, is_slow))
         };
         // A slow step may hold a new set-up. There is room for it and its lead-in.
         let is_affordable = |stretch: &Stretch| {
@@ -208,19 +206,18 @@ impl Stretches {
     }
 }
 
-/// One step from `earliest` on leads in, so that the host is as far ahead as it was. In a short trace all earlier ones do.
+/// The steps from `lead_in` on come first, so that the host is as far ahead as it was. With none, all earlier events do.
 fn part_of_steps(
     process: ProcessIndex,
     SelectedSteps { steps, whole, .. }: &SelectedSteps,
     steady: &SteadyState,
-    earliest: usize,
+    lead_in: Option<usize>,
     indexes: Range<usize>,
-    is_short: bool,
 ) -> Option<StretchPart> {
     let position = |index| steady.steps.partition_point(|step| step.index < index);
     let measured = &steady.steps[position(indexes.start)..position(indexes.end)];
-    let (first, last) = (measured.first()?.index, measured.last()?.index);
-    let lead_in = earliest.max(whole.start).max(if is_short { 0 } else { first.saturating_sub(1) });
+    let (last, is_short) = (measured.last()?.index, lead_in.is_none());
+    let lead_in = lead_in.unwrap_or(0).max(whole.start);
     let is_inferred = matches!(steps.origin, StepOrigin::Inferred(_));
     let plan = |index: usize| {
         let step = steps.all[index];
@@ -233,15 +230,13 @@ fn part_of_steps(
             () if steps.outlast_marks => [step.launches.start, step.launches.end.min(step.time.end)].map(Some),
             () => [step.time.start, step.time.end].map(Some),
         };
-        let follows =
-            steady.is_some_and(|it| it.gap > 0 || index > 0 && steps.all[index - 1].time.end == step.time.start);
         PlannedStep {
             kind: StepKind::Step(step.time),
             launches: step.launches,
             marks,
             is_inferred,
             is_measured: steady.is_some(),
-            follows,
+            follows: steady.is_some_and(|it| it.follows),
         }
     };
     let steps = Vec::from_iter((lead_in..=last).map(plan));

@@ -94,7 +94,7 @@ fn why_unmatched(change: &Change) -> &'static str {
             "no phase, operator or line has such a name. Lines need `record --host-stacks`"
         }
         Change::Scale(Target::Loader, _) => {
-            "nothing waits for a DataLoader's workers. That needs `record --pytorch`, or torch.profiler"
+            "no batch comes from a DataLoader's workers. That needs `record --pytorch`, or torch.profiler"
         }
         Change::CaptureGraph => {
             "no launch follows another with no wait between them. That needs the calls in the trace"
@@ -122,7 +122,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let study = study.with_context(|| format!("{}: there is no GPU work to model", inputs()))?;
     let [before, after] = cuflow_report::whatif::before_and_after(&study);
     if let Some((Named(option, change), _)) = changes.iter().zip(&after.matched).find(|(_, is_matched)| !**is_matched) {
-        bail!("{}: {option} matches nothing: {}", inputs(), why_unmatched(change));
+        let place = if study.has_steps { " in the steps, which leave out set-up, warm-up and breaks" } else { "" };
+        bail!("{}: {option} matches nothing{place}: {}", inputs(), why_unmatched(change));
     }
     if !changes.is_empty() && !before.is_explained() {
         bail!(

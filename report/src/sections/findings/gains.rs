@@ -1,6 +1,6 @@
 //! What curing each finding would gain, by the model of `whatif`.
 
-use cuflow_analysis::path::{Effort, Modeller, Outcome, Scenario};
+use cuflow_analysis::path::{Effort, Modeller, Scenario};
 use cuflow_timeline::View;
 
 use super::Finding;
@@ -24,13 +24,12 @@ pub fn predict(findings: &mut [Finding], view: &View) {
     };
     let scenarios = Vec::from_iter([Vec::new()].into_iter().chain(cures.map(|cure| vec![cure])).map(scenario));
     let Some(modeller) = (scenarios.len() > 1).then(|| Modeller::new(view, Effort::GLANCE)).flatten() else { return };
-    let (study, period) =
-        (modeller.study(&scenarios, &|_| {}), |it: &Outcome| it.step.saturating_add(it.between_steps));
+    let study = modeller.study(&scenarios, &|_| {});
     if !study.outcomes[0].is_explained() {
         return;
     }
     for (finding, cured) in findings.iter_mut().filter(|finding| finding.change.is_some()).zip(&study.outcomes[1..]) {
-        let time = (period(&study.outcomes[0]) - period(cured)).max(0);
+        let time = (study.outcomes[0].period() - cured.period()).max(0);
         finding.gain = cured.matched[0].then_some(Gain { time, on_path: cured.changed_path });
     }
 }
