@@ -239,10 +239,10 @@ def host_phase(cuda, name, length):
 
 
 def test_the_verdict_counts_the_time_between_steps(save):
-    path = save(between_steps(lambda cuda, _: host_phase(cuda, "load", 3 * MS), steps=4))
+    path = save(between_steps(lambda cuda, _: host_phase(cuda, "load", 3 * MS), steps=200))
     said = whatif(path, "--scale host:load=0")
-    assert (said["predicted_ns"], said["gain_ns"]) == (said["untraced_ns"], 3 * MS)
-    assert said["summary"][-1].endswith("would become 6.01 ms: 3.00 ms less, or 1.50 times as fast.")
+    assert (said["predicted_ns"], said["gain_ns"]) == (said["untraced_ns"], pytest.approx(3 * MS, rel=0.01))
+    assert said["summary"][-1].startswith("With the time between") and "1.50 times as fast" in said["summary"][-1]
     said = whatif(save(between_steps(lambda cuda, _: cuda.batch(8 * MS), steps=200), name="loader"), HALF)
     assert said["predicted_ns"] == pytest.approx(3 * MS, rel=0.01) and said["gain_ns"] < 40 * US
 

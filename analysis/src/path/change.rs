@@ -297,12 +297,9 @@ impl Model {
             self.straggler.filter(|&it| removes_straggler && self.steps.iter().any(|step| step.process != it));
         let steps = self.steps.iter().filter(|step| Some(step.process) != straggler).cycle().take(self.steps.len());
         let sum = |times: &mut dyn Iterator<Item = i64>| times.fold(0, i64::saturating_add);
-        // The first step has no gap before it, so it is given the mean one.
-        let gaps = steps.clone().filter(|step| step.before.is_some()).count().max(1);
-        let between_steps = sum(&mut steps.clone().map(|step| step.gap(&replay.times))) as f64;
         let mut outcome = Outcome {
             step: sum(&mut steps.clone().map(|step| step.duration(&replay.times))),
-            between_steps: (between_steps * self.steps.len() as f64 / gaps as f64) as i64,
+            between_steps: sum(&mut steps.clone().map(|step| step.gap(&replay.times))),
             ..Outcome::default()
         };
         if scenario.has_details {

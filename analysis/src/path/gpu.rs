@@ -21,7 +21,7 @@ const BATCH_WAIT: i64 = 200_000;
 /// It must also be this part of the time between batches, since taking a large one over can last a millisecond.
 const BATCH_WAIT_PART: i64 = 32;
 /// Workers that were last waited for longer ago, in batches, have had time to stock up.
-const BATCHES_AHEAD: usize = 16;
+const BATCHES_AHEAD: usize = 32;
 /// What a launch takes if the trace does not show it, as for a graph without CUPTI.
 pub const PLAIN_CALL: i64 = 5_000;
 /// Likewise from one operation to the next, if the GPU never had two in a row.

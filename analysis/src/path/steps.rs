@@ -5,6 +5,7 @@ use cuflow_timeline::{ProcessIndex, View};
 
 use super::Model;
 use super::events::Events;
+use super::gpu::LONGEST_USUAL;
 use super::graph::{Lane, NodeId};
 use super::host::Marks;
 use super::label::{DelayKind, LabelId, Place, What};
@@ -38,7 +39,8 @@ fn join(model: &mut Model, lane: Lane, time: i64, causes: &mut [NodeId]) -> Node
     for (at, &cause) in causes.iter().enumerate() {
         let whole = graph.between(cause, node);
         let is_on_gpu = at == 0 && whole > 0 && graph.lanes[cause as usize].stream.is_some();
-        let label = if is_on_gpu { model.labels.plain(What::Delay(DelayKind::Gap)) } else { LabelId::NOTHING };
+        let delay = What::Delay(if whole > LONGEST_USUAL { DelayKind::Unexplained } else { DelayKind::Gap });
+        let label = if is_on_gpu { model.labels.plain(delay) } else { LabelId::NOTHING };
         graph.edge(cause, node, label, if at == 0 { whole } else { whole.min(0) });
     }
     node
