@@ -94,6 +94,11 @@ pub fn is_communication(name: &Name) -> bool {
     PARTS[0].1.iter().any(|part| name.contains(part))
 }
 
+/// Of a kernel that communicates.
+pub fn is_send_or_receive(name: &Name) -> bool {
+    crate::has_any(&folded(qualified(name)), "send receive")
+}
+
 pub fn is_for_training(name: &Name) -> bool {
     let name = folded(&name.short);
     TRAINING.iter().any(|part| name.contains(part))

@@ -35,7 +35,7 @@ pub use calls::{
 };
 pub use duration::parse_duration;
 pub use host_work::HostWork;
-pub use kernel_kind::{KernelClass, is_communication, is_for_training};
+pub use kernel_kind::{KernelClass, is_communication, is_for_training, is_send_or_receive};
 pub use kernel_name::{Name, function_name};
 pub use range_name::{NameMatch, RangeName, match_range_name, names_compilation};
 pub use step_name::names_a_step;

@@ -16,7 +16,7 @@ const DOUBTS: [(Doubt, &str); 4] = [
     (Doubt::ColdCaches, "host code is taken to run faster once no copy empties its caches"),
     (Doubt::OwnCode, "some code between launches is so long that it may be work which a graph leaves"),
     (Doubt::LoaderPace, "the trace does not show how much faster the loader's workers could go"),
-    (Doubt::HiddenWaits, "the trace does not show all that streams and threads wait for"),
+    (Doubt::HiddenWaits, "the trace does not show all that streams, threads and ranks wait for"),
 ];
 
 /// What [`report`] needs a study of. Those that are likely to come to the same are neighbours.

@@ -372,16 +372,17 @@ def test_the_path_leaves_out_a_branch_that_nothing_waits_for(save):
     assert [row["path_ns"] for row in report("kernels", path) if row["name"] == "side"] == [0]
 
 
-def ranks(compute, transfer=MS, skew=0):
-    """Steps that end in an all-reduce and a synchronise."""
-    apps, now = [Process(rank=rank, pid=rank + 1) for rank in range(len(compute))], skew
+def ranks(usual, transfer=MS, skew=0, first=None, collective="AllReduce"):
+    """Steps that end in a collective and a synchronise."""
+    apps, now = [Process(rank=rank, pid=rank + 1) for rank in range(len(usual))], skew
     for step in range(10):
+        compute = first if first and step == 0 else usual
         end = now + 10 * US + max(compute) + transfer
         for app, own in zip(apps, compute, strict=True):
             at, until = (time - skew * (app is apps[0]) for time in (now, end))
             app.range(at, until + 5 * US, "step")
             app.launch(at, 3 * step, at + 10 * US, at + 10 * US + own, f"gemm{own // MS}")
-            app.launch(at + 10, 3 * step + 1, at + 10 * US + own, until, "ncclDevKernel_AllReduce")
+            app.launch(at + 10, 3 * step + 1, at + 10 * US + own, until, f"ncclDevKernel_{collective}")
             app.call(at + 20, until + 5 * US, 3 * step + 2, "cudaDeviceSynchronize")
         now = end + 5 * US
     return apps
@@ -405,6 +406,58 @@ def test_ranks_wait_for_the_last_of_them(save, options, saved, skew):
         ("gemm10", 10 * MS),
         ("ncclDevKernel_AllReduce", MS),
     ]
+
+
+def test_a_rank_that_is_late_in_warm_up_is_no_straggler(save):
+    path = save(*ranks([6 * MS, 10 * MS, 6 * MS], first=[500 * MS, 10 * MS, 6 * MS]))
+    assert whatif(path, "--fix straggler")["gain_ns"] == pytest.approx(4 * MS, abs=20 * US)
+
+
+def test_a_stage_of_a_pipeline_is_no_straggler(save):
+    path = save(*ranks([6 * MS, 10 * MS], collective="SendRecv"))
+    assert "other than a send or receive" in cuflow("whatif", path, "--fix=straggler", status=2).stderr
+
+
+def test_a_collective_without_its_other_ranks_may_be_all_waiting(save):
+    said = whatif(save(*ranks([6 * MS, 10 * MS])), "--rank 0 --scale network=0")
+    assert [said["predicted_ns"], said["most_ns"]] == pytest.approx([6 * MS, 11 * MS], abs=20 * US)
+
+
+def overlapping(host, solve, syncs=False, steps=100):
+    def step(cuda):
+        host_phase(cuda, "load", host)
+        for _ in range(20):
+            cuda.launch("solve", solve / 20), cuda.work(10 * US)
+        syncs and cuda.sync(7)
+
+    return Cuda().loop(step, steps)
+
+
+def test_work_that_the_next_step_hides_is_not_on_the_path(save):
+    shares = {row["name"]: row["share"] for row in report("path", save(overlapping(5 * MS, 4 * MS)))}
+    assert shares["load"] > 0.93 and shares["solve"] < 0.01
+
+
+@pytest.mark.parametrize("selection", ["--step 30", "--range step:30", "--from 200ms --to 230ms"])
+@pytest.mark.parametrize(
+    ("host", "syncs", "change", "period"),
+    [
+        (5 * MS, True, "--fix sync", 5280 * US),
+        (5 * MS, False, HALF, 5280 * US),
+        (5 * MS, False, "--scale host:load=0.5", 4020 * US),
+        (200 * US, False, "--scale host:load=0.5", 4020 * US),
+        (200 * US, False, HALF, 2020 * US),
+    ],
+)
+def test_a_selected_step_is_predicted_as_a_part_of_its_loop(save, selection, host, syncs, change, period):
+    said = whatif(save(overlapping(host, 4 * MS, syncs)), f"{selection} {change}")
+    assert said["predicted_ns"] == pytest.approx(period, rel=0.01)
+
+
+@pytest.mark.parametrize(("host", "period"), [(5 * MS, 5280 * US), (MS, 4020 * US)])
+def test_three_steps_gain_as_much_as_a_long_loop(save, host, period):
+    said = whatif(save(overlapping(host, 4 * MS, syncs=True, steps=3)), "--fix sync")
+    assert (said["steps"], said["predicted_ns"]) == (3, pytest.approx(period, rel=0.01))
 
 
 def test_a_line_of_python_can_be_made_faster():

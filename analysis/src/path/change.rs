@@ -4,8 +4,7 @@ use cuflow_meaning::{CallKind, HostWork, KernelClass};
 use regex::Regex;
 
 use super::graph::{Edge, Replay};
-use super::label::{DelayKind, Label, LabelId, Labels, Pace, Place, WaitKind, What};
-use super::steps::StepNodes;
+use super::label::{DelayKind, Label, Labels, Pace, Place, WaitKind, What};
 use super::{Model, Outcome};
 use crate::idle::stalls::Size;
 
@@ -203,6 +202,7 @@ struct Timing {
     has_usual_delays: bool,
     is_untraced: bool,
     is_warmer: bool,
+    removes_waits: bool,
 }
 
 impl Timing {
@@ -226,11 +226,14 @@ impl Model {
     pub(super) fn outcomes(&self, scenarios: &[Scenario]) -> Vec<Outcome> {
         let mut latest = self.timing(&Scenario::default()).0;
         let mut replay = self.graph.replay(|edge| latest.of_edge(edge));
-        let measured_path = self.path_by_label(&replay, self.steps.iter());
+        let measured_path = self.path_by_label(&replay, &self.steps);
         let outcome = |scenario| {
             let (timing, matched, is_changed) = self.timing(scenario);
             if timing != latest {
                 (replay, latest) = (self.graph.replay(|edge| timing.of_edge(edge)), timing);
+                if latest.removes_waits {
+                    self.start_with_a_queue(&mut replay.times);
+                }
             }
             let changed = measured_path.iter().zip(is_changed).filter(|it| it.1).map(|it| *it.0);
             Outcome { changed_path: changed.fold(0, i64::saturating_add), matched, ..self.outcome(scenario, &replay) }
@@ -271,23 +274,13 @@ impl Model {
         let matched = scenario.changes.iter().map(apply).collect();
         let is_warmer = scenario.doubt != Some(Doubt::ColdCaches)
             && scenario.changes.iter().any(|it| matches!(it, Change::OverlapCopies));
+        let is_removed_wait =
+            |(label, it): (&Label, &Effects)| it.is_left_out && matches!(label.what, What::Wait { .. });
+        let removes_waits = self.labels.all().iter().zip(&all).any(is_removed_wait);
         let is_changed = |(label, effects): (_, &Effects)| *effects != unchanged(label);
         let is_changed = self.labels.all().iter().zip(&all).map(is_changed).collect();
         let Scenario { has_usual_delays, is_untraced, .. } = *scenario;
-        (Timing { by_label: all, has_usual_delays, is_untraced, is_warmer }, matched, is_changed)
-    }
-
-    /// By label, the time on the paths of `steps`.
-    fn path_by_label<'s>(&self, replay: &Replay, steps: impl Iterator<Item = &'s StepNodes>) -> Vec<i64> {
-        let mut times = vec![0i64; self.labels.all().len()];
-        for step in steps {
-            let mut add = |label: LabelId, time| times[label.index()] = times[label.index()].saturating_add(time);
-            let left = self
-                .graph
-                .walk_back(replay, step.end, step.duration(&replay.times), |edge, time| add(edge.label, time));
-            add(LabelId::NOTHING, left);
-        }
-        times
+        (Timing { by_label: all, has_usual_delays, is_untraced, is_warmer, removes_waits }, matched, is_changed)
     }
 
     fn outcome(&self, scenario: &Scenario, replay: &Replay) -> Outcome {
@@ -303,7 +296,12 @@ impl Model {
             ..Outcome::default()
         };
         if scenario.has_details {
-            for (label, time) in self.path_by_label(replay, steps).into_iter().enumerate().filter(|it| it.1 > 0) {
+            for (label, time) in self
+                .path_by_label(replay, &Vec::from_iter(steps.copied()))
+                .into_iter()
+                .enumerate()
+                .filter(|it| it.1 > 0)
+            {
                 let sum = outcome.path.entry(self.labels.part(label)).or_default();
                 *sum = sum.saturating_add(time);
             }

@@ -129,11 +129,11 @@ impl Graph {
         replay
     }
 
-    /// Walks back from `end` along the edges that held each node back, for `length`. `each` gets every edge with its
-    /// share of that. Returns what is left, if the walk meets a root.
-    pub fn walk_back(&self, replay: &Replay, end: NodeId, length: i64, mut each: impl FnMut(&Edge, i64)) -> i64 {
-        let (mut node, mut left, mut overlap) = (end, length, 0i64);
-        while let Some(edge) = self.edges.get(replay.binding[node as usize] as usize).filter(|_| left > 0) {
+    /// Walks back from `end` along the edges that held each node back, up to a root. `each` gets every edge with its time,
+    /// and returns whether to go on.
+    pub fn walk_back(&self, replay: &Replay, end: NodeId, mut each: impl FnMut(&Edge, i64) -> bool) {
+        let (mut node, mut overlap) = (end, 0i64);
+        while let Some(edge) = self.edges.get(replay.binding[node as usize] as usize) {
             node = edge.from;
             if edge.label == LabelId::OTHER_CLOCK {
                 continue;
@@ -141,12 +141,10 @@ impl Graph {
             let time =
                 replay.times[edge.to as usize].saturating_sub(replay.times[node as usize]).saturating_sub(overlap);
             overlap = time.saturating_neg().max(0);
-            if time > 0 {
-                each(edge, time.min(left));
-                left -= time.min(left);
+            if time > 0 && !each(edge, time) {
+                return;
             }
         }
-        left
     }
 }
 
@@ -172,7 +170,7 @@ mod tests {
     fn time_in_which_two_edges_overlap_counts_once() {
         let (mut graph, mut shares) = (graph(&[0, 10, 8, 20], &[(0, 1), (1, 2), (2, 3)]), Vec::new());
         graph.sort();
-        let left = graph.walk_back(&graph.replay(|edge| Some(edge.time)), 3, 25, |_, time| shares.push(time));
-        assert_eq!((shares, left), (vec![12, 8], 5));
+        graph.walk_back(&graph.replay(|edge| Some(edge.time)), 3, |_, time| (shares.push(time), true).1);
+        assert_eq!(shares, [12, 8]);
     }
 }

@@ -20,6 +20,7 @@ mod ranks;
 mod sample;
 mod steps;
 mod stretches;
+mod walk;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -177,7 +178,11 @@ impl<'v> Modeller<'v> {
 
     fn model<'s>(&self, stretch: &'s Stretch, progress: &(dyn Fn(u64) + Sync)) -> Model {
         let mut model = Model::default();
-        let narrow = |part: &'s StretchPart| (part, self.view.launched_in(part.process, part.host));
+        let narrow = |part: &'s StretchPart| match self.stretches.has_steps {
+            // A step's launches, and its lead-in, may lie before the selection.
+            true => (part, self.view.ever_launched_in(part.process, part.host)),
+            false => (part, self.view.launched_in(part.process, part.host)),
+        };
         let parts: Vec<_> = stretch.parts.par_iter().map(narrow).collect();
         let Ok(()) = map_in_order(&parts, Opened::new, |opened| {
             let part = opened.part;
@@ -191,10 +196,10 @@ impl<'v> Modeller<'v> {
             model.mpi_calls.extend(mpi::members(&mut events, &mut model.labels));
             Ok::<_, Infallible>(())
         });
+        ranks::join(&mut model);
         if !self.stretches.has_steps {
             steps::join_processes(&mut model);
         }
-        ranks::join(&mut model);
         model.evidence.dropped += model.graph.sort();
         model.is_measured = model.measured_labels(self.stretches.has_steps);
         model

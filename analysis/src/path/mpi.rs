@@ -155,7 +155,7 @@ fn meet<'a>(
         let arrived = graph.node(time.start.saturating_sub(wait), lane);
         graph.link(*start, arrived, LabelId::OTHER_CLOCK);
         graph.edge(arrived, met, labels.plain(What::Arrival(*process)), 0);
-        delays.add(last.process, wait);
+        delays.add(graph, last.process, wait, start + 1);
     }
     group.iter().map(move |&index| (index, (met, members[index].ties.time.end - time.duration())))
 }

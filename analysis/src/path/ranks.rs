@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use cuflow_meaning::is_send_or_receive;
 use cuflow_timeline::ProcessIndex;
 
 use super::events::{Events, Work};
-use super::graph::NodeId;
-use super::label::{LabelId, Labels, What};
+use super::graph::{Graph, NodeId};
+use super::label::{DelayKind, LabelId, Labels, What};
+use super::steps::{StepNodes, is_within};
 use super::{Model, mpi};
 use crate::collectives::{Collective, Identity};
 use crate::gpus::GpuId;
@@ -18,6 +20,7 @@ pub struct Member {
     collective: Collective,
     start: NodeId,
     label: LabelId,
+    is_send_or_receive: bool,
 }
 
 impl Member {
@@ -25,23 +28,31 @@ impl Member {
         let (kind, details) = work.collective.as_deref().map_or((0, None), |(kind, details)| (*kind, details.as_ref()));
         let identity = details.map(|details| Identity::new(details, &mut labels.strings));
         let collective = Collective { kind, name: labels.strings.intern(""), identity, time: work.time, exposed: 0 };
-        Self { gpu: GpuId { process: events.index, device: work.device }, collective, start: work.node, label }
+        let is_send_or_receive =
+            matches!(work.what, What::Kernel(at) if is_send_or_receive(&labels.kernels[at as usize].0));
+        let gpu = GpuId { process: events.index, device: work.device };
+        Self { gpu, collective, start: work.node, label, is_send_or_receive }
     }
 }
 
-/// How long each process kept the others waiting.
-#[derive(Default)]
-pub struct Delays(BTreeMap<ProcessIndex, i64>);
+/// How long each process kept the others waiting, in the measured steps.
+pub struct Delays<'a> {
+    steps: &'a [StepNodes],
+    sums: BTreeMap<ProcessIndex, i64>,
+}
 
-impl Delays {
-    pub fn add(&mut self, process: ProcessIndex, wait: i64) {
-        let sum = self.0.entry(process).or_default();
-        *sum = sum.saturating_add(wait);
+impl Delays<'_> {
+    /// `end` is that of the wait for `process`.
+    pub fn add(&mut self, graph: &Graph, process: ProcessIndex, wait: i64, end: NodeId) {
+        if is_within(self.steps, graph, end) {
+            let sum = self.sums.entry(process).or_default();
+            *sum = sum.saturating_add(wait);
+        }
     }
 }
 
-pub fn join(Model { graph, labels, collectives, mpi_calls, straggler, .. }: &mut Model) {
-    let (mut all, mut delays) = (Vec::from_iter(collectives.iter()), Delays::default());
+pub fn join(Model { graph, labels, steps, collectives, mpi_calls, straggler, .. }: &mut Model) {
+    let (mut all, mut delays) = (Vec::from_iter(collectives.iter()), Delays { steps, sums: BTreeMap::new() });
     mpi::join(mpi_calls, graph, labels, &mut delays);
     for_each_group(
         &mut all,
@@ -50,24 +61,33 @@ pub fn join(Model { graph, labels, collectives, mpi_calls, straggler, .. }: &mut
             let Some(last) = group.iter().min_by_key(|member| member.collective.time.duration()) else { return };
             if group.len() == 1 {
                 graph.link(last.start, last.start + 1, last.label);
+                // For all that the trace shows, it waits for the other ranks.
+                graph.link(last.start, last.start + 1, labels.plain(What::Delay(DelayKind::Possible)));
                 return;
             }
             let (time, lane) = (last.collective.time, graph.lanes[last.start as usize]);
             let [met, done] = [time.start, time.end].map(|time| graph.node(time, lane));
             graph.link(met, done, last.label);
+            // A stage of a pipeline waits for the other's data, however well that keeps up.
+            let is_hand_over = group.len() == 2 && last.is_send_or_receive;
             for Member { gpu, collective, start, .. } in group {
                 // Their ends are one moment, whatever their clocks say.
                 let ahead = collective.time.end - time.end;
                 let arrived = graph.node(collective.time.start - ahead, lane);
                 graph.link(*start, arrived, LabelId::OTHER_CLOCK);
-                graph.edge(arrived, met, labels.plain(What::Arrival(gpu.process)), 0);
+                graph.edge(
+                    arrived,
+                    met,
+                    labels.plain(if is_hand_over { What::Nothing } else { What::Arrival(gpu.process) }),
+                    0,
+                );
                 graph.link(done, start + 1, LabelId::OTHER_CLOCK);
-                let wait =
-                    if gpu.process == last.gpu.process { 0 } else { collective.time.duration() - time.duration() };
-                delays.add(last.gpu.process, wait);
+                if gpu.process != last.gpu.process && !is_hand_over {
+                    delays.add(graph, last.gpu.process, collective.time.duration() - time.duration(), start + 1);
+                }
             }
         },
     );
     *straggler =
-        delays.0.into_iter().filter(|(_, time)| *time > 0).max_by_key(|(_, time)| *time).map(|(process, _)| process);
+        delays.sums.into_iter().filter(|(_, time)| *time > 0).max_by_key(|(_, time)| *time).map(|(process, _)| process);
 }

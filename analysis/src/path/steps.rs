@@ -1,16 +1,15 @@
-//! The starts and ends of steps in the graph, and the path between them.
+//! The starts and ends of steps in the graph.
 
 use cuflow_format::Interval;
-use cuflow_timeline::{ProcessIndex, View};
+use cuflow_timeline::ProcessIndex;
 
 use super::Model;
 use super::events::Events;
 use super::gpu::LONGEST_USUAL;
-use super::graph::{Lane, NodeId};
+use super::graph::{Graph, Lane, NodeId};
 use super::host::Marks;
 use super::label::{DelayKind, LabelId, Place, What};
 use super::stretches::{StepKind, StretchPart};
-use crate::gpus::Processes;
 
 #[derive(Clone, Copy)]
 pub struct StepNodes {
@@ -19,6 +18,15 @@ pub struct StepNodes {
     pub end: NodeId,
     /// The end of the step before, unless a break lies between them.
     pub before: Option<NodeId>,
+    /// When the host began it, or the gap before it. That may be long before its start.
+    since: i64,
+}
+
+/// Whether a node lies in one of `steps`, which are in order, or in the gap before one.
+pub fn is_within(steps: &[StepNodes], graph: &Graph, node: NodeId) -> bool {
+    let (process, time) = (graph.lanes[node as usize].process, graph.time(node));
+    let next = steps.partition_point(|step| (step.process, graph.time(step.end)) < (process, time));
+    steps.get(next).is_some_and(|step| step.process == process && step.since < time)
 }
 
 impl StepNodes {
@@ -77,7 +85,7 @@ pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks
             own[0].0.zip(last).into_iter().for_each(|(step, work)| last_work[step].push(work.node + 1));
         }
     }
-    let mut ends = Vec::new();
+    let (mut ends, mut launched_until) = (Vec::new(), i64::MAX);
     for (step, mut causes) in part.steps.iter().zip(last_work) {
         let [start_mark, end_mark] = step.marks.map(|time| marks.at(time?));
         let (start, end) = match step.kind {
@@ -109,8 +117,11 @@ pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks
             }
         };
         if step.is_measured {
-            model.steps.push(StepNodes { process: events.index, start, end, before: before.filter(|_| step.follows) });
+            let (before, own) = (before.filter(|_| step.follows), step.launches.start.min(model.graph.time(start)));
+            let since = before.map_or(own, |before| own.min(launched_until).min(model.graph.time(before)));
+            model.steps.push(StepNodes { process: events.index, start, end, before, since });
         }
+        launched_until = step.launches.end;
         ends.push(*before.insert(end));
     }
     let label = model.labels.strings.intern("");
@@ -139,52 +150,19 @@ impl Model {
     pub(super) fn measured_labels(&self, has_steps: bool) -> Vec<bool> {
         let (graph, mut found) = (&self.graph, vec![false; self.labels.all().len()]);
         for edge in &graph.edges {
-            let is_within = || {
-                let (process, time) = (graph.lanes[edge.to as usize].process, graph.time(edge.to));
-                let next = self.steps.partition_point(|step| (step.process, graph.time(step.end)) < (process, time));
-                let step = self.steps.get(next).filter(|step| step.process == process);
-                step.is_some_and(|step| graph.time(step.before.unwrap_or(step.start)) < time)
-            };
-            found[edge.label.index()] = found[edge.label.index()] || !has_steps || is_within();
+            let found = &mut found[edge.label.index()];
+            *found = *found || !has_steps || is_within(&self.steps, graph, edge.to);
         }
         found
     }
 
-    /// The path of each step as it was measured, by the stream or the host code that it runs through.
-    pub(super) fn path_slices(&self, view: &View) -> Vec<(ProcessIndex, Interval, String)> {
-        /// Less on the host, or between operations, goes with its neighbour.
-        const SHORTEST: i64 = 20_000;
-        let (graph, processes, mut all) = (&self.graph, Processes::of(view), Vec::new());
-        let replay = self.replay_unchanged();
-        for step in &self.steps {
-            let (first, mut now, mut last) = (all.len(), graph.time(step.end), None);
-            graph.walk_back(&replay, step.end, step.duration(&graph.times), |edge, time| {
-                let (lane, label) = (graph.lanes[edge.to as usize], self.labels.all()[edge.label.index()]);
-                let is_loader = label.what == What::Loader;
-                let place = (lane, lane.stream.is_none().then(|| self.labels.phase_name(label.place)), is_loader);
-                now -= time;
-                let is_slight =
-                    time < SHORTEST && matches!(label.what, What::Delay(_) | What::Wait { .. } | What::Nothing);
-                match all.last_mut().filter(|_| last == Some(place) || last.is_some() && is_slight) {
-                    Some((_, Interval { start, .. }, _)) => *start = now,
-                    None => {
-                        let name = match place {
-                            (Lane { stream: Some((device, stream)), .. }, ..) => {
-                                format!("GPU {device} stream {stream}")
-                            }
-                            (.., true) => "loader's workers".into(),
-                            (_, Some(Some(phase)), _) => format!("host in {phase}"),
-                            _ => "host".into(),
-                        };
-                        let other =
-                            (lane.process != step.process).then(|| format!("{}: ", processes.label(lane.process)));
-                        all.push((step.process, Interval::new(now, now + time), other.unwrap_or_default() + &name));
-                        last = Some(place);
-                    }
-                }
-            });
-            all[first..].reverse();
+    /// Without waits, each step runs beside the work of the one before. The first of a trace has none before it, and would
+    /// gain less than in a loop, so it is started late enough to gain as much as any of the others.
+    pub(super) fn start_with_a_queue(&self, times: &mut [i64]) {
+        for run in self.steps.chunk_by(|earlier, step| step.before == Some(earlier.end)).filter(|run| run.len() > 2) {
+            let gain = |step: &StepNodes| step.duration(&self.graph.times) - step.duration(times);
+            let lacking = run[1..].iter().map(gain).min().unwrap_or(0).saturating_sub(gain(&run[0]));
+            times[run[0].start as usize] += lacking.clamp(0, run[0].duration(times));
         }
-        all
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use cuflow_format::Interval;
-use cuflow_timeline::{ProcessIndex, SelectedSteps, StepOrigin, View};
+use cuflow_timeline::{ProcessIndex, SelectedSteps, Step, StepOrigin, Steps, View};
 
 use super::sample::{self, Run};
 use crate::distribution::Distribution;
@@ -31,14 +31,16 @@ pub struct Effort {
     pub sample: u64,
     /// No step may have more.
     pub step: u64,
+    /// The step before a selection leads in to it, which matters only after a change.
+    pub looks_back: bool,
 }
 
 impl Effort {
-    pub const ALL: Self = Self { whole: u64::MAX, sample: u64::MAX, step: 1 << 28 };
+    pub const ALL: Self = Self { whole: u64::MAX, sample: u64::MAX, step: 1 << 28, looks_back: true };
     /// For a table of the path.
-    pub const TABLE: Self = Self { whole: 2_000_000, sample: 1_000_000, step: 4_000_000 };
+    pub const TABLE: Self = Self { whole: 2_000_000, sample: 1_000_000, step: 4_000_000, looks_back: false };
     /// For what comes with every report and export.
-    pub const GLANCE: Self = Self { whole: SHORT_TRACE, sample: 50_000, step: 500_000 };
+    pub const GLANCE: Self = Self { whole: SHORT_TRACE, sample: 50_000, step: 500_000, looks_back: true };
 }
 
 #[derive(Clone, Copy)]
@@ -185,9 +187,13 @@ impl Stretches {
         let stretch = |indexes: Range<usize>, weight, is_slow| {
             let most = if is_slow { LONG_LEAD_IN.div_ceil(each_step) as usize } else { 1 };
             let lead_in = (0..indexes.start).rev().take(most).take_while(leads_in).last().unwrap_or(indexes.start);
-            let lead_in = (size < u64::MAX).then_some(lead_in);
             let part = |&process: &ProcessIndex| {
-                part_of_steps(process, &selected[process.0], &steady[process.0], lead_in, indexes.clone())
+                let (selected, is_short) = (&selected[process.0], size == u64::MAX);
+                // In a short trace, all that is selected leads in.
+                let lead_in = earliest_step(selected, effort).max(if is_short { 0 } else { lead_in });
+                let mut part = part_of_steps(process, &selected.steps, &steady[process.0], lead_in, indexes.clone())?;
+                part.host.start = part.host.start.min(if is_short { view.span_of(process).start } else { i64::MAX });
+                Some(part)
             };
             Stretch { parts: stepping.iter().filter_map(part).collect(), weight }
         };
@@ -206,18 +212,26 @@ impl Stretches {
     }
 }
 
-/// The steps from `lead_in` on come first, so that the host is as far ahead as it was. With none, all earlier events do.
+/// The first that is selected, or the one before unless that or the break after it may be huge.
+fn earliest_step(SelectedSteps { steps, whole, .. }: &SelectedSteps, effort: Effort) -> usize {
+    let is_near = |&before: &usize| {
+        let since = |own: &Step| own.launches.start.saturating_sub(steps.all[before].launches.start);
+        steps.all.get(whole.start).is_some_and(|own| since(own) / OUTLIER <= own.time.duration())
+    };
+    whole.start.checked_sub(1).filter(|before| effort.looks_back && is_near(before)).unwrap_or(whole.start)
+}
+
+/// The steps from `lead_in` on come first, so that the host is as far ahead as it was.
 fn part_of_steps(
     process: ProcessIndex,
-    SelectedSteps { steps, whole, .. }: &SelectedSteps,
+    steps: &Steps,
     steady: &SteadyState,
-    lead_in: Option<usize>,
+    lead_in: usize,
     indexes: Range<usize>,
 ) -> Option<StretchPart> {
     let position = |index| steady.steps.partition_point(|step| step.index < index);
     let measured = &steady.steps[position(indexes.start)..position(indexes.end)];
-    let (last, is_short) = (measured.last()?.index, lead_in.is_none());
-    let lead_in = lead_in.unwrap_or(0).max(whole.start);
+    let last = measured.last()?.index;
     let is_inferred = matches!(steps.origin, StepOrigin::Inferred(_));
     let plan = |index: usize| {
         let step = steps.all[index];
@@ -241,7 +255,7 @@ fn part_of_steps(
     };
     let steps = Vec::from_iter((lead_in..=last).map(plan));
     let (start, end) = (steps.first()?, steps.last()?);
-    let start = if is_short { i64::MIN } else { start.launches.start.min(start.marks[0].unwrap_or(i64::MAX)) };
+    let start = start.launches.start.min(start.marks[0].unwrap_or(i64::MAX));
     let host = Interval::new(start, end.launches.end.max(end.marks[1].unwrap_or(i64::MIN)));
     Some(StretchPart { process, host, steps, is_last_tile: false, steady: None })
 }

@@ -101,7 +101,7 @@ fn why_unmatched(change: &Change) -> &'static str {
         }
         Change::OverlapCopies => "no copy to or from the host has over 64 KiB",
         Change::RemoveStraggler => {
-            "no rank waits for another in a collective. That needs the traces of two ranks or more"
+            "no rank waits for another in a collective, other than a send or receive. That needs the traces of two ranks or more"
         }
         _ => "no such call waits for the GPU",
     }

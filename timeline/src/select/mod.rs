@@ -244,6 +244,11 @@ impl<'t> View<'t> {
         }
     }
 
+    /// The same, whatever time this view selects.
+    pub fn ever_launched_in(&self, index: ProcessIndex, host: Interval) -> Self {
+        self.around(index, ALWAYS).launched_in(ProcessIndex(0), host)
+    }
+
     /// A view of each process.
     pub fn split_by_process(&self) -> Vec<Self> {
         self.filters.iter().map(|filter| Self { timeline: self.timeline, filters: vec![filter.clone()] }).collect()
