@@ -23,6 +23,8 @@ pub struct Part {
     pub waited: i64,
     /// How long the other processes waited for it, summed over them.
     pub delayed: i64,
+    /// The part of `delayed` in the steady state.
+    pub steady_delayed: i64,
     /// The part of `delayed` that they did not spend computing.
     pub wasted: Waste,
     /// The longest that they waited for it in one collective, and which that was.
@@ -151,7 +153,11 @@ impl Waits {
             part.last += 1;
             part.worst = if delayed > part.worst.0 { (delayed, last.identity) } else { part.worst };
             part.delayed = part.delayed.saturating_add(delayed);
-            part.wasted.add(wasted, Occurrence::new(gpu, time, steady));
+            let occurrence = Occurrence::new(gpu, time, steady);
+            if occurrence.is_steady {
+                part.steady_delayed = part.steady_delayed.saturating_add(delayed);
+            }
+            part.wasted.add(wasted, occurrence);
         }
     }
 }

@@ -410,7 +410,9 @@ def test_ranks_wait_for_the_last_of_them(save, options, saved, skew):
 
 def test_a_rank_that_is_late_in_warm_up_is_no_straggler(save):
     path = save(*ranks([6 * MS, 10 * MS, 6 * MS], first=[500 * MS, 10 * MS, 6 * MS]))
-    assert whatif(path, "--fix straggler")["gain_ns"] == pytest.approx(4 * MS, abs=20 * US)
+    (finding,) = (it for it in report("findings", path) if it["rule"] == "straggler")
+    assert "rank 1" in finding["title"]
+    assert whatif(path, "--fix straggler")["gain_ns"] == finding["gain_ns"] == pytest.approx(4 * MS, abs=20 * US)
 
 
 def test_a_stage_of_a_pipeline_is_no_straggler(save):

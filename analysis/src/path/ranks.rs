@@ -20,7 +20,8 @@ pub struct Member {
     collective: Collective,
     start: NodeId,
     label: LabelId,
-    is_send_or_receive: bool,
+    /// A stage of a pipeline waits for another's data, however well that keeps up. So it has no straggler.
+    is_hand_over: bool,
 }
 
 impl Member {
@@ -28,10 +29,11 @@ impl Member {
         let (kind, details) = work.collective.as_deref().map_or((0, None), |(kind, details)| (*kind, details.as_ref()));
         let identity = details.map(|details| Identity::new(details, &mut labels.strings));
         let collective = Collective { kind, name: labels.strings.intern(""), identity, time: work.time, exposed: 0 };
-        let is_send_or_receive =
-            matches!(work.what, What::Kernel(at) if is_send_or_receive(&labels.kernels[at as usize].0));
+        // NCCL makes an all-to-all of sends and receives.
+        let is_hand_over = matches!(work.what, What::Kernel(at) if is_send_or_receive(&labels.kernels[at as usize].0))
+            && !details.is_some_and(|it| it.operation.to_ascii_lowercase().starts_with("all"));
         let gpu = GpuId { process: events.index, device: work.device };
-        Self { gpu, collective, start: work.node, label, is_send_or_receive }
+        Self { gpu, collective, start: work.node, label, is_hand_over }
     }
 }
 
@@ -68,8 +70,6 @@ pub fn join(Model { graph, labels, steps, collectives, mpi_calls, straggler, .. 
             let (time, lane) = (last.collective.time, graph.lanes[last.start as usize]);
             let [met, done] = [time.start, time.end].map(|time| graph.node(time, lane));
             graph.link(met, done, last.label);
-            // A stage of a pipeline waits for the other's data, however well that keeps up.
-            let is_hand_over = group.len() == 2 && last.is_send_or_receive;
             for Member { gpu, collective, start, .. } in group {
                 // Their ends are one moment, whatever their clocks say.
                 let ahead = collective.time.end - time.end;
@@ -78,11 +78,11 @@ pub fn join(Model { graph, labels, steps, collectives, mpi_calls, straggler, .. 
                 graph.edge(
                     arrived,
                     met,
-                    labels.plain(if is_hand_over { What::Nothing } else { What::Arrival(gpu.process) }),
+                    labels.plain(if last.is_hand_over { What::Nothing } else { What::Arrival(gpu.process) }),
                     0,
                 );
                 graph.link(done, start + 1, LabelId::OTHER_CLOCK);
-                if gpu.process != last.gpu.process && !is_hand_over {
+                if gpu.process != last.gpu.process && !last.is_hand_over {
                     delays.add(graph, last.gpu.process, collective.time.duration() - time.duration(), start + 1);
                 }
             }

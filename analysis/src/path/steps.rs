@@ -26,7 +26,9 @@ pub struct StepNodes {
 pub fn is_within(steps: &[StepNodes], graph: &Graph, node: NodeId) -> bool {
     let (process, time) = (graph.lanes[node as usize].process, graph.time(node));
     let next = steps.partition_point(|step| (step.process, graph.time(step.end)) < (process, time));
-    steps.get(next).is_some_and(|step| step.process == process && step.since < time)
+    let on_gpu = graph.lanes[node as usize].stream.is_some();
+    let since = |step: &StepNodes| if on_gpu { graph.time(step.before.unwrap_or(step.start)) } else { step.since };
+    steps.get(next).is_some_and(|step| step.process == process && since(step) < time)
 }
 
 impl StepNodes {

@@ -62,10 +62,12 @@ pub fn communication(Evidence { usage, view, processes, threshold, budget, .. }:
     let (all_exposed, waits, mut findings) = (exposed.time, Waits::of(usage), Vec::new());
     exposed.time -= waits.excused.min(exposed.time);
     let ranks = waits.parts.iter().filter(|part| part.matched > 0).count() as f64;
-    let delayed: f64 = waits.parts.iter().map(|part| part.delayed as f64).sum();
+    let delayed: f64 = waits.parts.iter().map(|part| part.steady_delayed as f64).sum();
+    let when =
+        if waits.parts.iter().all(|part| part.steady_delayed == part.delayed) { "" } else { " during steady steps" };
     let absent = absent_ranks(view);
     for (index, part) in waits.parts.iter().enumerate() {
-        let (own, wasted) = (part.delayed as f64 / delayed, part.wasted);
+        let (own, wasted) = (part.steady_delayed as f64 / delayed, part.wasted);
         let waste = Waste {
             time: wasted.time.min(exposed.time),
             steady_time: wasted.steady_time.min(exposed.steady_time),
@@ -81,7 +83,7 @@ pub fn communication(Evidence { usage, view, processes, threshold, budget, .. }:
             let (title, evidence) = match absent {
                 None => (
                     format!("A straggler: the others wait for {name}"),
-                    format!("{came_last}, and {} of all waiting in them is for it.", share(own)),
+                    format!("{came_last}, and {} of all waiting in them{when} is for it.", share(own)),
                 ),
                 Some((here, all)) => (
                     format!("A straggler among the {here} of {all} ranks that are here: {name}"),
