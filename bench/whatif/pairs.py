@@ -106,7 +106,7 @@ class SlowData:
         self.milliseconds = milliseconds
 
     def __len__(self) -> int:
-        return 1000
+        return 10_000
 
     def __getitem__(self, index: int) -> int:
         host_work(self.milliseconds)

@@ -18,6 +18,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 TURNS = 7
+# A program gets this many if the quartiles of its untraced times differ by more than this.
+MOST_TURNS, STEADY = 25, 1.05
 # The recorder stays attached this long after a stop.
 LINGER_SECONDS = 1.05
 CHANGES = {
@@ -66,6 +68,10 @@ CHANGES = {
 }
 
 
+def is_steady(turns: list[list[int]]) -> bool:
+    return all(high < STEADY * low for low, _, high in map(statistics.quantiles, zip(*turns, strict=True)))
+
+
 def record(cuflow: str, folder: Path, names: list[str]) -> None:
     """All programs start at once, since starting is slow. Each then has the GPU to itself in its turn."""
     built = folder / "pairs"
@@ -83,8 +89,10 @@ def record(cuflow: str, folder: Path, names: list[str]) -> None:
         running[name] = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
     ready = {name: it for name, it in running.items() if it.stdout and it.stdout.readline() == "ready\n"}
     times: dict[str, list[list[int]]] = {name: [] for name in ready}
-    for _ in range(TURNS):
+    for turn in range(MOST_TURNS):
         for name, process in ready.items():
+            if turn >= TURNS and is_steady(times[name]):
+                continue
             assert process.stdin and process.stdout
             print(file=process.stdin, flush=True)
             times[name].append([int(word) for word in process.stdout.readline().split()])

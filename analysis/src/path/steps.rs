@@ -159,12 +159,13 @@ impl Model {
     }
 
     /// Without waits, each step runs beside the work of the one before. The first of a trace has none before it, and would
-    /// gain less than in a loop, so it is started late enough to gain as much as any of the others.
+    /// gain less than in a loop, so it is started late enough to gain as much as the others, or to be as short.
     pub(super) fn start_with_a_queue(&self, times: &mut [i64]) {
         for run in self.steps.chunk_by(|earlier, step| step.before == Some(earlier.end)).filter(|run| run.len() > 2) {
             let gain = |step: &StepNodes| step.duration(&self.graph.times) - step.duration(times);
             let lacking = run[1..].iter().map(gain).min().unwrap_or(0).saturating_sub(gain(&run[0]));
-            times[run[0].start as usize] += lacking.clamp(0, run[0].duration(times));
+            let shortest = run.iter().map(|step| step.duration(times)).min().unwrap_or(0);
+            times[run[0].start as usize] += lacking.clamp(0, run[0].duration(times) - shortest);
         }
     }
 }
