@@ -242,7 +242,15 @@ def clipping(after: bool) -> Step:
 
 def waiting(after: bool) -> Step:
     classify, images = classifier(), on_gpu(96, 3, 224, 224)
-    return lambda: (classify(images), host_work(1.5), after or torch.cuda.synchronize(), host_work(1))
+
+    def step() -> None:
+        classify(images)
+        host_work(1.5)
+        if not after:
+            torch.cuda.synchronize()
+        host_work(1)
+
+    return step
 
 
 def normalizing(rows: Any) -> None:

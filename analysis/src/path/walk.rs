@@ -28,7 +28,7 @@ impl Model {
                     if left > 0 || at == 0 || steps[at].before != Some(steps[at - 1].end) {
                         return left > 0;
                     }
-                    (gap, left) = (gap + steps[at].gap(times), steps[at - 1].duration(times));
+                    (gap, left) = (steps[at].gap(times).saturating_add(gap), steps[at - 1].duration(times));
                     at -= 1;
                 }
             });
