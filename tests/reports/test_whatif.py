@@ -496,7 +496,8 @@ def test_findings_are_ranked_by_what_their_cure_gains(save):
 )
 def test_a_change_that_matches_nothing_is_an_error(save, options):
     path = save(Cuda().loop(lambda cuda: gpu_bound(cuda, False)))
-    assert f"run.cuflow: {options} matches nothing" in cuflow("whatif", path, *options.split(), status=2).stderr
+    message = f"run.cuflow: {options} matches nothing in the steps, which leave out set-up, warm-up and breaks: "
+    assert message in cuflow("whatif", path, *options.split(), status=2).stderr
 
 
 @pytest.mark.parametrize("change", ["kernel:x", "kernel:(=1", "kernel:x=-1", "kernel:x=nan", "class:co=1", "gemm=1"])

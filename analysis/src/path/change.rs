@@ -127,10 +127,16 @@ impl Change {
     }
 
     /// Also returns whether this is the thing that the change is about, and not a side effect.
-    fn effect(&self, Label { what, place }: Label, model: &Model, matches: &Matches) -> Option<(Effect, bool)> {
+    fn effect(
+        &self,
+        Label { what, place }: Label,
+        model: &Model,
+        matches: &Matches,
+        doubt: Option<Doubt>,
+    ) -> Option<(Effect, bool)> {
         use {Effect::*, What::*};
         if what == Delay(DelayKind::PossibleLoader) {
-            return self.effect(Label { what: Loader, place }, model, matches);
+            return self.effect(Label { what: Loader, place }, model, matches, doubt);
         }
         let (labels, is_host) = (&model.labels, matches!(what, Host(_) | Call { .. }));
         let is_in = |phase: &Option<String>| labels.phase_name(place) == phase.as_deref();
@@ -175,7 +181,7 @@ impl Change {
             (Self::RemoveAllocations(_), Call { name, .. }) => {
                 main(Times(0.0)).filter(|_| CallKind::of(labels.strings.text(name)) == CallKind::Allocation)
             }
-            (Self::CaptureGraph, Host(Pace::LongDispatch)) if loads_or_saves() => None,
+            (Self::CaptureGraph, Host(Pace::LongDispatch)) if doubt == Some(Doubt::OwnCode) || loads_or_saves() => None,
             (Self::CaptureGraph, Host(Pace::Dispatch | Pace::LongDispatch) | Call { pace: Pace::Dispatch, .. }) => {
                 main(Times(0.0))
             }
@@ -202,10 +208,14 @@ struct Timing {
     has_usual_delays: bool,
     is_untraced: bool,
     is_warmer: bool,
-    removes_waits: bool,
 }
 
 impl Timing {
+    fn removes_waits(&self, labels: &Labels) -> bool {
+        let mut all = labels.all().iter().zip(&self.by_label);
+        all.any(|(label, effects)| effects.is_left_out && matches!(label.what, What::Wait { .. }))
+    }
+
     #[inline]
     fn of_edge(&self, edge: &Edge) -> Option<i64> {
         let Effects { factor, most, is_left_out } = self.by_label[edge.label.index()];
@@ -231,7 +241,7 @@ impl Model {
             let (timing, matched, is_changed) = self.timing(scenario);
             if timing != latest {
                 (replay, latest) = (self.graph.replay(|edge| timing.of_edge(edge)), timing);
-                if latest.removes_waits {
+                if latest.removes_waits(&self.labels) {
                     self.start_with_a_queue(&mut replay.times);
                 }
             }
@@ -256,12 +266,8 @@ impl Model {
         let mut all = Vec::from_iter(self.labels.all().iter().map(unchanged));
         let apply = |change: &Change| {
             let (matches, mut is_matched) = (Matches::new(&self.labels, change.pattern()), false);
-            let keeps_long_code = matches!(change, Change::CaptureGraph) && scenario.doubt == Some(Doubt::OwnCode);
             for (at, (&label, effects)) in self.labels.all().iter().zip(&mut all).enumerate() {
-                let is_kept = keeps_long_code && label.what == What::Host(Pace::LongDispatch);
-                let Some((effect, is_main)) = change.effect(label, self, &matches).filter(|_| !is_kept) else {
-                    continue;
-                };
+                let Some((effect, is_main)) = change.effect(label, self, &matches, scenario.doubt) else { continue };
                 is_matched |= is_main && self.is_measured[at];
                 match effect {
                     Effect::Times(factor) => effects.factor *= factor,
@@ -274,13 +280,10 @@ impl Model {
         let matched = scenario.changes.iter().map(apply).collect();
         let is_warmer = scenario.doubt != Some(Doubt::ColdCaches)
             && scenario.changes.iter().any(|it| matches!(it, Change::OverlapCopies));
-        let is_removed_wait =
-            |(label, it): (&Label, &Effects)| it.is_left_out && matches!(label.what, What::Wait { .. });
-        let removes_waits = self.labels.all().iter().zip(&all).any(is_removed_wait);
         let is_changed = |(label, effects): (_, &Effects)| *effects != unchanged(label);
         let is_changed = self.labels.all().iter().zip(&all).map(is_changed).collect();
         let Scenario { has_usual_delays, is_untraced, .. } = *scenario;
-        (Timing { by_label: all, has_usual_delays, is_untraced, is_warmer, removes_waits }, matched, is_changed)
+        (Timing { by_label: all, has_usual_delays, is_untraced, is_warmer }, matched, is_changed)
     }
 
     fn outcome(&self, scenario: &Scenario, replay: &Replay) -> Outcome {
@@ -296,12 +299,8 @@ impl Model {
             ..Outcome::default()
         };
         if scenario.has_details {
-            for (label, time) in self
-                .path_by_label(replay, &Vec::from_iter(steps.copied()))
-                .into_iter()
-                .enumerate()
-                .filter(|it| it.1 > 0)
-            {
+            let path = self.path_by_label(replay, &Vec::from_iter(steps.copied()));
+            for (label, time) in path.into_iter().enumerate().filter(|it| it.1 > 0) {
                 let sum = outcome.path.entry(self.labels.part(label)).or_default();
                 *sum = sum.saturating_add(time);
             }

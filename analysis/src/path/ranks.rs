@@ -75,12 +75,8 @@ pub fn join(Model { graph, labels, steps, collectives, mpi_calls, straggler, .. 
                 let ahead = collective.time.end - time.end;
                 let arrived = graph.node(collective.time.start - ahead, lane);
                 graph.link(*start, arrived, LabelId::OTHER_CLOCK);
-                graph.edge(
-                    arrived,
-                    met,
-                    labels.plain(if last.is_hand_over { What::Nothing } else { What::Arrival(gpu.process) }),
-                    0,
-                );
+                let arrival = if last.is_hand_over { What::Nothing } else { What::Arrival(gpu.process) };
+                graph.edge(arrived, met, labels.plain(arrival), 0);
                 graph.link(done, start + 1, LabelId::OTHER_CLOCK);
                 if gpu.process != last.gpu.process && !last.is_hand_over {
                     delays.add(graph, last.gpu.process, collective.time.duration() - time.duration(), start + 1);

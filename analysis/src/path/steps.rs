@@ -32,6 +32,10 @@ pub fn is_within(steps: &[StepNodes], graph: &Graph, node: NodeId) -> bool {
 }
 
 impl StepNodes {
+    pub fn follows(&self, earlier: &Self) -> bool {
+        self.before == Some(earlier.end)
+    }
+
     pub fn duration(&self, times: &[i64]) -> i64 {
         times[self.end as usize].saturating_sub(times[self.start as usize]).max(0)
     }
@@ -161,7 +165,7 @@ impl Model {
     /// Without waits, each step runs beside the work of the one before. The first of a trace has none before it, and would
     /// gain less than in a loop, so it is started late enough to gain as much as the others, or to be as short.
     pub(super) fn start_with_a_queue(&self, times: &mut [i64]) {
-        for run in self.steps.chunk_by(|earlier, step| step.before == Some(earlier.end)).filter(|run| run.len() > 2) {
+        for run in self.steps.chunk_by(|earlier, step| step.follows(earlier)).filter(|run| run.len() > 2) {
             let gain = |step: &StepNodes| step.duration(&self.graph.times) - step.duration(times);
             let lacking = run[1..].iter().map(gain).min().unwrap_or(0).saturating_sub(gain(&run[0]));
             let shortest = run.iter().map(|step| step.duration(times)).min().unwrap_or(0);

@@ -174,8 +174,9 @@ impl Stretches {
         let each_step = Some(events / periods.len() as u64).filter(|&each| each <= effort.step)?.max(1);
         let length = (size / each_step).clamp(1, periods.len() as u64) as usize;
         let (runs, is_sample) = budget.choose(&periods, length, each_step);
+        let is_short = size == u64::MAX;
         // A break, as for validation, may hold any number of events, so no stretch of a long trace spans one.
-        let after_breaks = BTreeSet::from_iter(stepping.iter().filter(|_| size < u64::MAX).flat_map(|process| {
+        let after_breaks = BTreeSet::from_iter(stepping.iter().filter(|_| !is_short).flat_map(|process| {
             let all = &selected[process.0].steps.all;
             steady[process.0].breaks.iter().map(|gap| all.partition_point(|step| step.time.start < gap.end))
         }));
@@ -188,11 +189,13 @@ impl Stretches {
             let most = if is_slow { LONG_LEAD_IN.div_ceil(each_step) as usize } else { 1 };
             let lead_in = (0..indexes.start).rev().take(most).take_while(leads_in).last().unwrap_or(indexes.start);
             let part = |&process: &ProcessIndex| {
-                let (selected, is_short) = (&selected[process.0], size == u64::MAX);
+                let selected = &selected[process.0];
                 // In a short trace, all that is selected leads in.
                 let lead_in = earliest_step(selected, effort).max(if is_short { 0 } else { lead_in });
                 let mut part = part_of_steps(process, &selected.steps, &steady[process.0], lead_in, indexes.clone())?;
-                part.host.start = part.host.start.min(if is_short { view.span_of(process).start } else { i64::MAX });
+                if is_short {
+                    part.host.start = part.host.start.min(view.span_of(process).start);
+                }
                 Some(part)
             };
             Stretch { parts: stepping.iter().filter_map(part).collect(), weight }

@@ -25,7 +25,7 @@ impl Model {
                     let own = left.min(time - skipped);
                     (own > 0).then(|| each(at, Some(edge), own));
                     (gap, left, time) = (gap - skipped, left - own, time - skipped - own);
-                    if left > 0 || at == 0 || steps[at].before != Some(steps[at - 1].end) {
+                    if left > 0 || at == 0 || !steps[at].follows(&steps[at - 1]) {
                         return left > 0;
                     }
                     (gap, left) = (steps[at].gap(times).saturating_add(gap), steps[at - 1].duration(times));
