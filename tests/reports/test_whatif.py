@@ -462,6 +462,19 @@ def test_three_steps_gain_as_much_as_a_long_loop(save, host, period):
     assert (said["steps"], said["predicted_ns"]) == (3, pytest.approx(period, rel=0.01))
 
 
+def test_a_first_step_that_is_short_already_gains_no_more(save):
+    sizes = iter([MS, 4 * MS, 4 * MS, 4 * MS])
+
+    def step(cuda):
+        size = next(sizes)
+        host_phase(cuda, "load", size)
+        cuda.launch("solve", size)
+        cuda.sync(7)
+
+    said = whatif(save(Cuda().loop(step, 4)), "--fix sync")
+    assert (said["steps"], said["predicted_ns"]) == (4, pytest.approx((2 + 7 + 4 + 4) * MS / 4, rel=0.01))
+
+
 def test_a_line_of_python_can_be_made_faster():
     path = ROOT / "tests/fixtures/planted.cuflow"
     said = whatif(path, r"--scale host:planted.py:22\b=0")

@@ -268,7 +268,7 @@ impl Model {
             let (matches, mut is_matched) = (Matches::new(&self.labels, change.pattern()), false);
             for (at, (&label, effects)) in self.labels.all().iter().zip(&mut all).enumerate() {
                 let Some((effect, is_main)) = change.effect(label, self, &matches, scenario.doubt) else { continue };
-                is_matched |= is_main && self.is_measured[at];
+                is_matched |= is_main && self.is_measured(at);
                 match effect {
                     Effect::Times(factor) => effects.factor *= factor,
                     Effect::AtMost(most) => effects.most = effects.most.min(most),

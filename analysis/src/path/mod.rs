@@ -109,8 +109,8 @@ struct Model {
     labels: Labels,
     /// In order of process and time.
     steps: Vec<StepNodes>,
-    /// For each label, whether it occurs in those steps. A change to any other matches nothing.
-    is_measured: Vec<bool>,
+    has_steps: bool,
+    measured_labels: OnceLock<Vec<bool>>,
     evidence: Evidence,
     collectives: Vec<ranks::Member>,
     mpi_calls: Vec<mpi::Member>,
@@ -177,7 +177,7 @@ impl<'v> Modeller<'v> {
     }
 
     fn model<'s>(&self, stretch: &'s Stretch, progress: &(dyn Fn(u64) + Sync)) -> Model {
-        let mut model = Model::default();
+        let mut model = Model { has_steps: self.stretches.has_steps, ..Model::default() };
         let narrow = |part: &'s StretchPart| match self.stretches.has_steps {
             // A step's launches, and its lead-in, may lie before the selection.
             true => (part, self.view.ever_launched_in(part.process, part.host)),
@@ -201,7 +201,6 @@ impl<'v> Modeller<'v> {
             steps::join_processes(&mut model);
         }
         model.evidence.dropped += model.graph.sort();
-        model.is_measured = model.measured_labels(self.stretches.has_steps);
         model
     }
 }

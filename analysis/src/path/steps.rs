@@ -152,14 +152,17 @@ pub fn join_processes(model: &mut Model) {
 }
 
 impl Model {
-    /// For each label, whether it occurs in a measured step or just before one.
-    pub(super) fn measured_labels(&self, has_steps: bool) -> Vec<bool> {
-        let (graph, mut found) = (&self.graph, vec![false; self.labels.all().len()]);
-        for edge in &graph.edges {
-            let found = &mut found[edge.label.index()];
-            *found = *found || !has_steps || is_within(&self.steps, graph, edge.to);
-        }
-        found
+    /// Whether a label occurs in a measured step or just before one. A change to any other matches nothing.
+    pub(super) fn is_measured(&self, label: usize) -> bool {
+        let find = || {
+            let (graph, mut found) = (&self.graph, vec![false; self.labels.all().len()]);
+            for edge in &graph.edges {
+                let found = &mut found[edge.label.index()];
+                *found = *found || is_within(&self.steps, graph, edge.to);
+            }
+            found
+        };
+        !self.has_steps || self.measured_labels.get_or_init(find)[label]
     }
 
     /// Without waits, each step runs beside the work of the one before. The first of a trace has none before it, and would
