@@ -52,6 +52,7 @@ pub use chunks::decoded::{DecodedChunk, Operator, Row, SAMPLE_CATEGORY};
 pub use code::{BinaryCheck, DebugInfo, symbolize};
 pub use collective::Collective;
 pub use cuflow_meaning::{Author, Name};
+pub use cuflow_pipeline::{Stages, map_in_order};
 pub use ending::{Ending, MpiWait, OpenSpan, ProcessState, QueuedWork, StreamState, ThreadState};
 pub use index::{EventIndex, InputIndex, NameIndex, ProcessIndex};
 pub use memory::{
@@ -72,4 +73,3 @@ pub use time_slice::plan::{Plan, SlicePlan};
 pub use time_slice::{CompactEvent, Event, GpuWork, HostCall, Launch, Launched, TimeSlice, WorkKind};
 pub use util::dense_map::DenseMap;
 pub use util::heap::release_free_memory;
-pub use util::pipeline::{Stages, map_in_order};

@@ -3,14 +3,16 @@
 //! Each piece starts at a guess: the next `}, {`. The guess is right if the piece before ends exactly there, and
 //! otherwise the piece is parsed again from where that one did end. So the result is that of one pass from the left.
 
-use rayon::prelude::*;
+use std::sync::{Mutex, PoisonError};
+
+use cuflow_pipeline::map_in_order;
 
 use super::cursor::{Cursor, Expected, Limit, MAX_VALUE_BYTES, Stop};
 use super::event::Event;
 use super::plain;
 use super::value::Member;
 
-pub const PIECE_BYTES: usize = 128 << 10;
+pub const PIECE_BYTES: usize = 64 << 10;
 
 /// Where the text is not JSON.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -180,7 +182,7 @@ fn next_event(bytes: &[u8], mut from: usize) -> Option<usize> {
 /// has the ending `Reached`.
 pub fn parse<'a, E: Send>(
     bytes: &'a [u8],
-    spares: &mut Vec<Piece<'static>>,
+    spares: &Mutex<Vec<Piece<'static>>>,
     mut take: impl FnMut(&Piece<'a>) -> Result<(), E> + Send,
 ) -> Result<(), E> {
     let (mut bounds, mut start) = (Vec::new(), 0);
@@ -188,29 +190,21 @@ pub fn parse<'a, E: Send>(
         bounds.push((std::mem::replace(&mut start, next), next));
     }
     bounds.push((start, usize::MAX));
-    let (mut guessed, mut end) = (Vec::<(usize, usize, Piece)>::new(), 0);
-    for group in bounds.chunks(2 * rayon::current_num_threads()).chain([&[][..]]) {
-        let own_spares: Vec<_> = group.iter().map(|_| spares.pop().unwrap_or_default()).collect();
-        let guess = |(&(start, until), spare): (&_, _)| (start, until, Piece::parse(bytes, start, until, spare));
-        let take_guessed = || {
-            for (start, until, guess) in guessed.drain(..) {
-                let piece = if start == end { guess } else { Piece::parse(bytes, end, until, guess.into_spare()) };
-                take(&piece)?;
-                let is_last = piece.ending != Ending::Reached;
-                end = piece.end;
-                spares.push(piece.into_spare());
-                if is_last {
-                    return Ok(true);
-                }
-            }
-            Ok(false)
-        };
-        let (is_over, next) =
-            rayon::join(take_guessed, || group.par_iter().zip(own_spares).with_max_len(1).map(guess).collect());
-        if is_over? {
-            break;
-        }
-        guessed = next;
-    }
-    Ok(())
+    let spares = || spares.lock().unwrap_or_else(PoisonError::into_inner);
+    let guess = |&(start, until): &_| {
+        let spare = spares().pop().unwrap_or_default();
+        (start, until, Piece::parse(bytes, start, until, spare))
+    };
+    let mut end = 0;
+    // It stops with no error after the last piece.
+    let stopped = map_in_order(&bounds, guess, |(start, until, guess)| {
+        let piece = if start == end { guess } else { Piece::parse(bytes, end, until, guess.into_spare()) };
+        take(&piece).map_err(Some)?;
+        let is_last = piece.ending != Ending::Reached;
+        end = piece.end;
+        let spare = piece.into_spare();
+        spares().push(spare);
+        if is_last { Err(None) } else { Ok(()) }
+    });
+    stopped.err().flatten().map_or(Ok(()), Err)
 }

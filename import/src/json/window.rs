@@ -9,10 +9,14 @@ use crate::error::Position;
 use crate::{Cause, Progress, detect, packing};
 
 /// Enough pieces for the threads to share evenly, and few enough to stay in the processor's cache.
-const PIECES_PER_THREAD: usize = 8;
-const MAX_PIECES: usize = 128;
+const PIECES_PER_THREAD: usize = 16;
+const MAX_PIECES: usize = 256;
 /// Room before a block for what is left of the one before, which saves copying the block.
 const HEADROOM: usize = 16 << 10;
+
+fn block_bytes() -> usize {
+    (rayon::current_num_threads() * PIECES_PER_THREAD).min(MAX_PIECES) * PIECE_BYTES
+}
 
 struct Source<'a> {
     content: packing::Reader<&'a File>,
@@ -94,8 +98,10 @@ impl<'a> Window<'a> {
     pub fn new(file: &'a File, progress: Progress<'a>) -> Result<Self, Cause> {
         let length = file.metadata().map_err(Cause::Read)?.len();
         let (content, packing) = packing::content(file).map_err(Cause::Read)?;
-        let source = Source { content, packing, block: Vec::new(), ended: false, cut: false };
-        let text = Text { bytes: Vec::new(), used: 0, origin: Position { line: 1, byte: 0 } };
+        // A buffer that grew would be copied to fresh pages.
+        let [block, bytes] = [(); 2].map(|()| Vec::with_capacity(HEADROOM + block_bytes()));
+        let source = Source { content, packing, block, ended: false, cut: false };
+        let text = Text { bytes, used: 0, origin: Position { line: 1, byte: 0 } };
         let mut window = Self { text, event_bytes: 0, source, file, length, progress };
         window.extend()?;
         if window.text.rest().starts_with(detect::BYTE_ORDER_MARK) {
@@ -131,9 +137,8 @@ impl<'a> Window<'a> {
             return Err(Cause::Limit { position, limit: Limit::OtherBytes });
         }
         let Self { text, source, .. } = self;
-        let length = (rayon::current_num_threads() * PIECES_PER_THREAD).min(MAX_PIECES) * PIECE_BYTES;
         // Nothing is parsed during the first read, so blocks start small.
-        let length = length.min(2 * PIECE_BYTES + position.byte as usize + text.rest().len());
+        let length = block_bytes().min(4 * PIECE_BYTES + position.byte as usize + text.rest().len());
         // Growing by half keeps a long value from being parsed anew after each block.
         let length = length.max(text.rest().len() / 2);
         // Whatever starts in so much text also ends in it, or is over a limit.
