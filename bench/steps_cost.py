@@ -61,7 +61,7 @@ def compare(workers: dict[str, Worker], workload: str, rounds: int, deadline: fl
     for turn in range(rounds):
         # On the noisy workload, most of the time goes to telling cuflow from the floor.
         names = [it for it in workers if it.startswith(("cuflow", "floor")) or rounds < MANY_ROUNDS or turn % 3 == 0]
-        answers = {name: workers[name].ask(workload) for name in random.sample(names, len(names))}
+        answers = {name: workers[name].ask(f"turn {workload}") for name in random.sample(names, len(names))}
         answers = {name: answer for name, answer in answers.items() if answer}
         samples: list[Any] = [(name, *sample) for name, answer in answers.items() for sample in answer[0]]
         untraced.append(statistics.median(statistics.mean(plain) for _, plain, _ in samples if plain))

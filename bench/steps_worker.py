@@ -1,4 +1,4 @@
-"""One process of steps_cost.py, which holds one tracer and times steps with it and without it when told to."""
+"""One process of steps_cost.py or floor_gap.py. It holds one tracer, and times steps with it and without it."""
 
 import contextlib
 import ctypes
@@ -35,6 +35,9 @@ class Tracer:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         yield
+
+    def wait_until_detached(self) -> None:
+        time.sleep(max(self.detached_at - time.monotonic(), 0))
 
 
 class Light(Tracer):
@@ -137,6 +140,19 @@ def timed(step: workloads.Step, count: int, warm_steps: int) -> float:
     return (time.perf_counter() - start) / count
 
 
+def answer(order: str, tracer: Tracer, tracing: contextlib.ExitStack, step: workloads.Step, count: int) -> Any:
+    if order == "step":
+        return timed(step, 1, 0)
+    tracing.close()
+    tracer.wait_until_detached()
+    if order == "turn":
+        return [turn(tracer, step, count, type(tracer) is not Tracer), tracer.counts]
+    if order == "start":
+        tracing.enter_context(tracer.tracing())
+    timed(step, 1, WARM_STEPS)
+    return tracer.counts
+
+
 def main(address: str, chosen: str, kind: str, *settings: str) -> None:
     steps = {name: (make(), count) for name, (make, count) in WORKLOADS.items() if name in chosen.split(",")}
     for step, count in steps.values():
@@ -147,17 +163,16 @@ def main(address: str, chosen: str, kind: str, *settings: str) -> None:
         os.sched_setaffinity(int(thread), cores)
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
-        names = (line.strip() for line in connection.makefile())
+        lines = (line.strip() for line in connection.makefile())
         output = connection.makefile("w")
-        next(names)
+        next(lines)
         kinds: dict[str, Any] = {"cuflow": Cuflow, "floor": Floor, "torch.profiler": Profiler, "fixed": Tracer}
         kinds |= {"light": Light, "paused": Paused}
-        tracer = kinds[kind](*settings)
+        tracer, tracing = kinds[kind](*settings), contextlib.ExitStack()
         print(json.dumps(tracer.attach_seconds), file=output, flush=True)
-        while (name := next(names)) != "end":
-            step, count = steps[name]
-            time.sleep(max(tracer.detached_at - time.monotonic(), 0))
-            print(json.dumps([turn(tracer, step, count, kind != "fixed"), tracer.counts]), file=output, flush=True)
+        while (line := next(lines)) != "end":
+            order, name = line.split()
+            print(json.dumps(answer(order, tracer, tracing, *steps[name])), file=output, flush=True)
         print("null", file=output, flush=True)
 
 
