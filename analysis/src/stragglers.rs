@@ -127,12 +127,14 @@ impl Waits {
         if group.iter().all(|(id, _)| id.process == gpu.process) {
             return;
         }
+        let Some(&(&waiter, first)) = group.iter().max_by_key(|(_, collective)| collective.time.duration()) else {
+            return;
+        };
         // `time` is on the clock of the rank that came last.
-        let longest = group.iter().map(|(_, collective)| collective.time.duration()).max().unwrap_or(0);
         let on_one_clock = group.iter().all(|(_, collective)| collective.time.overlaps(last.time));
         let time = match on_one_clock {
             true => group.iter().fold(last.time, |time, (_, collective)| time.cover(collective.time)),
-            false => Interval::new((last.time.end - longest).max(0), last.time.end),
+            false => Interval::new((last.time.end - first.time.duration()).max(0), last.time.end),
         };
         let is_excused = pauses[gpu.process.0].overlaps(Interval::new(time.start, last.time.start));
         let (mut delayed, mut wasted) = (0i64, 0i64);
@@ -153,7 +155,8 @@ impl Waits {
             part.last += 1;
             part.worst = if delayed > part.worst.0 { (delayed, last.identity) } else { part.worst };
             part.delayed = part.delayed.saturating_add(delayed);
-            let occurrence = Occurrence::new(gpu, time, steady);
+            // The time is lost in the steps of those who wait, though the last may not have begun its own.
+            let occurrence = Occurrence { gpu, time, ..Occurrence::new(waiter, first.time, steady) };
             if occurrence.is_steady {
                 part.steady_delayed = part.steady_delayed.saturating_add(delayed);
             }

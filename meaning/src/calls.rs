@@ -117,6 +117,11 @@ pub fn frees_and_waits(function: &str) -> bool {
     CallKind::of(function) == CallKind::Allocation && function.contains("Free") && !function.contains("Async")
 }
 
+/// Whether it asks if work has ended, without waiting for it.
+pub fn polls(function: &str) -> bool {
+    without_library(function).is_some_and(|name| name.starts_with("EventQuery") || name.starts_with("StreamQuery"))
+}
+
 /// Whether a name holds any of some parts, which are separated by spaces.
 pub fn has_any(function: &str, parts: &str) -> bool {
     parts.split_whitespace().any(|part| function.contains(part))

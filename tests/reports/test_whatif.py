@@ -127,6 +127,19 @@ def woken_by_a_host_function(cuda, after):
     cuda.now = cuda.free[7]
 
 
+def polling_a_flag(cuda, after):
+    """The kernel sets it just before it ends."""
+    cuda.launch("solve", 8 * MS / (1 + after))
+    cuda.now = cuda.free[7] - 30 * US
+    cuda.launch("finish", MS)
+
+
+def polling_an_event(cuda, after):
+    cuda.launch("solve", 8 * MS / (1 + after)), cuda.record(1), cuda.work(5 * MS)
+    while cuda.call("cudaEventQuery") or cuda.now < cuda.free[7]:
+        cuda.work(50 * US)
+
+
 def loading(each, solve):
     return lambda cuda, after: (cuda.batch(each[after] * MS), cuda.launch("solve", solve[after] * MS), cuda.sync(7))
 
@@ -163,6 +176,8 @@ PAIRS = {
     "overlapped copies cost the host their waits": (uploading_for_small_kernels, "--fix copies"),
     "a host function": (host_function, HALF),
     "a host that sleeps until its host function": (woken_by_a_host_function, HALF),
+    "a host that polls a flag": (polling_a_flag, HALF),
+    "a host that works, and then polls an event": (polling_an_event, HALF),
     "a faster loader": (loading([12, 6], [4, 4]), "--scale loader=0.5"),
     "a batch that is slow to take over was ready": (unpacking, HALF),
     "a loader that stays the limit": (loading([9, 9], [4, 2]), HALF),
@@ -182,6 +197,30 @@ def assert_predicts(save, step, options, records_order=True, steps=40, within=0.
 @pytest.mark.parametrize(("step", "options"), PAIRS.values(), ids=PAIRS)
 def test_a_prediction_is_what_the_changed_program_takes(save, step, options, records_order):
     assert_predicts(save, step, options, records_order)
+
+
+def test_a_guessed_wait_may_be_host_code(save):
+    said = whatif(save(Cuda().loop(lambda cuda: polling_a_flag(cuda, False))), HALF)
+    assert said["inferred_waits"] == 40
+    assert said["most_ns"] == pytest.approx(said["measured_ns"], rel=0.01)
+
+
+def test_host_code_that_only_sometimes_ends_with_a_kernel_is_no_wait(save):
+    lengths = itertools.cycle([4 * MS, 5 * MS, 4 * MS, 6 * MS])
+    said = whatif(save(Cuda().loop(lambda cuda: (cuda.launch("solve", 4 * MS), cuda.work(next(lengths))))), HALF)
+    assert said["inferred_waits"] == 0
+    assert said["predicted_ns"] == pytest.approx(said["measured_ns"], rel=0.001)
+
+
+def test_a_sync_waits_for_work_that_was_launched_before_the_trace_began(save):
+    app = Process()
+    for number in range(10):
+        app.kernel(number * MS, (number + 1) * MS, number + 1, "earlier")
+    app.range(100 * US, 12 * MS, "ProfilerStep#1")
+    app.call(200 * US, 10 * MS + 5 * US, 11, "cudaDeviceSynchronize")
+    app.launch(10 * MS + 10 * US, 12, 10 * MS + 20 * US, 11 * MS, "own")
+    first = report("path", save(app))[0]
+    assert (first["name"], first["path_ns"]) == ("earlier", pytest.approx(9.9 * MS, rel=0.02))
 
 
 def test_a_graph_in_place_of_launches(save):
@@ -413,6 +452,17 @@ def test_a_rank_that_is_late_in_warm_up_is_no_straggler(save):
     (finding,) = (it for it in report("findings", path) if it["rule"] == "straggler")
     assert "rank 1" in finding["title"]
     assert whatif(path, "--fix straggler")["gain_ns"] == finding["gain_ns"] == pytest.approx(4 * MS, abs=20 * US)
+
+
+def test_a_wait_for_a_rank_that_has_not_begun_its_step_is_lost_to_the_straggler(save):
+    apps = [Process(rank=rank, pid=rank + 1) for rank in range(3)]
+    for app, start in zip(apps, [0, 8 * MS, 0], strict=True):
+        app.range(start, 15 * MS, "ProfilerStep#1")
+        for number, end in enumerate([10 * MS, 12 * MS, 14 * MS]):
+            arrival = end - 10 * US if start else end - MS if number else MS
+            app.launch(arrival - 10 * US, number + 1, arrival, end, "ncclDevKernel_AllReduce")
+    (finding,) = (it for it in report("findings", save(*apps)) if it["rule"] == "straggler")
+    assert finding["per_step_ns"] == pytest.approx(finding["wasted_ns"] / 3, rel=0.001)
 
 
 def test_a_stage_of_a_pipeline_is_no_straggler(save):

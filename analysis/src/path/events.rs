@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use cuflow_format::{Correlation, Dependency, DependencyKind, Direction, Interval, Memory, NoteKind, Symbol};
-use cuflow_meaning::{CallKind, Name, dependency_kind};
+use cuflow_meaning::{CallKind, Name, dependency_kind, frees_and_waits, polls};
 use cuflow_timeline::{Collective, Event, Plan, Process, ProcessIndex, Row, SlicePlan, TimeSlice, View};
 
 use super::graph::{Lane, NodeId};
@@ -29,6 +29,7 @@ pub struct Call {
     pub mpi: Option<Box<mpi::Ties>>,
     /// It gives memory back, which waits for the whole GPU.
     pub is_free: bool,
+    pub is_poll: bool,
     /// It stands for a pause that looks like a wait, and may have been host code.
     pub is_guessed: bool,
     /// In [`Events::launched`].
@@ -107,11 +108,21 @@ impl<'t, 'v> Opened<'t, 'v> {
     }
 }
 
+/// What a call's name says of it.
+#[derive(Clone, Copy)]
+struct Function {
+    name: StringId,
+    kind: CallKind,
+    order: Option<DependencyKind>,
+    is_free: bool,
+    is_poll: bool,
+}
+
 /// What is needed only while reading.
 #[derive(Default)]
 struct Reader {
     kernels: foldhash::HashMap<(Option<Symbol>, u32), u32>,
-    functions: foldhash::HashMap<Symbol, (StringId, CallKind, Option<DependencyKind>, bool)>,
+    functions: foldhash::HashMap<Symbol, Function>,
     /// For each of the work, its launch's thread and start.
     launches: Vec<Option<(i64, i64)>>,
     mpi: mpi::Reader,
@@ -192,17 +203,19 @@ impl<'t> Events<'t> {
     }
 
     fn add_call(&mut self, time: Interval, row: &cuflow_format::Call, reader: &mut Reader, labels: &mut Labels) {
-        let (name, kind, order, is_free) = *reader.functions.entry(row.name).or_insert_with(|| {
+        let Function { name, kind, order, is_free, is_poll } = *reader.functions.entry(row.name).or_insert_with(|| {
             let name = &self.process.symbol(row.name).full;
-            (
-                labels.strings.intern(name),
-                CallKind::of(name),
-                dependency_kind(name),
-                cuflow_meaning::frees_and_waits(name),
-            )
+            Function {
+                name: labels.strings.intern(name),
+                kind: CallKind::of(name),
+                order: dependency_kind(name),
+                is_free: frees_and_waits(name),
+                is_poll: polls(name),
+            }
         });
         let order = order.map(|kind| Box::new(Dependency { kind, ..Dependency::default() }));
-        self.calls.push(Call { kind, id: row.correlation, order, is_free, ..Call::new(time, row.thread, name) });
+        let id = row.correlation;
+        self.calls.push(Call { kind, id, order, is_free, is_poll, ..Call::new(time, row.thread, name) });
     }
 
     fn add_work(&mut self, event: &Event, operation: &Operation, reader: &mut Reader, labels: &mut Labels) {
@@ -294,8 +307,13 @@ impl<'t> Events<'t> {
             is_outermost
         });
         let mut streams = cuflow_timeline::DenseMap::default();
+        let first_call = self.calls.iter().find_map(|call| Some((call.id?, call.time.start)));
         for (position, (work, launch)) in self.work.iter_mut().zip(launches).enumerate() {
             work.call = launch.and_then(|launch| outermost.get(&launch).copied());
+            // A profiler that starts late has the work that was queued, but not its launches.
+            if let Some((_, start)) = first_call.filter(|it| launch.is_none() && work.id.is_some_and(|id| id < it.0)) {
+                work.issued = work.issued.min(start.saturating_sub(1));
+            }
             streams.entry((work.device, work.stream), Vec::new).push(position);
         }
         self.streams = streams.into_entries().into_iter().map(|(_, work)| work).collect();
@@ -316,7 +334,7 @@ impl<'t> Events<'t> {
 
 impl Call {
     pub fn new(time: Interval, thread: i64, name: StringId) -> Self {
-        let (id, order, mpi, is_free, work, node, place, label, in_profiler) = Default::default();
+        let (id, order, mpi, is_free, is_poll, work, node, place, label, in_profiler) = Default::default();
         Self {
             time,
             thread,
@@ -326,6 +344,7 @@ impl Call {
             order,
             mpi,
             is_free,
+            is_poll,
             is_guessed: false,
             work,
             node,

@@ -1,37 +1,92 @@
-//! Waits of the host for the GPU that are no call in the trace. JAX sleeps until a host function wakes it, and some
-//! profilers record no synchronise.
+//! Waits of the host for the GPU that are no call in the trace. JAX sleeps until a host function wakes it, some profilers
+//! record no synchronise, and some programs poll an event or a flag in pinned memory.
 
-use cuflow_format::Interval;
+use cuflow_format::{Dependency, DependencyKind, Interval};
 use cuflow_meaning::{CallKind, omits_waits};
 
-use super::events::{Call, Events};
+use super::events::{Call, Events, STALL, Work};
 use super::label::Labels;
+use crate::idle::stalls::REPEATS;
+use crate::strings::StringId;
 
 const SHORTEST: i64 = 200_000;
+/// A host that polls goes on within this part of its wait from the end of the work. Host code is seldom so exact.
+const POLL_ERROR_PART: i64 = 32;
 
-/// A pause between calls holds a wait if the GPU runs dry in its later half.
 pub fn add(events: &mut Events, labels: &mut Labels) {
-    let always_may_wait = omits_waits(&events.process.producer);
-    if !always_may_wait && events.calls.iter().all(|call| call.kind != CallKind::HostFunction) {
-        return;
-    }
     events.calls.sort_by_key(|call| call.time.start);
-    let mut work = Vec::from_iter(events.work.iter().map(|work| (work.issued, work.time.end)));
-    work.sort_unstable();
-    let (mut work, name) = (work.into_iter().peekable(), labels.strings.intern("(a wait with no call)"));
-    let (mut host_until, mut gpu_until, mut waits) = (i64::MIN, i64::MIN, Vec::new());
-    let end = events.thread_ends.iter().map(|(&thread, &end)| (end, thread)).max();
-    let resumptions = events.calls.iter().skip(1).map(|next| (next.time.start, next.thread)).chain(end);
-    for (last, (resumed, thread)) in events.calls.iter().zip(resumptions) {
-        host_until = host_until.max(last.time.end);
-        let issued = std::iter::from_fn(|| work.next_if(|&(issued, _)| issued <= host_until));
-        gpu_until = issued.map(|(_, end)| end).fold(gpu_until, i64::max);
-        let (waited, rest) = (gpu_until.saturating_sub(host_until), resumed.saturating_sub(gpu_until));
-        let may_wait = always_may_wait || last.kind == CallKind::HostFunction;
-        if may_wait && waited >= SHORTEST && (0..waited).contains(&rest) {
-            let wait = Call::new(Interval::new(host_until, gpu_until), thread, name);
-            waits.push(Call { kind: CallKind::StreamSync, is_guessed: true, ..wait });
-        }
+    let mut work = Vec::from_iter(&events.work);
+    work.sort_by_key(|work| (work.issued, work.time.end));
+    let name = labels.strings.intern("(a wait with no call)");
+    let mut waits = sleeps(events, &work, name);
+    if waits.is_empty() {
+        waits = polls(events, &work, name);
     }
     events.calls.extend(waits);
+}
+
+fn guess(time: Interval, thread: i64, name: StringId) -> Call {
+    Call { kind: CallKind::StreamSync, is_guessed: true, ..Call::new(time, thread, name) }
+}
+
+/// Each of `calls`, with the time from the end of all up to it to the start of the next, and the thread that goes on then.
+fn pauses<'e>(
+    events: &Events,
+    calls: impl Iterator<Item = &'e Call> + Clone,
+) -> impl Iterator<Item = (&'e Call, Interval, i64)> {
+    let end = events.thread_ends.iter().map(|(&thread, &end)| (end, thread)).max();
+    let resumptions = calls.clone().skip(1).map(|next| (next.time.start, next.thread)).chain(end);
+    calls.zip(resumptions).scan(i64::MIN, |host_until, (last, (resumed, thread))| {
+        *host_until = last.time.end.max(*host_until);
+        Some((last, Interval::new(*host_until, resumed.max(*host_until)), thread))
+    })
+}
+
+/// Where the host may sleep unseen, a pause holds a wait if the GPU runs dry in its later half.
+fn sleeps(events: &Events, work: &[&Work], name: StringId) -> Vec<Call> {
+    let always_may_wait = omits_waits(&events.process.producer);
+    let (mut work, mut gpu_until, mut waits) = (work.iter().peekable(), i64::MIN, Vec::new());
+    for (last, pause, thread) in pauses(events, events.calls.iter()) {
+        let issued = std::iter::from_fn(|| work.next_if(|work| work.issued <= pause.start));
+        gpu_until = issued.map(|work| work.time.end).fold(gpu_until, i64::max);
+        let (waited, rest) = (gpu_until.saturating_sub(pause.start), pause.end.saturating_sub(gpu_until));
+        let may_wait = always_may_wait || last.kind == CallKind::HostFunction;
+        if may_wait && waited >= SHORTEST && (0..waited).contains(&rest) {
+            waits.push(guess(Interval::new(pause.start, gpu_until), thread, name));
+        }
+    }
+    waits
+}
+
+/// The host polls for a kernel or a copy if three quarters of its long pauses after launching that end just as it does.
+fn polls(events: &Events, work: &[&Work], name: StringId) -> Vec<Call> {
+    #[derive(Default)]
+    struct Site {
+        stalls: u64,
+        fits: u64,
+        waits: Vec<Call>,
+    }
+    let mut sites = foldhash::HashMap::<_, Site>::default();
+    let all = pauses(events, events.calls.iter().filter(|call| !call.is_poll));
+    for (last, pause, _) in all.filter(|(_, pause, _)| pause.duration() >= SHORTEST) {
+        let Some(work) = work[..work.partition_point(|work| work.issued <= pause.start)].last() else { continue };
+        let (waited, rest) = (work.time.end.saturating_sub(pause.start), pause.end.saturating_sub(work.time.end));
+        let (site, error) = (sites.entry(work.what).or_default(), (waited / POLL_ERROR_PART).min(SHORTEST));
+        if pause.duration() >= STALL {
+            site.stalls += 1;
+            site.fits += u64::from((-error..=error).contains(&rest));
+        }
+        if waited >= SHORTEST && rest >= -error {
+            // Where the trace has the polls, what comes before them is the program's own work.
+            let during = &events.calls[events.calls.partition_point(|call| call.time.start < pause.start)..];
+            let mut during = during.iter().take_while(|call| call.time.start < work.time.end - error);
+            let start = during.find(|call| call.thread == last.thread).map_or(pause.start, |poll| poll.time.start);
+            let order =
+                Dependency { kind: DependencyKind::StreamSync, stream: Some(work.stream), ..Default::default() };
+            let wait = guess(Interval::new(start, work.time.end.min(pause.end)), last.thread, name);
+            site.waits.push(Call { order: Some(order.into()), ..wait });
+        }
+    }
+    let is_polled = |site: &Site| site.fits >= REPEATS && 4 * site.fits >= 3 * site.stalls;
+    sites.into_values().filter(is_polled).flat_map(|site| site.waits).collect()
 }

@@ -214,7 +214,7 @@ impl Finder<'_> {
             }
             _ => None,
         };
-        let is_said = said.is_some();
+        let is_said = said.is_some() && !call.is_guessed;
         let others = said.unwrap_or_else(|| self.infer_sync(call, row.kind, last_launch));
         let is_large_copy = |work: usize| events.work[work].copy.is_some_and(|copy| copy.is_large());
         let kind = match last_launch {

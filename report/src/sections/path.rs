@@ -59,8 +59,9 @@ pub(crate) fn notes(study: &Study) -> impl Iterator<Item = String> {
     let notes = [
         (inferred > 0).then(|| {
             let all = counted(recorded + inferred, "wait", "waits");
+            let (are, them) = if inferred == 1 { ("is", "it") } else { ("are", "them") };
             format!(
-                "{} of {all} for GPU work are inferred from timing, since the trace does not record them.",
+                "{} of {all} for GPU work {are} inferred from timing, since the trace does not record {them}.",
                 count(inferred)
             )
         }),
