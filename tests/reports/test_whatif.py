@@ -475,14 +475,14 @@ def test_a_collective_without_its_other_ranks_may_be_all_waiting(save):
     assert [said["predicted_ns"], said["most_ns"]] == pytest.approx([6 * MS, 11 * MS], abs=20 * US)
 
 
-def overlapping(host, solve, syncs=False, steps=100):
+def overlapping(host, solve, syncs=False, steps=100, cuda=None):
     def step(cuda):
         host_phase(cuda, "load", host)
         for _ in range(20):
             cuda.launch("solve", solve / 20), cuda.work(10 * US)
         syncs and cuda.sync(7)
 
-    return Cuda().loop(step, steps)
+    return (cuda or Cuda()).loop(step, steps)
 
 
 def test_work_that_the_next_step_hides_is_not_on_the_path(save):
@@ -499,6 +499,7 @@ def test_work_that_the_next_step_hides_is_not_on_the_path(save):
         (5 * MS, False, "--scale host:load=0.5", 4020 * US),
         (200 * US, False, "--scale host:load=0.5", 4020 * US),
         (200 * US, False, HALF, 2020 * US),
+        (3 * MS, False, HALF, 3280 * US),
     ],
 )
 def test_a_selected_step_is_predicted_as_a_part_of_its_loop(save, selection, host, syncs, change, period):
@@ -510,6 +511,16 @@ def test_a_selected_step_is_predicted_as_a_part_of_its_loop(save, selection, hos
 def test_three_steps_gain_as_much_as_a_long_loop(save, host, period):
     said = whatif(save(overlapping(host, 4 * MS, syncs=True, steps=3)), "--fix sync")
     assert (said["steps"], said["predicted_ns"]) == (3, pytest.approx(period, rel=0.01))
+
+
+@pytest.mark.parametrize("steps", [2, 3, 10])
+@pytest.mark.parametrize(("factor", "period"), [(0.9, 3620 * US), (0.5, 3280 * US), (0, 3280 * US)])
+def test_a_head_start_makes_no_step_quicker_than_its_host(save, steps, factor, period):
+    cuda = Cuda()
+    cuda.launch("earlier", 12 * MS)
+    said = whatif(save(overlapping(3 * MS, 4 * MS, steps=steps, cuda=cuda)), f"--scale kernel:solve={factor}")
+    assert said["predicted_ns"] == sum(row["path_ns"] for row in said["path"]) == pytest.approx(period, rel=0.01)
+    assert ("load" in [row["name"] for row in said["path"] if row["share"] > 0.3]) == (factor < 0.9)
 
 
 def test_a_first_step_that_is_short_already_gains_no_more(save):
@@ -740,3 +751,24 @@ def test_a_sample_of_a_long_trace_gives_the_gain_of_a_sync(save, ending, within)
     path = save(Cuda().loop(step, 5000))
     (sync,) = (finding for finding in report("findings", path) if finding["rule"] == "sync_in_loop")
     assert sync["gain_ns"] == pytest.approx(whatif(path, "--fix sync")["gain_ns"], rel=within)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_few_steps_predict_what_a_long_loop_takes_after_any_head_start(save, seed):
+    rng = random.Random(seed)
+    host, earlier, factor = rng.randint(1, 6) * MS, rng.choice([0, 5, 30]) * MS, rng.choice([0, 0.3, 0.6, 0.9, 1.5])
+    parts = [(rng.random(), rng.random()) for _ in range(4)]
+    code, work = map(sum, zip(*parts, strict=True))
+
+    def run(solve, steps):
+        def step(cuda):
+            for before, length in parts:
+                cuda.work(host * before / code), cuda.launch("solve", solve * length / work)
+
+        cuda = Cuda()
+        cuda.launch("earlier", earlier)
+        return cuda.loop(step, steps)
+
+    said = whatif(save(run(7 * MS, rng.randint(4, 6))), f"--scale kernel:solve={factor}")
+    assert said["replayed_ns"] == said["measured_ns"]
+    assert said["predicted_ns"] == pytest.approx(max(host, 7 * MS * factor), rel=0.03)

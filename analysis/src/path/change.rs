@@ -232,6 +232,17 @@ impl Model {
         self.graph.replay(|edge| timing.of_edge(edge))
     }
 
+    fn replay_as_a_loop(&self, timing: &Timing) -> Replay {
+        let mut replay = self.graph.replay(|edge| timing.of_edge(edge));
+        if timing.removes_waits(&self.labels) {
+            self.start_with_a_queue(&mut replay.times);
+        }
+        let holds_host =
+            |edge: &Edge| self.labels.all()[edge.label.index()].what == What::Delay(DelayKind::NoHeadStart);
+        let from_rest = || self.graph.replay(|edge| timing.of_edge(edge).or_else(|| holds_host(edge).then_some(0)));
+        self.keep_to_the_host(replay, from_rest)
+    }
+
     /// Each is summed over its steps. Neighbours that come to the same share a replay.
     pub(super) fn outcomes(&self, scenarios: &[Scenario]) -> Vec<Outcome> {
         let mut latest = self.timing(&Scenario::default()).0;
@@ -240,10 +251,7 @@ impl Model {
         let outcome = |scenario| {
             let (timing, matched, is_changed) = self.timing(scenario);
             if timing != latest {
-                (replay, latest) = (self.graph.replay(|edge| timing.of_edge(edge)), timing);
-                if latest.removes_waits(&self.labels) {
-                    self.start_with_a_queue(&mut replay.times);
-                }
+                (replay, latest) = (self.replay_as_a_loop(&timing), timing);
             }
             let changed = measured_path.iter().zip(is_changed).filter(|it| it.1).map(|it| *it.0);
             Outcome { changed_path: changed.fold(0, i64::saturating_add), matched, ..self.outcome(scenario, &replay) }
@@ -255,7 +263,7 @@ impl Model {
     fn timing(&self, scenario: &Scenario) -> (Timing, Vec<bool>, Vec<bool>) {
         let unchanged = |label: &Label| {
             let is_left_out = match label.what {
-                What::OverlappedCopy(_) => true,
+                What::OverlappedCopy(_) | What::Delay(DelayKind::NoHeadStart) => true,
                 What::Delay(DelayKind::Possible) => scenario.doubt != Some(Doubt::HiddenWaits),
                 What::Delay(DelayKind::PossibleLoader) => scenario.doubt != Some(Doubt::LoaderPace),
                 _ => false,

@@ -96,6 +96,8 @@ pub enum DelayKind {
     Possible,
     /// The slowest pace that a loader's workers can have.
     PossibleLoader,
+    /// Holds the host back at the start of the measured steps, until the earlier work has ended.
+    NoHeadStart,
 }
 
 /// A phase or a frame, under those around it.
@@ -238,7 +240,9 @@ impl Labels {
             What::Delay(DelayKind::Launch | DelayKind::CopyLaunch) => (PartKind::Delay, "from a launch to its work"),
             What::Delay(DelayKind::HostFunction) => (PartKind::Host, "a host function on a stream"),
             What::Delay(DelayKind::Unexplained) => (PartKind::Unexplained, "queued behind something unrecorded"),
-            What::Delay(DelayKind::Gap | DelayKind::Possible) => (PartKind::Delay, "between GPU operations"),
+            What::Delay(DelayKind::Gap | DelayKind::Possible | DelayKind::NoHeadStart) => {
+                (PartKind::Delay, "between GPU operations")
+            }
             What::Nothing | What::OtherClock | What::Arrival(_) => (PartKind::Host, "host code"),
         };
         Part { kind, name: name.into(), full_name: None }

@@ -8,6 +8,7 @@ mod cold_caches;
 mod events;
 mod gpu;
 mod graph;
+mod head_start;
 mod hidden_waits;
 mod host;
 mod label;

@@ -4,7 +4,7 @@ use cuflow_format::Interval;
 use cuflow_timeline::ProcessIndex;
 
 use super::Model;
-use super::events::Events;
+use super::events::{Events, Work};
 use super::gpu::LONGEST_USUAL;
 use super::graph::{Graph, Lane, NodeId};
 use super::host::Marks;
@@ -18,6 +18,8 @@ pub struct StepNodes {
     pub end: NodeId,
     /// The end of the step before, unless a break lies between them.
     pub before: Option<NodeId>,
+    /// The host's nodes for `before`, or else `start`, and for `end`. It may be far ahead of those.
+    pub on_host: Option<[NodeId; 2]>,
     /// When the host began it, or the gap before it. That may be long before its start.
     since: i64,
 }
@@ -60,14 +62,30 @@ fn join(model: &mut Model, lane: Lane, time: i64, causes: &mut [NodeId]) -> Node
     node
 }
 
+/// The last work of each stream, of that which `is_earlier` holds for.
+fn tails<'e>(events: &'e Events, is_earlier: impl Fn(&Work) -> bool + 'e) -> impl Iterator<Item = NodeId> + 'e {
+    events.streams.iter().filter_map(move |stream| {
+        let earlier = stream.partition_point(|&at| is_earlier(&events.work[at]));
+        Some(events.work[*stream[..earlier].last()?].node + 1)
+    })
+}
+
+/// Lets a replay take away the host's [head start](super::head_start) at one of its nodes.
+fn add_no_head_start(model: &mut Model, events: &Events, marks: &Marks, node: NodeId) {
+    let (time, label) = (model.graph.time(node), model.labels.plain(What::Delay(DelayKind::NoHeadStart)));
+    if marks.at(i64::MIN) == Some(node) {
+        // Only a node with no edges keeps its own time.
+        let root = model.graph.node(time, events.lane(None));
+        model.graph.link(root, node, LabelId::NOTHING);
+    }
+    let is_launched = |work: &Work| work.call.map_or(work.issued, |call| events.calls[call].time.end) < time;
+    tails(events, is_launched).for_each(|end| _ = model.graph.edge(end, node, label, 0));
+}
+
 /// A change may leave the GPU behind with set-up, warm-up or a break. The steps after it must neither pay for that nor get
 /// a head start from it, so their first launch is no further ahead than it was. Returns the ends of that work.
 fn wait_for_earlier_work(model: &mut Model, events: &Events, launches: Interval) -> Vec<NodeId> {
-    let last_of = |stream: &Vec<usize>| {
-        let earlier = stream.partition_point(|&at| events.work[at].issued < launches.start);
-        Some(events.work[*stream[..earlier].last()?].node + 1)
-    };
-    let ends = Vec::from_iter(events.streams.iter().filter_map(last_of));
+    let ends = Vec::from_iter(tails(events, |work| work.issued < launches.start));
     let calls = &events.calls[events.calls.partition_point(|call| call.time.start < launches.start)..];
     if let Some(launch) = calls.iter().find(|call| !call.work.is_empty()).and_then(|call| call.node) {
         for &end in &ends {
@@ -91,7 +109,7 @@ pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks
             own[0].0.zip(last).into_iter().for_each(|(step, work)| last_work[step].push(work.node + 1));
         }
     }
-    let (mut ends, mut launched_until) = (Vec::new(), i64::MAX);
+    let (mut ends, mut launched_until, mut host_before) = (Vec::new(), i64::MAX, None);
     for (step, mut causes) in part.steps.iter().zip(last_work) {
         let [start_mark, end_mark] = step.marks.map(|time| marks.at(time?));
         let (start, end) = match step.kind {
@@ -122,12 +140,19 @@ pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks
                 (start, join(model, lane, time, &mut causes))
             }
         };
+        let host_end = end_mark.or_else(|| marks.at(step.launches.end)).or(marks.last());
         if step.is_measured {
+            let host_start = host_before.filter(|_| step.follows).or(start_mark);
+            let on_host = host_start.zip(host_end).map(Into::into).filter(|_| model.has_steps);
             let (before, own) = (before.filter(|_| step.follows), step.launches.start.min(model.graph.time(start)));
             let since = before.map_or(own, |before| own.min(launched_until).min(model.graph.time(before)));
-            model.steps.push(StepNodes { process: events.index, start, end, before, since });
+            let own = StepNodes { process: events.index, start, end, before, on_host, since };
+            if let Some([node, _]) = on_host.filter(|_| model.steps.last().is_none_or(|last| !own.follows(last))) {
+                add_no_head_start(model, events, marks, node);
+            }
+            model.steps.push(own);
         }
-        launched_until = step.launches.end;
+        (launched_until, host_before) = (step.launches.end, host_end);
         ends.push(*before.insert(end));
     }
     let label = model.labels.strings.intern("");
@@ -163,16 +188,5 @@ impl Model {
             found
         };
         !self.has_steps || self.measured_labels.get_or_init(find)[label]
-    }
-
-    /// Without waits, each step runs beside the work of the one before. The first of a trace has none before it, and would
-    /// gain less than in a loop, so it is started late enough to gain as much as the others, or to be as short.
-    pub(super) fn start_with_a_queue(&self, times: &mut [i64]) {
-        for run in self.steps.chunk_by(|earlier, step| step.follows(earlier)).filter(|run| run.len() > 2) {
-            let gain = |step: &StepNodes| step.duration(&self.graph.times) - step.duration(times);
-            let lacking = run[1..].iter().map(gain).min().unwrap_or(0).saturating_sub(gain(&run[0]));
-            let shortest = run.iter().map(|step| step.duration(times)).min().unwrap_or(0);
-            times[run[0].start as usize] += lacking.clamp(0, run[0].duration(times) - shortest);
-        }
     }
 }
