@@ -177,6 +177,16 @@ const std::map<std::string, std::function<Step(bool)>> PAIRS = {
          if (!after) MUST(cudaStreamSynchronize(0));
        };
      }},
+    {"polling",
+     [](bool after) -> Step {
+       return [=, solved = new_event()] {
+         launch(solve, after ? 2500 : 5000);
+         MUST(cudaEventRecord(solved, 0));
+         while (cudaEventQuery(solved) == cudaErrorNotReady) {
+         }
+         launch(finish, 300);
+       };
+     }},
     {"pageable-copy", uploads},
     {"download", [](bool after) { return downloads(2500, after, after); }},
     {"copy-bound", [](bool after) { return downloads(after ? 500 : 1000, true, true); }},

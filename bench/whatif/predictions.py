@@ -65,6 +65,7 @@ CHANGES = {
     "torch-waiting": "--fix sync",
     "torch-upload-narrow": "--fix copies",
     "torch-upload-rows": "--fix copies",
+    "cuda-polling": "--scale kernel:solve=0.5",
 }
 
 

@@ -39,13 +39,16 @@ fn outcomes(study: &Study) -> &[Outcome; 4 + DOUBTS.len()] {
 }
 
 /// With every part of the path, or with the longest.
-pub fn report(study: &Study, is_brief: bool) -> Report {
+pub fn report(study: &Study, changes: &[Change], is_brief: bool) -> Report {
     let [replayed, usual, before, after, doubted @ ..] = outcomes(study);
-    let (measured, has_changes) = (study.measured, !after.matched.is_empty());
+    let (measured, has_changes) = (study.measured, !changes.is_empty());
     let is_notable = |part: i64| part.abs() as f64 > measured as f64 * NOTABLE;
     // Kernels that overlap share the GPU. More overlap may cost as much as it saves, and less may speed up the rest.
     let more_overlap = after.overlap - before.overlap;
-    let least = (after.step + more_overlap.min(0)).max(after.step / 2);
+    // Scaling some of a step gains no more than scaling all of it.
+    let factor = |change: &Change| if let Change::Scale(_, factor) = change { factor.min(1.0) } else { 0.0 };
+    let all_scaled = (before.step as f64 * changes.iter().map(factor).product::<f64>()) as i64;
+    let least = (after.step + more_overlap.min(0)).max(after.step / 2).max(all_scaled.min(after.step));
     // A longer wait before a step counts for that step.
     let losses = doubted.each_ref().map(|it| it.period() - after.period());
     let most = after.step.saturating_add(losses.into_iter().fold(0, i64::max)).saturating_add(more_overlap.max(0));
@@ -61,7 +64,7 @@ pub fn report(study: &Study, is_brief: bool) -> Report {
         let has_gaps = is_notable(before.between_steps) || is_notable(after.between_steps);
         let gain = if has_gaps { String::new() } else { format!(": {}", difference(before.step, after.step)) };
         headline.push(format!("After the change it would take {}{gain}.", time(after.step)));
-        let doubts = [(more_overlap, "kernels that overlap compete for the GPU")];
+        let doubts = [(more_overlap.max(after.step - least), "kernels that overlap compete for the GPU")];
         let doubts = doubts.into_iter().chain(losses.into_iter().zip(DOUBTS.map(|(_, reason)| reason)));
         let doubts = Vec::from_iter(doubts.filter(|it| is_notable(it.0)).map(|it| it.1)).join(", and ");
         headline.extend(

@@ -199,6 +199,15 @@ def test_a_prediction_is_what_the_changed_program_takes(save, step, options, rec
     assert_predicts(save, step, options, records_order)
 
 
+def test_kernels_that_go_on_overlapping_gain_no_more_than_their_factor(save):
+    def step(cuda):
+        cuda.launch("solve", 4 * MS), cuda.launch("solve", 4 * MS, 20), cuda.sync()
+
+    said = whatif(save(Cuda().loop(step)), HALF)
+    assert said["least_ns"] == pytest.approx(said["predicted_ns"], rel=0.01)
+    assert not any("It may be" in line for line in said["summary"])
+
+
 def test_a_guessed_wait_may_be_host_code(save):
     said = whatif(save(Cuda().loop(lambda cuda: polling_a_flag(cuda, False))), HALF)
     assert said["inferred_waits"] == 40

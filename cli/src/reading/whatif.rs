@@ -115,7 +115,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         bail!("{}: a prediction needs the time of every kernel. {}", inputs(), cuflow_report::how_to_time_all(&view));
     }
     let changes = Vec::from_iter(args.scale.iter().chain(&args.fix));
-    let scenarios = cuflow_report::whatif::scenarios(changes.iter().map(|named| named.1.clone()).collect());
+    let unnamed = Vec::from_iter(changes.iter().map(|named| named.1.clone()));
+    let scenarios = cuflow_report::whatif::scenarios(unnamed.clone());
     let (study, caveats) = report::read(&opened, &view, |_, progress| {
         Some(Modeller::new(&view, Effort::ALL)?.study(&scenarios, progress))
     });
@@ -133,7 +134,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         );
     }
     let left_out = cuflow_report::distortion(&view).into_iter().collect();
-    let report = Report { caveats, left_out, ..cuflow_report::whatif::report(&study, args.format == Format::Table) };
+    let report =
+        Report { caveats, left_out, ..cuflow_report::whatif::report(&study, &unnamed, args.format == Format::Table) };
     match args.format {
         Format::Table => report::print(&report, Some(report::Format::Table), Detail::Everything)?,
         Format::Json => report::print(&report, Some(report::Format::Json), Detail::Overview)?,
