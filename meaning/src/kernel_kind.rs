@@ -20,8 +20,9 @@ pub enum KernelClass {
 #[rustfmt::skip]
 const PARTS: [(KernelClass, &[&str]); 7] = [
     (KernelClass::Communication, &[
-        "nccl", "rccl", "msccl", "nvshmem", "rocshmem", "deepep", "crossdevicereduce", "multimem", "allreduce",
-        "allgather", "reducescatter", "alltoall", "quickreduce", "hcombroadcast", "hcomsend", "hcomreceive", "hcombatchsendrecv",
+        "nccl", "rccl", "msccl", "nvshmem", "rocshmem", "deepep", "ep::internode", "crossdevicereduce", "multimem",
+        "allreduce", "allgather", "reducescatter", "alltoall", "quickreduce", "hcombroadcast", "hcomsend", "hcomreceive",
+        "hcombatchsendrecv",
     ]),
     (KernelClass::Attention, &["attention", "attn", "fmha", "flashfwd", "flashbwd", "sdpa", "pagedkv", "kvcachekernel"]),
     (KernelClass::Convolution, &["convolve", "convolution", "conv1d", "conv2d", "conv3d", "convdepthwise", "fprop", "dgrad", "wgrad", "winograd", "igemm", "scudnn", "miopensp3"]),
@@ -118,6 +119,7 @@ mod tests {
             ("void (anonymous namespace)::multimem_all_reduce_kernel<c10::BFloat16, 16>(int)", Communication),
             ("void deep_ep::intranode::dispatch<8, 768>(int4*)", Communication),
             ("void flashinfer::trtllm_allreduce_fusion::allreduce_fusion_kernel_oneshot_lamport<1>()", Communication),
+            ("void dpsk::ep::internode::combine<false, 8>(int4*)", Communication),
             ("nvshmemi_proxy_quiet_entrypoint", Communication),
             ("void cast<ncclBfloat16>(ncclComm*)", Other),
             ("void at::native::reduce_kernel<512, 1>(int)", Reduction),
