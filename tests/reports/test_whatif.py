@@ -135,9 +135,18 @@ def polling_a_flag(cuda, after):
 
 
 def polling_an_event(cuda, after):
-    cuda.launch("solve", 8 * MS / (1 + after)), cuda.record(1), cuda.work(5 * MS)
+    cuda.launch("solve", 8 * MS / (1 + after)), cuda.record(1), cuda.call("cudaEventQuery"), cuda.work(5 * MS)
     while cuda.call("cudaEventQuery") or cuda.now < cuda.free[7]:
         cuda.work(50 * US)
+
+
+def polling_after_a_phase(cuda, after):
+    cuda.launch("solve", 8 * MS / (1 + after)), host_phase(cuda, "load", 6 * MS)
+    cuda.now = max(cuda.now, cuda.free[7])
+
+
+def balanced(cuda, after):
+    cuda.launch("solve", 4 * MS / (1 + after)), cuda.work(4 * MS), cuda.sync(7)
 
 
 def loading(each, solve):
@@ -178,6 +187,8 @@ PAIRS = {
     "a host that sleeps until its host function": (woken_by_a_host_function, HALF),
     "a host that polls a flag": (polling_a_flag, HALF),
     "a host that works, and then polls an event": (polling_an_event, HALF),
+    "a host that polls after a phase": (polling_after_a_phase, HALF),
+    "host code that ends with a kernel, before a sync": (balanced, HALF),
     "a faster loader": (loading([12, 6], [4, 4]), "--scale loader=0.5"),
     "a batch that is slow to take over was ready": (unpacking, HALF),
     "a loader that stays the limit": (loading([9, 9], [4, 2]), HALF),
@@ -212,6 +223,11 @@ def test_a_guessed_wait_may_be_host_code(save):
     said = whatif(save(Cuda().loop(lambda cuda: polling_a_flag(cuda, False))), HALF)
     assert said["inferred_waits"] == 40
     assert said["most_ns"] == pytest.approx(said["measured_ns"], rel=0.01)
+
+
+def test_the_range_holds_a_change_to_code_that_was_taken_for_a_wait(save):
+    run = Cuda().loop(lambda cuda: (cuda.launch("solve", 4 * MS), host_phase(cuda, "load", 4 * MS + 20 * US)))
+    assert whatif(save(run), "--scale host:load=2")["most_ns"] == pytest.approx(8 * MS, rel=0.02)
 
 
 def test_host_code_that_only_sometimes_ends_with_a_kernel_is_no_wait(save):
@@ -530,6 +546,20 @@ def test_a_head_start_makes_no_step_quicker_than_its_host(save, steps, factor, p
     said = whatif(save(overlapping(3 * MS, 4 * MS, steps=steps, cuda=cuda)), f"--scale kernel:solve={factor}")
     assert said["predicted_ns"] == sum(row["path_ns"] for row in said["path"]) == pytest.approx(period, rel=0.01)
     assert ("load" in [row["name"] for row in said["path"] if row["share"] > 0.3]) == (factor < 0.9)
+
+
+@pytest.mark.parametrize(("code", "lag", "period"), [(2, None, 4200), (22, None, 5200), (2, 2, 4200)])
+def test_a_wait_for_work_from_before_a_selection_is_not_the_hosts_pace(save, code, lag, period):
+    numbers = itertools.count(10)
+
+    def step(cuda):
+        for _ in range(200):
+            cuda.work(code * US), cuda.launch("solve", 40 * US)
+        cuda.record(number := next(numbers))
+        lag and cuda.sync(event=number - lag)
+
+    said = whatif(save(Cuda().loop(step, 40)), f"--step 20 {HALF}")
+    assert said["predicted_ns"] == pytest.approx(period * US, rel=0.05)
 
 
 def test_a_first_step_that_is_short_already_gains_no_more(save):

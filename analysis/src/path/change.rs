@@ -135,9 +135,11 @@ impl Change {
         doubt: Option<Doubt>,
     ) -> Option<(Effect, bool)> {
         use {Effect::*, What::*};
-        if what == Delay(DelayKind::PossibleLoader) {
-            return self.effect(Label { what: Loader, place }, model, matches, doubt);
-        }
+        let what = match what {
+            Delay(DelayKind::PossibleLoader) => Loader,
+            Delay(DelayKind::PossibleCode) => Host(Pace::Plain),
+            _ => what,
+        };
         let (labels, is_host) = (&model.labels, matches!(what, Host(_) | Call { .. }));
         let is_in = |phase: &Option<String>| labels.phase_name(place) == phase.as_deref();
         let loads_or_saves = || {
@@ -237,9 +239,12 @@ impl Model {
         if timing.removes_waits(&self.labels) {
             self.start_with_a_queue(&mut replay.times);
         }
-        let holds_host =
-            |edge: &Edge| self.labels.all()[edge.label.index()].what == What::Delay(DelayKind::NoHeadStart);
-        let from_rest = || self.graph.replay(|edge| timing.of_edge(edge).or_else(|| holds_host(edge).then_some(0)));
+        let at_rest = |edge: &Edge| match self.labels.all()[edge.label.index()].what {
+            What::Delay(DelayKind::NoHeadStart) => Some(0),
+            What::Call { .. } => timing.of_edge(&Edge { time: edge.usual, ..*edge }),
+            _ => timing.of_edge(edge),
+        };
+        let from_rest = || self.graph.replay(at_rest);
         self.keep_to_the_host(replay, from_rest)
     }
 
@@ -264,7 +269,9 @@ impl Model {
         let unchanged = |label: &Label| {
             let is_left_out = match label.what {
                 What::OverlappedCopy(_) | What::Delay(DelayKind::NoHeadStart) => true,
-                What::Delay(DelayKind::Possible) => scenario.doubt != Some(Doubt::HiddenWaits),
+                What::Delay(DelayKind::Possible | DelayKind::PossibleCode) => {
+                    scenario.doubt != Some(Doubt::HiddenWaits)
+                }
                 What::Delay(DelayKind::PossibleLoader) => scenario.doubt != Some(Doubt::LoaderPace),
                 _ => false,
             };

@@ -177,6 +177,7 @@ impl<'t> Events<'t> {
         events.places.finish();
         events.add_dependencies(narrow, part.host, labels);
         reader.mpi.finish(&mut events.calls, part.host);
+        events.date_earlier_work(&reader.launches);
         hidden_waits::add(&mut events, labels);
         events.link(&reader.launches);
         events
@@ -291,6 +292,18 @@ impl<'t> Events<'t> {
         }
     }
 
+    /// A profiler that starts late has the work that was queued, but not its launches. That work runs with no break.
+    fn date_earlier_work(&mut self, launches: &[Option<(i64, i64)>]) {
+        let Some((start, first)) = self.calls.iter().find_map(|call| Some((call.time.start, call.id?))) else { return };
+        let (all, mut busy_until) = (self.work.iter_mut().zip(launches), start);
+        for (work, _) in all.filter(|(work, launch)| launch.is_none() && work.id.is_some_and(|id| id < first)) {
+            if work.time.start.saturating_sub(busy_until) > STALL {
+                break;
+            }
+            (work.issued, busy_until) = (work.issued.min(start.saturating_sub(1)), busy_until.max(work.time.end));
+        }
+    }
+
     /// Drops the calls that are inside others, and ties work to calls and to streams.
     fn link(&mut self, launches: &[Option<(i64, i64)>]) {
         self.calls.sort_by_key(|call| (call.time.start, std::cmp::Reverse(call.time.end)));
@@ -307,13 +320,8 @@ impl<'t> Events<'t> {
             is_outermost
         });
         let mut streams = cuflow_timeline::DenseMap::default();
-        let first_call = self.calls.iter().find_map(|call| Some((call.id?, call.time.start)));
         for (position, (work, launch)) in self.work.iter_mut().zip(launches).enumerate() {
             work.call = launch.and_then(|launch| outermost.get(&launch).copied());
-            // A profiler that starts late has the work that was queued, but not its launches.
-            if let Some((_, start)) = first_call.filter(|it| launch.is_none() && work.id.is_some_and(|id| id < it.0)) {
-                work.issued = work.issued.min(start.saturating_sub(1));
-            }
             streams.entry((work.device, work.stream), Vec::new).push(position);
         }
         self.streams = streams.into_entries().into_iter().map(|(_, work)| work).collect();

@@ -271,13 +271,16 @@ impl Builder<'_> {
             _ => self.usual_call(call),
         };
         let own = own.clamp(0, length);
-        let tracer = match call.kind {
-            _ if !events.has_known_cost || call.work.is_empty() => 0,
-            CallKind::GraphLaunch => own - PLAIN_CALL,
-            _ => MAX_TRACER_LAUNCH.min(own / 8 * 3),
+        let tracer = |own: i64| {
+            let of_cupti = match call.kind {
+                _ if !events.has_known_cost || call.work.is_empty() => 0,
+                CallKind::GraphLaunch => own - PLAIN_CALL,
+                _ => MAX_TRACER_LAUNCH.min(own / 8 * 3),
+            };
+            of_cupti.max(call.in_profiler).clamp(0, own)
         };
-        let (label, tracer) = (self.model.labels.id(what, call.place), tracer.max(call.in_profiler));
-        self.causes.push(Cause { from: start, usual: own, label, tracer });
+        let label = self.model.labels.id(what, call.place);
+        self.causes.push(Cause { from: start, usual: own, label, tracer: tracer(own) });
         for &(_, kind, work) in waits {
             let end = &events.work[work];
             let usual = match kind {
@@ -290,11 +293,27 @@ impl Builder<'_> {
             let label = self.model.labels.id(What::Wait { name: call.name, kind }, call.place);
             self.causes.push(Cause { from: end.node + 1, usual, label, tracer: 0 });
         }
+        let first = self.model.graph.edges.len();
         self.settle(start + 1);
+        if let Some(usual) = self.without_unseen_wait(call).filter(|_| ready <= call.time.start) {
+            let edge = &mut self.model.graph.edges[first];
+            (edge.usual, edge.tracer) = (usual, edge.tracer.min(tracer(usual).try_into().unwrap_or(0)));
+        }
         if call.is_guessed {
-            let label = self.model.labels.plain(What::Delay(DelayKind::Possible));
+            let label = self.model.labels.id(What::Delay(DelayKind::PossibleCode), call.place);
             self.model.graph.edge(start, start + 1, label, length);
         }
+    }
+
+    /// The usual time of a call that may have waited for work from before the stretch: a long synchronise, or a slow launch
+    /// behind a long queue.
+    fn without_unseen_wait(&self, call: &Call) -> Option<i64> {
+        let length = call.time.duration();
+        if call.kind.is_sync() {
+            return (length > LONGEST_USUAL).then_some(self.usual.wake.clamp(0, length));
+        }
+        let is_queued = self.events.work_of(call).next()?.time.start - call.time.end >= STALL;
+        Some(self.usual_call(call)).filter(|usual| is_queued && length > 2 * usual)
     }
 
     /// A change may let the host run further ahead than it did, but not further than a stream's queue holds.

@@ -68,25 +68,40 @@ fn polls(events: &Events, work: &[&Work], name: StringId) -> Vec<Call> {
     }
     let mut sites = foldhash::HashMap::<_, Site>::default();
     let all = pauses(events, events.calls.iter().filter(|call| !call.is_poll));
-    for (last, pause, _) in all.filter(|(_, pause, _)| pause.duration() >= SHORTEST) {
+    for (last, pause, _) in all.filter(|(_, pause, _)| pause.duration() >= STALL) {
         let Some(work) = work[..work.partition_point(|work| work.issued <= pause.start)].last() else { continue };
         let (waited, rest) = (work.time.end.saturating_sub(pause.start), pause.end.saturating_sub(work.time.end));
         let (site, error) = (sites.entry(work.what).or_default(), (waited / POLL_ERROR_PART).min(SHORTEST));
-        if pause.duration() >= STALL {
-            site.stalls += 1;
-            site.fits += u64::from((-error..=error).contains(&rest));
+        site.stalls += 1;
+        let (before, after) = events.calls.split_at(events.calls.partition_point(|call| call.time.start < pause.end));
+        // A host that has polled needs no synchronise.
+        if waited < STALL || rest < -error || after.first().is_some_and(|next| next.kind.is_sync()) {
+            continue;
         }
-        if waited >= SHORTEST && rest >= -error {
-            // Where the trace has the polls, what comes before them is the program's own work.
-            let during = &events.calls[events.calls.partition_point(|call| call.time.start < pause.start)..];
-            let mut during = during.iter().take_while(|call| call.time.start < work.time.end - error);
-            let start = during.find(|call| call.thread == last.thread).map_or(pause.start, |poll| poll.time.start);
-            let order =
-                Dependency { kind: DependencyKind::StreamSync, stream: Some(work.stream), ..Default::default() };
-            let wait = guess(Interval::new(start, work.time.end.min(pause.end)), last.thread, name);
-            site.waits.push(Call { order: Some(order.into()), ..wait });
-        }
+        site.fits += u64::from(rest <= error);
+        let start = start_of_polling(events, before, last.thread, Interval::new(pause.start, work.time.end - error));
+        let order = Dependency { kind: DependencyKind::StreamSync, stream: Some(work.stream), ..Default::default() };
+        let wait = guess(Interval::new(start, work.time.end.min(pause.end)), last.thread, name);
+        site.waits.push(Call { order: Some(order.into()), ..wait });
     }
     let is_polled = |site: &Site| site.fits >= REPEATS && 4 * site.fits >= 3 * site.stalls;
     sites.into_values().filter(is_polled).flat_map(|site| site.waits).collect()
+}
+
+/// What comes before the last phase in `time`, or before the last unbroken run of polls in `calls`, is the program's own work.
+fn start_of_polling(events: &Events, calls: &[Call], thread: i64, time: Interval) -> i64 {
+    let (mut start, mut phase) = (time.start, None);
+    events.places.during(thread, thread, time, |part, place| {
+        if phase.replace(place.phase) != Some(place.phase) {
+            start = part.start;
+        }
+    });
+    let polls = calls.iter().rev().take_while(|call| call.time.start >= time.start);
+    let mut first = None;
+    for poll in polls.filter(|call| call.thread == thread && call.time.start < time.end) {
+        if first.is_none_or(|next| next - poll.time.end < SHORTEST) {
+            first = Some(poll.time.start);
+        }
+    }
+    first.map_or(start, |first: i64| first.max(start))
 }

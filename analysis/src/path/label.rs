@@ -94,6 +94,8 @@ pub enum DelayKind {
     Unexplained,
     /// A wait that the trace neither shows nor rules out.
     Possible,
+    /// The host code that a guessed wait may have been.
+    PossibleCode,
     /// The slowest pace that a loader's workers can have.
     PossibleLoader,
     /// Holds the host back at the start of the measured steps, until the earlier work has ended.
@@ -233,7 +235,7 @@ impl Labels {
             }
             What::Copy { name, .. } | What::OverlappedCopy(name) => (PartKind::Copy, self.strings.text(name)),
             What::Call { name, .. } | What::Wait { name, .. } => (PartKind::Call, self.strings.text(name)),
-            What::Host(_) => self.host_part(place),
+            What::Host(_) | What::Delay(DelayKind::PossibleCode) => self.host_part(place),
             What::Pause => (PartKind::Host, "a pause in recording"),
             What::Inspection => (PartKind::Host, "the inspection of a kernel"),
             What::Loader | What::Delay(DelayKind::PossibleLoader) => (PartKind::Loader, "the data loader's workers"),
