@@ -60,7 +60,7 @@ CHANGES = {
     "cuda-default-barrier": "--scale kernel:side=0.25",
     "torch-sampling": "--fix sync",
     "torch-upload-wide": "--fix copies",
-    # These were first run once the model was final.
+    # The model was not developed on these.
     "torch-clipping": "--fix sync",
     "torch-waiting": "--fix sync",
     "torch-upload-narrow": "--fix copies",
