@@ -191,6 +191,11 @@ impl<'t> Events<'t> {
         self.launched[call.work.clone()].iter().map(|&position| &self.work[position])
     }
 
+    /// The last of a stream's work that `is_earlier` holds for.
+    pub fn last_of(&self, stream: &[usize], is_earlier: impl Fn(&Work) -> bool) -> Option<usize> {
+        stream[..stream.partition_point(|&at| is_earlier(&self.work[at]))].last().copied()
+    }
+
     /// The copy that a call does not return without.
     pub fn blocking_copy(&self, call: &Call) -> Option<(usize, Copy)> {
         let &position = self.launched[call.work.clone()].last().filter(|_| call.kind.is_copy())?;

@@ -25,7 +25,7 @@ pub struct Edge {
     /// Of host code, the part that is there only because a copy emptied the caches.
     pub cold: i32,
     pub time: i64,
-    /// For a delay, that of its kind in this stretch. Otherwise the same as `time`.
+    /// For a delay, or a call that may have waited for unseen work, that of its kind in this stretch. Otherwise `time`.
     pub usual: i64,
 }
 

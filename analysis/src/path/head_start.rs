@@ -58,7 +58,7 @@ impl Model {
         }
     }
 
-    /// A faster GPU works off the host's head start, and for that while the steps are quicker than the host could keep up.
+    /// While a faster GPU works off the host's head start, steps are quicker than the host could keep up.
     /// Only `from_rest`, a replay with no head start, shows the host's pace, since a full queue may have held it back.
     pub(super) fn keep_to_the_host(&self, replay: Replay, from_rest: impl FnOnce() -> Replay) -> Replay {
         let lacking = |run: Run, host: &Replay| run.lacking(&self.graph.times, &replay.times, &host.times);

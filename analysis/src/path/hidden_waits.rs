@@ -45,6 +45,9 @@ fn pauses<'e>(
 /// Where the host may sleep unseen, a pause holds a wait if the GPU runs dry in its later half.
 fn sleeps(events: &Events, work: &[&Work], name: StringId) -> Vec<Call> {
     let always_may_wait = omits_waits(&events.process.producer);
+    if !always_may_wait && events.calls.iter().all(|call| call.kind != CallKind::HostFunction) {
+        return Vec::new();
+    }
     let (mut work, mut gpu_until, mut waits) = (work.iter().peekable(), i64::MIN, Vec::new());
     for (last, pause, thread) in pauses(events, events.calls.iter()) {
         let issued = std::iter::from_fn(|| work.next_if(|work| work.issued <= pause.start));

@@ -119,7 +119,7 @@ impl Finder<'_> {
     }
 
     fn last_of(&self, stream: &[usize], time: i64) -> Option<usize> {
-        self.given(stream, time).checked_sub(1).map(|last| stream[last])
+        self.events.last_of(stream, |work| work.issued < time)
     }
 
     fn stream(&self, id: u32) -> &[usize] {
@@ -162,9 +162,7 @@ impl Finder<'_> {
     /// The work that an event stands for. None if the trace does not say.
     fn event(&self, row: &Dependency) -> Option<Vec<usize>> {
         let by_call = row.recorded_on.zip(row.recorded_by).map(|(stream, record)| {
-            let stream = self.stream(stream);
-            let before = stream.partition_point(|&work| self.events.work[work].id < Some(record));
-            Vec::from_iter(before.checked_sub(1).map(|last| stream[last]))
+            Vec::from_iter(self.events.last_of(self.stream(stream), |work| work.id < Some(record)))
         });
         by_call.or_else(|| self.recorded.get(&row.event).cloned())
     }

@@ -62,12 +62,10 @@ fn join(model: &mut Model, lane: Lane, time: i64, causes: &mut [NodeId]) -> Node
     node
 }
 
-/// The last work of each stream, of that which `is_earlier` holds for.
-fn tails<'e>(events: &'e Events, is_earlier: impl Fn(&Work) -> bool + 'e) -> impl Iterator<Item = NodeId> + 'e {
-    events.streams.iter().filter_map(move |stream| {
-        let earlier = stream.partition_point(|&at| is_earlier(&events.work[at]));
-        Some(events.work[*stream[..earlier].last()?].node + 1)
-    })
+/// For each stream, the end of the last work that `is_earlier` holds for.
+fn ends_of_work(events: &Events, is_earlier: impl Fn(&Work) -> bool) -> Vec<NodeId> {
+    let last = events.streams.iter().filter_map(|stream| events.last_of(stream, &is_earlier));
+    last.map(|at| events.work[at].node + 1).collect()
 }
 
 /// Lets a replay take away the host's [head start](super::head_start) at one of its nodes.
@@ -79,13 +77,15 @@ fn add_no_head_start(model: &mut Model, events: &Events, marks: &Marks, node: No
         model.graph.link(root, node, LabelId::NOTHING);
     }
     let is_launched = |work: &Work| work.call.map_or(work.issued, |call| events.calls[call].time.end) < time;
-    tails(events, is_launched).for_each(|end| _ = model.graph.edge(end, node, label, 0));
+    for end in ends_of_work(events, is_launched) {
+        model.graph.edge(end, node, label, 0);
+    }
 }
 
 /// A change may leave the GPU behind with set-up, warm-up or a break. The steps after it must neither pay for that nor get
 /// a head start from it, so their first launch is no further ahead than it was. Returns the ends of that work.
 fn wait_for_earlier_work(model: &mut Model, events: &Events, launches: Interval) -> Vec<NodeId> {
-    let ends = Vec::from_iter(tails(events, |work| work.issued < launches.start));
+    let ends = ends_of_work(events, |work| work.issued < launches.start);
     let calls = &events.calls[events.calls.partition_point(|call| call.time.start < launches.start)..];
     if let Some(launch) = calls.iter().find(|call| !call.work.is_empty()).and_then(|call| call.node) {
         for &end in &ends {
@@ -146,11 +146,11 @@ pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks
             let on_host = host_start.zip(host_end).map(Into::into).filter(|_| model.has_steps);
             let (before, own) = (before.filter(|_| step.follows), step.launches.start.min(model.graph.time(start)));
             let since = before.map_or(own, |before| own.min(launched_until).min(model.graph.time(before)));
-            let own = StepNodes { process: events.index, start, end, before, on_host, since };
-            if let Some([node, _]) = on_host.filter(|_| model.steps.last().is_none_or(|last| !own.follows(last))) {
+            let nodes = StepNodes { process: events.index, start, end, before, on_host, since };
+            if let Some([node, _]) = on_host.filter(|_| model.steps.last().is_none_or(|last| !nodes.follows(last))) {
                 add_no_head_start(model, events, marks, node);
             }
-            model.steps.push(own);
+            model.steps.push(nodes);
         }
         (launched_until, host_before) = (step.launches.end, host_end);
         ends.push(*before.insert(end));
