@@ -190,10 +190,14 @@ def averaging(after: bool) -> Step:
     return step
 
 
-def classifier() -> Callable[[Any], Any]:
+def vision_model(name: str) -> Any:
     import timm
 
-    classify: Callable[[Any], Any] = torch.no_grad()(timm.create_model("resnet34").cuda().bfloat16().eval())
+    return timm.create_model(name).cuda().bfloat16()
+
+
+def classifier(name: str = "resnet34") -> Callable[[Any], Any]:
+    classify: Callable[[Any], Any] = torch.no_grad()(vision_model(name).eval())
     return classify
 
 
@@ -258,6 +262,27 @@ def normalizing(rows: Any) -> None:
         rows = torch.nn.functional.layer_norm(rows, rows.shape[1:]).softmax(dim=1).cumsum(dim=1).relu()
 
 
+def vit_graph(after: bool) -> Step:
+    classify, images = classifier("vit_small_patch16_224"), on_gpu(32, 3, 224, 224)
+    forward = captured(lambda: classify(images)) if after else lambda: classify(images)
+    return lambda: (forward(), torch.cuda.synchronize())
+
+
+def mixer_item(after: bool) -> Step:
+    model, images = vision_model("mixer_s16_224"), on_gpu(96, 3, 224, 224)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step() -> object:
+        host_work(2)
+        optimizer.zero_grad()
+        loss = model(images).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss if after else loss.item()
+
+    return step
+
+
 PAIRS: dict[str, Callable[[bool], Step]] = {
     "graph": graph,
     "smaller-products": smaller_products,
@@ -284,6 +309,9 @@ PAIRS: dict[str, Callable[[bool], Step]] = {
     "waiting": waiting,
     "upload-narrow": lambda after: uploading(after, trainer(512, layers=5), 16384, 512),
     "upload-rows": lambda after: uploading(after, normalizing, 4096, 768),
+    "vit-graph": vit_graph,
+    "mixer-item": mixer_item,
+    "upload-convnext": lambda after: uploading(after, classifier("convnext_tiny"), 64, 3, 224, 224),
 }
 
 

@@ -66,6 +66,9 @@ CHANGES = {
     "torch-upload-narrow": "--fix copies",
     "torch-upload-rows": "--fix copies",
     "cuda-polling": "--scale kernel:solve=0.5",
+    "torch-vit-graph": "--fix graph",
+    "torch-mixer-item": "--fix sync",
+    "torch-upload-convnext": "--fix copies",
 }
 
 

@@ -12,8 +12,10 @@ const PARTS_SHOWN: usize = 8;
 /// A smaller share of the step is not mentioned.
 const NOTABLE: f64 = 0.01;
 
-const DOUBTS: [(Doubt, &str); 4] = [
-    (Doubt::ColdCaches, "host code is taken to run faster once no copy empties its caches"),
+const CACHES: &str = "host code is taken to run faster once no copy empties its caches";
+const DOUBTS: [(Doubt, &str); 5] = [
+    (Doubt::ColdCaches, CACHES),
+    (Doubt::WarmCaches, CACHES),
     (Doubt::OwnCode, "some code between launches is so long that it may be work which a graph leaves"),
     (Doubt::LoaderPace, "the trace does not show how much faster the loader's workers could go"),
     (Doubt::HiddenWaits, "the trace does not show all that streams, threads and ranks wait for"),
@@ -48,9 +50,10 @@ pub fn report(study: &Study, changes: &[Change], is_brief: bool) -> Report {
     // Scaling some of a step gains no more than scaling all of it.
     let factor = |change: &Change| if let Change::Scale(_, factor) = change { factor.min(1.0) } else { 0.0 };
     let all_scaled = (before.step as f64 * changes.iter().map(factor).product::<f64>()) as i64;
-    let least = (after.step + more_overlap.min(0)).max(after.step / 2).max(all_scaled.min(after.step));
+    let overlap_gain = -more_overlap.min(0).max(-after.step / 2).max(all_scaled.min(after.step) - after.step);
     // A longer wait before a step counts for that step.
     let losses = doubted.each_ref().map(|it| it.period() - after.period());
+    let least = (after.step - overlap_gain).saturating_add(losses.into_iter().fold(0, i64::min)).max(0);
     let most = after.step.saturating_add(losses.into_iter().fold(0, i64::max)).saturating_add(more_overlap.max(0));
     let subject =
         if study.has_steps { "A step takes" } else { "From its first call to its last event, the trace takes" };
@@ -64,9 +67,11 @@ pub fn report(study: &Study, changes: &[Change], is_brief: bool) -> Report {
         let has_gaps = is_notable(before.between_steps) || is_notable(after.between_steps);
         let gain = if has_gaps { String::new() } else { format!(": {}", difference(before.step, after.step)) };
         headline.push(format!("After the change it would take {}{gain}.", time(after.step)));
-        let doubts = [(more_overlap.max(after.step - least), "kernels that overlap compete for the GPU")];
+        let doubts = [(more_overlap.max(overlap_gain), "kernels that overlap compete for the GPU")];
         let doubts = doubts.into_iter().chain(losses.into_iter().zip(DOUBTS.map(|(_, reason)| reason)));
-        let doubts = Vec::from_iter(doubts.filter(|it| is_notable(it.0)).map(|it| it.1)).join(", and ");
+        let mut doubts = Vec::from_iter(doubts.filter(|it| is_notable(it.0)).map(|it| it.1));
+        doubts.dedup();
+        let doubts = doubts.join(", and ");
         headline.extend(
             (!doubts.is_empty()).then(|| format!("It may be from {} to {}, since {doubts}.", time(least), time(most))),
         );

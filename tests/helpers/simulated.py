@@ -42,8 +42,8 @@ class Cuda:
         self.ends.append(self.free[stream])
         return start, self.free[stream], self.calls
 
-    def launch(self, name, length, stream=DEFAULT):
-        self.call("cudaLaunchKernel", self.ends[-QUEUE] if len(self.ends) >= QUEUE else 0)
+    def launch(self, name, length, stream=DEFAULT, in_call=0):
+        self.call("cudaLaunchKernel", max(self.now + in_call, self.ends[-QUEUE] if len(self.ends) >= QUEUE else 0))
         self.trace.kernel(*self.queue(stream, length), name, stream)
 
     def upload(self, length, stream=DEFAULT, is_pinned=True):

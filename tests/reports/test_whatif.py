@@ -398,16 +398,27 @@ def test_a_trace_of_many_stretches_gives_the_same_on_any_number_of_threads(save)
     assert whatif(path, "--scale kernel:solve=0.25 --threads 1") == said
 
 
-@pytest.mark.parametrize(("names", "gain"), [(40, 300 * US), (1, 60 * US)])
-def test_host_code_is_quicker_the_first_time_that_it_runs_once_no_copy_comes_before_it(save, names, gain):
+@pytest.mark.parametrize(
+    ("copies", "first_launch", "names", "gain"),
+    [
+        pytest.param([4000], 4, 40, 300, id="by the copy's time"),
+        pytest.param([3900, 100], 4, 40, 300, id="of all copies in a row"),
+        pytest.param([4000], 4, 1, 60, id="only the first time that it runs"),
+        pytest.param([4000], 32, 40, 800, id="more where the first launch is slow"),
+        pytest.param([4000], 500, 40, 1800, id="but by under half of the copy's time"),
+    ],
+)
+def test_host_code_is_quicker_once_no_copy_comes_before_it(save, copies, first_launch, names, gain):
     def step(cuda):
-        cuda.upload(4 * MS, is_pinned=False)
+        for length in copies:
+            cuda.upload(length * US, is_pinned=False)
         for number in range(40):
             cuda.work(100 * US)
-            cuda.launch(f"kernel{number % names}", US)
+            cuda.launch(f"kernel{number % names}", US, in_call=0 if number else first_launch * US)
 
     said = whatif(save(Cuda().loop(step)), "--fix copies")
-    assert said["most_ns"] - said["predicted_ns"] == pytest.approx(gain, rel=0.02)
+    around = said["most_ns"] - said["predicted_ns"], said["predicted_ns"] - said["least_ns"]
+    assert around == pytest.approx((gain * US, gain * US / 2), rel=0.02)
 
 
 def test_with_no_steps_it_is_from_the_first_call_to_the_last_end(save):

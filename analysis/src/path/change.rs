@@ -47,6 +47,8 @@ pub enum Change {
 pub enum Doubt {
     /// Host code gains nothing from the loss of the copies before it.
     ColdCaches,
+    /// It gains half as much again as is expected.
+    WarmCaches,
     /// A graph leaves the long stretches of code between launches.
     OwnCode,
     /// A loader's workers only just keep up.
@@ -62,7 +64,7 @@ pub struct Scenario {
     pub is_untraced: bool,
     /// Each delay is the usual one of its kind, and unexplained ones are left out.
     pub has_usual_delays: bool,
-    /// It is taken at its worst.
+    /// It is taken to be so.
     pub doubt: Option<Doubt>,
     /// The path and the overlap are wanted.
     pub has_details: bool,
@@ -209,7 +211,8 @@ struct Timing {
     by_label: Vec<Effects>,
     has_usual_delays: bool,
     is_untraced: bool,
-    is_warmer: bool,
+    /// How many halves of the delay of cold caches go.
+    warmer_halves: i64,
 }
 
 impl Timing {
@@ -223,7 +226,7 @@ impl Timing {
         let Effects { factor, most, is_left_out } = self.by_label[edge.label.index()];
         let time = if self.has_usual_delays { edge.usual } else { edge.time };
         let time = time.saturating_sub(if self.is_untraced { edge.tracer.into() } else { 0 });
-        let time = time.saturating_sub(if self.is_warmer { edge.cold.into() } else { 0 });
+        let time = time.saturating_sub(i64::from(edge.cold) * self.warmer_halves / 2);
         (!is_left_out).then(|| if factor == 1.0 { time } else { (time as f64 * factor).round() as i64 }.min(most))
     }
 }
@@ -293,12 +296,16 @@ impl Model {
             is_matched
         };
         let matched = scenario.changes.iter().map(apply).collect();
-        let is_warmer = scenario.doubt != Some(Doubt::ColdCaches)
-            && scenario.changes.iter().any(|it| matches!(it, Change::OverlapCopies));
+        let warmer_halves = match scenario.doubt {
+            _ if !scenario.changes.iter().any(|it| matches!(it, Change::OverlapCopies)) => 0,
+            Some(Doubt::ColdCaches) => 0,
+            Some(Doubt::WarmCaches) => 3,
+            _ => 2,
+        };
         let is_changed = |(label, effects): (_, &Effects)| *effects != unchanged(label);
         let is_changed = self.labels.all().iter().zip(&all).map(is_changed).collect();
         let Scenario { has_usual_delays, is_untraced, .. } = *scenario;
-        (Timing { by_label: all, has_usual_delays, is_untraced, is_warmer }, matched, is_changed)
+        (Timing { by_label: all, has_usual_delays, is_untraced, warmer_halves }, matched, is_changed)
     }
 
     fn outcome(&self, scenario: &Scenario, replay: &Replay) -> Outcome {

@@ -152,8 +152,8 @@ impl Chain<'_> {
     fn add_calls(&mut self, events: &mut Events, cuts: &[i64], leader: Option<&Marks>) {
         let (team, (paces, last_pace)) = (self.team, self.paces.of_code(events, &self.team.calls, cuts));
         let (mut cuts, mut idle_since) = (cuts.iter().copied().peekable(), None);
-        let (mut follows_launch, mut caches) = (false, ColdCaches::default());
-        for (&index, pace) in team.calls.iter().zip(paces) {
+        let (mut follows_launch, mut caches) = (false, ColdCaches::new(&team.calls));
+        for (at, (&index, pace)) in team.calls.iter().zip(paces).enumerate() {
             let Call { time, thread, name, .. } = events.calls[index];
             let gap = Interval::new(idle_since.or(cuts.peek().copied()).unwrap_or(time.start), time.start);
             let call_pace = self.paces.of_call(events, &events.calls[index], pace);
@@ -173,7 +173,7 @@ impl Chain<'_> {
             let has_cost = pace == Pace::Dispatch && events.has_known_cost;
             let tracer = if has_cost { TRACER_SHARE.min(MAX_TRACER_COST / gap.duration().max(1) as f64) } else { 0.0 };
             let code = self.last.map_or(0, |it| time.start - self.model.graph.time(it));
-            let cold = caches.share_before(events, &events.calls[index], code);
+            let cold = caches.share_before(events, at, code);
             self.advance(events, thread, time.start, pace, Shares { tracer, cold });
             let start = self.start_at(events, time.start);
             if let Some(own_last) = own_last.filter(|_| hand_off.is_some()) {
