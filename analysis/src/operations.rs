@@ -3,13 +3,11 @@
 use std::collections::BTreeMap;
 
 use cuflow_format::{Direction, Interval, Memory};
+use cuflow_meaning::SMALL_COPY_BYTES;
 use cuflow_timeline::{GpuWork, Launch, ProcessIndex, Row, TimeSlice, WorkKind};
 
 use crate::gpus::GpuId;
 use crate::step_bounds::StepBounds;
-
-/// CUDA stages a smaller copy in the command queue, so pinning its memory gains nothing.
-pub(crate) const SMALL_COPY_BYTES: u64 = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OperationKind {

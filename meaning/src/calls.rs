@@ -2,6 +2,9 @@
 
 use cuflow_format::DependencyKind;
 
+/// CUDA stages a copy of up to this size in the command queue, so pinning its memory gains nothing.
+pub const SMALL_COPY_BYTES: u64 = 64 << 10;
+
 const LAUNCH: [&str; 5] = ["Launch", "ModuleLaunch", "ExtLaunch", "ExtModuleLaunch", "HccModuleLaunch"];
 const ALLOCATION: &str =
     "Alloc Malloc Free HostRegister HostUnregister MemCreate MemRelease MemMap MemUnmap MemSetAccess";

@@ -46,9 +46,13 @@ static Stream& named(Stream* stream, Stream& null = legacy) {
     return found;
 }
 
+// The host's time in a call, before it hands its work over.
+long call_nanoseconds;
+
 static int queue(Stream& stream, long nanoseconds) {
+    for (long end = now() + call_nanoseconds; call_nanoseconds && now() < end;) {}
     Lock held(mutex);
-    if (!stream.is_capturing) stream.free = std::max(stream.free + 1000, now() + 3000) + nanoseconds;
+    if (!stream.is_capturing) stream.free = std::max(stream.free + 1000, now() + 2000) + nanoseconds;
     return 0;
 }
 
@@ -140,6 +144,7 @@ int cuLaunchCooperativeKernel(Kernel* kernel, SHAPE, Stream* stream, void*) { re
 int cuLaunchKernelEx(Config* config, Kernel* kernel, void*, void*) { return launch(kernel, named(config->stream)); }
 int cuGraphLaunch(Kernel* graph, Stream* stream) { return launch(graph, named(stream)); }
 int cuMemcpyHtoDAsync_v2(long, void*, size_t bytes, Stream* stream) { return queue(named(stream), bytes / 20); }
+int cuMemcpyDtoDAsync_v2(long, long, size_t bytes, Stream* stream) { return queue(named(stream), bytes / 2000); }
 int cuMemsetD32Async(long, unsigned, size_t, Stream* stream) { return queue(named(stream), 2000); }
 
 int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long flags, void*) {

@@ -22,7 +22,8 @@ int cuStreamCreate(void**, unsigned), cuStreamDestroy_v2(void*), cuStreamSynchro
 int cuStreamBeginCapture_v2(void*, int), cuStreamEndCapture(void*, void*), cuGraphLaunch(Kernel*, void*);
 int cuLaunchKernel(Kernel*, SHAPE, void*, void*, void*), cuLaunchCooperativeKernel(Kernel*, SHAPE, void*, void*);
 int cuLaunchKernelEx(Config*, Kernel*, void*, void*);
-int cuMemcpyHtoDAsync_v2(long, void*, size_t, void*), cuMemsetD32Async(long, unsigned, size_t, void*);
+int cuMemcpyHtoDAsync_v2(long, void*, size_t, void*), cuMemcpyDtoDAsync_v2(long, long, size_t, void*);
+int cuMemsetD32Async(long, unsigned, size_t, void*);
 }
 
 static Kernel tick{"tick", 3000}, scale{"scale", 30000}, gemm{"gemm", 200000}, graph{"", 900000};
@@ -75,6 +76,17 @@ static void slow_pairs() {
     printf("%d\n", *(int*)dlsym(driver, "records") / 2);
 }
 
+// The GPU is idle at each launch.
+static void slow_host() {
+    *(long*)dlsym(dlopen("libcuda.so.1", RTLD_NOW), "call_nanoseconds") = 20000;
+    for (int size = 1; size <= 100; size++) {
+        for (int i = 0; i < 3; i++) {
+            assert(!cuLaunchKernel(&tick, size, 1, 1, 1, 1, 1, 0, nullptr, nullptr, &tick));
+            cuStreamSynchronize(nullptr), cuMemcpyDtoDAsync_v2(0, 0, 8000000 + size, nullptr), cuStreamSynchronize(nullptr);
+        }
+    }
+}
+
 static void lifetimes() {
     void *captured, *other;
     cuStreamCreate(&captured, 0), cuStreamCreate(&other, 0);
@@ -124,6 +136,7 @@ int main(int, char** arguments) {
     cuInit(0);
     if (scenario == "each way") each_way();
     if (scenario == "slow pairs") slow_pairs();
+    if (scenario == "slow host") slow_host();
     if (scenario == "without locks") without_locks();
     if (scenario == "lifetimes") lifetimes();
     for (int step = 0; scenario == "two sizes" && step < 400; step++) {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use cuflow_format::{Correlation, Dependency, DependencyKind, Direction, Interval, Memory, NoteKind, Symbol};
-use cuflow_meaning::{CallKind, Name, dependency_kind, frees_and_waits, polls};
+use cuflow_meaning::{CallKind, Name, SMALL_COPY_BYTES, dependency_kind, frees_and_waits, polls};
 use cuflow_timeline::{Collective, Event, Plan, Process, ProcessIndex, Row, SlicePlan, TimeSlice, View};
 
 use super::graph::{Lane, NodeId};
@@ -13,7 +13,7 @@ use super::stretches::StretchPart;
 use super::{hidden_waits, mpi};
 use crate::gpus::Pauses;
 pub use crate::idle::blame::STALL;
-use crate::operations::{HostCopy, Operation, OperationKind, Operations, SMALL_COPY_BYTES};
+use crate::operations::{HostCopy, Operation, OperationKind, Operations};
 use crate::strings::StringId;
 use crate::usage::collective_kind;
 

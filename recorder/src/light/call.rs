@@ -247,7 +247,7 @@ impl Light {
             let can_record = !events.contains(&0) && !driver.is_capturing(stream.key.0);
             let recorded = Interval::at(clock::now());
             if can_record && driver.record(events[0], stream.key.0) {
-                return Some(Timing { events, recorded, ..timing });
+                return Some(Timing { events, recorded, opened: clock::now(), ..timing });
             }
             lock(&self.events).give_back(stream.context, events);
             None

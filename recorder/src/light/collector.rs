@@ -245,9 +245,9 @@ impl Lane {
                 }
                 return true;
             };
-            let runs_in_call = *LAUNCHES_BLOCK || matches!(operation.kind.shape, Shape::Copy(..) | Shape::Graph(_));
-            let Some((time, was_queued)) = between_events(events, timing.recorded, operation.call.end, runs_in_call)
-            else {
+            let (call, closed) = (Interval::new(timing.opened, operation.call.end), timing.recorded.end);
+            let runs_in_call = *LAUNCHES_BLOCK || operation.kind.shape.runs_in_call();
+            let Some((time, was_queued)) = between_events(events, call, closed, runs_in_call) else {
                 self.estimate(at + 1, Limit { time: events.end, is_tight: false }, session, queue);
                 continue;
             };
@@ -350,7 +350,7 @@ impl Operation {
                 let queue = Queue { graph: self.kind.number, ..queue };
                 events.push_with(|rows| GraphRun { time, correlation, queue, args: args(rows, error) });
             }
-            Shape::Copy(Transfer { direction, from, to, bytes }) => events.push_with(|rows| Memcpy {
+            Shape::Copy(Transfer { direction, from, to, bytes, .. }) => events.push_with(|rows| Memcpy {
                 time,
                 correlation,
                 queue,

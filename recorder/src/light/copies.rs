@@ -1,6 +1,7 @@
 //! What a copy moves, from the arguments of its call.
 
 use cuflow_format::{Direction, Memory};
+use cuflow_meaning::SMALL_COPY_BYTES;
 
 use super::driver::Driver;
 use super::functions::Arguments;
@@ -24,6 +25,8 @@ pub struct Transfer {
     pub from: Memory,
     pub to: Memory,
     pub bytes: u64,
+    /// Its call waits for it, and it is large enough to be most of that call.
+    pub runs_in_call: bool,
 }
 
 /// One end of a copy of several dimensions. Its position has `BEFORE` words, and its layout `AFTER`.
@@ -60,7 +63,7 @@ impl<const BEFORE: usize, const AFTER: usize, const DIMENSIONS: usize> Block<BEF
 
 impl Transfer {
     /// None if the GPU has nothing to do.
-    pub fn of(form: Form, arguments: &Arguments, driver: &Driver) -> Option<Self> {
+    pub fn of(form: Form, is_async: bool, arguments: &Arguments, driver: &Driver) -> Option<Self> {
         let ([from, to], bytes) = match form {
             Form::Linear(direction) => {
                 // Each query takes a lock of the driver's, so an end that the function names is not asked about.
@@ -90,6 +93,8 @@ impl Transfer {
             (_, Array) => Direction::DeviceToArray,
             _ => Direction::DeviceToDevice,
         };
-        (bytes > 0).then_some(Self { direction, from, to, bytes })
+        let waits_for = |end| end == Pageable || end == Pinned && !is_async;
+        let runs_in_call = bytes > SMALL_COPY_BYTES && (waits_for(from) || waits_for(to));
+        (bytes > 0).then_some(Self { direction, from, to, bytes, runs_in_call })
     }
 }

@@ -70,6 +70,11 @@ impl Role {
 }
 
 impl Shape {
+    /// Whether the work is under way long before its call returns.
+    pub fn runs_in_call(&self) -> bool {
+        matches!(self, Self::Graph(_) | Self::Copy(Transfer { runs_in_call: true, .. }))
+    }
+
     /// Tells it from other work, whatever its size.
     #[inline(always)]
     pub fn code(&self) -> Handle {
@@ -154,7 +159,7 @@ impl Function {
         let size = |at: usize| Some(arguments[at] as u64).filter(|&size| size > 0);
         Some(match self.role {
             Role::Graph => Shape::Graph(arguments[0]),
-            Role::Copy(form) => Shape::Copy(Transfer::of(form, arguments, driver)?),
+            Role::Copy(form) => Shape::Copy(Transfer::of(form, self.stream.is_some(), arguments, driver)?),
             Role::MemsetRows(bytes) => Shape::Memset(size(3)?.saturating_mul(size(4)?).saturating_mul(bytes as u64)),
             Role::Memset(bytes) => Shape::Memset(size(2)?.saturating_mul(bytes as u64)),
             _ => self.kernel(arguments)?,

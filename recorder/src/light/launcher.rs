@@ -32,6 +32,8 @@ pub struct Launcher {
     pub history: History,
     /// It decides whether the next operation is timed, with or without the lock.
     pub random: Random,
+    /// The index of the kind that it last added to a run.
+    last_kind: usize,
     last_id: u64,
     /// The last correlation id that it has reserved.
     reserved: u64,
@@ -47,6 +49,7 @@ impl Launcher {
         run: None,
         history: [0; 2],
         random: Random::new(0),
+        last_kind: 0,
         last_id: 0,
         reserved: 0,
         at_once: 1,
@@ -95,7 +98,10 @@ impl Launcher {
 
     #[inline(always)]
     pub fn add_to_run(&mut self, kind: usize, shape: &Shape, correlation: u64, ticks: u64) {
-        self.run.iter().for_each(|run| run.add(kind, correlation, ticks));
+        if let Some(run) = &self.run {
+            run.add(kind, correlation, ticks);
+            run.table.expect_next(std::mem::replace(&mut self.last_kind, kind), kind);
+        }
         self.streak.1 = 0;
         self.move_on(shape);
     }

@@ -102,6 +102,8 @@ pub struct Timing {
     pub events: [Handle; 2],
     /// From before the first was asked for to after the second was.
     pub recorded: Interval,
+    /// When the first had been asked for.
+    pub opened: i64,
     /// The stream was known to be idle at the first.
     pub was_idle: bool,
 }
@@ -340,7 +342,8 @@ impl Launches {
             state.catch_up();
             if state.unfinished.take_if(|latest| *latest < correlation).is_some() {
                 state.push(Waiting::One(Item::Finished(call)));
-                state.interrupt();
+                // Only a launch that takes the lock can check the clock.
+                (!state.has_checked_clock).then(|| state.interrupt());
                 state.countdown = MOST_UNTIMED;
             }
         }
@@ -423,7 +426,7 @@ impl StreamState {
         // An event belongs to the context that is current when it is made.
         let timing = (stream.context == launch.current).then(|| {
             self.has_checked_clock |= was_idle;
-            Timing { events: [0; 2], recorded: Interval::EMPTY, was_idle }
+            Timing { events: [0; 2], recorded: Interval::EMPTY, opened: 0, was_idle }
         });
         Box::new(Chosen { stream, kind, timing, era })
     }

@@ -5,13 +5,15 @@ use cuflow_format::Interval;
 /// From a call's start to that of its work on an idle GPU, and from one operation to the next, in nanoseconds.
 const LATENCY: i64 = 4_000;
 const GAP: i64 = 1_000;
-/// By how much a pair of events reads long: behind other work, and on an idle GPU.
+/// By how much a pair of events reads long behind other work.
 const PAIR_EXCESS: i64 = 2_200;
-const IDLE_PAIR_EXCESS: i64 = 4_400;
+/// The least that a call takes to hand over its work.
+const QUICK_CALL: i64 = 2_200;
 /// From the call that records an event to the event, on an idle GPU.
 const EVENT_LATENCY: i64 = 2_000;
-/// A thread that took this long to record an event was held up.
-const HOST_DELAY: i64 = 20_000;
+/// A thread that took this long to record an event was held up. That matters if it is over one part in this many of the work.
+const HOST_DELAY: i64 = 6_000;
+const HOST_DELAY_ONE_IN: i64 = 10;
 const SHORTEST: i64 = 500;
 /// Any estimate may be short by one part in this many.
 const SLACK_ONE_IN: i64 = 4;
@@ -41,21 +43,18 @@ impl ClockOffset {
     }
 }
 
-/// An operation's own time, from the events around it, and whether it followed other work at once. `recorded` spans the calls
-/// that asked for them, and its own call returned at `returned`. None if the second event waited for the host.
-pub fn between_events(
-    events: Interval,
-    recorded: Interval,
-    returned: i64,
-    runs_in_call: bool,
-) -> Option<(Interval, bool)> {
+/// An operation's own time, from the events around it, and whether it followed other work at once. `call` is from when the
+/// first event had been asked for to the return of its own call, and the second had been at `closed`. None if the second
+/// event waited for the host.
+pub fn between_events(events: Interval, call: Interval, closed: i64, runs_in_call: bool) -> Option<(Interval, bool)> {
     // A kernel's call may load its code first, while other work may run during its call.
-    let submitted = if runs_in_call { recorded.start } else { returned };
+    let submitted = if runs_in_call { call.end.min(call.start + QUICK_CALL) } else { call.end };
+    // An idle GPU waits for all of the call. That is known far better than how the two clocks stand.
+    let idle = (submitted + EVENT_LATENCY - events.start).min(submitted - call.start).max(0);
+    let (end, duration) = (events.end - PAIR_EXCESS / 2, (events.duration() - PAIR_EXCESS - idle).max(SHORTEST));
+    let is_host_late = closed - call.end > HOST_DELAY.max(duration / HOST_DELAY_ONE_IN);
     let was_queued = events.start > submitted + LATENCY;
-    let excess = if was_queued { PAIR_EXCESS } else { IDLE_PAIR_EXCESS + (submitted - events.start - LATENCY).max(0) };
-    let (end, is_host_late) = (events.end - PAIR_EXCESS / 2, recorded.end - returned > HOST_DELAY);
-    let time = Interval::new(end - (events.duration() - excess).max(SHORTEST), end);
-    (!is_host_late || events.end > recorded.end + LATENCY).then_some((time, was_queued))
+    (!is_host_late || events.end > closed + LATENCY).then_some((Interval::new(end - duration, end), was_queued))
 }
 
 /// A moment by which a stream had done all the operations that are being laid out.
@@ -133,13 +132,31 @@ mod tests {
         assert_eq!(durations(&operations, 5_000_000, true), [50, 99, 99]);
     }
 
+    /// On an idle GPU, whose clock is taken to be `skew` off. The host takes `launch` for the call, and `record` for an event.
+    fn measured(kernel: i64, launch: i64, record: i64, skew: i64) -> Option<i64> {
+        let second = (launch + PAIR_EXCESS + kernel).max(launch + record);
+        let (events, call) = (Interval::new(skew, skew + second), Interval::new(0, launch));
+        between_events(events, call, launch + record, false).map(|(time, _)| time.duration())
+    }
+
     #[test]
     fn the_hosts_delays_are_not_a_kernels_time() {
-        let measure =
-            |end, returned| between_events(Interval::new(0, end), Interval::new(0, 5_002_000), returned, false);
-        let loaded_first = measure(5_012_400, 5_000_000).map(|(time, was_queued)| (time.duration(), was_queued));
-        assert_eq!(loaded_first, Some((12_000, false)));
-        assert_eq!(measure(5_003_000, 4_000), None);
+        for (launch, skew) in [(2_200, 0), (6_000, 1_500), (20_000, -8_000), (5_000_000, 0)] {
+            let kernels = [1_000, 12_000, 255_000];
+            assert_eq!(kernels.map(|kernel| measured(kernel, launch, 3_000, skew)), kernels.map(Some));
+        }
+        let held_up = [1_000, 40_000].map(|kernel| measured(kernel, 6_000, 12_000, 0));
+        assert_eq!(held_up, [None, Some(40_000)]);
+    }
+
+    #[test]
+    fn work_behind_other_work_or_within_its_call_keeps_its_time() {
+        let measure = |start, end, returned, runs_in_call| {
+            between_events(Interval::new(start, end), Interval::new(0, returned), returned + 8_000, runs_in_call)
+                .map(|(time, was_queued)| (time.duration(), was_queued))
+        };
+        assert_eq!(measure(50_000, 64_200, 6_000, false), Some((12_000, true)));
+        assert_eq!(measure(0, 1_008_000, 1_000_000, true), Some((1_003_600, false)));
     }
 
     #[test]

@@ -1,8 +1,8 @@
 //! The kinds of operation that may pass untimed, in a hash table that is read with no lock and never loses an entry.
 
 use std::hash::{BuildHasher, Hash, Hasher};
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use foldhash::quality::FixedState;
@@ -10,6 +10,7 @@ use foldhash::quality::FixedState;
 use super::functions::Shape;
 use super::kinds::History;
 use super::sampling::Kind;
+use crate::os::pages::prefetch_for_read;
 use crate::os::seldom;
 
 pub const INDEX_BITS: u32 = 12;
@@ -20,9 +21,16 @@ const WEIGHT_MASK: u64 = (1 << 21) - 1;
 
 #[repr(C)]
 pub struct Table {
-    /// The upper bits of a kind's [`Key`], and its weight. Zero while empty.
-    entries: [AtomicU64; LENGTH],
+    entries: [Entry; LENGTH],
     kinds: [OnceLock<Arc<Kind>>; LENGTH],
+}
+
+#[repr(align(16))]
+struct Entry {
+    /// The upper bits of a kind's [`Key`], and its weight. Zero while empty.
+    weighted_key: AtomicU64,
+    /// The index of the kind that came after it last time.
+    next: AtomicUsize,
 }
 
 /// A hash that stands for a kind. A new kind is taken for another less than once in 10^12 times.
@@ -63,7 +71,7 @@ impl Table {
     /// The kind's index and weight, or else the index at which it belongs.
     #[inline(always)]
     pub fn find(&self, Key(key): Key) -> Result<(usize, i64), usize> {
-        let look = |index: usize| match self.entries[index].load(Relaxed) {
+        let look = |index: usize| match self.entries[index].weighted_key.load(Relaxed) {
             entry if entry ^ key <= WEIGHT_MASK => Ok((index, (entry & WEIGHT_MASK) as i64)),
             entry => Err((index, entry)),
         };
@@ -80,11 +88,21 @@ impl Table {
         })
     }
 
+    /// Fetches the entry that is likely to be looked for after `found`, since it has left the caches since its last use.
+    #[inline(always)]
+    pub fn expect_next(&self, previous: usize, found: usize) {
+        let entry = |index: usize| &self.entries[index % LENGTH];
+        if entry(previous).next.load(Relaxed) != found {
+            entry(previous).next.store(found, Relaxed);
+        }
+        prefetch_for_read(std::ptr::from_ref(entry(entry(found).next.load(Relaxed))).cast());
+    }
+
     /// Under its shard's lock, and at most [`MAX_KINDS`] times. Returns whether it is new.
     pub fn insert(&self, key: Key, kind: &Arc<Kind>) -> bool {
         let Err(index) = self.find(key) else { return false };
         self.kinds[index].get_or_init(|| kind.clone());
-        self.entries[index].store(with_weight(key.0, kind), Relaxed);
+        self.entries[index].weighted_key.store(with_weight(key.0, kind), Relaxed);
         true
     }
 
@@ -94,7 +112,7 @@ impl Table {
 
     /// Follows the kinds' latest times.
     pub fn update_weights(&self) {
-        for (index, entry) in self.entries.iter().enumerate() {
+        for (index, entry) in self.entries.iter().map(|it| &it.weighted_key).enumerate() {
             let old = entry.load(Relaxed);
             if old != 0 && old != with_weight(old, self.kind(index)) {
                 entry.store(with_weight(old, self.kind(index)), Relaxed);

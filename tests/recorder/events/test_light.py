@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 import subprocess
 import sys
 from collections import Counter, defaultdict
@@ -79,6 +80,13 @@ def test_totals_are_close_and_a_timeline_has_only_what_was_measured(run, program
     assert "busier than it looks" in cuflow("convert", run, "-o", drawn).stderr
     assert "busier than it looks" in " ".join(cuflow("report", drawn).stdout.split())
     assert "Record without --light" in cuflow("whatif", run, status=2).stderr
+
+
+def test_the_time_of_a_call_on_an_idle_gpu_is_not_that_of_its_work(run, program):
+    record(run, program, "slow host", options=["--light"])
+    for category, truth in ("kernel", 3000), ("gpu_memcpy", 4000):
+        measured = [it["duration_ns"] for it in events(run, category) if ERROR not in it["args"]]
+        assert statistics.median(measured) == pytest.approx(truth, abs=700)
 
 
 def test_pairs_that_hold_up_other_threads_are_rare(run, program):
