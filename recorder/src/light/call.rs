@@ -165,7 +165,8 @@ impl After {
                 chosen.timing = chosen.timing.and_then(|timing| light.end_timing(chosen.stream, timing, result));
                 let is_alone = thread::with(|thread| thread.launcher.is_alone(&light.last_correlation.0));
                 let is_crowded = !is_alone && chosen.kind.may_go_untimed();
-                if let Some(until) = chosen.timing.filter(|_| is_crowded).and_then(|it| rest_after(it.recorded)) {
+                let pair = chosen.timing.filter(|_| is_crowded).map(|it| Interval::new(it.opening.start, it.closed));
+                if let Some(until) = pair.and_then(rest_after) {
                     light.rests_until.store(until, Relaxed);
                 }
                 if result == 0 {
@@ -245,9 +246,9 @@ impl Light {
             let events = lock(&self.events).take_pair(stream.context)?;
             let events = events.map(|event| if event == 0 { driver.create_event().unwrap_or(0) } else { event });
             let can_record = !events.contains(&0) && !driver.is_capturing(stream.key.0);
-            let recorded = Interval::at(clock::now());
+            let start = clock::now();
             if can_record && driver.record(events[0], stream.key.0) {
-                return Some(Timing { events, recorded, opened: clock::now(), ..timing });
+                return Some(Timing { events, opening: Interval::new(start, clock::now()), ..timing });
             }
             lock(&self.events).give_back(stream.context, events);
             None
@@ -257,7 +258,7 @@ impl Light {
 
     fn end_timing(&self, stream: Stream, mut timing: Timing, result: c_int) -> Option<Timing> {
         if result == 0 && self.driver.record(timing.events[1], stream.key.0) {
-            timing.recorded.end = clock::now();
+            timing.closed = clock::now();
             return Some(timing);
         }
         lock(&self.events).give_back(stream.context, timing.events);

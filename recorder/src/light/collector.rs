@@ -171,10 +171,7 @@ impl Gpu {
     fn start(&mut self, driver: &Driver, timing: &Timing) -> Option<(i64, i64)> {
         let on_gpu =
             self.reference.map_or(Some(0), |(event, time)| Some(time + driver.elapsed(event, timing.events[0])?))?;
-        Some((
-            on_gpu,
-            self.offset.host_time(on_gpu, Interval::new(timing.recorded.start, clock::now()), timing.was_idle),
-        ))
+        Some((on_gpu, self.offset.host_time(on_gpu, timing.opening, clock::now(), timing.was_idle)))
     }
 
     /// From the first event to the second, on the host's clock. The events are then free for others.
@@ -245,9 +242,9 @@ impl Lane {
                 }
                 return true;
             };
-            let (call, closed) = (Interval::new(timing.opened, operation.call.end), timing.recorded.end);
+            let call = Interval::new(timing.opening.end, operation.call.end);
             let runs_in_call = *LAUNCHES_BLOCK || operation.kind.shape.runs_in_call();
-            let Some((time, was_queued)) = between_events(events, call, closed, runs_in_call) else {
+            let Some((time, was_queued)) = between_events(events, call, timing.closed, runs_in_call) else {
                 self.estimate(at + 1, Limit { time: events.end, is_tight: false }, session, queue);
                 continue;
             };

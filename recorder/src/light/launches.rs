@@ -100,10 +100,10 @@ pub struct Operation {
 #[derive(Clone, Copy)]
 pub struct Timing {
     pub events: [Handle; 2],
-    /// From before the first was asked for to after the second was.
-    pub recorded: Interval,
-    /// When the first had been asked for.
-    pub opened: i64,
+    /// The call that recorded the first.
+    pub opening: Interval,
+    /// The end of the call that recorded the second.
+    pub closed: i64,
     /// The stream was known to be idle at the first.
     pub was_idle: bool,
 }
@@ -426,7 +426,7 @@ impl StreamState {
         // An event belongs to the context that is current when it is made.
         let timing = (stream.context == launch.current).then(|| {
             self.has_checked_clock |= was_idle;
-            Timing { events: [0; 2], recorded: Interval::EMPTY, opened: 0, was_idle }
+            Timing { events: [0; 2], opening: Interval::EMPTY, closed: 0, was_idle }
         });
         Box::new(Chosen { stream, kind, timing, era })
     }

@@ -11,6 +11,10 @@ const PAIR_EXCESS: i64 = 2_200;
 const QUICK_CALL: i64 = 2_200;
 /// From the call that records an event to the event, on an idle GPU.
 const EVENT_LATENCY: i64 = 2_000;
+/// A slow call adds up to this.
+const LONGEST_LEAD: i64 = 20_000;
+/// The clocks are known to about this.
+const CLOCK_ERROR: i64 = 2_000;
 /// A thread that took this long to record an event was held up. That matters if it is over one part in this many of the work.
 const HOST_DELAY: i64 = 6_000;
 const HOST_DELAY_ONE_IN: i64 = 10;
@@ -23,23 +27,26 @@ const DRIFT_ONE_IN: i64 = 10_000;
 /// What the host's clock is ahead of a GPU's by.
 #[derive(Default)]
 pub struct ClockOffset {
-    offset: Option<i64>,
+    /// The least that it can be. It goes by the starts of calls, since a thread may be held up before their ends.
+    least: Option<i64>,
+    /// How much more it is by the end of the call that showed that.
+    lead: i64,
     /// When it was last known closely.
     checked: i64,
 }
 
 impl ClockOffset {
-    /// Returns an event's time on the host's clock. It came `between` being asked for and being seen, and on an idle stream
-    /// at once.
-    pub fn host_time(&mut self, on_gpu: i64, between: Interval, was_idle: bool) -> i64 {
-        let recorded = between.start;
-        let drift = if was_idle { (recorded - self.checked).max(0) / DRIFT_ONE_IN } else { 0 };
-        self.checked = if was_idle { recorded } else { self.checked };
-        let least = recorded + EVENT_LATENCY - on_gpu;
-        on_gpu
-            + *self
-                .offset
-                .insert(self.offset.map_or(least, |offset| least.max((offset - drift).min(between.end - on_gpu))))
+    /// Returns an event's time on the host's clock. It came before it was `seen`, and on an idle stream as its `call` ended.
+    pub fn host_time(&mut self, on_gpu: i64, call: Interval, seen: i64, was_idle: bool) -> i64 {
+        let drift = if was_idle { (call.start - self.checked).max(0) / DRIFT_ONE_IN } else { 0 };
+        self.checked = if was_idle { call.start } else { self.checked };
+        let earliest = call.start + EVENT_LATENCY;
+        let time = self.least.map_or(earliest, |least| earliest.max((on_gpu + least - drift).min(seen)));
+        self.least = Some(time - on_gpu);
+        if was_idle || time == earliest {
+            self.lead = (call.end - time).clamp(0, LONGEST_LEAD);
+        }
+        time + self.lead
     }
 }
 
@@ -50,7 +57,7 @@ pub fn between_events(events: Interval, call: Interval, closed: i64, runs_in_cal
     // A kernel's call may load its code first, while other work may run during its call.
     let submitted = if runs_in_call { call.end.min(call.start + QUICK_CALL) } else { call.end };
     // An idle GPU waits for all of the call. That is known far better than how the two clocks stand.
-    let idle = (submitted + EVENT_LATENCY - events.start).min(submitted - call.start).max(0);
+    let idle = (submitted - if events.start < call.start + CLOCK_ERROR { call.start } else { events.start }).max(0);
     let (end, duration) = (events.end - PAIR_EXCESS / 2, (events.duration() - PAIR_EXCESS - idle).max(SHORTEST));
     let is_host_late = closed - call.end > HOST_DELAY.max(duration / HOST_DELAY_ONE_IN);
     let was_queued = events.start > submitted + LATENCY;
@@ -156,7 +163,23 @@ mod tests {
                 .map(|(time, was_queued)| (time.duration(), was_queued))
         };
         assert_eq!(measure(50_000, 64_200, 6_000, false), Some((12_000, true)));
+        assert_eq!(measure(3_000, 20_200, 6_000, false), Some((12_000, false)));
         assert_eq!(measure(0, 1_008_000, 1_000_000, true), Some((1_003_600, false)));
+    }
+
+    #[test]
+    fn slow_calls_and_late_returns_leave_the_clocks_as_they_stand() {
+        let mut offset = ClockOffset::default();
+        // The event's time and its call's, in microseconds.
+        let mut error = |event: i64, start: i64, end: i64, was_idle| {
+            let call = Interval::new(start * 1000, end * 1000);
+            offset.host_time(event * 1000 - 77, call, i64::MAX / 2, was_idle) - event * 1000
+        };
+        assert_eq!(error(109, 100, 109, true), 0);
+        assert_eq!(error(203, 200, 203, false), 0);
+        assert_eq!(error(304, 300, 350, false), 0);
+        assert_eq!(error(500, 400, 403, false), 0);
+        assert_eq!(error(20_012, 20_000, 20_012, true), 0);
     }
 
     #[test]
@@ -164,8 +187,8 @@ mod tests {
         for rate in [0.99995, 1.00005] {
             let mut offset = ClockOffset::default();
             let mut error = |host: i64| {
-                offset.host_time((host as f64 * rate) as i64, Interval::new(host - EVENT_LATENCY, i64::MAX / 2), true)
-                    - host
+                let call = Interval::new(host - EVENT_LATENCY, host);
+                offset.host_time((host as f64 * rate) as i64, call, i64::MAX / 2, true) - host
             };
             assert!((1..1000).all(|tenth| error(tenth * 100_000_000).abs() < 10));
         }
