@@ -27,7 +27,7 @@ pub struct SteadyStep {
     pub time: Interval,
     /// The time since the step before. Zero after a break.
     pub gap: i64,
-    /// A steady step comes before it, with no break between them.
+    /// A steady step comes before it, selected or not, with no break between them.
     pub follows: bool,
 }
 
@@ -59,16 +59,17 @@ impl SteadyState {
         let usual_gap = Distribution::of(gaps.map(|gap| gap.max(0))).median().unwrap_or(0);
         let mut state = Self::default();
         for (index, &Step { time, .. }) in indexes.map(|index| (index, &all[index])) {
-            let before = state.steps.last().filter(|last| last.index + 1 == index);
-            let gap = before.map(|last| Interval::new(last.time.end, time.start)).filter(|&gap| !pauses.overlaps(gap));
+            let is_next = state.steps.last().is_some_and(|last| last.index + 1 == index);
+            let before = index.checked_sub(1).filter(|before| is_next || is_steady(before));
+            let gap = before.map(|it| Interval::new(all[it].time.end, time.start)).filter(|&gap| !pauses.overlaps(gap));
             let is_break = |gap: &Interval| gap.duration() > (median + usual_gap).saturating_mul(BREAK_IN_STEPS);
+            let (follows, gap) = (gap.is_some_and(|gap| !is_break(&gap)), gap.filter(|_| is_next));
             state.breaks.extend(gap.filter(is_break));
             let gap = gap.filter(|gap| !is_break(gap));
             match state.runs.last_mut().filter(|_| gap.is_some()) {
                 Some(run) => run.end = time.end,
                 None => state.runs.push(time),
             }
-            let follows = gap.is_some();
             state.steps.push(SteadyStep { index, time, gap: gap.map_or(0, |gap| gap.duration()), follows });
         }
         state

@@ -95,6 +95,12 @@ def uploading(cuda, after):
     cuda.sync(7)
 
 
+def uploading_and_preparing(cuda, after):
+    cuda.upload(400 * US, 20 if after else 7, is_pinned=after)
+    after or cuda.sync(7)
+    cuda.work(1100 * US), cuda.launch("solve", 3 * MS)
+
+
 def capturing(cuda, after):
     if after:
         cuda.replay([("solve", 10 * US, 0, [at - 1] if at else []) for at in range(50)])
@@ -182,6 +188,7 @@ PAIRS = {
     "a full queue": (full_queue, "--scale kernel:solve=0.25"),
     "a backward thread": (backward_thread, "--scale kernel:forward=0.5"),
     "a pageable copy": (uploading, "--fix copies"),
+    "host code that a copy held back": (uploading_and_preparing, "--fix copies"),
     "overlapped copies cost the host their waits": (uploading_for_small_kernels, "--fix copies"),
     "a host function": (host_function, HALF),
     "a host that sleeps until its host function": (woken_by_a_host_function, HALF),
@@ -208,6 +215,11 @@ def assert_predicts(save, step, options, records_order=True, steps=40, within=0.
 @pytest.mark.parametrize(("step", "options"), PAIRS.values(), ids=PAIRS)
 def test_a_prediction_is_what_the_changed_program_takes(save, step, options, records_order):
     assert_predicts(save, step, options, records_order)
+
+
+@pytest.mark.parametrize(("step", "options"), PAIRS.values(), ids=PAIRS)
+def test_one_step_is_predicted_as_a_part_of_its_loop(save, step, options):
+    assert assert_predicts(save, step, f"{options} --step 20")["dropped_waits"] == 0
 
 
 def test_kernels_that_go_on_overlapping_gain_no_more_than_their_factor(save):
@@ -405,7 +417,7 @@ def test_a_trace_of_many_stretches_gives_the_same_on_any_number_of_threads(save)
         pytest.param([3900, 100], 4, 40, 300, id="of all copies in a row"),
         pytest.param([4000], 4, 1, 60, id="only the first time that it runs"),
         pytest.param([4000], 32, 40, 800, id="more where the first launch is slow"),
-        pytest.param([4000], 500, 40, 1800, id="but by under half of the copy's time"),
+        pytest.param([4000], 500, 40, 2000, id="but by at most half of the copy's time"),
     ],
 )
 def test_host_code_is_quicker_once_no_copy_comes_before_it(save, copies, first_launch, names, gain):

@@ -31,16 +31,16 @@ pub struct Effort {
     pub sample: u64,
     /// No step may have more.
     pub step: u64,
-    /// The step before a selection leads in to it, which matters only after a change.
-    pub looks_back: bool,
+    /// This many steps before a selection lead in to it. One matters after a change, and with more a wait shows by recurring.
+    pub looks_back: usize,
 }
 
 impl Effort {
-    pub const ALL: Self = Self { whole: u64::MAX, sample: u64::MAX, step: 1 << 28, looks_back: true };
+    pub const ALL: Self = Self { whole: u64::MAX, sample: u64::MAX, step: 1 << 28, looks_back: 3 };
     /// For a table of the path.
-    pub const TABLE: Self = Self { whole: 2_000_000, sample: 1_000_000, step: 4_000_000, looks_back: false };
+    pub const TABLE: Self = Self { whole: 2_000_000, sample: 1_000_000, step: 4_000_000, looks_back: 0 };
     /// For what comes with every report and export.
-    pub const GLANCE: Self = Self { whole: SHORT_TRACE, sample: 50_000, step: 500_000, looks_back: true };
+    pub const GLANCE: Self = Self { whole: SHORT_TRACE, sample: 50_000, step: 500_000, looks_back: 1 };
 }
 
 #[derive(Clone, Copy)]
@@ -215,13 +215,13 @@ impl Stretches {
     }
 }
 
-/// The first that is selected, or the one before unless that or the break after it may be huge.
+/// The first that is selected, or an earlier one unless what lies between them may be huge.
 fn earliest_step(SelectedSteps { steps, whole, .. }: &SelectedSteps, effort: Effort) -> usize {
     let is_near = |&before: &usize| {
         let since = |own: &Step| own.launches.start.saturating_sub(steps.all[before].launches.start);
         steps.all.get(whole.start).is_some_and(|own| since(own) / OUTLIER <= own.time.duration())
     };
-    whole.start.checked_sub(1).filter(|before| effort.looks_back && is_near(before)).unwrap_or(whole.start)
+    (whole.start.saturating_sub(effort.looks_back)..whole.start).find(is_near).unwrap_or(whole.start)
 }
 
 /// The steps from `lead_in` on come first, so that the host is as far ahead as it was.
