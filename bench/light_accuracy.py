@@ -53,7 +53,8 @@ def main(cuflow: str, seconds: str = "5") -> None:
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def report(workload: str, mode: str) -> Any:
-        return json.loads(subprocess.check_output([cuflow, "report", f"{folder}/{workload}-{mode}", "--format=json"]))
+        command = [cuflow, "report", f"{folder}/{workload}-{mode}", "--format=json"]
+        return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
 
     with tempfile.TemporaryDirectory() as folder:
         started = {(workload, mode): start(workload, mode) for workload in WORKLOADS for mode in MODES}

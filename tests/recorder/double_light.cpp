@@ -128,7 +128,7 @@ int cuEventRecord(Event* event, Stream* handle) {
     records++;
     Stream& stream = named(handle);
     need(!stream.is_capturing, "an event in a capture"), need(event->context == context, "a dead event");
-    event->time = stream.free = std::max(stream.free + 1200, now() + 1000);
+    event->time = stream.free = std::max(stream.free + 1500, now() + 1000);
     return 0;
 }
 int cuEventQuery(Event* event) { Lock held(mutex); return check_query(event), now() < event->time ? 600 : 0; }

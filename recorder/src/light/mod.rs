@@ -12,6 +12,7 @@ mod functions;
 mod kinds;
 mod launcher;
 mod launches;
+mod pairs;
 mod placement;
 mod preload;
 mod run;

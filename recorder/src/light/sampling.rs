@@ -8,6 +8,7 @@ use cuflow_format::Interval;
 use cuflow_meaning::{Name, is_communication};
 
 use super::functions::Shape;
+use super::pairs::PAIR_ERROR;
 use crate::os::isolation::lock;
 
 /// What a pair of events costs the program, in nanoseconds.
@@ -61,7 +62,7 @@ struct Times {
 pub struct Estimate {
     pub duration: i64,
     pub longest: i64,
-    /// The standard error of `duration`. Never zero.
+    /// The standard error of `duration`, with that of the pairs' correction, which no number of samples lessens.
     pub error: i64,
 }
 
@@ -96,8 +97,8 @@ impl Kind {
         let Times { count, mean, variance, longest } = *lock(&self.times);
         let like = self.code.as_ref().map(|code| code.latest.load(Relaxed)).filter(|&latest| latest > 0);
         let duration = if count > 0.0 { mean as i64 } else { like.unwrap_or(GUESS) };
-        let error = if count > 1.0 { (variance / (count - 1.0)).sqrt() as i64 } else { duration };
-        Estimate { duration, longest, error: error.max(1) }
+        let error = if count > 1.0 { (variance / (count - 1.0)).sqrt() } else { duration as f64 };
+        Estimate { duration, longest, error: error.hypot(PAIR_ERROR as f64) as i64 }
     }
 
     /// Call after each launch that was chosen, as a function's are until its name is known.

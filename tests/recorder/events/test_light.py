@@ -71,7 +71,7 @@ def test_totals_are_close_and_a_timeline_has_only_what_was_measured(run, program
     assert rows["gemm"]["total_ns"] == pytest.approx(2400 * 200_000, rel=0.05)
     assert rows["scale"]["total_ns"] == pytest.approx(4800 * 30_000, rel=0.05)
     assert 0.75 * 2400 < rows["gemm"]["estimated"] < 0.95 * 2400 < 0.95 * 7200 < rows["tick"]["estimated"]
-    assert rows["gemm"]["error_ns"] > 0
+    assert all(row["error_ns"] >= 500 * row["estimated"] for row in rows.values())
     assert len(report("steps", run)) == 60
     assert "GPU times are estimates" in cuflow("report", run).stdout
     assert recording.names("kernel") == {name: row["count"] - row["estimated"] for name, row in rows.items()}
