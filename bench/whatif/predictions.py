@@ -60,15 +60,15 @@ CHANGES = {
     "cuda-default-barrier": "--scale kernel:side=0.25",
     "torch-sampling": "--fix sync",
     "torch-upload-wide": "--fix copies",
+    "torch-upload-narrow": "--fix copies",
+    "torch-upload-rows": "--fix copies",
+    "torch-upload-convnext": "--fix copies",
     # The model was not developed on these.
     "torch-clipping": "--fix sync",
     "torch-waiting": "--fix sync",
-    "torch-upload-narrow": "--fix copies",
-    "torch-upload-rows": "--fix copies",
     "cuda-polling": "--scale kernel:solve=0.5",
     "torch-vit-graph": "--fix graph",
     "torch-mixer-item": "--fix sync",
-    "torch-upload-convnext": "--fix copies",
 }
 
 

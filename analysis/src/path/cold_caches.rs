@@ -1,7 +1,7 @@
 //! A copy of pageable memory goes through the processor's caches, so the code after it has to be fetched again.
 //!
 //! That takes ten times as long on some hosts as on others, by whether the shared cache keeps the code. A launch is the
-//! same code in every program, so the first after the copy shows which it is. bench/whatif/cold_caches.py measures both.
+//! same code in every program, so the first after the copy shows which it is. bench/whatif/cold_caches.py measures the delay.
 
 use super::events::{Call, Events, STALL};
 use super::label::What;
