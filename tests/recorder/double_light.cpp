@@ -93,8 +93,8 @@ int cuCtxGetCurrent(long* handle) { return *handle = 100, 0; }
 int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 int cuCtxGetId(long, long* id) { return *id = 1, 0; }
 int cuStreamGetId(Stream* stream, long* id) { Lock held(mutex); return *id = named(stream).id, 0; }
-// Odd addresses are pinned.
-int cuPointerGetAttributes(int, int*, int** values, long address) { return *values[0] = address & 1, *values[1] = 0; }
+// Odd addresses are pinned, and 4096 is managed.
+int cuPointerGetAttributes(int, int*, int** values, long address) { return *values[0] = address & 1, *values[1] = address == 4096, 0; }
 int cuCtxSetCurrent(long) { return 0; }
 int cuCtxGetDevice(int* device) { return *device = 0; }
 int cuDevicePrimaryCtxReset_v2(int) { Lock held(mutex); return context++, 0; }
@@ -131,10 +131,11 @@ int cuEventRecord(Event* event, Stream* handle) {
     event->time = stream.free = std::max(stream.free + 1500, now() + 1000);
     return 0;
 }
+double clock_rate = 1;
 int cuEventQuery(Event* event) { Lock held(mutex); return check_query(event), now() < event->time ? 600 : 0; }
 int cuEventElapsedTime(float* milliseconds, Event* from, Event* to) {
     Lock held(mutex);
-    return *milliseconds = (to->time - from->time) / 1e6, cuEventQuery(from) | cuEventQuery(to);
+    return *milliseconds = (to->time - from->time) * clock_rate / 1e6, cuEventQuery(from) | cuEventQuery(to);
 }
 
 #define SHAPE unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned
@@ -144,6 +145,7 @@ int cuLaunchCooperativeKernel(Kernel* kernel, SHAPE, Stream* stream, void*) { re
 int cuLaunchKernelEx(Config* config, Kernel* kernel, void*, void*) { return launch(kernel, named(config->stream)); }
 int cuGraphLaunch(Kernel* graph, Stream* stream) { return launch(graph, named(stream)); }
 int cuMemcpyHtoDAsync_v2(long, void*, size_t bytes, Stream* stream) { return queue(named(stream), bytes / 20); }
+int cuMemcpy(long, long, size_t bytes) { return queue(legacy, bytes / 20), await(legacy); }
 int cuMemcpyDtoDAsync_v2(long, long, size_t bytes, Stream* stream) { return queue(named(stream), bytes / 2000); }
 int cuMemsetD32Async(long, unsigned, size_t, Stream* stream) { return queue(named(stream), 2000); }
 

@@ -23,7 +23,7 @@ int cuStreamBeginCapture_v2(void*, int), cuStreamEndCapture(void*, void*), cuGra
 int cuLaunchKernel(Kernel*, SHAPE, void*, void*, void*), cuLaunchCooperativeKernel(Kernel*, SHAPE, void*, void*);
 int cuLaunchKernelEx(Config*, Kernel*, void*, void*);
 int cuMemcpyHtoDAsync_v2(long, void*, size_t, void*), cuMemcpyDtoDAsync_v2(long, long, size_t, void*);
-int cuMemsetD32Async(long, unsigned, size_t, void*);
+int cuMemcpy(long, long, size_t), cuMemsetD32Async(long, unsigned, size_t, void*);
 }
 
 static Kernel tick{"tick", 3000}, scale{"scale", 30000}, gemm{"gemm", 200000}, graph{"", 900000};
@@ -87,6 +87,17 @@ static void slow_host() {
     }
 }
 
+// As a server does between requests. The GPU's clock gains 21 us in each pause.
+static void bursts() {
+    void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+    *(long*)dlsym(driver, "call_nanoseconds") = 10000, *(double*)dlsym(driver, "clock_rate") = 1.00003;
+    for (int burst = 1; burst <= 4; burst++) {
+        launch(tick, nullptr, 300);
+        for (int i = 0; i < 30; i++) assert(!cuLaunchKernel(&tick, burst, 1, 1, 1 + i % 5, 1, 1, 0, nullptr, nullptr, &tick));
+        launch(tick, nullptr, 20), cuStreamSynchronize(nullptr), usleep(700000);
+    }
+}
+
 static void lifetimes() {
     void *captured, *other;
     cuStreamCreate(&captured, 0), cuStreamCreate(&other, 0);
@@ -137,6 +148,8 @@ int main(int, char** arguments) {
     if (scenario == "each way") each_way();
     if (scenario == "slow pairs") slow_pairs();
     if (scenario == "slow host") slow_host();
+    if (scenario == "bursts") bursts();
+    for (int i = 0; scenario == "managed" && i < 5; i++) cuMemcpy(4096, 4096, 20000000);
     if (scenario == "without locks") without_locks();
     if (scenario == "lifetimes") lifetimes();
     for (int step = 0; scenario == "two sizes" && step < 400; step++) {

@@ -15,7 +15,7 @@ use super::copies::Transfer;
 use super::driver::{Driver, Handle, LEGACY_STREAM, PER_THREAD_STREAM};
 use super::functions::Shape;
 use super::launches::{Item, Operation, Stream, Timing, Waiting};
-use super::pairs::{ClockOffset, between_events};
+use super::pairs::{Calls, ClockOffset, Manner, between_events};
 use super::placement::{Limit, Untimed, lay_out};
 use crate::control::gate;
 use crate::os::clock::{self, Calibration};
@@ -243,9 +243,9 @@ impl Lane {
                 }
                 return true;
             };
-            let call = Interval::new(timing.opening.end, operation.call.end);
-            let runs_in_call = *LAUNCHES_BLOCK || operation.kind.shape.runs_in_call();
-            let Some((time, was_queued)) = between_events(events, call, timing.closed, runs_in_call) else {
+            let (Timing { opening, closed, .. }, returned) = (timing, operation.call.end);
+            let manner = if *LAUNCHES_BLOCK { Manner::Waits } else { operation.kind.shape.manner() };
+            let Some((time, was_queued)) = between_events(events, Calls { opening, returned, closed, manner }) else {
                 self.estimate(at + 1, Limit { time: events.end, is_tight: false }, session, queue);
                 continue;
             };

@@ -93,7 +93,7 @@ impl Transfer {
             (_, Array) => Direction::DeviceToArray,
             _ => Direction::DeviceToDevice,
         };
-        let waits_for = |end| end == Pageable || end == Pinned && !is_async;
+        let waits_for = |end| end == Pageable || !is_async && !matches!(end, Memory::Device | Array);
         let runs_in_call = bytes > SMALL_COPY_BYTES && (waits_for(from) || waits_for(to));
         (bytes > 0).then_some(Self { direction, from, to, bytes, runs_in_call })
     }

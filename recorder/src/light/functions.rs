@@ -7,6 +7,7 @@ use cuflow_meaning::{CallKind, does_work_or_waits, has_any};
 
 use super::copies::{Form, Transfer};
 use super::driver::{Driver, Handle, LEGACY_STREAM, PER_THREAD_STREAM};
+use super::pairs::Manner;
 
 pub type Arguments = [usize; 16];
 
@@ -70,9 +71,12 @@ impl Role {
 }
 
 impl Shape {
-    /// Whether the work is under way long before its call returns.
-    pub fn runs_in_call(&self) -> bool {
-        matches!(self, Self::Graph(_) | Self::Copy(Transfer { runs_in_call: true, .. }))
+    pub fn manner(&self) -> Manner {
+        match self {
+            Self::Graph(_) => Manner::Starts,
+            Self::Copy(transfer) if transfer.runs_in_call => Manner::Waits,
+            _ => Manner::Queues,
+        }
     }
 
     /// Tells it from other work, whatever its size.

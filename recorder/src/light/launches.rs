@@ -377,6 +377,8 @@ impl Launches {
         let mut taken = std::mem::take(&mut self.retired);
         self.retired_count = 0;
         for state in self.streams.iter_mut().filter(|state| !state.items.is_empty()) {
+            // The next launch is to check the clock, and so must take the lock.
+            state.unfinished.is_none().then(|| state.interrupt());
             (state.has_checked_clock, state.count) = (false, 0);
             taken.push((state.stream, std::mem::replace(&mut state.items, spare(state.stream))));
         }

@@ -15,8 +15,9 @@ const SLOW_CALL: i64 = 20_000;
 const CLOCK_ERROR: i64 = 2_000;
 /// An event that comes this close to the end of its call most likely found the GPU idle.
 const NEARLY_IDLE: i64 = 10_000;
-/// A second event that takes the host longer may hide the end of a short kernel, or of work that is this many times as long.
+/// A second event that takes the host longer may hide the end of a short kernel.
 const HOST_DELAY: i64 = PAIR_EXCESS + 1_000;
+/// No delay matters to work that is this many times as long.
 const HOST_DELAY_ONE_IN: i64 = 10;
 /// Two clocks drift apart by at most one part in this many.
 const DRIFT_ONE_IN: i64 = 10_000;
@@ -54,50 +55,91 @@ impl ClockOffset {
     }
 }
 
-/// An operation's own time, from the events around it, and whether it followed other work at once. `call` is from when the
-/// first event had been recorded to the return of its own call, and the second had been at `closed`. None if the second
-/// event waited for the host.
-pub fn between_events(events: Interval, call: Interval, closed: i64, runs_in_call: bool) -> Option<(Interval, bool)> {
-    // A kernel's call may load its code first, while other work may run during its call.
-    let submitted = if runs_in_call { call.end.min(call.start + QUICK_CALL) } else { call.end };
+/// How a call stands to its work.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Manner {
+    /// It hands the work over as it returns, and may load its code first.
+    Queues,
+    /// The work may begin during it.
+    Starts,
+    /// It also waits for the work.
+    Waits,
+}
+
+/// The host's times around an operation.
+#[derive(Clone, Copy)]
+pub struct Calls {
+    /// The call that recorded the first event.
+    pub opening: Interval,
+    /// The ends of the operation's own call, and of that which recorded the second.
+    pub returned: i64,
+    pub closed: i64,
+    pub manner: Manner,
+}
+
+/// An operation's own time, from the events around it, and whether it followed other work at once. None if the host's own
+/// delays may hide its start or its end.
+pub fn between_events(
+    events: Interval,
+    Calls { opening, returned, closed, manner }: Calls,
+) -> Option<(Interval, bool)> {
+    let submitted = if manner == Manner::Queues { returned } else { returned.min(opening.end + QUICK_CALL) };
     // An idle GPU waits for all of the call, which is known far better than how the clocks stand.
-    let start = if events.start < call.start + CLOCK_ERROR { call.start } else { events.start };
-    let second = start + events.duration();
-    let (end, duration) = (second - PAIR_EXCESS / 2, (second - start.max(submitted) - PAIR_EXCESS).max(SHORTEST));
-    let is_hidden = closed - call.end > HOST_DELAY.max(duration / HOST_DELAY_ONE_IN) && second < closed + PAIR_ERROR;
-    (!is_hidden).then_some((Interval::new(end - duration, end), start > submitted + LATENCY))
+    let was_idle = events.start < opening.end + CLOCK_ERROR;
+    let first = if was_idle { opening.end } else { events.start };
+    let waited_for_host = first + events.duration() < closed + PAIR_ERROR;
+    let second = if waited_for_host && manner == Manner::Waits { returned } else { first + events.duration() };
+    let (end, duration) = (second - PAIR_EXCESS / 2, (second - first.max(submitted) - PAIR_EXCESS).max(SHORTEST));
+    let matters = |delay: i64, usual: i64| delay > usual.max(duration / HOST_DELAY_ONE_IN);
+    let may_hide_end = match manner {
+        Manner::Queues => matters(closed - returned, HOST_DELAY) || matters(returned - opening.end, SLOW_CALL),
+        Manner::Starts => matters(closed - returned, SLOW_CALL),
+        Manner::Waits => false,
+    };
+    let is_hidden = was_idle && matters(opening.duration(), SLOW_CALL) || waited_for_host && may_hide_end;
+    (!is_hidden).then_some((Interval::new(end - duration, end), first > submitted + LATENCY))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// On an idle GPU, whose clock is taken to be `skew` off. The host takes `launch` for the call, and `record` for an event.
-    fn measured(kernel: i64, launch: i64, record: i64, skew: i64) -> Option<i64> {
-        let second = (launch + PAIR_EXCESS + kernel).max(launch + record);
-        let (events, call) = (Interval::new(skew, skew + second), Interval::new(0, launch));
-        between_events(events, call, launch + record, false).map(|(time, _)| time.duration())
+    /// The first event's call ends at zero.
+    fn measured(events: [i64; 2], [opening, returned, record]: [i64; 3], manner: Manner) -> Option<i64> {
+        let calls = Calls { opening: Interval::new(-opening, 0), returned, closed: returned + record, manner };
+        between_events(Interval::new(events[0], events[1]), calls).map(|(time, _)| time.duration())
+    }
+
+    /// The clocks are taken to be `skew` off.
+    fn on_idle_gpu(kernel: i64, launch: i64, record: i64, skew: i64) -> Option<i64> {
+        let second = launch + record.max(PAIR_EXCESS + kernel);
+        measured([skew, skew + second], [record, launch, record], Manner::Queues)
     }
 
     #[test]
     fn the_hosts_delays_are_not_a_kernels_time() {
         for (launch, skew) in [(2_200, 0), (6_000, 1_500), (20_000, -8_000), (5_000_000, 0)] {
             let kernels = [1_000, 12_000, 255_000];
-            assert_eq!(kernels.map(|kernel| measured(kernel, launch, 3_000, skew)), kernels.map(Some));
+            assert_eq!(kernels.map(|kernel| on_idle_gpu(kernel, launch, 3_000, skew)), kernels.map(Some));
         }
-        let held_up = [1_000, 4_000].map(|kernel| measured(kernel, 6_000, 5_000, 0));
-        assert_eq!(held_up, [None, Some(4_000)]);
+        assert_eq!([1_000, 4_000].map(|kernel| on_idle_gpu(kernel, 6_000, 5_000, 0)), [None, Some(4_000)]);
+    }
+
+    #[test]
+    fn a_thread_that_is_held_up_after_handing_something_over_measures_nothing() {
+        assert_eq!(measured([-2_000_000, 11_500], [2_003_000, 6_000, 3_000], Manner::Queues), None);
+        assert_eq!(measured([0, 2_003_000], [3_000, 2_000_000, 3_000], Manner::Queues), None);
+        assert_eq!(measured([0, 2_020_000], [3_000, 20_000, 2_000_000], Manner::Starts), None);
     }
 
     #[test]
     fn work_behind_other_work_or_within_its_call_keeps_its_time() {
-        let measure = |start, end, returned, runs_in_call| {
-            between_events(Interval::new(start, end), Interval::new(0, returned), returned + 8_000, runs_in_call)
-                .map(|(time, was_queued)| (time.duration(), was_queued))
-        };
-        assert_eq!(measure(50_000, 64_500, 6_000, false), Some((12_000, true)));
-        assert_eq!(measure(3_000, 20_500, 6_000, false), Some((12_000, false)));
-        assert_eq!(measure(0, 1_008_000, 1_000_000, true), Some((1_003_500, false)));
+        assert_eq!(measured([50_000, 64_500], [30_000, 6_000, 8_000], Manner::Queues), Some(12_000));
+        assert_eq!(measured([3_000, 20_500], [3_000, 6_000, 8_000], Manner::Queues), Some(12_000));
+        assert_eq!(measured([0, 904_500], [3_000, 20_000, 8_000], Manner::Starts), Some(900_000));
+        for record in [3_000, 8_000, 2_000_000] {
+            assert_eq!(measured([0, 30_500 + record], [3_000, 30_500, record], Manner::Waits), Some(26_000));
+        }
     }
 
     #[test]
@@ -126,8 +168,9 @@ mod tests {
                 let on_gpu = (opening.end as f64 * rate) as i64;
                 let first = offset.host_time(on_gpu, opening, i64::MAX / 2, sample % 18 == 0);
                 let events = Interval::new(first, first + call + PAIR_EXCESS + 1_500);
-                let call = Interval::new(opening.end, opening.end + call);
-                assert_eq!(between_events(events, call, call.end + 3_000, false).unwrap().0.duration(), 1_500);
+                let returned = opening.end + call;
+                let calls = Calls { opening, returned, closed: returned + 3_000, manner: Manner::Queues };
+                assert_eq!(between_events(events, calls).unwrap().0.duration(), 1_500);
             }
         }
     }

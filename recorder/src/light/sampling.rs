@@ -69,7 +69,7 @@ pub struct Estimate {
 impl Kind {
     pub fn new(shape: Shape, number: u32, code: Option<Arc<Code>>) -> Self {
         let kind = Self { shape, number, code, turns: 0.into(), weight: 0.into(), times: Mutex::default() };
-        kind.weigh(0);
+        kind.weigh(GUESS);
         kind
     }
 
@@ -109,7 +109,7 @@ impl Kind {
             let communicates = is_communication(&Name::new(&String::from_utf8_lossy(&name)));
             (name, communicates)
         });
-        self.weigh(lock(&self.times).mean as i64);
+        self.weigh(self.estimate().duration);
     }
 
     pub fn may_go_untimed(&self) -> bool {

@@ -89,6 +89,19 @@ def test_the_time_of_a_call_on_an_idle_gpu_is_not_that_of_its_work(run, program)
         assert statistics.median(measured) == pytest.approx(truth, abs=700)
 
 
+def test_the_clocks_are_checked_after_each_pause(run, program):
+    record(run, program, "bursts", options=["--light"])
+    measured = [it for it in events(run, "kernel") if ERROR not in it["args"]]
+    for burst in range(1, 5):
+        times = [it["duration_ns"] for it in measured if it["args"]["grid"] == [burst, 1, 1]]
+        assert statistics.median(times) == pytest.approx(3000, abs=700)
+
+
+def test_a_copy_of_managed_memory_keeps_the_time_that_its_call_waits(run, program):
+    record(run, program, "managed", options=["--light"])
+    assert statistics.median(it["duration_ns"] for it in events(run, "gpu_memcpy")) == pytest.approx(1e6, rel=0.05)
+
+
 def test_pairs_that_hold_up_other_threads_are_rare(run, program):
     pairs = int(record(run, program, "slow pairs", options=["--light"]).done.stdout)
     [row] = report("kernels", run)
