@@ -55,6 +55,11 @@ pub fn report(study: &Study, changes: &[Change], is_brief: bool) -> Report {
     let losses = doubted.each_ref().map(|it| it.period() - after.period());
     let least = (after.step - overlap_gain).saturating_add(losses.into_iter().fold(0, i64::min)).max(0);
     let most = after.step.saturating_add(losses.into_iter().fold(0, i64::max)).saturating_add(more_overlap.max(0));
+    // Steps that wait for a loader, or stall, can lose what those before them gain. The loop as a whole cannot.
+    let gain = before.step - after.step;
+    let is_contrary = |change: &Change| matches!(change, Change::Scale(_, factor) if (*factor > 1.0) == (gain > 0));
+    let moved = if has_changes && changes.iter().all(is_contrary) { gain } else { 0 };
+    let (least, most) = (least.min(after.step + moved), most.max(after.step + moved));
     let subject =
         if study.has_steps { "A step takes" } else { "From its first call to its last event, the trace takes" };
     let untraced = if is_notable(replayed.step - before.step) {
@@ -67,7 +72,10 @@ pub fn report(study: &Study, changes: &[Change], is_brief: bool) -> Report {
         let has_gaps = is_notable(before.between_steps) || is_notable(after.between_steps);
         let gain = if has_gaps { String::new() } else { format!(": {}", difference(before.step, after.step)) };
         headline.push(format!("After the change it would take {}{gain}.", time(after.step)));
-        let doubts = [(more_overlap.max(overlap_gain), "kernels that overlap compete for the GPU")];
+        let doubts = [
+            (more_overlap.max(overlap_gain), "kernels that overlap compete for the GPU"),
+            (moved, "the change moves time between these steps and those before them"),
+        ];
         let doubts = doubts.into_iter().chain(losses.into_iter().zip(DOUBTS.map(|(_, reason)| reason)));
         let mut doubts = Vec::from_iter(doubts.filter(|it| is_notable(it.0)).map(|it| it.1));
         doubts.dedup();

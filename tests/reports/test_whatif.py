@@ -222,6 +222,26 @@ def test_one_step_is_predicted_as_a_part_of_its_loop(save, step, options):
     assert assert_predicts(save, step, f"{options} --step 20")["dropped_waits"] == 0
 
 
+def test_slower_kernels_that_hide_a_selected_steps_stall_are_said_to_move_its_time(save):
+    cuda = Cuda()
+    for number in range(40):
+        with cuda.phase(f"step {number}"):
+            cuda.work((20 if number == 20 else 3) * MS), cuda.launch("solve", 2 * MS)
+    said = whatif(save(cuda), "--scale kernel:solve=4 --step 20")
+    assert 8 * MS <= said["predicted_ns"] < said["most_ns"] == said["measured_ns"]
+    assert "moves time between these steps and those before them" in said["summary"][2]
+
+
+def test_one_step_has_the_range_of_its_loop(save):
+    def step(cuda):
+        cuda.launch("solve", 2 * MS), cuda.order(7, 20), cuda.launch("side", MS, 20), cuda.sync()
+
+    path = save(Cuda().loop(step))
+    for selection in "", " --step 20":
+        said = whatif(path, f"--fix sync{selection}")
+        assert [said["least_ns"], said["most_ns"]] == pytest.approx([2 * MS, 3 * MS], rel=0.03)
+
+
 def test_kernels_that_go_on_overlapping_gain_no_more_than_their_factor(save):
     def step(cuda):
         cuda.launch("solve", 4 * MS), cuda.launch("solve", 4 * MS, 20), cuda.sync()
@@ -258,6 +278,19 @@ def test_a_sync_waits_for_work_that_was_launched_before_the_trace_began(save):
     app.launch(10 * MS + 10 * US, 12, 10 * MS + 20 * US, 11 * MS, "own")
     first = report("path", save(app))[0]
     assert (first["name"], first["path_ns"]) == ("earlier", pytest.approx(9.9 * MS, rel=0.02))
+
+
+def test_with_no_sync_the_host_goes_on_beside_work_from_before_the_trace(save):
+    app = Process()
+    for number in range(10):
+        app.kernel(number * MS, (number + 1) * MS, number + 1, "earlier")
+    app.range(0, 20 * MS, "ProfilerStep#1")
+    app.call(200 * US, 10 * MS + 5 * US, 11, "cudaDeviceSynchronize")
+    for number in range(10):
+        app.launch(
+            (10 + number) * MS + 10 * US, 12 + number, (10 + number) * MS + 20 * US, (10 + number) * MS + 30 * US
+        )
+    assert whatif(save(app), "--fix sync")["predicted_ns"] == pytest.approx(10 * MS, rel=0.03)
 
 
 def test_a_graph_in_place_of_launches(save):

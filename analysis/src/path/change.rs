@@ -331,21 +331,22 @@ impl Model {
         outcome
     }
 
-    /// Within the measured steps.
+    /// Of the measured steps' kernels, with each other and with those of the step before.
     fn overlap(&self, Replay { times, .. }: &Replay) -> i64 {
         let of_gpu = |(&(process, _), kernels): (&(_, u32), &Vec<u32>)| {
             let own = self.steps.iter().find(|step| step.process == process).or(self.steps.first());
             let since = own.map_or(i64::MAX, |step| self.graph.time(step.start));
-            let measured = kernels.iter().filter(|&&node| self.graph.time(node) >= since);
-            let lanes = &self.graph.lanes;
-            let mut all =
-                Vec::from_iter(measured.map(|&it| it as usize).map(|it| (times[it], times[it + 1], lanes[it].stream)));
+            let kernel =
+                |it: usize| (times[it], times[it + 1], self.graph.lanes[it].stream, self.graph.times[it] >= since);
+            let mut all = Vec::from_iter(kernels.iter().map(|&it| kernel(it as usize)));
             all.sort_unstable();
-            let (mut busy_until, mut busy_stream, mut overlap) = (i64::MIN, None, 0i64);
-            for (start, end, stream) in all {
-                let shared = if stream == busy_stream { 0 } else { end.min(busy_until).saturating_sub(start).max(0) };
-                overlap = overlap.saturating_add(shared);
-                (busy_until, busy_stream) = (busy_until, busy_stream).max((end, stream));
+            let (mut busy, mut overlap) = ((i64::MIN, None, false), 0i64);
+            for (start, end, stream, is_measured) in all {
+                let (busy_until, busy_stream, busy_is_measured) = busy;
+                if stream != busy_stream && (is_measured || busy_is_measured) {
+                    overlap = overlap.saturating_add(end.min(busy_until).saturating_sub(start).max(0));
+                }
+                busy = busy.max((end, stream, is_measured));
             }
             overlap
         };

@@ -68,9 +68,9 @@ fn ends_of_work(events: &Events, is_earlier: impl Fn(&Work) -> bool) -> Vec<Node
     last.map(|at| events.work[at].node + 1).collect()
 }
 
-/// The same, of the work whose call had returned before `time`. A call that ends just then may share its node with the next.
-fn ends_of_work_before(events: &Events, time: i64) -> Vec<NodeId> {
-    ends_of_work(events, |work| work.call.map_or(work.issued, |call| events.calls[call].time.end) < time)
+/// Whether its call had returned before `time`. One that ends just then may share its node with the next.
+fn has_returned(events: &Events, work: &Work, time: i64) -> bool {
+    work.call.map_or(work.issued, |call| events.calls[call].time.end) < time
 }
 
 /// Lets a replay take away the host's [head start](super::head_start) at one of its nodes.
@@ -81,7 +81,7 @@ fn add_no_head_start(model: &mut Model, events: &Events, marks: &Marks, node: No
         let root = model.graph.node(time, events.lane(None));
         model.graph.link(root, node, LabelId::NOTHING);
     }
-    for end in ends_of_work_before(events, time) {
+    for end in ends_of_work(events, |work| has_returned(events, work, time)) {
         model.graph.edge(end, node, label, 0);
     }
 }
@@ -89,13 +89,15 @@ fn add_no_head_start(model: &mut Model, events: &Events, marks: &Marks, node: No
 /// A change may leave the GPU behind with set-up, warm-up or a break. The steps after it must neither pay for that nor get
 /// a head start from it, so their first launch is no further ahead than it was. Returns the ends of that work.
 fn wait_for_earlier_work(model: &mut Model, events: &Events, launches: Interval) -> Vec<NodeId> {
+    let is_earlier = |work: &Work| work.issued < launches.start;
     let calls = &events.calls[events.calls.partition_point(|call| call.time.start < launches.start)..];
     if let Some(launch) = calls.iter().find(|call| !call.work.is_empty()).and_then(|call| call.node) {
-        for end in ends_of_work_before(events, model.graph.time(launch)) {
+        let time = model.graph.time(launch);
+        for end in ends_of_work(events, |work| is_earlier(work) && has_returned(events, work, time)) {
             model.graph.edge(end, launch, LabelId::NOTHING, model.graph.between(end, launch).min(0));
         }
     }
-    ends_of_work(events, |work| work.issued < launches.start)
+    ends_of_work(events, is_earlier)
 }
 
 /// `copies` are what [`super::gpu::add`] gave.
