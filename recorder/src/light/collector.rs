@@ -250,7 +250,7 @@ impl Lane {
                 continue;
             };
             operation.kind.add_time(time.duration());
-            self.estimate(at, Limit { time: events.start, is_tight: was_queued }, session, queue);
+            self.estimate(at, Limit { time: events.start.min(time.start), is_tight: was_queued }, session, queue);
             self.operations(1).for_each(|it| it.write(time, None, queue, &mut session.packer().events));
             self.items.pop_front();
             self.free = events.end;

@@ -51,8 +51,11 @@ pub fn lay_out(operations: &[Untimed], free: i64, limit: Limit) -> Vec<Interval>
     }
     let scale = ((end - first) as f64 / (start - GAP - first) as f64).clamp(0.0, 1.0);
     let squeezed = |time: i64| first + ((time - first) as f64 * scale) as i64;
-    for (time, Untimed { launched, .. }) in times[run..].iter_mut().zip(&operations[run..]) {
-        *time = Interval::new(squeezed(time.start).max(*launched), squeezed(time.end).max(*launched));
+    times[run..].iter_mut().for_each(|time| *time = Interval::new(squeezed(time.start), squeezed(time.end)));
+    // The limit may come sooner after a launch than the usual latency.
+    for (time, Untimed { launched, .. }) in times.iter_mut().zip(operations) {
+        let within = |time: i64| time.min(limit.time).max(*launched);
+        *time = Interval::new(within(time.start), within(time.end));
     }
     times
 }
@@ -72,6 +75,13 @@ mod tests {
         let operations = [100_000, 1_000_000].map(|longest| Untimed { launched: 0, duration: 100_000, longest });
         let times = lay_out(&operations, 0, Limit { time: 1_106_000, is_tight: true });
         assert_eq!(Vec::from_iter(times.iter().map(|time| time.duration() / 10_000)), [12, 97]);
+    }
+
+    #[test]
+    fn nothing_is_placed_after_a_limit_that_comes_soon_after_its_launch() {
+        let operations = [10_000, 12_000].map(|launched| Untimed { launched, duration: 500, longest: 500 });
+        let times = lay_out(&operations, 0, Limit { time: 13_000, is_tight: false });
+        assert_eq!(times, [Interval::at(13_000); 2]);
     }
 
     #[test]
