@@ -63,9 +63,10 @@ impl SteadyState {
             let before = index.checked_sub(1).filter(|before| is_next || is_steady(before));
             let gap = before.map(|it| Interval::new(all[it].time.end, time.start)).filter(|&gap| !pauses.overlaps(gap));
             let is_break = |gap: &Interval| gap.duration() > (median + usual_gap).saturating_mul(BREAK_IN_STEPS);
-            let (follows, gap) = (gap.is_some_and(|gap| !is_break(&gap)), gap.filter(|_| is_next));
-            state.breaks.extend(gap.filter(is_break));
-            let gap = gap.filter(|gap| !is_break(gap));
+            state.breaks.extend(gap.filter(|gap| is_next && is_break(gap)));
+            let follows = gap.is_some_and(|gap| !is_break(&gap));
+            // The time before a selection is no part of it.
+            let gap = gap.filter(|_| follows && is_next);
             match state.runs.last_mut().filter(|_| gap.is_some()) {
                 Some(run) => run.end = time.end,
                 None => state.runs.push(time),

@@ -40,26 +40,45 @@ fn outcomes(study: &Study) -> &[Outcome; 4 + DOUBTS.len()] {
     study.outcomes.as_array().expect("there is one for each scenario")
 }
 
+/// What a changed step may take.
+struct Range {
+    least: i64,
+    most: i64,
+    /// Each with the time that is in doubt.
+    doubts: Vec<(i64, &'static str)>,
+}
+
+impl Range {
+    fn of(changes: &[Change], [before, after]: [&Outcome; 2], doubted: &[Outcome; DOUBTS.len()]) -> Self {
+        // Kernels that overlap share the GPU. More overlap may cost as much as it saves, and less may speed up the rest.
+        let more_overlap = after.overlap - before.overlap;
+        // Scaling some of a step gains no more than scaling all of it.
+        let factor = |change: &Change| if let Change::Scale(_, factor) = change { factor.min(1.0) } else { 0.0 };
+        let all_scaled = (before.step as f64 * changes.iter().map(factor).product::<f64>()) as i64;
+        let overlap_gain = (-more_overlap).min(after.step / 2).min(after.step - all_scaled).max(0);
+        // A longer wait before a step counts for that step.
+        let losses = doubted.each_ref().map(|it| it.period() - after.period());
+        let least = (after.step - overlap_gain).saturating_add(losses.into_iter().fold(0, i64::min)).max(0);
+        let most = after.step.saturating_add(losses.into_iter().fold(0, i64::max)).saturating_add(more_overlap.max(0));
+        // Steps that wait for a loader, or stall, can lose what those before them gain. The loop as a whole cannot.
+        let gain = before.step - after.step;
+        let is_contrary = |change: &Change| matches!(change, Change::Scale(_, factor) if (*factor > 1.0) == (gain > 0));
+        let moved = if !changes.is_empty() && changes.iter().all(is_contrary) { gain } else { 0 };
+        let mut doubts = vec![
+            (more_overlap.max(overlap_gain), "kernels that overlap compete for the GPU"),
+            (moved, "the change moves time between these steps and those before them"),
+        ];
+        doubts.extend(losses.into_iter().zip(DOUBTS.map(|(_, reason)| reason)));
+        Self { least: least.min(after.step + moved), most: most.max(after.step + moved), doubts }
+    }
+}
+
 /// With every part of the path, or with the longest.
 pub fn report(study: &Study, changes: &[Change], is_brief: bool) -> Report {
     let [replayed, usual, before, after, doubted @ ..] = outcomes(study);
     let (measured, has_changes) = (study.measured, !changes.is_empty());
     let is_notable = |part: i64| part.abs() as f64 > measured as f64 * NOTABLE;
-    // Kernels that overlap share the GPU. More overlap may cost as much as it saves, and less may speed up the rest.
-    let more_overlap = after.overlap - before.overlap;
-    // Scaling some of a step gains no more than scaling all of it.
-    let factor = |change: &Change| if let Change::Scale(_, factor) = change { factor.min(1.0) } else { 0.0 };
-    let all_scaled = (before.step as f64 * changes.iter().map(factor).product::<f64>()) as i64;
-    let overlap_gain = -more_overlap.min(0).max(-after.step / 2).max(all_scaled.min(after.step) - after.step);
-    // A longer wait before a step counts for that step.
-    let losses = doubted.each_ref().map(|it| it.period() - after.period());
-    let least = (after.step - overlap_gain).saturating_add(losses.into_iter().fold(0, i64::min)).max(0);
-    let most = after.step.saturating_add(losses.into_iter().fold(0, i64::max)).saturating_add(more_overlap.max(0));
-    // Steps that wait for a loader, or stall, can lose what those before them gain. The loop as a whole cannot.
-    let gain = before.step - after.step;
-    let is_contrary = |change: &Change| matches!(change, Change::Scale(_, factor) if (*factor > 1.0) == (gain > 0));
-    let moved = if has_changes && changes.iter().all(is_contrary) { gain } else { 0 };
-    let (least, most) = (least.min(after.step + moved), most.max(after.step + moved));
+    let Range { least, most, doubts } = Range::of(changes, [before, after], doubted);
     let subject =
         if study.has_steps { "A step takes" } else { "From its first call to its last event, the trace takes" };
     let untraced = if is_notable(replayed.step - before.step) {
@@ -72,12 +91,7 @@ pub fn report(study: &Study, changes: &[Change], is_brief: bool) -> Report {
         let has_gaps = is_notable(before.between_steps) || is_notable(after.between_steps);
         let gain = if has_gaps { String::new() } else { format!(": {}", difference(before.step, after.step)) };
         headline.push(format!("After the change it would take {}{gain}.", time(after.step)));
-        let doubts = [
-            (more_overlap.max(overlap_gain), "kernels that overlap compete for the GPU"),
-            (moved, "the change moves time between these steps and those before them"),
-        ];
-        let doubts = doubts.into_iter().chain(losses.into_iter().zip(DOUBTS.map(|(_, reason)| reason)));
-        let mut doubts = Vec::from_iter(doubts.filter(|it| is_notable(it.0)).map(|it| it.1));
+        let mut doubts = Vec::from_iter(doubts.into_iter().filter(|it| is_notable(it.0)).map(|it| it.1));
         doubts.dedup();
         let doubts = doubts.join(", and ");
         headline.extend(

@@ -33,6 +33,8 @@ static void launch(Kernel& kernel, void* stream = nullptr, int count = 1, declty
     while (count--) assert(function(&kernel, 8, 2, 1, 128, 1, 1, 64, stream, nullptr, &kernel) == 0);
 }
 
+template <class T> static T& of_double(const char* variable) { return *(T*)dlsym(dlopen("libcuda.so.1", RTLD_NOW), variable); }
+
 static void each_way() {
     static Kernel linked{"linked", 3000}, by_dlsym{"by_dlsym", 3000}, by_address{"by_address", 3000}, own{"per_thread", 3000},
         extended{"extended", 3000}, cooperative{"cooperative", 3000};
@@ -63,8 +65,7 @@ static void each_way() {
 
 static void slow_pairs() {
     static Kernel empty{"empty", 100};
-    void* driver = dlopen("libcuda.so.1", RTLD_NOW);
-    *(int*)dlsym(driver, "record_microseconds") = 300;
+    of_double<int>("record_microseconds") = 300;
     std::vector<std::thread> threads;
     for (int i = 0; i < 4; i++) {
         threads.emplace_back([] {
@@ -73,12 +74,12 @@ static void slow_pairs() {
         });
     }
     for (auto& thread : threads) thread.join();
-    printf("%d\n", *(int*)dlsym(driver, "records") / 2);
+    printf("%d\n", of_double<int>("records") / 2);
 }
 
 // The GPU is idle at each launch.
 static void slow_host() {
-    *(long*)dlsym(dlopen("libcuda.so.1", RTLD_NOW), "call_nanoseconds") = 20000;
+    of_double<long>("call_nanoseconds") = 20000;
     for (int size = 1; size <= 100; size++) {
         for (int i = 0; i < 3; i++) {
             assert(!cuLaunchKernel(&tick, size, 1, 1, 1, 1, 1, 0, nullptr, nullptr, &tick));
@@ -89,8 +90,7 @@ static void slow_host() {
 
 // As a server does between requests. The GPU's clock gains 21 us in each pause.
 static void bursts() {
-    void* driver = dlopen("libcuda.so.1", RTLD_NOW);
-    *(long*)dlsym(driver, "call_nanoseconds") = 10000, *(double*)dlsym(driver, "clock_rate") = 1.00003;
+    of_double<long>("call_nanoseconds") = 10000, of_double<double>("clock_rate") = 1.00003;
     for (int burst = 1; burst <= 4; burst++) {
         launch(tick, nullptr, 300);
         for (int i = 0; i < 30; i++) assert(!cuLaunchKernel(&tick, burst, 1, 1, 1 + i % 5, 1, 1, 0, nullptr, nullptr, &tick));
@@ -132,7 +132,7 @@ static void without_locks() {
         }
     });
     // With nothing measured, the times show the order that the recorder took the launches in.
-    int& refuses_records = *(int*)dlsym(dlopen("libcuda.so.1", RTLD_NOW), "refuses_records");
+    int& refuses_records = of_double<int>("refuses_records");
     refuses_records = 1, on_threads([&](int own) { numbered("race", streams[1], 0, 14000, 7, own); }), refuses_records = 0;
     numbered("shapes", streams[2], 0, 15000, 2500);
     numbered("capture", streams[3], 0, 700), cuStreamBeginCapture_v2(streams[3], 0), numbered("capture", streams[3], 0, 700);

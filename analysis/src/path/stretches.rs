@@ -10,6 +10,7 @@ use super::sample::{self, Run};
 use crate::distribution::Distribution;
 use crate::gpus::Pauses;
 use crate::idle::blame::QUEUE_LENGTH;
+use crate::idle::stalls::REPEATS;
 use crate::steady::SteadyState;
 
 /// A stretch holds about this many events, or else one step.
@@ -36,7 +37,7 @@ pub struct Effort {
 }
 
 impl Effort {
-    pub const ALL: Self = Self { whole: u64::MAX, sample: u64::MAX, step: 1 << 28, looks_back: 3 };
+    pub const ALL: Self = Self { whole: u64::MAX, sample: u64::MAX, step: 1 << 28, looks_back: REPEATS as usize };
     /// For a table of the path.
     pub const TABLE: Self = Self { whole: 2_000_000, sample: 1_000_000, step: 4_000_000, looks_back: 0 };
     /// For what comes with every report and export.
