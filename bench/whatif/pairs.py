@@ -283,6 +283,28 @@ def mixer_item(after: bool) -> Step:
     return step
 
 
+def language_model() -> Callable[[Any], Any]:
+    lstm = torch.nn.LSTM(1024, 1024, 2, device="cuda", dtype=torch.bfloat16)
+    return lambda sequence: lstm(sequence)[0].sum().backward()
+
+
+def spectra(signals: Any) -> None:
+    for part in signals.float().chunk(8):
+        torch.fft.rfft(part).abs().log1p().topk(16)
+
+
+def fine_tuning() -> Callable[[Any], Any]:
+    model = vision_model("resnet18")
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+
+    def train(images: Any) -> None:
+        optimizer.zero_grad()
+        model(images).square().mean().backward()
+        optimizer.step()
+
+    return train
+
+
 PAIRS: dict[str, Callable[[bool], Step]] = {
     "graph": graph,
     "smaller-products": smaller_products,
@@ -312,6 +334,10 @@ PAIRS: dict[str, Callable[[bool], Step]] = {
     "vit-graph": vit_graph,
     "mixer-item": mixer_item,
     "upload-convnext": lambda after: uploading(after, classifier("convnext_tiny"), 64, 3, 224, 224),
+    "upload-lstm": lambda after: uploading(after, language_model(), 32, 256, 1024),
+    "upload-spectra": lambda after: uploading(after, spectra, 2048, 4096),
+    "upload-tuning": lambda after: uploading(after, fine_tuning(), 96, 3, 224, 224),
+    "upload-mobile": lambda after: uploading(after, classifier("mobilenetv3_large_100"), 48, 3, 224, 224),
 }
 
 

@@ -69,6 +69,10 @@ CHANGES = {
     "cuda-polling": "--scale kernel:solve=0.5",
     "torch-vit-graph": "--fix graph",
     "torch-mixer-item": "--fix sync",
+    "torch-upload-lstm": "--fix copies",
+    "torch-upload-spectra": "--fix copies",
+    "torch-upload-tuning": "--fix copies",
+    "torch-upload-mobile": "--fix copies",
 }
 
 
