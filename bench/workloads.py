@@ -30,6 +30,29 @@ def launch_bound(is_compiled: bool = False) -> Step:
     return training(width=256, layers=6, sequences=8, tokens=64, is_compiled=is_compiled)
 
 
+def compiled_launch_bound() -> Step:
+    step = launch_bound(is_compiled=True)
+    step()
+    return step
+
+
+def classifying() -> Step:
+    """One image through a small vision transformer, by `timm`."""
+    import timm
+
+    model, image = (
+        timm.create_model("vit_small_patch16_224").cuda().half().eval(),
+        torch.randn(1, 3, 224, 224).cuda().half(),
+    )
+
+    @torch.no_grad()
+    def step() -> None:
+        model(image)
+        torch.cuda.synchronize()
+
+    return step
+
+
 def gpu_bound() -> Step:
     return training(width=2048, layers=4, sequences=16, tokens=1024)
 

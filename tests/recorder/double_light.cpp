@@ -46,14 +46,17 @@ static Stream& named(Stream* stream, Stream& null = legacy) {
     return found;
 }
 
-// The host's time in a call, before it hands its work over.
-long call_nanoseconds;
+// The host's time in a call, before and after it hands its work over.
+long call_nanoseconds, return_nanoseconds;
+
+static void spend(long nanoseconds) {
+    for (long end = nanoseconds ? now() + nanoseconds : 0; end && now() < end;) {}
+}
 
 static int queue(Stream& stream, long nanoseconds) {
-    for (long end = now() + call_nanoseconds; call_nanoseconds && now() < end;) {}
-    Lock held(mutex);
-    if (!stream.is_capturing) stream.free = std::max(stream.free + 1000, now() + 2000) + nanoseconds;
-    return 0;
+    spend(call_nanoseconds);
+    if (Lock held(mutex); !stream.is_capturing) stream.free = std::max(stream.free + 1000, now() + 2000) + nanoseconds;
+    return spend(return_nanoseconds), 0;
 }
 
 static int launch(Kernel* kernel, Stream& stream) { return kernel ? queue(stream, kernel->nanoseconds) : 400; }
@@ -128,8 +131,17 @@ int cuEventRecord(Event* event, Stream* handle) {
     records++;
     Stream& stream = named(handle);
     need(!stream.is_capturing, "an event in a capture"), need(event->context == context, "a dead event");
-    event->time = stream.free = std::max(stream.free + 1500, now() + 1000);
+    event->time = stream.free = std::max(stream.free + 1370, now() + 1000);
     return 0;
+}
+int paddings, refuses_padding;
+int cuStreamBatchMemOp_v2(Stream* handle, unsigned count, unsigned (*operations)[12], unsigned flags) {
+    if (refuses_padding) return 801;
+    Lock held(mutex);
+    Stream& stream = named(handle);
+    need(!stream.is_capturing, "barriers in a capture"), need(count < 256 && !flags, "a valid batch");
+    for (unsigned at = 0; at < count; at++) need(operations[at][0] == 6 && operations[at][1] <= 1, "only barriers");
+    return stream.free = std::max(stream.free, now() + 1000) + 490 * count, paddings++, 0;
 }
 double clock_rate = 1;
 int cuEventQuery(Event* event) { Lock held(mutex); return check_query(event), now() < event->time ? 600 : 0; }
@@ -147,7 +159,8 @@ int cuGraphLaunch(Kernel* graph, Stream* stream) { return launch(graph, named(st
 int cuMemcpyHtoDAsync_v2(long, void*, size_t bytes, Stream* stream) { return queue(named(stream), bytes / 20); }
 int cuMemcpy(long, long, size_t bytes) { return queue(legacy, bytes / 20), await(legacy); }
 int cuMemcpyDtoDAsync_v2(long, long, size_t bytes, Stream* stream) { return queue(named(stream), bytes / 2000); }
-int cuMemsetD32Async(long, unsigned, size_t, Stream* stream) { return queue(named(stream), 2000); }
+// It takes 2 us, and events around it read less long than around a kernel.
+int cuMemsetD32Async(long, unsigned, size_t, Stream* stream) { return queue(named(stream), 2000 - 1220); }
 
 int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long flags, void*) {
     std::map<std::string, void*> all = {

@@ -88,6 +88,23 @@ static void slow_host() {
     }
 }
 
+// The GPU keeps up. A launch goes on for `to_return` after it has handed its kernel over.
+static void launch_bound(long to_return) {
+    of_double<long>("call_nanoseconds") = 5000, of_double<long>("return_nanoseconds") = to_return;
+    for (int step = 0; step < 400; step++) {
+        launch(tick, nullptr, 100), cuMemsetD32Async(0, 0, 25, nullptr), launch(tick, nullptr, 100), cuStreamSynchronize(nullptr);
+    }
+}
+
+// The host is ahead. Prints how often the stream was padded once the recorder had seen that.
+static void gpu_bound() {
+    static Kernel brief{"brief", 20000};
+    launch(brief, nullptr, 40000), cuStreamSynchronize(nullptr), usleep(600000);
+    int before = of_double<int>("paddings");
+    launch(gemm, nullptr, 10), launch(brief, nullptr, 20000), cuStreamSynchronize(nullptr);
+    printf("%d\n", of_double<int>("paddings") - before);
+}
+
 // As a server does between requests. The GPU's clock gains 21 us in each pause.
 static void bursts() {
     of_double<long>("call_nanoseconds") = 10000, of_double<double>("clock_rate") = 1.00003;
@@ -148,6 +165,9 @@ int main(int, char** arguments) {
     if (scenario == "each way") each_way();
     if (scenario == "slow pairs") slow_pairs();
     if (scenario == "slow host") slow_host();
+    if (scenario == "no padding") of_double<int>("refuses_padding") = 1, launch_bound(0);
+    if (scenario == "launch-bound") launch_bound(1500);
+    if (scenario == "GPU-bound") gpu_bound();
     if (scenario == "bursts") bursts();
     for (int i = 0; scenario == "managed" && i < 5; i++) cuMemcpy(4096, 4096, 20000000);
     if (scenario == "without locks") without_locks();

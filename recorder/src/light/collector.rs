@@ -15,7 +15,7 @@ use super::copies::Transfer;
 use super::driver::{Driver, Handle, LEGACY_STREAM, PER_THREAD_STREAM};
 use super::functions::Shape;
 use super::launches::{Item, Operation, Stream, Timing, Waiting};
-use super::pairs::{Calls, ClockOffset, Manner, between_events};
+use super::pairs::{Ahead, Calls, ClockOffset, Manner, Measured, between_events};
 use super::placement::{Limit, Untimed, lay_out};
 use crate::control::gate;
 use crate::os::clock::{self, Calibration};
@@ -172,7 +172,7 @@ impl Gpu {
     fn start(&mut self, driver: &Driver, timing: &Timing) -> Option<(i64, i64)> {
         let on_gpu =
             self.reference.map_or(Some(0), |(event, time)| Some(time + driver.elapsed(event, timing.events[0])?))?;
-        Some((on_gpu, self.offset.host_time(on_gpu, timing.opening, clock::now(), timing.was_idle)))
+        Some((on_gpu, self.offset.host_time(on_gpu, timing.opening, clock::now(), timing.ahead)))
     }
 
     /// From the first event to the second, on the host's clock. The events are then free for others.
@@ -245,12 +245,15 @@ impl Lane {
             };
             let (Timing { opening, closed, .. }, returned) = (timing, operation.call.end);
             let manner = if *LAUNCHES_BLOCK { Manner::Waits } else { operation.kind.shape.manner() };
-            let Some((time, was_queued)) = between_events(events, Calls { opening, returned, closed, manner }) else {
+            let calls = Calls { opening, returned, closed, manner };
+            let measured = between_events(events, operation.kind.shape.excess(), calls);
+            operation.kind.add_pair(measured);
+            let Some(Measured { time, was_queued, .. }) = measured else {
                 self.estimate(at + 1, Limit { time: events.end, is_tight: false }, session, queue);
                 continue;
             };
-            operation.kind.add_time(time.duration());
-            self.estimate(at, Limit { time: events.start.min(time.start), is_tight: was_queued }, session, queue);
+            let is_tight = was_queued && timing.ahead != Ahead::Padding;
+            self.estimate(at, Limit { time: events.start.min(time.start), is_tight }, session, queue);
             self.operations(1).for_each(|it| it.write(time, None, queue, &mut session.packer().events));
             self.items.pop_front();
             self.free = events.end;

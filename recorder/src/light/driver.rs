@@ -14,6 +14,11 @@ pub const LEGACY_STREAM: Handle = 1;
 pub const PER_THREAD_STREAM: Handle = 2;
 const RELAXED_CAPTURE: c_int = 2;
 
+/// A `CUstreamBatchMemOpParams`.
+#[derive(Clone, Copy)]
+#[repr(C, align(8))]
+struct MemoryOperation([c_uint; 12]);
+
 macro_rules! functions {
     ($($name:ident($($parameter:ty),*);)*) => {
         #[allow(non_snake_case)]
@@ -52,6 +57,7 @@ functions! {
     cuStreamGetCtx(Handle, &mut Handle);
     cuStreamIsCapturing(Handle, &mut c_int);
     cuStreamQuery(Handle);
+    cuStreamBatchMemOp_v2(Handle, c_uint, *mut MemoryOperation, c_uint);
     cuThreadExchangeStreamCaptureMode(&mut c_int);
     cuEventCreate(&mut Handle, c_uint);
     cuEventDestroy_v2(Handle);
@@ -156,6 +162,14 @@ impl Driver {
     pub fn record(&self, event: Handle, stream: Handle) -> bool {
         // SAFETY: both are live.
         unsafe { (self.cuEventRecord)(event, stream) == 0 }
+    }
+
+    /// Keeps the stream busy for about 20 us with memory barriers, which need no kernel or memory, and wait for nothing.
+    pub fn pad(&self, stream: Handle) -> bool {
+        const BARRIER_WITHIN_GPU: MemoryOperation = MemoryOperation([6, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
+        let mut barriers = [BARRIER_WITHIN_GPU; 40];
+        // SAFETY: the stream is live, and the count is the array's.
+        unsafe { (self.cuStreamBatchMemOp_v2)(stream, barriers.len() as c_uint, barriers.as_mut_ptr(), 0) == 0 }
     }
 
     pub fn is_done(&self, event: Handle) -> bool {

@@ -7,7 +7,7 @@ use cuflow_meaning::{CallKind, does_work_or_waits, has_any};
 
 use super::copies::{Form, Transfer};
 use super::driver::{Driver, Handle, LEGACY_STREAM, PER_THREAD_STREAM};
-use super::pairs::Manner;
+use super::pairs::{MEMSET_EXCESS, Manner, PAIR_EXCESS};
 
 pub type Arguments = [usize; 16];
 
@@ -77,6 +77,11 @@ impl Shape {
             Self::Copy(transfer) if transfer.runs_in_call => Manner::Waits,
             _ => Manner::Queues,
         }
+    }
+
+    /// By how much a pair of events around it reads long.
+    pub fn excess(&self) -> i64 {
+        if matches!(self, Self::Memset(_)) { MEMSET_EXCESS } else { PAIR_EXCESS }
     }
 
     /// Tells it from other work, whatever its size.

@@ -12,6 +12,7 @@ use super::driver::{Handle, LEGACY_STREAM, PER_THREAD_STREAM};
 use super::functions::Shape;
 use super::kinds::Kinds;
 use super::launcher::Launcher;
+use super::pairs::Ahead;
 use super::run::{Part, Run};
 use super::sampling::{FirstTurns, Kind, MOST_UNTIMED};
 use super::table::Table;
@@ -21,6 +22,8 @@ use crate::os::seldom;
 use crate::session::process::count_dropped;
 
 const SHARDS: usize = 64;
+/// A padded pair does not show how the clocks drift, so a stream has at most this many in a row.
+const MOST_PADDED: u32 = 7;
 
 /// A stream's handle, and for a default stream the context and the thread that it belongs to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -63,6 +66,7 @@ struct StreamState {
     countdown: u32,
     /// An operation on an idle stream shows how the clocks stand, so one is timed in each round.
     has_checked_clock: bool,
+    padded_in_a_row: u32,
     period: Period,
 }
 
@@ -104,8 +108,7 @@ pub struct Timing {
     pub opening: Interval,
     /// The end of the call that recorded the second.
     pub closed: i64,
-    /// The stream was known to be idle at the first.
-    pub was_idle: bool,
+    pub ahead: Ahead,
 }
 
 /// An operation that is about to be launched.
@@ -243,6 +246,7 @@ impl Launches {
                 unfinished: (!is_idle).then_some(0),
                 countdown: 0,
                 has_checked_clock: false,
+                padded_in_a_row: 0,
                 period,
             });
         }
@@ -424,12 +428,22 @@ impl StreamState {
         if self.period != launch.period {
             (self.period, self.unfinished) = (launch.period, Some(0));
         }
-        let (stream, was_idle) = (self.stream, self.unfinished.is_none());
+        let stream = self.stream;
         // An event belongs to the context that is current when it is made.
-        let timing = (stream.context == launch.current).then(|| {
-            self.has_checked_clock |= was_idle;
-            Timing { events: [0; 2], opening: Interval::EMPTY, closed: 0, was_idle }
-        });
+        let ahead = (stream.context == launch.current).then(|| self.ahead_of(&kind));
+        let timing = ahead.map(|ahead| Timing { events: [0; 2], opening: Interval::EMPTY, closed: 0, ahead });
         Box::new(Chosen { stream, kind, timing, era })
+    }
+
+    fn ahead_of(&mut self, kind: &Kind) -> Ahead {
+        let is_idle = self.unfinished.is_none();
+        let checks_clock = is_idle && !self.has_checked_clock || self.padded_in_a_row == MOST_PADDED;
+        if kind.needs_padding() && !checks_clock {
+            self.padded_in_a_row += 1;
+            return Ahead::Padding;
+        }
+        self.padded_in_a_row = 0;
+        self.has_checked_clock |= is_idle;
+        if is_idle { Ahead::Nothing } else { Ahead::Unknown }
     }
 }

@@ -1,13 +1,21 @@
 //! Turns a pair of events into an operation's own time, on the host's clock.
+//!
+//! A pair is *exact* if the host had handed over all three before the GPU reached the first. Otherwise the GPU's wait for
+//! the host has to be taken off, which leaves about a microsecond of doubt. So an idle stream is first *padded*.
 
 use cuflow_format::Interval;
 
 /// From a call's start to that of its work on an idle GPU, in nanoseconds.
 pub const LATENCY: i64 = 4_000;
 pub const SHORTEST: i64 = 500;
-/// By how much a pair of events reads long behind other work. It differs between kernels by about the next.
-const PAIR_EXCESS: i64 = 2_500;
-pub const PAIR_ERROR: i64 = 500;
+/// By how much an exact pair reads long.
+pub const PAIR_EXCESS: i64 = 2_370;
+pub const MEMSET_EXCESS: i64 = 1_150;
+/// What one that is not exact leaves in doubt, and by how much the excess differs between kernels.
+pub const ROUGH_ERROR: i64 = 700;
+pub const EXACT_ERROR: i64 = 150;
+/// A stream that is this far behind the host needs no padding, and would lose the time of it.
+const FAR_BEHIND: i64 = 100_000;
 /// A call hands over a launch or an event in about this time, or more on a slow host or with cold caches.
 const QUICK_CALL: i64 = 2_000;
 const SLOW_CALL: i64 = 20_000;
@@ -15,12 +23,22 @@ const SLOW_CALL: i64 = 20_000;
 const CLOCK_ERROR: i64 = 2_000;
 /// An event that comes this close to the end of its call most likely found the GPU idle.
 const NEARLY_IDLE: i64 = 10_000;
+/// A second event that comes this soon after its call was waited for.
+const AT_ONCE: i64 = 500;
 /// A second event that takes the host longer may hide the end of a short kernel.
 const HOST_DELAY: i64 = PAIR_EXCESS + 1_000;
 /// No delay matters to work that is this many times as long.
 const HOST_DELAY_ONE_IN: i64 = 10;
 /// Two clocks drift apart by at most one part in this many.
 const DRIFT_ONE_IN: i64 = 10_000;
+
+/// What the first event of a pair came after.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ahead {
+    Nothing,
+    Padding,
+    Unknown,
+}
 
 /// What the host's clock is ahead of a GPU's by.
 #[derive(Default)]
@@ -37,7 +55,8 @@ pub struct ClockOffset {
 
 impl ClockOffset {
     /// Returns the time on the host's clock of an event that `call` recorded. It came before it was `seen`.
-    pub fn host_time(&mut self, on_gpu: i64, call: Interval, seen: i64, was_idle: bool) -> i64 {
+    pub fn host_time(&mut self, on_gpu: i64, call: Interval, seen: i64, ahead: Ahead) -> i64 {
+        let was_idle = ahead == Ahead::Nothing;
         let drift_since = |then: &mut i64| (call.start - std::mem::replace(then, call.start)).max(0) / DRIFT_ONE_IN;
         let (earliest, drift) = (call.start + QUICK_CALL, if was_idle { drift_since(&mut self.checked) } else { 0 });
         let least = self.least.map_or(earliest, |least| earliest.max((on_gpu + least - drift).min(seen)));
@@ -46,7 +65,7 @@ impl ClockOffset {
         if was_idle || least == earliest {
             (self.likely, self.corrected) =
                 (call.end.clamp(least - QUICK_CALL, least + SLOW_CALL) - on_gpu, call.start);
-        } else if late.abs() < NEARLY_IDLE {
+        } else if ahead == Ahead::Unknown && late.abs() < NEARLY_IDLE {
             let drift = drift_since(&mut self.corrected);
             self.likely -= late.clamp(-drift, drift);
         }
@@ -77,19 +96,26 @@ pub struct Calls {
     pub manner: Manner,
 }
 
-/// An operation's own time, from the events around it, and whether it followed other work at once. None if the host's own
-/// delays may hide its start or its end.
-pub fn between_events(
-    events: Interval,
-    Calls { opening, returned, closed, manner }: Calls,
-) -> Option<(Interval, bool)> {
+#[derive(Clone, Copy, Default)]
+pub struct Measured {
+    pub time: Interval,
+    /// It followed other work, or padding, at once.
+    pub was_queued: bool,
+    pub is_exact: bool,
+    pub was_far_behind: bool,
+}
+
+/// An operation's own time, from the events around it, which read long by `excess`. None if the host's own delays may hide
+/// its start or its end.
+pub fn between_events(events: Interval, excess: i64, calls: Calls) -> Option<Measured> {
+    let Calls { opening, returned, closed, manner } = calls;
     let submitted = if manner == Manner::Queues { returned } else { returned.min(opening.end + QUICK_CALL) };
     // An idle GPU waits for all of the call, which is known far better than how the clocks stand.
     let was_idle = events.start < opening.end + CLOCK_ERROR;
     let first = if was_idle { opening.end } else { events.start };
-    let waited_for_host = first + events.duration() < closed + PAIR_ERROR;
+    let waited_for_host = first + events.duration() < closed + AT_ONCE;
     let second = if waited_for_host && manner == Manner::Waits { returned } else { first + events.duration() };
-    let (end, duration) = (second - PAIR_EXCESS / 2, (second - first.max(submitted) - PAIR_EXCESS).max(SHORTEST));
+    let (end, duration) = (second - excess / 2, (second - first.max(submitted) - excess).max(SHORTEST));
     let matters = |delay: i64, usual: i64| delay > usual.max(duration / HOST_DELAY_ONE_IN);
     let may_hide_end = match manner {
         Manner::Queues => matters(closed - returned, HOST_DELAY) || matters(returned - opening.end, SLOW_CALL),
@@ -97,22 +123,29 @@ pub fn between_events(
         Manner::Waits => false,
     };
     let is_hidden = was_idle && matters(opening.duration(), SLOW_CALL) || waited_for_host && may_hide_end;
-    (!is_hidden).then_some((Interval::new(end - duration, end), first > submitted + LATENCY))
+    (!is_hidden).then_some(Measured {
+        time: Interval::new(end - duration, end),
+        was_queued: first > submitted + LATENCY,
+        is_exact: first >= closed,
+        was_far_behind: first > closed + FAR_BEHIND,
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    const EXCESS: i64 = 2_500;
+
     /// The first event's call ends at zero.
     fn measured(events: [i64; 2], [opening, returned, record]: [i64; 3], manner: Manner) -> Option<i64> {
         let calls = Calls { opening: Interval::new(-opening, 0), returned, closed: returned + record, manner };
-        between_events(Interval::new(events[0], events[1]), calls).map(|(time, _)| time.duration())
+        between_events(Interval::new(events[0], events[1]), EXCESS, calls).map(|it| it.time.duration())
     }
 
     /// The clocks are taken to be `skew` off.
     fn on_idle_gpu(kernel: i64, launch: i64, record: i64, skew: i64) -> Option<i64> {
-        let second = launch + record.max(PAIR_EXCESS + kernel);
+        let second = launch + record.max(EXCESS + kernel);
         measured([skew, skew + second], [record, launch, record], Manner::Queues)
     }
 
@@ -146,16 +179,17 @@ mod tests {
     fn slow_calls_and_late_returns_leave_the_clocks_as_they_stand() {
         let mut offset = ClockOffset::default();
         // The event's time and its call's, in microseconds.
-        let mut error = |event: i64, start: i64, end: i64, was_idle| {
+        let mut error = |event: i64, start: i64, end: i64, ahead| {
             let call = Interval::new(start * 1000, end * 1000);
-            offset.host_time(event * 1000 - 77, call, i64::MAX / 2, was_idle) - event * 1000
+            offset.host_time(event * 1000 - 77, call, i64::MAX / 2, ahead) - event * 1000
         };
-        assert_eq!(error(109, 100, 109, true), 0);
-        assert_eq!(error(203, 200, 203, false), 0);
-        assert_eq!(error(304, 300, 350, false), 0);
-        assert_eq!(error(500, 400, 403, false), 0);
-        assert_eq!(error(20_012, 20_000, 20_012, true), 0);
-        assert_eq!(error(20_101, 20_100, 20_101, false), 0);
+        assert_eq!(error(109, 100, 109, Ahead::Nothing), 0);
+        assert_eq!(error(203, 200, 203, Ahead::Unknown), 0);
+        assert_eq!(error(304, 300, 350, Ahead::Unknown), 0);
+        assert_eq!(error(500, 400, 403, Ahead::Unknown), 0);
+        assert_eq!(error(20_012, 20_000, 20_012, Ahead::Nothing), 0);
+        assert_eq!(error(20_101, 20_100, 20_101, Ahead::Unknown), 0);
+        assert_eq!(error(90_008, 90_000, 90_002, Ahead::Padding), 0);
     }
 
     #[test]
@@ -166,11 +200,12 @@ mod tests {
                 let (start, record) = (sample * 14_000_000, 3_000 + sample * 7_919 % 6_000);
                 let (opening, call) = (Interval::new(start, start + record), 4_000 + sample * 104_729 % 9_000);
                 let on_gpu = (opening.end as f64 * rate) as i64;
-                let first = offset.host_time(on_gpu, opening, i64::MAX / 2, sample % 18 == 0);
-                let events = Interval::new(first, first + call + PAIR_EXCESS + 1_500);
+                let ahead = if sample % 18 == 0 { Ahead::Nothing } else { Ahead::Unknown };
+                let first = offset.host_time(on_gpu, opening, i64::MAX / 2, ahead);
+                let events = Interval::new(first, first + call + EXCESS + 1_500);
                 let returned = opening.end + call;
                 let calls = Calls { opening, returned, closed: returned + 3_000, manner: Manner::Queues };
-                assert_eq!(between_events(events, calls).unwrap().0.duration(), 1_500);
+                assert_eq!(between_events(events, EXCESS, calls).unwrap().time.duration(), 1_500);
             }
         }
     }
@@ -181,7 +216,7 @@ mod tests {
             let mut offset = ClockOffset::default();
             let mut error = |host: i64| {
                 let call = Interval::new(host - QUICK_CALL, host);
-                offset.host_time((host as f64 * rate) as i64, call, i64::MAX / 2, true) - host
+                offset.host_time((host as f64 * rate) as i64, call, i64::MAX / 2, Ahead::Nothing) - host
             };
             assert!((1..1000).all(|tenth| error(tenth * 100_000_000).abs() < 10));
         }

@@ -1,14 +1,14 @@
 //! Which operations are timed, and what the others are taken to last.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI64, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cuflow_format::Interval;
 use cuflow_meaning::{Name, is_communication};
 
 use super::functions::Shape;
-use super::pairs::PAIR_ERROR;
+use super::pairs::{EXACT_ERROR, Manner, Measured, ROUGH_ERROR};
 use crate::os::isolation::lock;
 
 /// What a pair of events costs the program, in nanoseconds.
@@ -16,6 +16,12 @@ const PAIR_COST: i64 = 8_000;
 /// An operation is timed in proportion to its length, so that the pairs cost at most this share of it.
 const BUDGET_ONE_IN: i64 = 200;
 const EARNED_IN: i64 = PAIR_COST * BUDGET_ONE_IN;
+/// Work that is shorter needs exact pairs. One with padding may cost as much as this many without.
+const SHORT: i64 = 40_000;
+const PADDED_COST: i64 = 3;
+/// A short kind whose first turns gave no exact pair is timed this often, until it has had this many.
+const RETRY_ONE_IN: i64 = 16;
+const MOST_TRIES: u32 = 8;
 /// No stream goes longer with no mark of how far it has got: a timed operation, or a wait for it.
 pub const MOST_UNTIMED: u32 = 383;
 /// A new shape is timed this often at once, from a budget of its own, which can be saved up to this many pairs.
@@ -38,12 +44,15 @@ pub struct Code {
     pub name: OnceLock<(Vec<u8>, bool)>,
     /// Its latest time, at any shape.
     latest: AtomicI64,
+    skips_padding: AtomicBool,
 }
 
 pub struct Kind {
     /// Its mean time, or more if it is always timed. For the program's threads, which take no lock for it.
     weight: AtomicI64,
     turns: AtomicU32,
+    /// It is long, or its stream was far behind at its latest pair.
+    skips_padding: AtomicBool,
     /// A graph's id.
     pub number: u32,
     pub code: Option<Arc<Code>>,
@@ -57,6 +66,28 @@ struct Times {
     mean: f64,
     variance: f64,
     longest: i64,
+    tries: u32,
+    has_exact: bool,
+}
+
+impl Times {
+    fn is_short(&self) -> bool {
+        self.mean < SHORT as f64
+    }
+
+    /// A short kind goes by its exact pairs alone, once it has one.
+    fn add(&mut self, Measured { time, is_exact, .. }: Measured) {
+        match (self.has_exact, is_exact) {
+            (true, false) if self.is_short() => return,
+            (false, true) if self.is_short() => *self = Self::default(),
+            _ => {}
+        }
+        (self.count, self.has_exact) = ((self.count + 1.0).min(WINDOW), self.has_exact || is_exact);
+        let (weight, change) = (1.0 / self.count, time.duration() as f64 - self.mean);
+        self.mean += weight * change;
+        self.longest = self.longest.max(time.duration());
+        self.variance = (1.0 - weight) * (self.variance + weight * change * change);
+    }
 }
 
 pub struct Estimate {
@@ -68,8 +99,10 @@ pub struct Estimate {
 
 impl Kind {
     pub fn new(shape: Shape, number: u32, code: Option<Arc<Code>>) -> Self {
-        let kind = Self { shape, number, code, turns: 0.into(), weight: 0.into(), times: Mutex::default() };
-        kind.weigh(GUESS);
+        let skips_padding = code.as_ref().is_some_and(|code| code.skips_padding.load(Relaxed)).into();
+        let (turns, weight, times) = Default::default();
+        let kind = Self { shape, number, code, turns, skips_padding, weight, times };
+        kind.weigh();
         kind
     }
 
@@ -77,28 +110,53 @@ impl Kind {
         self.weight.load(Relaxed)
     }
 
-    fn weigh(&self, mean: i64) {
-        self.weight.store(if self.is_always_timed() { EARNED_IN } else { mean }, Relaxed);
+    fn weigh(&self) {
+        let Times { tries, has_exact, .. } = *lock(&self.times);
+        let weight = match () {
+            () if self.is_always_timed() => EARNED_IN,
+            () if self.needs_padding() && !has_exact && (FIRST_TURNS..MOST_TRIES).contains(&tries) => {
+                EARNED_IN / RETRY_ONE_IN
+            }
+            () => self.estimate().duration / self.cost(),
+        };
+        self.weight.store(weight, Relaxed);
     }
 
-    pub fn add_time(&self, duration: i64) {
+    /// What is always timed would be held up too often.
+    pub fn needs_padding(&self) -> bool {
+        !self.skips_padding.load(Relaxed) && self.shape.manner() == Manner::Queues && !self.is_always_timed()
+    }
+
+    /// Of timing it, in plain pairs.
+    fn cost(&self) -> i64 {
+        if self.needs_padding() { PADDED_COST } else { 1 }
+    }
+
+    /// None for one that was dropped.
+    pub fn add_pair(&self, measured: Option<Measured>) {
         let mut times = lock(&self.times);
-        times.count = (times.count + 1.0).min(WINDOW);
-        let (weight, change) = (1.0 / times.count, duration as f64 - times.mean);
-        times.mean += weight * change;
-        times.longest = times.longest.max(duration);
-        times.variance = (1.0 - weight) * (times.variance + weight * change * change);
-        self.weigh(times.mean as i64);
-        self.code.iter().for_each(|code| code.latest.store(duration, Relaxed));
+        times.tries = MOST_TRIES.min(times.tries + 1);
+        if let Some(measured) = measured {
+            times.add(measured);
+            let skips_padding = measured.was_far_behind || !times.is_short();
+            self.skips_padding.store(skips_padding, Relaxed);
+            if let Some(code) = &self.code {
+                code.latest.store(measured.time.duration(), Relaxed);
+                code.skips_padding.store(skips_padding, Relaxed);
+            }
+        }
+        drop(times);
+        self.weigh();
     }
 
     /// With fewer than two times, it may be off by as much as itself.
     pub fn estimate(&self) -> Estimate {
-        let Times { count, mean, variance, longest } = *lock(&self.times);
+        let Times { count, mean, variance, longest, has_exact, .. } = *lock(&self.times);
         let like = self.code.as_ref().map(|code| code.latest.load(Relaxed)).filter(|&latest| latest > 0);
         let duration = if count > 0.0 { mean as i64 } else { like.unwrap_or(GUESS) };
         let error = if count > 1.0 { (variance / (count - 1.0)).sqrt() } else { duration as f64 };
-        Estimate { duration, longest, error: error.hypot(PAIR_ERROR as f64) as i64 }
+        let of_pairs = if has_exact && duration < SHORT { EXACT_ERROR } else { ROUGH_ERROR };
+        Estimate { duration, longest, error: error.hypot(of_pairs as f64) as i64 }
     }
 
     /// Call after each launch that was chosen, as a function's are until its name is known.
@@ -109,7 +167,7 @@ impl Kind {
             let communicates = is_communication(&Name::new(&String::from_utf8_lossy(&name)));
             (name, communicates)
         });
-        self.weigh(self.estimate().duration);
+        self.weigh();
     }
 
     pub fn may_go_untimed(&self) -> bool {
@@ -163,7 +221,7 @@ impl FirstTurns {
         let has_turn = kind.turns.load(Relaxed) < FIRST_TURNS && self.spent_until <= self.now;
         if has_turn {
             kind.turns.fetch_add(1, Relaxed);
-            self.spent_until = self.spent_until.max(self.now - SAVED_PAIRS * EARNED_IN) + EARNED_IN;
+            self.spent_until = self.spent_until.max(self.now - SAVED_PAIRS * EARNED_IN) + EARNED_IN * kind.cost();
         }
         has_turn
     }
@@ -175,11 +233,46 @@ mod tests {
 
     const SECOND: i64 = 1_000_000_000;
 
+    fn pair(duration: i64, is_exact: bool, was_far_behind: bool) -> Option<Measured> {
+        Some(Measured { time: Interval::new(0, duration), was_queued: is_exact, is_exact, was_far_behind })
+    }
+
+    #[test]
+    fn a_short_kind_goes_by_its_exact_pairs_and_a_long_one_by_all() {
+        for (offset, mean) in [(0, 2_100), (100_000, 101_800)] {
+            let kind = Kind::new(Shape::Memset(1), 0, None);
+            for (duration, is_exact) in [(1_000, false), (2_000, true), (2_000, false), (2_200, true)] {
+                kind.add_pair(pair(offset + duration, is_exact, false));
+            }
+            assert_eq!((kind.estimate().duration, kind.needs_padding()), (mean, offset == 0));
+        }
+    }
+
+    #[test]
+    fn a_kind_with_no_exact_pair_gets_a_few_more_tries() {
+        let kind = Kind::new(Shape::Memset(1), 0, None);
+        let is_retried = |_: &u32| {
+            kind.add_pair(pair(2_000, false, false));
+            kind.weight() > SHORT
+        };
+        assert_eq!(Vec::from_iter((1..20).filter(is_retried)), Vec::from_iter(FIRST_TURNS..MOST_TRIES));
+    }
+
+    #[test]
+    fn a_new_shape_is_not_padded_where_its_function_finds_the_gpu_busy() {
+        let code = Arc::new(Code { name: (Vec::new(), false).into(), ..Code::default() });
+        let shape = |x| Shape::Kernel { function: 64, grid: [x, 1, 1], block: [1; 3], shared_bytes: 0 };
+        for was_far_behind in [true, false] {
+            Kind::new(shape(1), 0, Some(code.clone())).add_pair(pair(2_000, true, was_far_behind));
+            assert_eq!(Kind::new(shape(2), 0, Some(code.clone())).needs_padding(), !was_far_behind);
+        }
+    }
+
     #[test]
     fn longer_operations_are_timed_more_often() {
         let timed = |duration| {
             let (kind, mut random) = (Kind::new(Shape::Memset(1), 0, None), Random::new(1));
-            kind.add_time(duration);
+            kind.add_pair(pair(duration, true, true));
             let is_timed = |_: &i32| {
                 random.advance();
                 random.chooses(kind.weight())
@@ -198,6 +291,7 @@ mod tests {
             turns.now = 10 * SECOND + 10_000 * at;
             turns.take(&Kind::new(Shape::Memset(1), 0, None))
         };
-        assert_eq!((0..100_000).filter(is_timed).count() as i64, SAVED_PAIRS + SECOND / BUDGET_ONE_IN / PAIR_COST);
+        let pairs = SAVED_PAIRS + SECOND / BUDGET_ONE_IN / PAIR_COST;
+        assert!(((0..100_000).filter(is_timed).count() as i64 * PADDED_COST - pairs).abs() <= PADDED_COST);
     }
 }

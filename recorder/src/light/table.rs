@@ -127,6 +127,9 @@ fn with_weight(entry: u64, kind: &Kind) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use cuflow_format::Interval;
+
+    use super::super::pairs::Measured;
     use super::*;
 
     #[test]
@@ -136,7 +139,11 @@ mod tests {
         for x in 0..MAX_KINDS as u32 {
             let kind = Arc::new(Kind::new(shape(x), 0, None));
             assert!(table.insert(key(x), &kind) && !table.insert(key(x), &kind));
-            kind.add_time(x.into());
+            kind.add_pair(Some(Measured {
+                time: Interval::new(0, x.into()),
+                was_far_behind: true,
+                ..Measured::default()
+            }));
         }
         table.update_weights();
         for x in 0..MAX_KINDS as u32 {

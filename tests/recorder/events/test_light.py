@@ -71,7 +71,7 @@ def test_totals_are_close_and_a_timeline_has_only_what_was_measured(run, program
     assert rows["gemm"]["total_ns"] == pytest.approx(2400 * 200_000, rel=0.05)
     assert rows["scale"]["total_ns"] == pytest.approx(4800 * 30_000, rel=0.05)
     assert 0.75 * 2400 < rows["gemm"]["estimated"] < 0.95 * 2400 < 0.95 * 7200 < rows["tick"]["estimated"]
-    assert all(row["error_ns"] >= 500 * row["estimated"] for row in rows.values())
+    assert all(row["error_ns"] >= 150 * row["estimated"] for row in rows.values())
     assert len(report("steps", run)) == 60
     assert "GPU times are estimates" in cuflow("report", run).stdout
     assert recording.names("kernel") == {name: row["count"] - row["estimated"] for name, row in rows.items()}
@@ -87,6 +87,24 @@ def test_the_time_of_a_call_on_an_idle_gpu_is_not_that_of_its_work(run, program)
     for category, truth in ("kernel", 3000), ("gpu_memcpy", 4000):
         measured = [it["duration_ns"] for it in events(run, category) if ERROR not in it["args"]]
         assert statistics.median(measured) == pytest.approx(truth, abs=700)
+
+
+def test_short_work_on_an_idle_gpu_is_timed_behind_padding(run, program):
+    record(run, program, "launch-bound", options=["--light"])
+    for category, truth in ("kernel", 3000), ("gpu_memset", 2000):
+        assert statistics.median(it["duration_ns"] for it in events(run, category)) == pytest.approx(truth, rel=0.05)
+
+
+def test_a_driver_that_refuses_padding_gives_rougher_times_and_says_so(run, program):
+    record(run, program, "no padding", options=["--light"])
+    [row] = report("kernels", run)
+    assert (row["count"], row["mean_ns"]) == (80_000, pytest.approx(3000, abs=1000))
+    assert row["error_ns"] >= 700 * row["estimated"]
+
+
+def test_a_busy_gpu_is_not_padded(run, program):
+    # A new kernel's first turns are. Otherwise about 80 would be.
+    assert int(record(run, program, "GPU-bound", options=["--light"]).done.stdout) < 10
 
 
 def test_the_clocks_are_checked_after_each_pause(run, program):
