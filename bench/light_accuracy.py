@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 WORKLOADS = "launch_bound", "generating", "decoding", "gpu_bound", "compiled_launch_bound", "classifying"
@@ -18,11 +19,13 @@ LONG_KERNEL_NS, TOP_SHARE = 20_000, 0.005
 
 
 def run(workload: str, seconds: str) -> None:
+    import cuflow
     import workloads
 
     step = getattr(workloads, workload)()
     print(flush=True)
     input()
+    cuflow.start()
     for _ in range(5):
         step()
     steps, start = 0, time.perf_counter()
@@ -46,7 +49,7 @@ def score(light: Any, full: Any, own_steps: list[float]) -> str:
 
 def main(cuflow: str, seconds: str = "5") -> None:
     def start(workload: str, mode: str) -> subprocess.Popen[str]:
-        options = *MODES[mode], f"-o{folder}/{workload}-{mode}"
+        options = *MODES[mode], "--paused", f"-o{folder}/{workload}-{mode}"
         command = [cuflow, "record", *options, "--", sys.executable, __file__, workload, seconds]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
@@ -67,4 +70,5 @@ def main(cuflow: str, seconds: str = "5") -> None:
 
 
 if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "python"))
     run(*sys.argv[1:]) if sys.argv[1] in WORKLOADS else main(*sys.argv[1:])

@@ -16,11 +16,12 @@
 #include <mutex>
 #include <string>
 #include <thread>
+#include <utility>
 
 using Lock = std::lock_guard<std::recursive_mutex>;
 struct Kernel { const char* name; long nanoseconds; };
 static std::atomic<long> streams{7};
-struct Stream { long free = 0, id = streams++; bool is_capturing = false, is_destroyed = false; };
+struct Stream { long free = 0, id = streams++; bool is_capturing = false, is_destroyed = false, is_copying = false; };
 struct Event { long time = 0; int context; };
 struct Config { unsigned shape[7]; Stream* stream; };
 
@@ -53,9 +54,12 @@ static void spend(long nanoseconds) {
     for (long end = nanoseconds ? now() + nanoseconds : 0; end && now() < end;) {}
 }
 
-static int queue(Stream& stream, long nanoseconds) {
+static int queue(Stream& stream, long nanoseconds, bool is_for_copy_engine = false) {
     spend(call_nanoseconds);
-    if (Lock held(mutex); !stream.is_capturing) stream.free = std::max(stream.free + 1000, now() + 2000) + nanoseconds;
+    if (Lock held(mutex); !stream.is_capturing) {
+        long to_switch = std::exchange(stream.is_copying, is_for_copy_engine) == is_for_copy_engine ? 0 : 3700;
+        stream.free = std::max(stream.free + 1000, now() + 2000) + to_switch + nanoseconds;
+    }
     return spend(return_nanoseconds), 0;
 }
 
@@ -156,7 +160,8 @@ int cuLaunchKernel_ptsz(Kernel* kernel, SHAPE, Stream* stream, void*, void*) { r
 int cuLaunchCooperativeKernel(Kernel* kernel, SHAPE, Stream* stream, void*) { return launch(kernel, named(stream)); }
 int cuLaunchKernelEx(Config* config, Kernel* kernel, void*, void*) { return launch(kernel, named(config->stream)); }
 int cuGraphLaunch(Kernel* graph, Stream* stream) { return launch(graph, named(stream)); }
-int cuMemcpyHtoDAsync_v2(long, void*, size_t bytes, Stream* stream) { return queue(named(stream), bytes / 20); }
+int cuMemcpyHtoDAsync_v2(long, void*, size_t bytes, Stream* stream) { return queue(named(stream), bytes / 20, true); }
+int cuMemcpyDtoHAsync_v2(void*, long, size_t bytes, Stream* stream) { return queue(named(stream), 1500 + bytes / 20, true); }
 int cuMemcpy(long, long, size_t bytes) { return queue(legacy, bytes / 20), await(legacy); }
 int cuMemcpyDtoDAsync_v2(long, long, size_t bytes, Stream* stream) { return queue(named(stream), bytes / 2000); }
 // It takes 2 us, and events around it read less long than around a kernel.

@@ -23,7 +23,7 @@ int cuStreamBeginCapture_v2(void*, int), cuStreamEndCapture(void*, void*), cuGra
 int cuLaunchKernel(Kernel*, SHAPE, void*, void*, void*), cuLaunchCooperativeKernel(Kernel*, SHAPE, void*, void*);
 int cuLaunchKernelEx(Config*, Kernel*, void*, void*);
 int cuMemcpyHtoDAsync_v2(long, void*, size_t, void*), cuMemcpyDtoDAsync_v2(long, long, size_t, void*);
-int cuMemcpy(long, long, size_t), cuMemsetD32Async(long, unsigned, size_t, void*);
+int cuMemcpyDtoHAsync_v2(void*, long, size_t, void*), cuMemcpy(long, long, size_t), cuMemsetD32Async(long, unsigned, size_t, void*);
 }
 
 static Kernel tick{"tick", 3000}, scale{"scale", 30000}, gemm{"gemm", 200000}, graph{"", 900000};
@@ -90,9 +90,11 @@ static void slow_host() {
 
 // The GPU keeps up. A launch goes on for `to_return` after it has handed its kernel over.
 static void launch_bound(long to_return) {
+    static Kernel after_copy{"after_copy", 3000};
     of_double<long>("call_nanoseconds") = 5000, of_double<long>("return_nanoseconds") = to_return;
     for (int step = 0; step < 400; step++) {
-        launch(tick, nullptr, 100), cuMemsetD32Async(0, 0, 25, nullptr), launch(tick, nullptr, 100), cuStreamSynchronize(nullptr);
+        launch(tick, nullptr, 100), cuMemsetD32Async(0, 0, 25, nullptr), launch(tick, nullptr, 50);
+        cuMemcpyDtoHAsync_v2((void*)1, 0, 4, nullptr), launch(after_copy), launch(tick, nullptr, 50), cuStreamSynchronize(nullptr);
     }
 }
 

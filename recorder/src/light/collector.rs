@@ -56,6 +56,8 @@ struct Lane {
     spare: Vec<Waiting>,
     /// When the last operation that has been written ended.
     free: i64,
+    /// Whether it used a copy engine.
+    is_copying: bool,
     has_news: bool,
     /// For how many rounds the oldest item has been known to be unfinished.
     stalled_rounds: u32,
@@ -102,6 +104,7 @@ impl Collector {
                 items: VecDeque::new(),
                 spare: Vec::new(),
                 free: 0,
+                is_copying: false,
                 has_news: false,
                 stalled_rounds: 0,
                 stalled_since: 0,
@@ -246,7 +249,7 @@ impl Lane {
             let (Timing { opening, closed, .. }, returned) = (timing, operation.call.end);
             let manner = if *LAUNCHES_BLOCK { Manner::Waits } else { operation.kind.shape.manner() };
             let calls = Calls { opening, returned, closed, manner };
-            let measured = between_events(events, operation.kind.shape.excess(), calls);
+            let measured = between_events(events, operation.kind.shape.excess(self.is_copying_after(at)), calls);
             operation.kind.add_pair(measured);
             let Some(Measured { time, was_queued, .. }) = measured else {
                 self.estimate(at + 1, Limit { time: events.end, is_tight: false }, session, queue);
@@ -255,8 +258,7 @@ impl Lane {
             let is_tight = was_queued && timing.ahead != Ahead::Padding;
             self.estimate(at, Limit { time: events.start.min(time.start), is_tight }, session, queue);
             self.operations(1).for_each(|it| it.write(time, None, queue, &mut session.packer().events));
-            self.items.pop_front();
-            self.free = events.end;
+            self.remove(1, events.end);
         }
         false
     }
@@ -278,7 +280,7 @@ impl Lane {
         has_more || can_ask && !light.driver.is_stream_done(self.stream.key.0)
     }
 
-    fn operations(&self, items: usize) -> impl Iterator<Item = &Operation> {
+    fn operations(&self, items: usize) -> impl DoubleEndedIterator<Item = &Operation> {
         self.items.range(..items).filter_map(|item| if let Item::Operation(it) = item { Some(it) } else { None })
     }
 
@@ -293,7 +295,16 @@ impl Lane {
         for ((operation, estimate), &time) in estimates.iter().zip(&times) {
             operation.write(time, Some(estimate.error), queue, events);
         }
-        self.free = times.last().map_or(self.free, |last| last.end);
+        self.remove(items, times.last().map_or(self.free, |last| last.end));
+    }
+
+    fn is_copying_after(&self, items: usize) -> bool {
+        self.operations(items).next_back().map_or(self.is_copying, |last| last.kind.shape.uses_copy_engine())
+    }
+
+    /// For items that have been written, and had ended by `free`.
+    fn remove(&mut self, items: usize, free: i64) {
+        (self.free, self.is_copying) = (free, self.is_copying_after(items));
         self.items.drain(..items);
     }
 

@@ -62,6 +62,14 @@ impl<const BEFORE: usize, const AFTER: usize, const DIMENSIONS: usize> Block<BEF
 }
 
 impl Transfer {
+    /// The driver does a copy within the GPU as it does a kernel, and puts a small pageable source among its commands.
+    pub fn uses_copy_engine(&self) -> bool {
+        match self.from {
+            Memory::Pageable => self.bytes > SMALL_COPY_BYTES,
+            _ => self.from == Memory::Pinned || matches!(self.to, Memory::Pageable | Memory::Pinned),
+        }
+    }
+
     /// None if the GPU has nothing to do.
     pub fn of(form: Form, is_async: bool, arguments: &Arguments, driver: &Driver) -> Option<Self> {
         let ([from, to], bytes) = match form {

@@ -7,7 +7,7 @@ use cuflow_meaning::{CallKind, does_work_or_waits, has_any};
 
 use super::copies::{Form, Transfer};
 use super::driver::{Driver, Handle, LEGACY_STREAM, PER_THREAD_STREAM};
-use super::pairs::{MEMSET_EXCESS, Manner, PAIR_EXCESS};
+use super::pairs::{ENGINE_SWITCH, MEMSET_EXCESS, Manner, PAIR_EXCESS};
 
 pub type Arguments = [usize; 16];
 
@@ -79,9 +79,14 @@ impl Shape {
         }
     }
 
+    pub fn uses_copy_engine(&self) -> bool {
+        matches!(self, Self::Copy(transfer) if transfer.uses_copy_engine())
+    }
+
     /// By how much a pair of events around it reads long.
-    pub fn excess(&self) -> i64 {
-        if matches!(self, Self::Memset(_)) { MEMSET_EXCESS } else { PAIR_EXCESS }
+    pub fn excess(&self, follows_copy_engine: bool) -> i64 {
+        let own = if matches!(self, Self::Memset(_)) { MEMSET_EXCESS } else { PAIR_EXCESS };
+        own + if self.uses_copy_engine() == follows_copy_engine { 0 } else { ENGINE_SWITCH }
     }
 
     /// Tells it from other work, whatever its size.

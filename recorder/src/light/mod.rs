@@ -19,6 +19,7 @@ mod run;
 mod sampling;
 mod shortcut;
 mod table;
+mod times;
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;

@@ -11,9 +11,8 @@ pub const SHORTEST: i64 = 500;
 /// By how much an exact pair reads long.
 pub const PAIR_EXCESS: i64 = 2_370;
 pub const MEMSET_EXCESS: i64 = 1_150;
-/// What one that is not exact leaves in doubt, and by how much the excess differs between kernels.
-pub const ROUGH_ERROR: i64 = 700;
-pub const EXACT_ERROR: i64 = 150;
+/// It also holds a stream's move to or from a copy engine, which takes from nothing to twice this.
+pub const ENGINE_SWITCH: i64 = 3_700;
 /// A stream that is this far behind the host needs no padding, and would lose the time of it.
 const FAR_BEHIND: i64 = 100_000;
 /// A call hands over a launch or an event in about this time, or more on a slow host or with cold caches.

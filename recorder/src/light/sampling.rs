@@ -1,4 +1,4 @@
-//! Which operations are timed, and what the others are taken to last.
+//! Which operations are timed.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32};
@@ -8,7 +8,8 @@ use cuflow_format::Interval;
 use cuflow_meaning::{Name, is_communication};
 
 use super::functions::Shape;
-use super::pairs::{EXACT_ERROR, Manner, Measured, ROUGH_ERROR};
+use super::pairs::{Manner, Measured};
+use super::times::{Estimate, Times};
 use crate::os::isolation::lock;
 
 /// What a pair of events costs the program, in nanoseconds.
@@ -16,8 +17,7 @@ const PAIR_COST: i64 = 8_000;
 /// An operation is timed in proportion to its length, so that the pairs cost at most this share of it.
 const BUDGET_ONE_IN: i64 = 200;
 const EARNED_IN: i64 = PAIR_COST * BUDGET_ONE_IN;
-/// Work that is shorter needs exact pairs. One with padding may cost as much as this many without.
-const SHORT: i64 = 40_000;
+/// A pair with padding may cost as much as this many without.
 const PADDED_COST: i64 = 3;
 /// A short kind whose first turns gave no exact pair is timed this often, until it has had this many.
 const RETRY_ONE_IN: i64 = 16;
@@ -32,8 +32,6 @@ const SAVED_PAIRS: i64 = 4096;
 const SLOW_PAIR: i64 = 50_000;
 const LONGEST_REST: i64 = 50_000_000;
 const LARGE_COPY_BYTES: u64 = 1 << 20;
-/// A mean follows about this many of the latest times.
-const WINDOW: f64 = 64.0;
 /// For an operation of which nothing is known.
 const GUESS: i64 = 2_000;
 
@@ -60,43 +58,6 @@ pub struct Kind {
     times: Mutex<Times>,
 }
 
-#[derive(Default)]
-struct Times {
-    count: f64,
-    mean: f64,
-    variance: f64,
-    longest: i64,
-    tries: u32,
-    has_exact: bool,
-}
-
-impl Times {
-    fn is_short(&self) -> bool {
-        self.mean < SHORT as f64
-    }
-
-    /// A short kind goes by its exact pairs alone, once it has one.
-    fn add(&mut self, Measured { time, is_exact, .. }: Measured) {
-        match (self.has_exact, is_exact) {
-            (true, false) if self.is_short() => return,
-            (false, true) if self.is_short() => *self = Self::default(),
-            _ => {}
-        }
-        (self.count, self.has_exact) = ((self.count + 1.0).min(WINDOW), self.has_exact || is_exact);
-        let (weight, change) = (1.0 / self.count, time.duration() as f64 - self.mean);
-        self.mean += weight * change;
-        self.longest = self.longest.max(time.duration());
-        self.variance = (1.0 - weight) * (self.variance + weight * change * change);
-    }
-}
-
-pub struct Estimate {
-    pub duration: i64,
-    pub longest: i64,
-    /// The standard error of `duration`, with that of the pairs' correction, which no number of samples lessens.
-    pub error: i64,
-}
-
 impl Kind {
     pub fn new(shape: Shape, number: u32, code: Option<Arc<Code>>) -> Self {
         let skips_padding = code.as_ref().is_some_and(|code| code.skips_padding.load(Relaxed)).into();
@@ -111,12 +72,10 @@ impl Kind {
     }
 
     fn weigh(&self) {
-        let Times { tries, has_exact, .. } = *lock(&self.times);
+        let lacks_exact = (FIRST_TURNS..MOST_TRIES).contains(&lock(&self.times).pairs_without_exact());
         let weight = match () {
             () if self.is_always_timed() => EARNED_IN,
-            () if self.needs_padding() && !has_exact && (FIRST_TURNS..MOST_TRIES).contains(&tries) => {
-                EARNED_IN / RETRY_ONE_IN
-            }
+            () if self.needs_padding() && lacks_exact => EARNED_IN / RETRY_ONE_IN,
             () => self.estimate().duration / self.cost(),
         };
         self.weight.store(weight, Relaxed);
@@ -135,10 +94,9 @@ impl Kind {
     /// None for one that was dropped.
     pub fn add_pair(&self, measured: Option<Measured>) {
         let mut times = lock(&self.times);
-        times.tries = MOST_TRIES.min(times.tries + 1);
+        times.add(measured);
         if let Some(measured) = measured {
-            times.add(measured);
-            let skips_padding = measured.was_far_behind || !times.is_short();
+            let skips_padding = measured.was_far_behind || !times.may_be_short();
             self.skips_padding.store(skips_padding, Relaxed);
             if let Some(code) = &self.code {
                 code.latest.store(measured.time.duration(), Relaxed);
@@ -149,14 +107,9 @@ impl Kind {
         self.weigh();
     }
 
-    /// With fewer than two times, it may be off by as much as itself.
     pub fn estimate(&self) -> Estimate {
-        let Times { count, mean, variance, longest, has_exact, .. } = *lock(&self.times);
         let like = self.code.as_ref().map(|code| code.latest.load(Relaxed)).filter(|&latest| latest > 0);
-        let duration = if count > 0.0 { mean as i64 } else { like.unwrap_or(GUESS) };
-        let error = if count > 1.0 { (variance / (count - 1.0)).sqrt() } else { duration as f64 };
-        let of_pairs = if has_exact && duration < SHORT { EXACT_ERROR } else { ROUGH_ERROR };
-        Estimate { duration, longest, error: error.hypot(of_pairs as f64) as i64 }
+        lock(&self.times).estimate(like.unwrap_or(GUESS))
     }
 
     /// Call after each launch that was chosen, as a function's are until its name is known.
@@ -238,22 +191,11 @@ mod tests {
     }
 
     #[test]
-    fn a_short_kind_goes_by_its_exact_pairs_and_a_long_one_by_all() {
-        for (offset, mean) in [(0, 2_100), (100_000, 101_800)] {
-            let kind = Kind::new(Shape::Memset(1), 0, None);
-            for (duration, is_exact) in [(1_000, false), (2_000, true), (2_000, false), (2_200, true)] {
-                kind.add_pair(pair(offset + duration, is_exact, false));
-            }
-            assert_eq!((kind.estimate().duration, kind.needs_padding()), (mean, offset == 0));
-        }
-    }
-
-    #[test]
     fn a_kind_with_no_exact_pair_gets_a_few_more_tries() {
         let kind = Kind::new(Shape::Memset(1), 0, None);
         let is_retried = |_: &u32| {
             kind.add_pair(pair(2_000, false, false));
-            kind.weight() > SHORT
+            kind.weight() > 2_000
         };
         assert_eq!(Vec::from_iter((1..20).filter(is_retried)), Vec::from_iter(FIRST_TURNS..MOST_TRIES));
     }

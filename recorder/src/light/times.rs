@@ -1,0 +1,114 @@
+//! What an operation that was not timed is taken to last, from the pairs of events around its like.
+
+use super::pairs::Measured;
+
+/// Work that is shorter goes by its exact pairs alone.
+const SHORT: i64 = 40_000;
+/// By how much the excess of an exact pair differs between kernels, and what any other pair leaves in doubt.
+const EXACT_ERROR: i64 = 150;
+const ROUGH_ERROR: i64 = 700;
+/// A mean follows about this many of the latest times.
+const WINDOW: f64 = 64.0;
+
+pub struct Estimate {
+    pub duration: i64,
+    pub longest: i64,
+    /// The standard error of `duration`, with that of the pairs' correction, which no number of samples lessens.
+    pub error: i64,
+}
+
+/// The exact pairs are also kept apart, since on a shared GPU any other may hold another process's turn.
+#[derive(Default)]
+pub struct Times {
+    all: Mean,
+    exact: Mean,
+    latest: i64,
+    pairs: u32,
+}
+
+#[derive(Default)]
+struct Mean {
+    count: f64,
+    mean: f64,
+    variance: f64,
+    longest: i64,
+}
+
+impl Times {
+    /// None for a pair that was dropped.
+    pub fn add(&mut self, measured: Option<Measured>) {
+        self.pairs = self.pairs.saturating_add(1);
+        if let Some(Measured { time, is_exact, .. }) = measured {
+            self.latest = time.duration();
+            self.all.add(self.latest);
+            is_exact.then(|| self.exact.add(self.latest));
+        }
+    }
+
+    /// Zero once it has had an exact one.
+    pub fn pairs_without_exact(&self) -> u32 {
+        if self.exact.count > 0.0 { 0 } else { self.pairs }
+    }
+
+    pub fn may_be_short(&self) -> bool {
+        self.exact.is_short() || self.latest < SHORT
+    }
+
+    /// With fewer than two times, it may be off by as much as itself.
+    pub fn estimate(&self, guess: i64) -> Estimate {
+        let (&Mean { count, mean, variance, longest }, of_pairs) =
+            if self.exact.is_short() { (&self.exact, EXACT_ERROR) } else { (&self.all, ROUGH_ERROR) };
+        let duration = if count > 0.0 { mean as i64 } else { guess };
+        let error = if count > 1.0 { (variance / (count - 1.0)).sqrt() } else { duration as f64 };
+        Estimate { duration, longest, error: error.hypot(of_pairs as f64) as i64 }
+    }
+}
+
+impl Mean {
+    fn add(&mut self, duration: i64) {
+        self.count = (self.count + 1.0).min(WINDOW);
+        let (weight, change) = (1.0 / self.count, duration as f64 - self.mean);
+        self.mean += weight * change;
+        self.longest = self.longest.max(duration);
+        self.variance = (1.0 - weight) * (self.variance + weight * change * change);
+    }
+
+    fn is_short(&self) -> bool {
+        self.count > 0.0 && self.mean < SHORT as f64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cuflow_format::Interval;
+
+    use super::*;
+
+    fn times(pairs: &[(i64, bool)]) -> Times {
+        let mut times = Times::default();
+        for &(duration, is_exact) in pairs {
+            times.add(Some(Measured { time: Interval::new(0, duration), is_exact, ..Measured::default() }));
+        }
+        times
+    }
+
+    #[test]
+    fn a_short_kind_goes_by_its_exact_pairs_and_a_long_one_by_all() {
+        let pairs = [(1_000, false), (2_000, true), (2_000, false), (2_200, true)];
+        assert_eq!(times(&pairs).estimate(0).duration, 2_100);
+        assert_eq!(times(&pairs.map(|(time, is_exact)| (time + 100_000, is_exact))).estimate(0).duration, 101_800);
+    }
+
+    #[test]
+    fn another_processs_turn_does_not_make_a_short_kind_long() {
+        let pairs = [(857_000, false), (2_700, false), (1_700, true), (1_400_000, false), (1_700, true)];
+        assert_eq!([1, 2, 3, 4].map(|count| times(&pairs[..count]).may_be_short()), [false, true, true, true]);
+        let Estimate { duration, longest, error } = times(&pairs).estimate(0);
+        assert_eq!((duration, longest, error), (1_700, 1_700, EXACT_ERROR));
+    }
+
+    #[test]
+    fn pairs_that_are_not_exact_leave_more_doubt() {
+        assert_eq!(times(&[(1_700, false); 9]).estimate(0).error, ROUGH_ERROR);
+    }
+}
