@@ -35,11 +35,10 @@ def run(workload: str, seconds: str) -> None:
     print(passed / steps)
 
 
-def score(light: Any, full: Any, own_steps: list[float]) -> str:
-    """Of two reports, with the time of a step of each by the program's own clock."""
-    budgets = [report["budget"][0] for report in (light, full)]
-    ours, exact = ((1 - it["idle_ns"] / it["step_ns"]) * own for it, own in zip(budgets, own_steps, strict=True))
-    step = budgets[0]["step_ns"] / own_steps[0]
+def score(light: Any, full: Any, own_step_ns: float) -> str:
+    """Of two reports, and a step of the first by the program's own clock."""
+    ours, exact = (it["budget"][0]["step_ns"] - it["budget"][0]["idle_ns"] for it in (light, full))
+    step = light["budget"][0]["step_ns"] / own_step_ns
     means = {row["name"]: row["mean_ns"] for row in light["kernels"]}
     top = [row for row in full["kernels"] if row["mean_ns"] > LONG_KERNEL_NS and row["share"] > TOP_SHARE]
     errors = [means[row["name"]] / row["mean_ns"] - 1 for row in top if row["name"] in means]
@@ -64,9 +63,9 @@ def main(cuflow: str, seconds: str = "5") -> None:
         for process in started.values():
             assert process.stdout and process.stdout.readline()
         for workload in WORKLOADS:
-            own_steps = [float(started[workload, mode].communicate("\n")[0]) * 1e9 for mode in MODES]
+            own_step_ns, _ = (float(started[workload, mode].communicate("\n")[0]) * 1e9 for mode in MODES)
             light, full = (report_of_turn(f"{folder}/{workload}-{mode}") for mode in MODES)
-            print(f"{workload}: {score(light, full, own_steps)}")
+            print(f"{workload}: {score(light, full, own_step_ns)}")
 
 
 if __name__ == "__main__":

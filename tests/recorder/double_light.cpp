@@ -135,7 +135,7 @@ int cuEventRecord(Event* event, Stream* handle) {
     records++;
     Stream& stream = named(handle);
     need(!stream.is_capturing, "an event in a capture"), need(event->context == context, "a dead event");
-    event->time = stream.free = std::max(stream.free + 1370, now() + 1000);
+    event->time = stream.free = std::max(stream.free + 1400, now() + 1000);
     return 0;
 }
 int paddings, refuses_padding;
@@ -160,12 +160,12 @@ int cuLaunchKernel_ptsz(Kernel* kernel, SHAPE, Stream* stream, void*, void*) { r
 int cuLaunchCooperativeKernel(Kernel* kernel, SHAPE, Stream* stream, void*) { return launch(kernel, named(stream)); }
 int cuLaunchKernelEx(Config* config, Kernel* kernel, void*, void*) { return launch(kernel, named(config->stream)); }
 int cuGraphLaunch(Kernel* graph, Stream* stream) { return launch(graph, named(stream)); }
-int cuMemcpyHtoDAsync_v2(long, void*, size_t bytes, Stream* stream) { return queue(named(stream), bytes / 20, true); }
+int cuMemcpyHtoDAsync_v2(long, void*, size_t bytes, Stream* stream) { return queue(named(stream), bytes / 20, bytes > 65536); }
 int cuMemcpyDtoHAsync_v2(void*, long, size_t bytes, Stream* stream) { return queue(named(stream), 1500 + bytes / 20, true); }
 int cuMemcpy(long, long, size_t bytes) { return queue(legacy, bytes / 20), await(legacy); }
 int cuMemcpyDtoDAsync_v2(long, long, size_t bytes, Stream* stream) { return queue(named(stream), bytes / 2000); }
 // It takes 2 us, and events around it read less long than around a kernel.
-int cuMemsetD32Async(long, unsigned, size_t, Stream* stream) { return queue(named(stream), 2000 - 1220); }
+int cuMemsetD32Async(long, unsigned, size_t, Stream* stream) { return queue(named(stream), 2000 - 1250); }
 
 int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long flags, void*) {
     std::map<std::string, void*> all = {

@@ -62,12 +62,10 @@ impl<const BEFORE: usize, const AFTER: usize, const DIMENSIONS: usize> Block<BEF
 }
 
 impl Transfer {
-    /// The driver does a copy within the GPU as it does a kernel, and puts a small pageable source among its commands.
+    /// The driver does a copy within the GPU as it does a kernel, and puts a small upload among its commands.
     pub fn uses_copy_engine(&self) -> bool {
-        match self.from {
-            Memory::Pageable => self.bytes > SMALL_COPY_BYTES,
-            _ => self.from == Memory::Pinned || matches!(self.to, Memory::Pageable | Memory::Pinned),
-        }
+        let is_on_host = |end| matches!(end, Memory::Pageable | Memory::Pinned);
+        is_on_host(self.to) || is_on_host(self.from) && self.bytes > SMALL_COPY_BYTES
     }
 
     /// None if the GPU has nothing to do.

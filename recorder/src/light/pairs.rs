@@ -9,7 +9,7 @@ use cuflow_format::Interval;
 pub const LATENCY: i64 = 4_000;
 pub const SHORTEST: i64 = 500;
 /// By how much an exact pair reads long.
-pub const PAIR_EXCESS: i64 = 2_370;
+pub const PAIR_EXCESS: i64 = 2_400;
 pub const MEMSET_EXCESS: i64 = 1_150;
 /// It also holds a stream's move to or from a copy engine, which takes from nothing to twice this.
 pub const ENGINE_SWITCH: i64 = 3_700;

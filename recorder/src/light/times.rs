@@ -1,5 +1,7 @@
 //! What an operation that was not timed is taken to last, from the pairs of events around its like.
 
+use cuflow_format::Interval;
+
 use super::pairs::Measured;
 
 /// Work that is shorter goes by its exact pairs alone.
@@ -7,8 +9,9 @@ const SHORT: i64 = 40_000;
 /// By how much the excess of an exact pair differs between kernels, and what any other pair leaves in doubt.
 const EXACT_ERROR: i64 = 150;
 const ROUGH_ERROR: i64 = 700;
-/// A mean follows about this many of the latest times.
+/// A mean follows about this many of the latest times, and of those the older fade within about this long.
 const WINDOW: f64 = 64.0;
+const FADE: f64 = 20e9;
 
 pub struct Estimate {
     pub duration: i64,
@@ -32,6 +35,7 @@ struct Mean {
     mean: f64,
     variance: f64,
     longest: i64,
+    last_added: i64,
 }
 
 impl Times {
@@ -40,8 +44,8 @@ impl Times {
         self.pairs = self.pairs.saturating_add(1);
         if let Some(Measured { time, is_exact, .. }) = measured {
             self.latest = time.duration();
-            self.all.add(self.latest);
-            is_exact.then(|| self.exact.add(self.latest));
+            self.all.add(time);
+            is_exact.then(|| self.exact.add(time));
         }
     }
 
@@ -56,7 +60,7 @@ impl Times {
 
     /// With fewer than two times, it may be off by as much as itself.
     pub fn estimate(&self, guess: i64) -> Estimate {
-        let (&Mean { count, mean, variance, longest }, of_pairs) =
+        let (&Mean { count, mean, variance, longest, .. }, of_pairs) =
             if self.exact.is_short() { (&self.exact, EXACT_ERROR) } else { (&self.all, ROUGH_ERROR) };
         let duration = if count > 0.0 { mean as i64 } else { guess };
         let error = if count > 1.0 { (variance / (count - 1.0)).sqrt() } else { duration as f64 };
@@ -65,8 +69,9 @@ impl Times {
 }
 
 impl Mean {
-    fn add(&mut self, duration: i64) {
-        self.count = (self.count + 1.0).min(WINDOW);
+    fn add(&mut self, time: Interval) {
+        let (age, duration) = (time.start - std::mem::replace(&mut self.last_added, time.start), time.duration());
+        self.count = (self.count / (1.0 + age.max(0) as f64 / FADE).powi(2) + 1.0).min(WINDOW);
         let (weight, change) = (1.0 / self.count, duration as f64 - self.mean);
         self.mean += weight * change;
         self.longest = self.longest.max(duration);
@@ -80,8 +85,6 @@ impl Mean {
 
 #[cfg(test)]
 mod tests {
-    use cuflow_format::Interval;
-
     use super::*;
 
     fn times(pairs: &[(i64, bool)]) -> Times {
@@ -105,6 +108,13 @@ mod tests {
         assert_eq!([1, 2, 3, 4].map(|count| times(&pairs[..count]).may_be_short()), [false, true, true, true]);
         let Estimate { duration, longest, error } = times(&pairs).estimate(0);
         assert_eq!((duration, longest, error), (1_700, 1_700, EXACT_ERROR));
+    }
+
+    #[test]
+    fn times_of_minutes_ago_give_way_to_one_new_one() {
+        let (mut times, start) = (times(&[(4_000, true); 3]), 300_000_000_000);
+        times.add(Some(Measured { time: Interval::new(start, start + 2_000), is_exact: true, ..Measured::default() }));
+        assert!((2_000..2_040).contains(&times.estimate(0).duration));
     }
 
     #[test]
