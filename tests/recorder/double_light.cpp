@@ -140,7 +140,7 @@ int cuEventRecord(Event* event, Stream* handle) {
 }
 int paddings, refuses_padding;
 int cuStreamBatchMemOp_v2(Stream* handle, unsigned count, unsigned (*operations)[12], unsigned flags) {
-    if (refuses_padding) return 801;
+    if (refuses_padding) return paddings++, 801;
     Lock held(mutex);
     Stream& stream = named(handle);
     need(!stream.is_capturing, "barriers in a capture"), need(count < 256 && !flags, "a valid batch");

@@ -117,6 +117,12 @@ static void bursts() {
     }
 }
 
+// It never waits for its stream. The GPU's clock gains about 30 us between pairs.
+static void sparse() {
+    of_double<long>("call_nanoseconds") = 10000, of_double<double>("clock_rate") = 1.00007;
+    for (int i = 0; i < 4000; i++) launch(tick), usleep(1000);
+}
+
 static void lifetimes() {
     void *captured, *other;
     cuStreamCreate(&captured, 0), cuStreamCreate(&other, 0);
@@ -167,9 +173,10 @@ int main(int, char** arguments) {
     if (scenario == "each way") each_way();
     if (scenario == "slow pairs") slow_pairs();
     if (scenario == "slow host") slow_host();
-    if (scenario == "no padding") of_double<int>("refuses_padding") = 1, launch_bound(0);
+    if (scenario == "no padding") of_double<int>("refuses_padding") = 1, launch_bound(0), printf("%d\n", of_double<int>("paddings"));
     if (scenario == "launch-bound") launch_bound(1500);
     if (scenario == "GPU-bound") gpu_bound();
+    if (scenario == "sparse") sparse();
     if (scenario == "bursts") bursts();
     for (int i = 0; scenario == "managed" && i < 5; i++) cuMemcpy(4096, 4096, 20000000);
     if (scenario == "without locks") without_locks();

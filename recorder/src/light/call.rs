@@ -12,7 +12,7 @@ use super::driver::Handle;
 use super::functions::{Arguments, Function, Role, Shape};
 use super::launches::{Begun, Chosen, Launch, Launches, Period, Stream, StreamKey, Timing};
 use super::pairs::Ahead;
-use super::sampling::rest_after;
+use super::sampling::{CAN_PAD, rest_after};
 use crate::control::gate;
 use crate::os::isolation::{lock, preserving_errno};
 use crate::os::{clock, seldom};
@@ -247,8 +247,11 @@ impl Light {
             let events = lock(&self.events).take_pair(stream.context)?;
             let events = events.map(|event| if event == 0 { driver.create_event().unwrap_or(0) } else { event });
             let can_record = !events.contains(&0) && !driver.is_capturing(stream.key.0);
-            let is_refused = can_record && timing.ahead == Ahead::Padding && !driver.pad(stream.key.0);
-            let (ahead, start) = (if is_refused { Ahead::Unknown } else { timing.ahead }, clock::now());
+            let (start, mut ahead) = (clock::now(), timing.ahead);
+            if can_record && ahead == Ahead::Padding && !driver.pad(stream.key.0) {
+                CAN_PAD.store(false, Relaxed);
+                ahead = Ahead::Unknown;
+            }
             if can_record && driver.record(events[0], stream.key.0) {
                 return Some(Timing { events, opening: Interval::new(start, clock::now()), ahead, ..timing });
             }

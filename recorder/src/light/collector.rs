@@ -1,22 +1,21 @@
 //! Reads the events of timed operations, and writes a row for every operation once it is known to have ended.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cuflow_format::{
     Builder, Context, Correlation, ESTIMATE_ERROR, Encoder, Event, GraphRun, Interval, Kernel, Launch, Memcpy, Memset,
     Number, Pending, Queue, Value, Work,
 };
-use cuflow_job::settings::variable;
 
 use super::Light;
 use super::copies::Transfer;
 use super::driver::{Driver, Handle, LEGACY_STREAM, PER_THREAD_STREAM};
 use super::functions::Shape;
 use super::launches::{Item, Operation, Stream, Timing, Waiting};
-use super::pairs::{Ahead, Calls, ClockOffset, Manner, Measured, between_events};
+use super::pairs::{Ahead, ClockOffset, LATENCY, Measured, Pair, between_events};
 use super::placement::{Limit, Untimed, lay_out};
+use super::times::Estimate;
 use crate::control::gate;
 use crate::os::clock::{self, Calibration};
 use crate::os::isolation::lock;
@@ -30,9 +29,6 @@ const REFERENCE_LIFE: i64 = 100_000_000;
 /// A wait that took this long ended with the work that it waited for, and this much after it.
 const REAL_WAIT: i64 = 20_000;
 const WAKE_UP: i64 = 2_000;
-
-static LAUNCHES_BLOCK: LazyLock<bool> =
-    LazyLock::new(|| variable("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value == "1"));
 
 pub struct Collector {
     calibration: Calibration,
@@ -228,7 +224,7 @@ impl Lane {
     /// Writes all that lies before the last mark that the GPU has passed. Returns whether there is a further one.
     fn pass_marks(&mut self, driver: &Driver, gpu: &mut Gpu, session: &Session, queue: Queue) -> bool {
         while let Some(at) = self.items.iter().position(Item::is_mark) {
-            let (operation, timing) = match &self.items[at] {
+            let (operation, mut timing) = match &self.items[at] {
                 Item::Operation(operation @ Operation { timing: Some(timing), .. }) => (operation, **timing),
                 &Item::Finished(wait) => {
                     let limit = Limit { time: wait.end - WAKE_UP, is_tight: wait.duration() >= REAL_WAIT };
@@ -237,6 +233,9 @@ impl Lane {
                 }
                 Item::Operation(_) => unreachable!("it is a mark"),
             };
+            if timing.ahead == Ahead::Unknown && self.likely_end(at) < timing.opening.end + LATENCY {
+                timing.ahead = Ahead::LikelyNothing;
+            }
             let Some(events) = driver.is_done(timing.events[1]).then(|| gpu.take_events(driver, &timing)).flatten()
             else {
                 if let Some((_, time)) =
@@ -246,17 +245,22 @@ impl Lane {
                 }
                 return true;
             };
-            let (Timing { opening, closed, .. }, returned) = (timing, operation.call.end);
-            let manner = if *LAUNCHES_BLOCK { Manner::Waits } else { operation.kind.shape.manner() };
-            let calls = Calls { opening, returned, closed, manner };
-            let measured = between_events(events, operation.kind.shape.excess(self.is_copying_after(at)), calls);
-            operation.kind.add_pair(measured);
-            let Some(Measured { time, was_queued, .. }) = measured else {
+            let (Timing { opening, closed, ahead, .. }, shape) = (timing, &operation.kind.shape);
+            let pair = Pair {
+                opening,
+                returned: operation.call.end,
+                closed,
+                manner: shape.manner(),
+                excess: shape.excess(),
+                switches_engine: shape.uses_copy_engine() != self.is_copying_after(at),
+                is_padded: ahead == Ahead::Padding,
+            };
+            let Some(measured @ Measured { time, was_queued, .. }) = between_events(events, pair) else {
                 self.estimate(at + 1, Limit { time: events.end, is_tight: false }, session, queue);
                 continue;
             };
-            let is_tight = was_queued && timing.ahead != Ahead::Padding;
-            self.estimate(at, Limit { time: events.start.min(time.start), is_tight }, session, queue);
+            operation.kind.add_pair(measured);
+            self.estimate(at, Limit { time: events.start.min(time.start), is_tight: was_queued }, session, queue);
             self.operations(1).for_each(|it| it.write(time, None, queue, &mut session.packer().events));
             self.remove(1, events.end);
         }
@@ -284,16 +288,24 @@ impl Lane {
         self.items.range(..items).filter_map(|item| if let Item::Operation(it) = item { Some(it) } else { None })
     }
 
+    /// The estimated time of each operation, and its error.
+    fn lay_out(&self, items: usize, limit: Limit) -> (Vec<Interval>, Vec<i64>) {
+        let estimate = |it: &Operation| {
+            let Estimate { duration, longest, error } = it.kind.estimate();
+            (Untimed { launched: it.call.start, duration, longest }, error)
+        };
+        let (wanted, errors): (Vec<_>, _) = self.operations(items).map(estimate).unzip();
+        (lay_out(&wanted, self.free, limit), errors)
+    }
+
+    fn likely_end(&self, items: usize) -> i64 {
+        self.lay_out(items, Limit { time: i64::MAX / 2, is_tight: false }).0.last().map_or(self.free, |last| last.end)
+    }
+
     fn estimate(&mut self, items: usize, limit: Limit, session: &Session, queue: Queue) {
-        let estimates = Vec::from_iter(self.operations(items).map(|it| (it, it.kind.estimate())));
-        let wanted = Vec::from_iter(estimates.iter().map(|(it, estimate)| Untimed {
-            launched: it.call.start,
-            duration: estimate.duration,
-            longest: estimate.longest,
-        }));
-        let (times, events) = (lay_out(&wanted, self.free, limit), &mut session.packer().events);
-        for ((operation, estimate), &time) in estimates.iter().zip(&times) {
-            operation.write(time, Some(estimate.error), queue, events);
+        let ((times, errors), events) = (self.lay_out(items, limit), &mut session.packer().events);
+        for ((operation, &time), error) in self.operations(items).zip(&times).zip(errors) {
+            operation.write(time, Some(error), queue, events);
         }
         self.remove(items, times.last().map_or(self.free, |last| last.end));
     }

@@ -1,13 +1,15 @@
 //! What each of the driver's functions means to `--light`, and where its arguments are.
 
 use std::ffi::CStr;
+use std::sync::LazyLock;
 
 use cuflow_format::Direction;
+use cuflow_job::settings::variable;
 use cuflow_meaning::{CallKind, does_work_or_waits, has_any};
 
 use super::copies::{Form, Transfer};
 use super::driver::{Driver, Handle, LEGACY_STREAM, PER_THREAD_STREAM};
-use super::pairs::{ENGINE_SWITCH, MEMSET_EXCESS, Manner, PAIR_EXCESS};
+use super::pairs::{MEMSET_EXCESS, Manner, PAIR_EXCESS};
 
 pub type Arguments = [usize; 16];
 
@@ -70,9 +72,13 @@ impl Role {
     }
 }
 
+static LAUNCHES_BLOCK: LazyLock<bool> =
+    LazyLock::new(|| variable("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value == "1"));
+
 impl Shape {
     pub fn manner(&self) -> Manner {
         match self {
+            _ if *LAUNCHES_BLOCK => Manner::Waits,
             Self::Graph(_) => Manner::Starts,
             Self::Copy(transfer) if transfer.runs_in_call => Manner::Waits,
             _ => Manner::Queues,
@@ -84,9 +90,8 @@ impl Shape {
     }
 
     /// By how much a pair of events around it reads long.
-    pub fn excess(&self, follows_copy_engine: bool) -> i64 {
-        let own = if matches!(self, Self::Memset(_)) { MEMSET_EXCESS } else { PAIR_EXCESS };
-        own + if self.uses_copy_engine() == follows_copy_engine { 0 } else { ENGINE_SWITCH }
+    pub fn excess(&self) -> i64 {
+        if matches!(self, Self::Memset(_)) { MEMSET_EXCESS } else { PAIR_EXCESS }
     }
 
     /// Tells it from other work, whatever its size.

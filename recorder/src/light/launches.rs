@@ -22,8 +22,6 @@ use crate::os::seldom;
 use crate::session::process::count_dropped;
 
 const SHARDS: usize = 64;
-/// A padded pair does not show how the clocks drift, so a stream has at most this many in a row.
-const MOST_PADDED: u32 = 7;
 
 /// A stream's handle, and for a default stream the context and the thread that it belongs to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -66,7 +64,6 @@ struct StreamState {
     countdown: u32,
     /// An operation on an idle stream shows how the clocks stand, so one is timed in each round.
     has_checked_clock: bool,
-    padded_in_a_row: u32,
     period: Period,
 }
 
@@ -246,7 +243,6 @@ impl Launches {
                 unfinished: (!is_idle).then_some(0),
                 countdown: 0,
                 has_checked_clock: false,
-                padded_in_a_row: 0,
                 period,
             });
         }
@@ -283,14 +279,14 @@ impl Launches {
         let kind = self.kinds.find(shape, launcher.history, |graph| shards.graph_number(graph));
         let state = &mut self.streams[at];
         state.interrupt();
-        let is_due = state.countdown == 0 || state.period != launch.period;
-        let begun = if is_due
-            || state.unfinished.is_none() && !state.has_checked_clock
-            || launcher.random.chooses(kind.weight())
-            || self.first_turns.take(&kind)
-        {
-            state.countdown = MOST_UNTIMED;
-            Begun::Chosen(state.take_turn(kind, launch, self.era))
+        let is_due = state.countdown == 0
+            || state.period != launch.period
+            || state.unfinished.is_none() && !state.has_checked_clock;
+        let begun = if is_due || launcher.random.chooses(kind.weight()) || self.first_turns.take(&kind) {
+            // A padded pair does not show how the clocks stand, so it is no substitute for one that is due.
+            let is_padded = !is_due && kind.needs_padding();
+            state.countdown = if is_padded { state.countdown - 1 } else { MOST_UNTIMED };
+            Begun::Chosen(state.take_turn(kind, launch, self.era, is_padded))
         } else {
             state.countdown -= 1;
             let call = Interval::at(launch.start_ticks as i64);
@@ -424,26 +420,20 @@ impl StreamState {
         self.catch_up();
     }
 
-    fn take_turn(&mut self, kind: Arc<Kind>, launch: Launch, era: u32) -> Box<Chosen> {
+    fn take_turn(&mut self, kind: Arc<Kind>, launch: Launch, era: u32, is_padded: bool) -> Box<Chosen> {
         if self.period != launch.period {
             (self.period, self.unfinished) = (launch.period, Some(0));
         }
-        let stream = self.stream;
+        let ahead = match self.unfinished {
+            _ if is_padded => Ahead::Padding,
+            None => Ahead::Nothing,
+            Some(_) => Ahead::Unknown,
+        };
         // An event belongs to the context that is current when it is made.
-        let ahead = (stream.context == launch.current).then(|| self.ahead_of(&kind));
-        let timing = ahead.map(|ahead| Timing { events: [0; 2], opening: Interval::EMPTY, closed: 0, ahead });
-        Box::new(Chosen { stream, kind, timing, era })
-    }
-
-    fn ahead_of(&mut self, kind: &Kind) -> Ahead {
-        let is_idle = self.unfinished.is_none();
-        let checks_clock = is_idle && !self.has_checked_clock || self.padded_in_a_row == MOST_PADDED;
-        if kind.needs_padding() && !checks_clock {
-            self.padded_in_a_row += 1;
-            return Ahead::Padding;
-        }
-        self.padded_in_a_row = 0;
-        self.has_checked_clock |= is_idle;
-        if is_idle { Ahead::Nothing } else { Ahead::Unknown }
+        let timing = (self.stream.context == launch.current).then(|| {
+            self.has_checked_clock |= ahead == Ahead::Nothing;
+            Timing { events: [0; 2], opening: Interval::EMPTY, closed: 0, ahead }
+        });
+        Box::new(Chosen { stream: self.stream, kind, timing, era })
     }
 }

@@ -12,7 +12,7 @@ pub const SHORTEST: i64 = 500;
 pub const PAIR_EXCESS: i64 = 2_400;
 pub const MEMSET_EXCESS: i64 = 1_150;
 /// It also holds a stream's move to or from a copy engine, which takes from nothing to twice this.
-pub const ENGINE_SWITCH: i64 = 3_700;
+const ENGINE_SWITCH: i64 = 3_700;
 /// A stream that is this far behind the host needs no padding, and would lose the time of it.
 const FAR_BEHIND: i64 = 100_000;
 /// A call hands over a launch or an event in about this time, or more on a slow host or with cold caches.
@@ -30,11 +30,15 @@ const HOST_DELAY: i64 = PAIR_EXCESS + 1_000;
 const HOST_DELAY_ONE_IN: i64 = 10;
 /// Two clocks drift apart by at most one part in this many.
 const DRIFT_ONE_IN: i64 = 10_000;
+/// An event that is later than this on a stream that seems idle has more likely waited for another stream.
+const MOST_DRIFT: i64 = 500_000;
 
 /// What the first event of a pair came after.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ahead {
     Nothing,
+    /// By the estimates of the stream's work.
+    LikelyNothing,
     Padding,
     Unknown,
 }
@@ -61,10 +65,15 @@ impl ClockOffset {
         let least = self.least.map_or(earliest, |least| earliest.max((on_gpu + least - drift).min(seen)));
         self.least = Some(least - on_gpu);
         let late = on_gpu + self.likely - call.end;
+        let most_late = match ahead {
+            Ahead::LikelyNothing => NEARLY_IDLE + MOST_DRIFT.min((call.start - self.corrected) / DRIFT_ONE_IN),
+            Ahead::Padding => 0,
+            _ => NEARLY_IDLE,
+        };
         if was_idle || least == earliest {
             (self.likely, self.corrected) =
                 (call.end.clamp(least - QUICK_CALL, least + SLOW_CALL) - on_gpu, call.start);
-        } else if ahead == Ahead::Unknown && late.abs() < NEARLY_IDLE {
+        } else if late.abs() < most_late {
             let drift = drift_since(&mut self.corrected);
             self.likely -= late.clamp(-drift, drift);
         }
@@ -74,9 +83,10 @@ impl ClockOffset {
 }
 
 /// How a call stands to its work.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum Manner {
     /// It hands the work over as it returns, and may load its code first.
+    #[default]
     Queues,
     /// The work may begin during it.
     Starts,
@@ -84,30 +94,35 @@ pub enum Manner {
     Waits,
 }
 
-/// The host's times around an operation.
-#[derive(Clone, Copy)]
-pub struct Calls {
+/// What the host knows of a pair.
+#[derive(Clone, Copy, Default)]
+pub struct Pair {
     /// The call that recorded the first event.
     pub opening: Interval,
     /// The ends of the operation's own call, and of that which recorded the second.
     pub returned: i64,
     pub closed: i64,
     pub manner: Manner,
+    /// By how much it reads long, with no switch.
+    pub excess: i64,
+    pub switches_engine: bool,
+    pub is_padded: bool,
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct Measured {
     pub time: Interval,
-    /// It followed other work, or padding, at once.
+    /// It followed other work at once.
     pub was_queued: bool,
     pub is_exact: bool,
     pub was_far_behind: bool,
+    pub switches_engine: bool,
 }
 
-/// An operation's own time, from the events around it, which read long by `excess`. None if the host's own delays may hide
-/// its start or its end.
-pub fn between_events(events: Interval, excess: i64, calls: Calls) -> Option<Measured> {
-    let Calls { opening, returned, closed, manner } = calls;
+/// An operation's own time, from the events around it. None if the host's own delays may hide its start or its end.
+pub fn between_events(events: Interval, pair: Pair) -> Option<Measured> {
+    let Pair { opening, returned, closed, manner, switches_engine, is_padded, .. } = pair;
+    let excess = pair.excess + if switches_engine { ENGINE_SWITCH } else { 0 };
     let submitted = if manner == Manner::Queues { returned } else { returned.min(opening.end + QUICK_CALL) };
     // An idle GPU waits for all of the call, which is known far better than how the clocks stand.
     let was_idle = events.start < opening.end + CLOCK_ERROR;
@@ -121,12 +136,15 @@ pub fn between_events(events: Interval, excess: i64, calls: Calls) -> Option<Mea
         Manner::Starts => matters(closed - returned, SLOW_CALL),
         Manner::Waits => false,
     };
-    let is_hidden = was_idle && matters(opening.duration(), SLOW_CALL) || waited_for_host && may_hide_end;
+    // A padded stream is not idle, so the thread was held up or the clocks have drifted.
+    let is_hidden =
+        was_idle && (is_padded || matters(opening.duration(), SLOW_CALL)) || waited_for_host && may_hide_end;
     (!is_hidden).then_some(Measured {
         time: Interval::new(end - duration, end),
-        was_queued: first > submitted + LATENCY,
+        was_queued: !is_padded && first > submitted + LATENCY,
         is_exact: first >= closed,
         was_far_behind: first > closed + FAR_BEHIND,
+        switches_engine,
     })
 }
 
@@ -138,8 +156,9 @@ mod tests {
 
     /// The first event's call ends at zero.
     fn measured(events: [i64; 2], [opening, returned, record]: [i64; 3], manner: Manner) -> Option<i64> {
-        let calls = Calls { opening: Interval::new(-opening, 0), returned, closed: returned + record, manner };
-        between_events(Interval::new(events[0], events[1]), EXCESS, calls).map(|it| it.time.duration())
+        let (opening, closed) = (Interval::new(-opening, 0), returned + record);
+        let pair = Pair { opening, returned, closed, manner, excess: EXCESS, ..Pair::default() };
+        between_events(Interval::new(events[0], events[1]), pair).map(|it| it.time.duration())
     }
 
     /// The clocks are taken to be `skew` off.
@@ -203,8 +222,8 @@ mod tests {
                 let first = offset.host_time(on_gpu, opening, i64::MAX / 2, ahead);
                 let events = Interval::new(first, first + call + EXCESS + 1_500);
                 let returned = opening.end + call;
-                let calls = Calls { opening, returned, closed: returned + 3_000, manner: Manner::Queues };
-                assert_eq!(between_events(events, EXCESS, calls).unwrap().time.duration(), 1_500);
+                let pair = Pair { opening, returned, closed: returned + 3_000, excess: EXCESS, ..Pair::default() };
+                assert_eq!(between_events(events, pair).unwrap().time.duration(), 1_500);
             }
         }
     }

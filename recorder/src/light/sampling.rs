@@ -19,9 +19,6 @@ const BUDGET_ONE_IN: i64 = 200;
 const EARNED_IN: i64 = PAIR_COST * BUDGET_ONE_IN;
 /// A pair with padding may cost as much as this many without.
 const PADDED_COST: i64 = 3;
-/// A short kind whose first turns gave no exact pair is timed this often, until it has had this many.
-const RETRY_ONE_IN: i64 = 16;
-const MOST_TRIES: u32 = 8;
 /// No stream goes longer with no mark of how far it has got: a timed operation, or a wait for it.
 pub const MOST_UNTIMED: u32 = 383;
 /// A new shape is timed this often at once, from a budget of its own, which can be saved up to this many pairs.
@@ -34,6 +31,9 @@ const LONGEST_REST: i64 = 50_000_000;
 const LARGE_COPY_BYTES: u64 = 1 << 20;
 /// For an operation of which nothing is known.
 const GUESS: i64 = 2_000;
+
+/// Until the driver refuses.
+pub static CAN_PAD: AtomicBool = AtomicBool::new(true);
 
 /// A kernel's function.
 #[derive(Default)]
@@ -72,18 +72,16 @@ impl Kind {
     }
 
     fn weigh(&self) {
-        let lacks_exact = (FIRST_TURNS..MOST_TRIES).contains(&lock(&self.times).pairs_without_exact());
-        let weight = match () {
-            () if self.is_always_timed() => EARNED_IN,
-            () if self.needs_padding() && lacks_exact => EARNED_IN / RETRY_ONE_IN,
-            () => self.estimate().duration / self.cost(),
-        };
+        let weight = if self.is_always_timed() { EARNED_IN } else { self.estimate().duration / self.cost() };
         self.weight.store(weight, Relaxed);
     }
 
     /// What is always timed would be held up too often.
     pub fn needs_padding(&self) -> bool {
-        !self.skips_padding.load(Relaxed) && self.shape.manner() == Manner::Queues && !self.is_always_timed()
+        CAN_PAD.load(Relaxed)
+            && !self.skips_padding.load(Relaxed)
+            && self.shape.manner() == Manner::Queues
+            && !self.is_always_timed()
     }
 
     /// Of timing it, in plain pairs.
@@ -91,19 +89,16 @@ impl Kind {
         if self.needs_padding() { PADDED_COST } else { 1 }
     }
 
-    /// None for one that was dropped.
-    pub fn add_pair(&self, measured: Option<Measured>) {
+    pub fn add_pair(&self, measured: Measured) {
         let mut times = lock(&self.times);
         times.add(measured);
-        if let Some(measured) = measured {
-            let skips_padding = measured.was_far_behind || !times.may_be_short();
-            self.skips_padding.store(skips_padding, Relaxed);
-            if let Some(code) = &self.code {
-                code.latest.store(measured.time.duration(), Relaxed);
-                code.skips_padding.store(skips_padding, Relaxed);
-            }
-        }
+        let skips_padding = measured.was_far_behind || !times.may_be_short();
         drop(times);
+        self.skips_padding.store(skips_padding, Relaxed);
+        if let Some(code) = &self.code {
+            code.latest.store(measured.time.duration(), Relaxed);
+            code.skips_padding.store(skips_padding, Relaxed);
+        }
         self.weigh();
     }
 
@@ -186,18 +181,8 @@ mod tests {
 
     const SECOND: i64 = 1_000_000_000;
 
-    fn pair(duration: i64, is_exact: bool, was_far_behind: bool) -> Option<Measured> {
-        Some(Measured { time: Interval::new(0, duration), was_queued: is_exact, is_exact, was_far_behind })
-    }
-
-    #[test]
-    fn a_kind_with_no_exact_pair_gets_a_few_more_tries() {
-        let kind = Kind::new(Shape::Memset(1), 0, None);
-        let is_retried = |_: &u32| {
-            kind.add_pair(pair(2_000, false, false));
-            kind.weight() > 2_000
-        };
-        assert_eq!(Vec::from_iter((1..20).filter(is_retried)), Vec::from_iter(FIRST_TURNS..MOST_TRIES));
+    fn pair(duration: i64, was_far_behind: bool) -> Measured {
+        Measured { time: Interval::new(0, duration), is_exact: true, was_far_behind, ..Measured::default() }
     }
 
     #[test]
@@ -205,7 +190,7 @@ mod tests {
         let code = Arc::new(Code { name: (Vec::new(), false).into(), ..Code::default() });
         let shape = |x| Shape::Kernel { function: 64, grid: [x, 1, 1], block: [1; 3], shared_bytes: 0 };
         for was_far_behind in [true, false] {
-            Kind::new(shape(1), 0, Some(code.clone())).add_pair(pair(2_000, true, was_far_behind));
+            Kind::new(shape(1), 0, Some(code.clone())).add_pair(pair(2_000, was_far_behind));
             assert_eq!(Kind::new(shape(2), 0, Some(code.clone())).needs_padding(), !was_far_behind);
         }
     }
@@ -214,7 +199,7 @@ mod tests {
     fn longer_operations_are_timed_more_often() {
         let timed = |duration| {
             let (kind, mut random) = (Kind::new(Shape::Memset(1), 0, None), Random::new(1));
-            kind.add_pair(pair(duration, true, true));
+            kind.add_pair(pair(duration, true));
             let is_timed = |_: &i32| {
                 random.advance();
                 random.chooses(kind.weight())

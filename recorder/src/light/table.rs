@@ -139,11 +139,7 @@ mod tests {
         for x in 0..MAX_KINDS as u32 {
             let kind = Arc::new(Kind::new(shape(x), 0, None));
             assert!(table.insert(key(x), &kind) && !table.insert(key(x), &kind));
-            kind.add_pair(Some(Measured {
-                time: Interval::new(0, x.into()),
-                was_far_behind: true,
-                ..Measured::default()
-            }));
+            kind.add_pair(Measured { time: Interval::new(0, x.into()), was_far_behind: true, ..Measured::default() });
         }
         table.update_weights();
         for x in 0..MAX_KINDS as u32 {

@@ -9,9 +9,11 @@ const SHORT: i64 = 40_000;
 /// By how much the excess of an exact pair differs between kernels, and what any other pair leaves in doubt.
 const EXACT_ERROR: i64 = 150;
 const ROUGH_ERROR: i64 = 700;
+const SWITCH_ERROR: i64 = 2_000;
 /// A mean follows about this many of the latest times, and of those the older fade within about this long.
 const WINDOW: f64 = 64.0;
 const FADE: f64 = 20e9;
+const FORGOTTEN: i64 = 3 * FADE as i64;
 
 pub struct Estimate {
     pub duration: i64,
@@ -25,8 +27,7 @@ pub struct Estimate {
 pub struct Times {
     all: Mean,
     exact: Mean,
-    latest: i64,
-    pairs: u32,
+    latest: Measured,
 }
 
 #[derive(Default)]
@@ -39,29 +40,26 @@ struct Mean {
 }
 
 impl Times {
-    /// None for a pair that was dropped.
-    pub fn add(&mut self, measured: Option<Measured>) {
-        self.pairs = self.pairs.saturating_add(1);
-        if let Some(Measured { time, is_exact, .. }) = measured {
-            self.latest = time.duration();
-            self.all.add(time);
-            is_exact.then(|| self.exact.add(time));
+    pub fn add(&mut self, measured: Measured) {
+        let (time, before) = (measured.time, std::mem::replace(&mut self.latest, measured).time);
+        let has_grown = self.exact.is_short() && time.duration().min(before.duration()) >= SHORT;
+        self.all.add(time);
+        if measured.is_exact {
+            self.exact.add(time);
+        } else if has_grown || time.start - self.exact.last_added > FORGOTTEN {
+            self.exact = Mean::default();
         }
     }
 
-    /// Zero once it has had an exact one.
-    pub fn pairs_without_exact(&self) -> u32 {
-        if self.exact.count > 0.0 { 0 } else { self.pairs }
-    }
-
     pub fn may_be_short(&self) -> bool {
-        self.exact.is_short() || self.latest < SHORT
+        self.exact.is_short() || self.latest.time.duration() < SHORT
     }
 
     /// With fewer than two times, it may be off by as much as itself.
     pub fn estimate(&self, guess: i64) -> Estimate {
         let (&Mean { count, mean, variance, longest, .. }, of_pairs) =
             if self.exact.is_short() { (&self.exact, EXACT_ERROR) } else { (&self.all, ROUGH_ERROR) };
+        let of_pairs = if self.latest.switches_engine { SWITCH_ERROR } else { of_pairs };
         let duration = if count > 0.0 { mean as i64 } else { guess };
         let error = if count > 1.0 { (variance / (count - 1.0)).sqrt() } else { duration as f64 };
         Estimate { duration, longest, error: error.hypot(of_pairs as f64) as i64 }
@@ -90,7 +88,7 @@ mod tests {
     fn times(pairs: &[(i64, bool)]) -> Times {
         let mut times = Times::default();
         for &(duration, is_exact) in pairs {
-            times.add(Some(Measured { time: Interval::new(0, duration), is_exact, ..Measured::default() }));
+            times.add(Measured { time: Interval::new(0, duration), is_exact, ..Measured::default() });
         }
         times
     }
@@ -113,12 +111,23 @@ mod tests {
     #[test]
     fn times_of_minutes_ago_give_way_to_one_new_one() {
         let (mut times, start) = (times(&[(4_000, true); 3]), 300_000_000_000);
-        times.add(Some(Measured { time: Interval::new(start, start + 2_000), is_exact: true, ..Measured::default() }));
+        times.add(Measured { time: Interval::new(start, start + 2_000), is_exact: true, ..Measured::default() });
         assert!((2_000..2_040).contains(&times.estimate(0).duration));
     }
 
     #[test]
-    fn pairs_that_are_not_exact_leave_more_doubt() {
-        assert_eq!(times(&[(1_700, false); 9]).estimate(0).error, ROUGH_ERROR);
+    fn exact_times_are_given_up_once_a_kind_has_grown_or_they_are_old() {
+        assert_eq!(times(&[(5_000, true), (500_000, false), (500_000, false)]).estimate(0).duration, 335_000);
+        let (mut times, start) = (times(&[(5_000, true)]), 300_000_000_000);
+        times.add(Measured { time: Interval::new(start, start + 9_000), ..Measured::default() });
+        assert!(times.estimate(0).duration > 8_900);
+    }
+
+    #[test]
+    fn pairs_that_are_not_exact_or_hold_a_switch_leave_more_doubt() {
+        let mut times = times(&[(1_700, false); 9]);
+        assert_eq!(times.estimate(0).error, ROUGH_ERROR);
+        times.add(Measured { switches_engine: true, ..times.latest });
+        assert_eq!(times.estimate(0).error, SWITCH_ERROR);
     }
 }

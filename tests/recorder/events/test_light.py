@@ -98,8 +98,8 @@ def test_short_work_on_an_idle_gpu_is_timed_behind_padding(run, program):
     assert {name: statistics.median(each) for name, each in times.items()} == pytest.approx(truth, rel=0.05)
 
 
-def test_a_driver_that_refuses_padding_gives_rougher_times(run, program):
-    record(run, program, "no padding", options=["--light"])
+def test_a_driver_that_refuses_padding_is_asked_once_and_gives_rougher_times(run, program):
+    assert record(run, program, "no padding", options=["--light"]).done.stdout == "1\n"
     row = report("kernels", run)[0]
     assert (row["count"], row["mean_ns"]) == (80_000, pytest.approx(3000, abs=1000))
 
@@ -115,6 +115,12 @@ def test_the_clocks_are_checked_after_each_pause(run, program):
     for burst in range(1, 5):
         times = [it["duration_ns"] for it in measured if it["args"]["grid"] == [burst, 1, 1]]
         assert statistics.median(times) == pytest.approx(3000, abs=700)
+
+
+def test_the_clocks_are_followed_on_a_stream_that_is_never_waited_for(run, program):
+    record(run, program, "sparse", options=["--light"])
+    late = [it["duration_ns"] for it in events(run, "kernel")[1000:] if ERROR not in it["args"]]
+    assert statistics.median(late) == pytest.approx(3000, abs=700)
 
 
 def test_a_copy_of_managed_memory_keeps_the_time_that_its_call_waits(run, program):
