@@ -55,9 +55,7 @@ pub struct Args {
 
 /// `watch` carries out `--watch`.
 pub fn run(args: &Args, watch: fn(&Path) -> Result<ExitCode>) -> Result<ExitCode> {
-    if let Some(threads) = args.threads {
-        rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
-    }
+    super::threads::start(args.threads)?;
     let Some(path) = &args.output else { return watch(args.watch.as_deref().context("name an output")?) };
     check_name(path)?;
     let opened = inputs::open(&args.inputs)?;

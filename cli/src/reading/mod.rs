@@ -17,5 +17,6 @@ mod size;
 pub mod summary;
 pub mod symbols;
 mod tables;
+mod threads;
 mod warnings;
 pub mod whatif;

@@ -119,10 +119,7 @@ impl Reading {
     }
 
     pub fn start_threads(&self) -> Result<()> {
-        if let Some(threads) = self.threads {
-            rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
-        }
-        Ok(())
+        super::threads::start(self.threads)
     }
 
     /// Opens all runs, and prints no note about them.

@@ -18,6 +18,10 @@ fn block_bytes() -> usize {
     (rayon::current_num_threads() * PIECES_PER_THREAD).min(MAX_PIECES) * PIECE_BYTES
 }
 
+fn lines_in(bytes: &[u8]) -> u64 {
+    memchr::memchr_iter(b'\n', bytes).count() as u64
+}
+
 struct Source<'a> {
     content: packing::Reader<&'a File>,
     /// The name of its compression.
@@ -62,13 +66,19 @@ impl Text {
     /// The position of an offset in [`Text::rest`].
     pub fn position(&self, at: usize) -> Position {
         let before = &self.rest()[..at];
-        let lines = memchr::memchr_iter(b'\n', before).count();
-        Position { line: self.origin.line + lines as u64, byte: self.origin.byte + before.len() as u64 }
+        Position { line: self.origin.line + lines_in(before), byte: self.origin.byte + before.len() as u64 }
     }
 
     fn advance(&mut self, length: usize) {
         self.origin = self.position(length);
         self.used += length;
+    }
+
+    /// The same, given the position of its end. That is quicker where little is left.
+    fn advance_towards(&mut self, length: usize, end: Position) {
+        self.used += length;
+        let left = self.rest();
+        self.origin = Position { line: end.line - lines_in(left), byte: end.byte - left.len() as u64 };
     }
 
     /// Takes in a block, and leaves a spare buffer in its place.
@@ -143,10 +153,11 @@ impl<'a> Window<'a> {
         let length = length.max(text.rest().len() / 2);
         // Whatever starts in so much text also ends in it, or is over a limit.
         let length = if text.rest().len() > 2 * MAX_VALUE_BYTES { 0 } else { length };
-        let (worked, read) = rayon::join(|| work(text), || source.read(length));
+        let (worked, (read, end)) =
+            rayon::join(|| work(text), || (source.read(length), text.position(text.rest().len())));
         let (used, result) = read.and(worked)?;
 
-        text.advance(used);
+        text.advance_towards(used, end);
         text.append(&mut source.block);
         let done = self.file.stream_position().map_err(Cause::Read)?.min(self.length);
         if text.origin.byte > packing::most_unpacked(done) {
