@@ -52,11 +52,13 @@ def main(cuflow: str, seconds: str = "5") -> None:
         command = [cuflow, "record", *options, "--", sys.executable, __file__, workload, seconds]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    def ask(*command: str) -> Any:
-        return json.loads(subprocess.check_output([cuflow, *command, "--format=json"], stderr=subprocess.DEVNULL))
+    def report(*arguments: str) -> Any:
+        command = [cuflow, "report", *arguments, "--format=json"]
+        return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
 
     def report_of_turn(run: str) -> Any:
-        return ask("report", run, f"--from={ask('check', run)['duration_ns'] / 1e9 - float(seconds):.6f}s")
+        gpu = report(run)["gpu"][0]
+        return report(run, f"--from={(gpu['start_ns'] + gpu['span_ns']) / 1e9 - float(seconds):.6f}s")
 
     with tempfile.TemporaryDirectory() as folder:
         started = {(workload, mode): start(workload, mode) for workload in WORKLOADS for mode in MODES}
