@@ -8,7 +8,7 @@ use super::label::What;
 use crate::operations::OperationKind;
 
 /// The least delay after a copy of a millisecond. It grows with the square root of the copy's time.
-const LEAST_DELAY: f64 = 150_000.0;
+const LEAST_DELAY: f64 = 250_000.0;
 /// The most, as a share of the copy's time.
 const MOST_DELAY: f64 = 0.5;
 /// With no copy, a step's first launch takes up to this many times as long as a warm one.
