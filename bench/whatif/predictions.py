@@ -63,16 +63,16 @@ CHANGES = {
     "torch-upload-narrow": "--fix copies",
     "torch-upload-rows": "--fix copies",
     "torch-upload-convnext": "--fix copies",
+    "torch-upload-lstm": "--fix copies",
+    "torch-upload-spectra": "--fix copies",
+    "torch-upload-tuning": "--fix copies",
+    "torch-upload-mobile": "--fix copies",
     # The model was not developed on these.
     "torch-clipping": "--fix sync",
     "torch-waiting": "--fix sync",
     "cuda-polling": "--scale kernel:solve=0.5",
     "torch-vit-graph": "--fix graph",
     "torch-mixer-item": "--fix sync",
-    "torch-upload-lstm": "--fix copies",
-    "torch-upload-spectra": "--fix copies",
-    "torch-upload-tuning": "--fix copies",
-    "torch-upload-mobile": "--fix copies",
 }
 
 
