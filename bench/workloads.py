@@ -45,9 +45,9 @@ def classifying() -> Step:
         torch.randn(1, 3, 224, 224).cuda().half(),
     )
 
-    @torch.no_grad()
     def step() -> None:
-        model(image)
+        with torch.no_grad():
+            model(image)
         torch.cuda.synchronize()
 
     return step
