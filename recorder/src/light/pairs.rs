@@ -97,7 +97,7 @@ pub enum Manner {
 /// What the host knows of a pair.
 #[derive(Clone, Copy, Default)]
 pub struct Pair {
-    /// The call that recorded the first event.
+    /// The call that recorded the first event, with any padding.
     pub opening: Interval,
     /// The ends of the operation's own call, and of that which recorded the second.
     pub returned: i64,

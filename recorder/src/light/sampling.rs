@@ -46,7 +46,7 @@ pub struct Code {
 }
 
 pub struct Kind {
-    /// Its mean time, or more if it is always timed. For the program's threads, which take no lock for it.
+    /// Its mean time over its cost, or more if it is always timed. For the program's threads, which take no lock for it.
     weight: AtomicI64,
     turns: AtomicU32,
     /// It is long, or its stream was far behind at its latest pair.
@@ -219,6 +219,6 @@ mod tests {
             turns.take(&Kind::new(Shape::Memset(1), 0, None))
         };
         let pairs = SAVED_PAIRS + SECOND / BUDGET_ONE_IN / PAIR_COST;
-        assert!(((0..100_000).filter(is_timed).count() as i64 * PADDED_COST - pairs).abs() <= PADDED_COST);
+        assert_eq!((0..100_000).filter(is_timed).count(), (pairs as usize).div_ceil(PADDED_COST as usize));
     }
 }
