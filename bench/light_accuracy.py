@@ -10,8 +10,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
+
+import tracers
 
 WORKLOADS = "launch_bound", "generating", "decoding", "gpu_bound", "compiled_launch_bound", "classifying"
 MODES = {"light": ["--light"], "full": []}
@@ -19,13 +20,10 @@ LONG_KERNEL_NS, TOP_SHARE = 20_000, 0.005
 
 
 def run(workload: str, seconds: str) -> None:
-    import cuflow
     import workloads
 
     step = getattr(workloads, workload)()
-    print(flush=True)
-    input()
-    cuflow.start()
+    tracers.wait_for_turn()
     for _ in range(5):
         step()
     steps, start = 0, time.perf_counter()
@@ -48,9 +46,8 @@ def score(light: Any, full: Any, own_step_ns: float) -> str:
 
 def main(cuflow: str, seconds: str = "5") -> None:
     def start(workload: str, mode: str) -> subprocess.Popen[str]:
-        options = *MODES[mode], "--paused", f"-o{folder}/{workload}-{mode}"
-        command = [cuflow, "record", *options, "--", sys.executable, __file__, workload, seconds]
-        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        options = [*MODES[mode], f"-o{folder}/{workload}-{mode}"]
+        return tracers.start_paused(cuflow, options, __file__, workload, seconds)
 
     def report(*arguments: str) -> Any:
         command = [cuflow, "report", *arguments, "--format=json"]
@@ -62,8 +59,7 @@ def main(cuflow: str, seconds: str = "5") -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         started = {(workload, mode): start(workload, mode) for workload in WORKLOADS for mode in MODES}
-        for process in started.values():
-            assert process.stdout and process.stdout.readline()
+        tracers.wait_until_ready(started.values())
         for workload in WORKLOADS:
             own_step_ns, _ = (float(started[workload, mode].communicate("\n")[0]) * 1e9 for mode in MODES)
             light, full = (report_of_turn(f"{folder}/{workload}-{mode}") for mode in MODES)
@@ -71,5 +67,4 @@ def main(cuflow: str, seconds: str = "5") -> None:
 
 
 if __name__ == "__main__":
-    sys.path.append(str(Path(__file__).resolve().parents[1] / "python"))
     run(*sys.argv[1:]) if sys.argv[1] in WORKLOADS else main(*sys.argv[1:])

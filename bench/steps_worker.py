@@ -18,7 +18,8 @@ import workloads
 # For each workload: its step, and how many are timed in a row.
 WORKLOADS = {"launch-bound": (workloads.launch_bound, 16), "GPU-bound": (workloads.gpu_bound, 4)}
 WORKLOADS |= {"decoding": (workloads.decoding, 40), "generate": (workloads.generating, 8)}
-WORKLOADS["compiled"] = (workloads.compiled_generating, 6)
+WORKLOADS["compiled-launch-bound"] = (workloads.compiled_launch_bound, 16)
+WORKLOADS["compiled-generate"] = (workloads.compiled_generating, 6)
 # The recorder stays attached this long after a stop, in case of another start.
 LINGER_SECONDS = 1.05
 # The first steps after CUPTI attaches are slower than the rest.

@@ -6,6 +6,8 @@ import json
 import random
 import statistics
 import subprocess
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +47,27 @@ def under_nsys(nsys: str, output: Path) -> list[str]:
     """Its cheapest settings that still record each kernel, call and range."""
     quiet = ["--sample=none", "--cpuctxsw=none", "--cuda-graph-trace=node", "--force-overwrite=true"]
     return [nsys, "profile", "--trace=cuda,nvtx", *quiet, "--output", str(output)]
+
+
+def start_paused(cuflow: str, options: list[str], *script: str) -> subprocess.Popen[str]:
+    """Starts a script that calls `wait_for_turn`. Its turn comes with a line on its input."""
+    command = [cuflow, "record", "--paused", *options, "--", sys.executable, *script]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def wait_until_ready(processes: Iterable[subprocess.Popen[str]]) -> None:
+    for process in processes:
+        assert process.stdout and process.stdout.readline(), f"{process.args!r} has ended"
+
+
+def wait_for_turn() -> None:
+    """And then starts recording."""
+    sys.path.append(str(HERE.parent / "python"))
+    import cuflow
+
+    print(flush=True)
+    input()
+    cuflow.start()
 
 
 def checked(cuflow: Path, trace: Path) -> Any:
