@@ -175,6 +175,14 @@ int main(int, char** arguments) {
     if (scenario == "slow host") slow_host();
     if (scenario == "no padding") of_double<int>("refuses_padding") = 1, launch_bound(0), printf("%d\n", of_double<int>("paddings"));
     if (scenario == "launch-bound") launch_bound(1500);
+    if (scenario == "no waits") {
+        of_double<long>("call_nanoseconds") = 10000, launch(tick, nullptr, 40000);
+        printf("%d %d\n", of_double<int>("records") / 2, of_double<int>("paddings"));
+    }
+    if (scenario == "stuck launch") {
+        std::thread([] { sleep(1), raise(SIGKILL); }).detach();
+        launch(tick, nullptr, 200), of_double<long>("call_nanoseconds") = spin.nanoseconds, launch(tick);
+    }
     if (scenario == "GPU-bound") gpu_bound();
     if (scenario == "sparse") sparse();
     if (scenario == "bursts") bursts();

@@ -59,6 +59,9 @@ def test_every_way_to_the_driver_is_counted(run, program):
     assert {str(kernel["args"]["grid"]) for kernel in kernels} == {"[8, 2, 1]"}
     assert len({kernel["stream"] for kernel in kernels}) == 4
     assert recording.counts("copies", "memsets", "graph_runs", "unlinked", "findings") == (1, 1, 1, 0, [])
+    calls = Counter((call["name"], call["args"].get("result", 0)) for call in events(run, "cuda_driver"))
+    assert [calls["cuLaunchKernel", result] for result in (0, 1, 400)] == [1200, 100, 1]
+    assert calls["cuLaunchKernelEx", 0] == 300
     assert events(run, "gpu_memset")[0]["args"]["bytes"] == 100
     [copy] = events(run, "gpu_memcpy")
     assert (copy["name"], ERROR in copy["args"]) == ("Memcpy HtoD (Pageable -> Device)", False)
@@ -104,6 +107,15 @@ def test_a_driver_that_refuses_padding_is_asked_once_and_gives_rougher_times(run
     assert (row["count"], row["mean_ns"]) == (80_000, pytest.approx(3000, abs=1000))
 
 
+def test_launches_that_block_are_not_padded(run, program):
+    assert record(run, program, "no padding", options=["--light"], CUDA_LAUNCH_BLOCKING="1").done.stdout == "0\n"
+
+
+def test_a_pair_that_marks_a_streams_progress_is_not_padded(run, program):
+    pairs, paddings = map(int, record(run, program, "no waits", options=["--light"]).done.stdout.split())
+    assert pairs - paddings >= 40_000 // 384 > paddings > 0
+
+
 def test_a_busy_gpu_is_not_padded(run, program):
     # A new kernel's first turns are. Otherwise about 80 would be.
     assert int(record(run, program, "GPU-bound", options=["--light"]).done.stdout) < 10
@@ -126,6 +138,13 @@ def test_the_clocks_are_followed_on_a_stream_that_is_never_waited_for(run, progr
 def test_a_copy_of_managed_memory_keeps_the_time_that_its_call_waits(run, program):
     record(run, program, "managed", options=["--light"])
     assert statistics.median(it["duration_ns"] for it in events(run, "gpu_memcpy")) == pytest.approx(1e6, rel=0.05)
+
+
+def test_a_launch_that_a_kill_interrupts_keeps_its_name(run, program):
+    record(run, program, "stuck launch", options=["--light"], status=-9)
+    calls = events(run, "cuda_driver")
+    assert Counter(call["name"] for call in calls) == {"cuLaunchKernel": 201}
+    assert calls[-1]["duration_ns"] > 100_000_000
 
 
 def test_pairs_that_hold_up_other_threads_are_rare(run, program):
