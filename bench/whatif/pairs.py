@@ -216,8 +216,8 @@ def column_ranges(table: Any) -> None:
         columns.float().sub(columns.mean()).square().amax(dim=0)
 
 
-def attention() -> Callable[[Any], Any]:
-    layer = torch.nn.TransformerEncoderLayer(1024, 8, 4096, 0, batch_first=True, device="cuda", dtype=torch.bfloat16)
+def attention(width: int = 1024) -> Callable[[Any], Any]:
+    layer = torch.nn.TransformerEncoderLayer(width, 8, 4 * width, 0, batch_first=True).cuda().bfloat16()
     return lambda tokens: layer(tokens).sum().backward()
 
 
@@ -305,6 +305,50 @@ def fine_tuning() -> Callable[[Any], Any]:
     return train
 
 
+def first_rows(train: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda batch: train(batch[:1024])
+
+
+def reconstructing(model: Any, kind: Any) -> Callable[[Any], Any]:
+    optimizer = kind(model.cuda().bfloat16().parameters())
+
+    def train(batch: Any) -> None:
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(batch), batch).backward()
+        optimizer.step()
+
+    return train
+
+
+def autoencoder() -> Callable[[Any], Any]:
+    down, up = (
+        [torch.nn.Conv2d(3, 8, 4, 4), torch.nn.Conv2d(8, 16, 2, 2)],
+        [torch.nn.ConvTranspose2d(16, 8, 2, 2), torch.nn.ConvTranspose2d(8, 3, 4, 4)],
+    )
+    parts = [part for layer in down + up for part in (layer, torch.nn.SiLU())]
+    return reconstructing(torch.nn.Sequential(*parts), torch.optim.Adam)
+
+
+def denoising() -> Callable[[Any], Any]:
+    parts = [torch.nn.Linear(384, 384), torch.nn.BatchNorm1d(384), torch.nn.ReLU(), torch.nn.Dropout()]
+    return reconstructing(torch.nn.Sequential(*parts * 3), torch.optim.RMSprop)
+
+
+def pyramid(images: Any) -> None:
+    for _ in range(6):
+        smaller = torch.nn.functional.avg_pool2d(images, 2)
+        (images - torch.nn.functional.interpolate(smaller, scale_factor=2)).abs().clamp(max=1).mean(dim=(2, 3))
+        images = smaller
+
+
+def clustering(points: Any) -> None:
+    centres = points[:32]
+    for _ in range(8):
+        nearest = (centres.square().sum(dim=1) - 2 * points @ centres.T).argmin(dim=1)
+        members = torch.zeros_like(points[:, :32]).scatter_(1, nearest[:, None], 1)
+        centres = members.T @ points / members.sum(dim=0).clamp(min=1)[:, None]
+
+
 PAIRS: dict[str, Callable[[bool], Step]] = {
     "graph": graph,
     "smaller-products": smaller_products,
@@ -338,6 +382,16 @@ PAIRS: dict[str, Callable[[bool], Step]] = {
     "upload-spectra": lambda after: uploading(after, spectra, 2048, 4096),
     "upload-tuning": lambda after: uploading(after, fine_tuning(), 96, 3, 224, 224),
     "upload-mobile": lambda after: uploading(after, classifier("mobilenetv3_large_100"), 48, 3, 224, 224),
+    "upload-shallow": lambda after: uploading(after, trainer(1024, layers=2), 4096, 1024),
+    "upload-thin": lambda after: uploading(after, trainer(256, layers=12), 32768, 256),
+    "upload-sliced": lambda after: uploading(after, first_rows(trainer(256, layers=4)), 65536, 256),
+    "upload-small": lambda after: uploading(after, trainer(256, layers=4), 2048, 256),
+    "upload-layer": lambda after: uploading(after, attention(256), 64, 256, 256),
+    "upload-autoencoder": lambda after: uploading(after, autoencoder(), 32, 3, 256, 256),
+    "upload-denoising": lambda after: uploading(after, denoising(), 16384, 384),
+    "upload-pyramid": lambda after: uploading(after, pyramid, 8, 3, 512, 512),
+    "upload-clustering": lambda after: uploading(after, clustering, 32768, 256),
+    "upload-deit": lambda after: uploading(after, classifier("deit_tiny_patch16_224"), 64, 3, 224, 224),
 }
 
 

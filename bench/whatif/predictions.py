@@ -67,12 +67,22 @@ CHANGES = {
     "torch-upload-spectra": "--fix copies",
     "torch-upload-tuning": "--fix copies",
     "torch-upload-mobile": "--fix copies",
+    "torch-upload-shallow": "--fix copies",
+    "torch-upload-thin": "--fix copies",
+    "torch-upload-sliced": "--fix copies",
+    "torch-upload-small": "--fix copies",
+    "torch-upload-layer": "--fix copies",
     # The model was not developed on these.
     "torch-clipping": "--fix sync",
     "torch-waiting": "--fix sync",
     "cuda-polling": "--scale kernel:solve=0.5",
     "torch-vit-graph": "--fix graph",
     "torch-mixer-item": "--fix sync",
+    "torch-upload-autoencoder": "--fix copies",
+    "torch-upload-denoising": "--fix copies",
+    "torch-upload-pyramid": "--fix copies",
+    "torch-upload-clustering": "--fix copies",
+    "torch-upload-deit": "--fix copies",
 }
 
 

@@ -446,11 +446,11 @@ def test_a_trace_of_many_stretches_gives_the_same_on_any_number_of_threads(save)
 @pytest.mark.parametrize(
     ("copies", "first_launch", "names", "gain"),
     [
-        pytest.param([4000], 4, 40, 500, id="by the copy's time"),
-        pytest.param([3900, 100], 4, 40, 500, id="of all copies in a row"),
-        pytest.param([4000], 4, 1, 60, id="only the first time that it runs"),
-        pytest.param([4000], 32, 40, 800, id="more where the first launch is slow"),
-        pytest.param([4000], 500, 40, 2000, id="but by at most half of the copy's time"),
+        pytest.param([4000], 4, 40, 600, id="by the copy's time"),
+        pytest.param([3900, 100], 4, 40, 600, id="of all copies in a row"),
+        pytest.param([4000], 4, 1, 80, id="only the first time that it runs"),
+        pytest.param([4000], 32, 40, 700, id="more where the first launch is slow"),
+        pytest.param([4000], 500, 40, 1600, id="but by at most two fifths of the copy's time"),
     ],
 )
 def test_host_code_is_quicker_once_no_copy_comes_before_it(save, copies, first_launch, names, gain):

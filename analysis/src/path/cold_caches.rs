@@ -8,17 +8,15 @@ use super::label::What;
 use crate::operations::OperationKind;
 
 /// The least delay after a copy of a millisecond. It grows with the square root of the copy's time.
-const LEAST_DELAY: f64 = 250_000.0;
+const LEAST_DELAY: f64 = 300_000.0;
 /// The most, as a share of the copy's time.
-const MOST_DELAY: f64 = 0.5;
-/// With no copy, a step's first launch takes up to this many times as long as a warm one.
-const FIRST_LAUNCH: i64 = 3;
-/// The delay of a framework's code, for each nanosecond by which that launch is slower still.
-const DELAY_BY_LAUNCH: f64 = 40.0;
+const MOST_DELAY: f64 = 0.4;
+/// The delay of a framework's code, for each nanosecond by which the first launch is slower than a warm one.
+const DELAY_BY_LAUNCH: f64 = 25.0;
 /// The first kernel is looked for in this many calls.
 const LOOK_AHEAD: usize = 8;
 /// The most of any code's time that is put down to it.
-const MAX_SHARE: f64 = 0.6;
+const MAX_SHARE: f64 = 0.8;
 
 /// Shares out the delay that follows the latest copies of some threads that take turns.
 pub struct ColdCaches<'a> {
@@ -66,7 +64,7 @@ impl<'a> ColdCaches<'a> {
             let quartile = all.len() / 4;
             *all.select_nth_unstable(quartile).1
         }) as f64;
-        let mut excess = -warm * (FIRST_LAUNCH - 1) as f64;
+        let mut excess = 0.0;
         for call in from(first).take(LOOK_AHEAD).filter(|it| launches(events, it)) {
             excess += call.time.duration() as f64 - warm;
             if events.work_of(call).any(|work| work.kind == OperationKind::Compute) {
