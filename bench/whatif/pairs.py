@@ -349,6 +349,24 @@ def clustering(points: Any) -> None:
         centres = members.T @ points / members.sum(dim=0).clamp(min=1)[:, None]
 
 
+def probing() -> Callable[[Any], Any]:
+    head, labels = torch.nn.Linear(1280, 100).cuda().bfloat16(), torch.randint(100, (6144,)).cuda()
+    optimizer = torch.optim.Adagrad(head.parameters())
+
+    def train(features: Any) -> None:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(head(features), labels).backward()
+        optimizer.step()
+
+    return train
+
+
+def outliers(readings: Any) -> None:
+    for part in readings.chunk(10):
+        spread, middle = torch.std_mean(part, dim=1, keepdim=True)
+        torch.where((part - middle).abs() > 3 * spread, middle, part).amin(dim=1)
+
+
 PAIRS: dict[str, Callable[[bool], Step]] = {
     "graph": graph,
     "smaller-products": smaller_products,
@@ -392,6 +410,9 @@ PAIRS: dict[str, Callable[[bool], Step]] = {
     "upload-pyramid": lambda after: uploading(after, pyramid, 8, 3, 512, 512),
     "upload-clustering": lambda after: uploading(after, clustering, 32768, 256),
     "upload-deit": lambda after: uploading(after, classifier("deit_tiny_patch16_224"), 64, 3, 224, 224),
+    "upload-probe": lambda after: uploading(after, probing(), 6144, 1280),
+    "upload-outliers": lambda after: uploading(after, outliers, 2560, 2048),
+    "upload-regnet": lambda after: uploading(after, classifier("regnety_004"), 32, 3, 224, 224),
 }
 
 

@@ -72,17 +72,20 @@ CHANGES = {
     "torch-upload-sliced": "--fix copies",
     "torch-upload-small": "--fix copies",
     "torch-upload-layer": "--fix copies",
+    "torch-upload-autoencoder": "--fix copies",
+    "torch-upload-denoising": "--fix copies",
+    "torch-upload-pyramid": "--fix copies",
     # The model was not developed on these.
     "torch-clipping": "--fix sync",
     "torch-waiting": "--fix sync",
     "cuda-polling": "--scale kernel:solve=0.5",
     "torch-vit-graph": "--fix graph",
     "torch-mixer-item": "--fix sync",
-    "torch-upload-autoencoder": "--fix copies",
-    "torch-upload-denoising": "--fix copies",
-    "torch-upload-pyramid": "--fix copies",
     "torch-upload-clustering": "--fix copies",
     "torch-upload-deit": "--fix copies",
+    "torch-upload-probe": "--fix copies",
+    "torch-upload-outliers": "--fix copies",
+    "torch-upload-regnet": "--fix copies",
 }
 
 

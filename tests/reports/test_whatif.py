@@ -444,16 +444,17 @@ def test_a_trace_of_many_stretches_gives_the_same_on_any_number_of_threads(save)
 
 
 @pytest.mark.parametrize(
-    ("copies", "first_launch", "names", "gain"),
+    ("copies", "first_launch", "names", "likely", "most"),
     [
-        pytest.param([4000], 4, 40, 600, id="by the copy's time"),
-        pytest.param([3900, 100], 4, 40, 600, id="of all copies in a row"),
-        pytest.param([4000], 4, 1, 80, id="only the first time that it runs"),
-        pytest.param([4000], 32, 40, 700, id="more where the first launch is slow"),
-        pytest.param([4000], 500, 40, 1600, id="but by at most two fifths of the copy's time"),
+        pytest.param([4000], 8, 40, 600, 2000, id="by the copy's time"),
+        pytest.param([3900, 100], 8, 40, 600, 2000, id="of all copies in a row"),
+        pytest.param([4000], 40, 1, 90 + 36, 90 + 36, id="only the first time that it runs, with its launch"),
+        pytest.param([4000], 40, 20, 900, 20 * 90 + 36, id="more where the first launch is slow"),
+        pytest.param([2000], 200, 40, 1000, 2000, id="but by at most half of the copy's time, or at best all"),
+        pytest.param([4000], 4, 40, 0, 0, id="and not if the first launch is warm"),
     ],
 )
-def test_host_code_is_quicker_once_no_copy_comes_before_it(save, copies, first_launch, names, gain):
+def test_host_code_is_quicker_once_no_copy_comes_before_it(save, copies, first_launch, names, likely, most):
     def step(cuda):
         for length in copies:
             cuda.upload(length * US, is_pinned=False)
@@ -462,8 +463,8 @@ def test_host_code_is_quicker_once_no_copy_comes_before_it(save, copies, first_l
             cuda.launch(f"kernel{number % names}", US, in_call=0 if number else first_launch * US)
 
     said = whatif(save(Cuda().loop(step)), "--fix copies")
-    around = said["most_ns"] - said["predicted_ns"], said["predicted_ns"] - said["least_ns"]
-    assert around == pytest.approx((gain * US, gain * US / 2), rel=0.02)
+    savings = [(said["most_ns"] - said[key]) / US for key in ("predicted_ns", "least_ns")]
+    assert savings == pytest.approx([likely, most], rel=0.02)
 
 
 def test_with_no_steps_it_is_from_the_first_call_to_the_last_end(save):

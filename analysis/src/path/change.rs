@@ -47,7 +47,7 @@ pub enum Change {
 pub enum Doubt {
     /// Host code gains nothing from the loss of the copies before it.
     ColdCaches,
-    /// It gains half as much again as is expected.
+    /// With no copies, all of it stays in the caches.
     WarmCaches,
     /// A graph leaves the long stretches of code between launches.
     OwnCode,
@@ -211,8 +211,15 @@ struct Timing {
     by_label: Vec<Effects>,
     has_usual_delays: bool,
     is_untraced: bool,
-    /// How many halves of the delay of cold caches go.
-    warmer_halves: i64,
+    caches: Caches,
+}
+
+/// How warm host code finds them.
+#[derive(PartialEq)]
+enum Caches {
+    AsRecorded,
+    Likely,
+    Warmest,
 }
 
 impl Timing {
@@ -226,7 +233,11 @@ impl Timing {
         let Effects { factor, most, is_left_out } = self.by_label[edge.label.index()];
         let time = if self.has_usual_delays { edge.usual } else { edge.time };
         let time = time.saturating_sub(if self.is_untraced { edge.tracer.into() } else { 0 });
-        let time = time.saturating_sub(i64::from(edge.cold) * self.warmer_halves / 2);
+        let time = time.saturating_sub(match self.caches {
+            Caches::AsRecorded => 0,
+            Caches::Likely => edge.cold.likely.into(),
+            Caches::Warmest => edge.cold.most.into(),
+        });
         (!is_left_out).then(|| if factor == 1.0 { time } else { (time as f64 * factor).round() as i64 }.min(most))
     }
 }
@@ -296,16 +307,16 @@ impl Model {
             is_matched
         };
         let matched = scenario.changes.iter().map(apply).collect();
-        let warmer_halves = match scenario.doubt {
-            _ if !scenario.changes.iter().any(|it| matches!(it, Change::OverlapCopies)) => 0,
-            Some(Doubt::ColdCaches) => 0,
-            Some(Doubt::WarmCaches) => 3,
-            _ => 2,
+        let caches = match scenario.doubt {
+            _ if !scenario.changes.iter().any(|it| matches!(it, Change::OverlapCopies)) => Caches::AsRecorded,
+            Some(Doubt::ColdCaches) => Caches::AsRecorded,
+            Some(Doubt::WarmCaches) => Caches::Warmest,
+            _ => Caches::Likely,
         };
         let is_changed = |(label, effects): (_, &Effects)| *effects != unchanged(label);
         let is_changed = self.labels.all().iter().zip(&all).map(is_changed).collect();
         let Scenario { has_usual_delays, is_untraced, .. } = *scenario;
-        (Timing { by_label: all, has_usual_delays, is_untraced, warmer_halves }, matched, is_changed)
+        (Timing { by_label: all, has_usual_delays, is_untraced, caches }, matched, is_changed)
     }
 
     fn outcome(&self, scenario: &Scenario, replay: &Replay) -> Outcome {

@@ -6,6 +6,7 @@ use cuflow_format::{Correlation, Dependency, DependencyKind, Direction, Interval
 use cuflow_meaning::{CallKind, Name, SMALL_COPY_BYTES, dependency_kind, frees_and_waits, polls};
 use cuflow_timeline::{Collective, Event, Plan, Process, ProcessIndex, Row, SlicePlan, TimeSlice, View};
 
+use super::cold_caches::Saving;
 use super::graph::{Lane, NodeId};
 use super::label::{Labels, Place, What};
 use super::places::Places;
@@ -40,6 +41,7 @@ pub struct Call {
     pub label: Option<What>,
     /// How long the profiler held it up.
     pub in_profiler: i64,
+    pub cold: Saving<f32>,
 }
 
 pub struct Work {
@@ -347,7 +349,7 @@ impl<'t> Events<'t> {
 
 impl Call {
     pub fn new(time: Interval, thread: i64, name: StringId) -> Self {
-        let (id, order, mpi, is_free, is_poll, work, node, place, label, in_profiler) = Default::default();
+        let (id, order, mpi, is_free, is_poll, work, node, place, label, in_profiler, cold) = Default::default();
         Self {
             time,
             thread,
@@ -364,6 +366,7 @@ impl Call {
             place,
             label,
             in_profiler,
+            cold,
         }
     }
 

@@ -41,9 +41,13 @@ struct Usual {
     calls: foldhash::HashMap<crate::strings::StringId, i64>,
 }
 
-pub fn median(mut values: Vec<i64>) -> Option<i64> {
-    let middle = values.len().checked_sub(1)? / 2;
-    Some(*values.select_nth_unstable(middle).1)
+pub fn quartile(mut values: Vec<i64>, which: usize) -> Option<i64> {
+    let rank = values.len().checked_sub(1)? * which / 4;
+    Some(*values.select_nth_unstable(rank).1)
+}
+
+pub fn median(values: Vec<i64>) -> Option<i64> {
+    quartile(values, 2)
 }
 
 /// The mean of those that are not unusually long, since sums matter.
@@ -295,9 +299,14 @@ impl Builder<'_> {
         }
         let first = self.model.graph.edges.len();
         self.settle(start + 1);
-        if let Some(usual) = self.without_unseen_wait(call).filter(|_| ready <= call.time.start) {
-            let edge = &mut self.model.graph.edges[first];
-            (edge.usual, edge.tracer) = (usual, edge.tracer.min(tracer(usual).try_into().unwrap_or(0)));
+        if ready <= call.time.start {
+            let (usual, edge) = (self.without_unseen_wait(call), &mut self.model.graph.edges[first]);
+            match usual {
+                Some(usual) => {
+                    (edge.usual, edge.tracer) = (usual, edge.tracer.min(tracer(usual).try_into().unwrap_or(0)))
+                }
+                None => edge.cold = call.cold.of(own - i64::from(edge.tracer)),
+            }
         }
         if call.is_guessed {
             let label = self.model.labels.id(What::Delay(DelayKind::PossibleCode), call.place);

@@ -2,6 +2,7 @@
 
 use cuflow_timeline::ProcessIndex;
 
+use super::cold_caches::Saving;
 use super::label::LabelId;
 
 pub type NodeId = u32;
@@ -22,8 +23,8 @@ pub struct Edge {
     pub label: LabelId,
     /// The part of `time` that is there only because the program was traced.
     pub tracer: i32,
-    /// Of host code, the part that is there only because a copy emptied the caches.
-    pub cold: i32,
+    /// Of the rest, on the host, the part that is there only because a copy emptied the caches.
+    pub cold: Saving<i32>,
     pub time: i64,
     /// For a delay, or a call that may have waited for unseen work, that of its kind in this stretch. Otherwise `time`.
     pub usual: i64,
@@ -64,7 +65,7 @@ impl Graph {
     }
 
     pub fn edge(&mut self, from: NodeId, to: NodeId, label: LabelId, time: i64) -> &mut Edge {
-        self.edges.push(Edge { from, to, label, tracer: 0, cold: 0, time, usual: time });
+        self.edges.push(Edge { from, to, label, tracer: 0, cold: Saving::default(), time, usual: time });
         self.edges.last_mut().expect("it was just pushed")
     }
 

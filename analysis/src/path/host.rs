@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use cuflow_format::Interval;
 
 use super::Model;
-use super::cold_caches::ColdCaches;
+use super::cold_caches::{ColdCaches, Saving};
 use super::events::{Call, Events};
 use super::graph::NodeId;
 use super::label::{LabelId, Pace, What};
@@ -136,7 +136,7 @@ fn take_turns(calls: &[Call], many: &[usize], few: &[usize]) -> bool {
 #[derive(Clone, Copy, Default)]
 struct Shares {
     tracer: f64,
-    cold: f64,
+    cold: Saving<f32>,
 }
 
 struct Chain<'a> {
@@ -173,7 +173,7 @@ impl Chain<'_> {
             let has_cost = pace == Pace::Dispatch && events.has_known_cost;
             let tracer = if has_cost { TRACER_SHARE.min(MAX_TRACER_COST / gap.duration().max(1) as f64) } else { 0.0 };
             let code = self.last.map_or(0, |it| time.start - self.model.graph.time(it));
-            let cold = caches.share_before(events, at, code);
+            let [cold, cold_call] = caches.shares(events, at, code);
             self.advance(events, thread, time.start, pace, Shares { tracer, cold });
             let start = self.start_at(events, time.start);
             if let Some(own_last) = own_last.filter(|_| hand_off.is_some()) {
@@ -185,7 +185,7 @@ impl Chain<'_> {
 
             let (places, call) = (&events.places, &mut events.calls[index]);
             (call.node, call.label) = (Some(start), Some(What::Call { name, pace: call_pace }));
-            call.place = places.at(thread, team.main, time);
+            (call.place, call.cold) = (places.at(thread, team.main, time), cold_call);
             if places.has_profiler_spans {
                 places.during(thread, thread, time, |part, at| {
                     call.in_profiler += part.duration() * i64::from(at.is_in_profiler)
@@ -239,7 +239,7 @@ impl Chain<'_> {
             let (node, label) = (self.push(events, part.end), self.model.labels.id(What::Host(pace), place));
             let edge = self.model.graph.link(std::mem::replace(&mut last, node), node, label);
             edge.tracer = (edge.time as f64 * if place.is_in_profiler { 1.0 } else { shares.tracer }) as i32;
-            edge.cold = if place.is_in_profiler { 0 } else { (edge.time as f64 * shares.cold) as i32 };
+            edge.cold = shares.cold.of(edge.time - i64::from(edge.tracer));
         });
     }
 }
