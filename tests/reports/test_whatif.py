@@ -467,6 +467,17 @@ def test_host_code_is_quicker_once_no_copy_comes_before_it(save, copies, first_l
     assert savings == pytest.approx([likely, most], rel=0.02)
 
 
+def test_cold_code_counts_though_a_call_with_no_work_comes_before_its_launch(save):
+    def step(cuda):
+        cuda.upload(4000 * US, is_pinned=False)
+        for number in range(40):
+            cuda.work(100 * US), cuda.record(1)
+            cuda.launch("kernel", US, in_call=0 if number else 40 * US)
+
+    said = whatif(save(Cuda().loop(step)), "--fix copies")
+    assert said["most_ns"] - said["predicted_ns"] == pytest.approx((90 + 36) * US, rel=0.02)
+
+
 def test_with_no_steps_it_is_from_the_first_call_to_the_last_end(save):
     app = Process()
     app.launch(0, 1, 10 * US, MS, "one")

@@ -4,7 +4,7 @@
 //! same code in every program, so the first after the copy shows which it is. No trace shows how much of the code would
 //! stay in the caches with no copy. bench/whatif/cold_caches.py measures the delay.
 
-use super::events::{Call, Events, STALL};
+use super::events::{Call, Events, STALL, Work};
 use super::gpu::quartile;
 use super::label::What;
 use crate::operations::OperationKind;
@@ -15,7 +15,7 @@ const LEAST_DELAY: f64 = 300_000.0;
 const MOST_DELAY: f64 = 0.5;
 /// The delay of a framework's code, for each nanosecond by which the first launch is slower than a warm one.
 const DELAY_BY_LAUNCH: f64 = 25.0;
-/// The first kernel is looked for in this many calls.
+/// The next work is looked for in this many calls.
 const LOOK_AHEAD: usize = 8;
 
 /// What the host would save with no copy before it, as a time or a share of one.
@@ -66,20 +66,30 @@ impl<'a> ColdCaches<'a> {
             // Other code has had the caches since.
             (self.copied, self.left) = Default::default();
         }
-        if self.copied > 0 && launches(events, call) {
-            self.judge_copies(events, at);
-        }
-        let mut shares = [Saving::default(); 2];
-        if self.left.most > 0.0 && events.work_of(call).next().is_some_and(|it| self.launched.insert(it.what)) {
-            let launch = if launches(events, call) { call.time.duration() as f64 } else { 0.0 };
-            let of_launch = self.warm_launch.map_or(0.0, |warm| 1.0 - warm / launch).max(0.0).min(self.fetching);
-            shares = [self.take(code as f64, self.fetching), self.take(launch, of_launch)];
-        }
+        let is_cold = self.copied > 0 || self.left.most > 0.0;
+        let shares = is_cold.then(|| self.shares_if_first(events, at, code)).flatten().unwrap_or_default();
         if let Some((position, _)) = events.blocking_copy(call).filter(|(_, copy)| copy.is_pageable && copy.is_large())
         {
             self.copied = self.copied.saturating_add(events.work[position].time.duration());
         }
         shares
+    }
+
+    /// Code goes by the next work that it leads up to, whatever calls lie between.
+    fn shares_if_first(&mut self, events: &Events, at: usize, code: i64) -> Option<[Saving<f32>; 2]> {
+        let (call, mut ahead) = (&events.calls[self.calls[at]], self.calls_from(events, at).take(LOOK_AHEAD));
+        let &Work { what, copy, .. } = ahead.find_map(|it| events.work_of(it).next())?;
+        if self.copied > 0 && copy.is_none() {
+            self.judge_copies(events, at);
+        }
+        let is_first = if call.work.is_empty() { !self.launched.contains(&what) } else { self.launched.insert(what) };
+        let launch = if launches(events, call) { call.time.duration() as f64 } else { 0.0 };
+        let of_launch = self.fetching.min(1.0 - self.warm_launch? / launch).max(0.0);
+        is_first.then(|| [self.take(code as f64, self.fetching), self.take(launch, of_launch)])
+    }
+
+    fn calls_from<'e>(&self, events: &'e Events, first: usize) -> impl Iterator<Item = &'e Call> + use<'a, 'e> {
+        self.calls[first..].iter().map(|&call| &events.calls[call])
     }
 
     /// At most that share of a time, from what is left.
@@ -92,15 +102,15 @@ impl<'a> ColdCaches<'a> {
         Saving { likely: take(&mut self.left.likely), most: take(&mut self.left.most) }
     }
 
-    /// `first` is the first launch after the copies. A memset there warms part of the way for the first kernel.
+    /// The first launch after the copies is at or soon after `first`. A memset there warms part of the way for the first kernel.
     fn judge_copies(&mut self, events: &Events, first: usize) {
-        let from = |first: usize| self.calls[first..].iter().map(|&call| &events.calls[call]);
+        let (all, ahead) = (self.calls_from(events, 0), self.calls_from(events, first).take(LOOK_AHEAD));
         let warm = *self.warm_launch.get_or_insert_with(|| {
-            let all = from(0).filter(|it| launches(events, it)).map(|it| it.time.duration());
+            let all = all.filter(|it| launches(events, it)).map(|it| it.time.duration());
             quartile(all.collect(), 1).unwrap_or(0) as f64
         });
         let mut excess = 0.0;
-        for call in from(first).take(LOOK_AHEAD).filter(|it| launches(events, it)) {
+        for call in ahead.filter(|it| launches(events, it)) {
             excess += (call.time.duration() as f64 - warm).max(0.0);
             if events.work_of(call).any(|work| work.kind == OperationKind::Compute) {
                 break;
