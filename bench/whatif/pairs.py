@@ -16,19 +16,21 @@ Step = Callable[[], object]
 STEPS = 20
 
 
-def trainer(width: int, layers: int = 8) -> Callable[[Any], Any]:
-    parts = [part for _ in range(layers) for part in (torch.nn.Linear(width, width), torch.nn.GELU())]
-    model = torch.nn.Sequential(*parts).cuda().bfloat16()
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-
+def optimizing(optimizer: Any, loss_of: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def train(batch: Any) -> Any:
         optimizer.zero_grad()
-        loss = model(batch).square().mean()
+        loss = loss_of(batch)
         loss.backward()
         optimizer.step()
         return loss
 
     return train
+
+
+def trainer(width: int, layers: int = 8) -> Callable[[Any], Any]:
+    parts = [part for _ in range(layers) for part in (torch.nn.Linear(width, width), torch.nn.GELU())]
+    model = torch.nn.Sequential(*parts).cuda().bfloat16()
+    return optimizing(torch.optim.SGD(model.parameters(), lr=1e-4), lambda batch: model(batch).square().mean())
 
 
 def on_gpu(*shape: int) -> Any:
@@ -296,13 +298,7 @@ def spectra(signals: Any) -> None:
 def fine_tuning() -> Callable[[Any], Any]:
     model = vision_model("resnet18")
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
-
-    def train(images: Any) -> None:
-        optimizer.zero_grad()
-        model(images).square().mean().backward()
-        optimizer.step()
-
-    return train
+    return optimizing(optimizer, lambda images: model(images).square().mean())
 
 
 def first_rows(train: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -311,13 +307,7 @@ def first_rows(train: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def reconstructing(model: Any, kind: Any) -> Callable[[Any], Any]:
     optimizer = kind(model.cuda().bfloat16().parameters())
-
-    def train(batch: Any) -> None:
-        optimizer.zero_grad()
-        torch.nn.functional.mse_loss(model(batch), batch).backward()
-        optimizer.step()
-
-    return train
+    return optimizing(optimizer, lambda batch: torch.nn.functional.mse_loss(model(batch), batch))
 
 
 def autoencoder() -> Callable[[Any], Any]:
@@ -352,13 +342,7 @@ def clustering(points: Any) -> None:
 def probing() -> Callable[[Any], Any]:
     head, labels = torch.nn.Linear(1280, 100).cuda().bfloat16(), torch.randint(100, (6144,)).cuda()
     optimizer = torch.optim.Adagrad(head.parameters())
-
-    def train(features: Any) -> None:
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(head(features), labels).backward()
-        optimizer.step()
-
-    return train
+    return optimizing(optimizer, lambda features: torch.nn.functional.cross_entropy(head(features), labels))
 
 
 def outliers(readings: Any) -> None:

@@ -75,6 +75,7 @@ CHANGES = {
     "torch-upload-autoencoder": "--fix copies",
     "torch-upload-denoising": "--fix copies",
     "torch-upload-pyramid": "--fix copies",
+    "torch-upload-probe": "--fix copies",
     # The model was not developed on these.
     "torch-clipping": "--fix sync",
     "torch-waiting": "--fix sync",
@@ -83,7 +84,6 @@ CHANGES = {
     "torch-mixer-item": "--fix sync",
     "torch-upload-clustering": "--fix copies",
     "torch-upload-deit": "--fix copies",
-    "torch-upload-probe": "--fix copies",
     "torch-upload-outliers": "--fix copies",
     "torch-upload-regnet": "--fix copies",
 }

@@ -1,6 +1,6 @@
 //! A copy of pageable memory goes through the processor's caches, so the code after it has to be fetched again.
 //!
-//! That takes ten times as long on some hosts as on others, by whether the shared cache keeps the code. A launch is the
+//! That takes five times as long on some hosts as on others, by whether the shared cache keeps the code. A launch is the
 //! same code in every program, so the first after the copy shows which it is. No trace shows how much of the code would
 //! stay in the caches with no copy. bench/whatif/cold_caches.py measures the delay.
 
@@ -9,7 +9,7 @@ use super::gpu::quartile;
 use super::label::What;
 use crate::operations::OperationKind;
 
-/// The least likely delay after a copy of a millisecond. It grows with the square root of the copy's time.
+/// The least delay that is predicted after a copy of a millisecond. It grows with the square root of the copy's time.
 const LEAST_DELAY: f64 = 300_000.0;
 /// The greatest, as a share of the copy's time.
 const MOST_DELAY: f64 = 0.5;
