@@ -1,8 +1,9 @@
-"""How close the figures of `--light` are to a full recording's, and its steps to the program's own clock. Needs a GPU.
+"""How close the figures of `--light` are to CUPTI's, and its steps to the program's own clock. Needs a GPU.
 
 usage: light_accuracy.py CUFLOW [SECONDS]
 
-Each workload runs once in each mode, with no marks. The programs start at once, and then take turns.
+Each workload runs with no marks, and then goes on in a window of detail: between processes, a kernel that nearly fits
+the GPU's cache differs by over 10%. The programs start at once, and then take turns.
 """
 
 import json
@@ -10,27 +11,36 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 import tracers
 
 WORKLOADS = "launch_bound", "generating", "decoding", "gpu_bound", "compiled_launch_bound", "classifying"
-MODES = {"light": ["--light"], "full": []}
+ATTACH_SECONDS, DETAIL_SECONDS = 0.5, 1.5
 LONG_KERNEL_NS, TOP_SHARE = 20_000, 0.005
 
 
-def run(workload: str, seconds: str) -> None:
+def mean_step(step: Callable[[], None], seconds: float) -> float:
+    for _ in range(5):
+        step()
+    steps, start = 0, time.perf_counter()
+    while (passed := time.perf_counter() - start) < seconds:
+        step()
+        steps += 1
+    return passed / steps
+
+
+def run(workload: str, cuflow: str, output: str, seconds: str) -> None:
+    """Prints the time of a step without detail, and how long ago those steps ended."""
     import workloads
 
     step = getattr(workloads, workload)()
     tracers.wait_for_turn()
-    for _ in range(5):
-        step()
-    steps, start = 0, time.perf_counter()
-    while (passed := time.perf_counter() - start) < float(seconds):
-        step()
-        steps += 1
-    print(passed / steps)
+    own_step, end = mean_step(step, float(seconds)), time.perf_counter()
+    subprocess.run([cuflow, "ctl", output, "detail", "60s"], stdout=subprocess.DEVNULL, check=True)
+    mean_step(step, DETAIL_SECONDS + ATTACH_SECONDS)
+    print(own_step, time.perf_counter() - end)
 
 
 def score(light: Any, full: Any, own_step_ns: float) -> str:
@@ -45,25 +55,23 @@ def score(light: Any, full: Any, own_step_ns: float) -> str:
 
 
 def main(cuflow: str, seconds: str = "5") -> None:
-    def start(workload: str, mode: str) -> subprocess.Popen[str]:
-        options = [*MODES[mode], f"-o{folder}/{workload}-{mode}"]
-        return tracers.start_paused(cuflow, options, __file__, workload, seconds)
+    def start(workload: str, output: str) -> subprocess.Popen[str]:
+        return tracers.start_paused(cuflow, ["--light", f"-o{output}"], __file__, workload, cuflow, output, seconds)
 
-    def report(*arguments: str) -> Any:
-        command = [cuflow, "report", *arguments, "--format=json"]
+    def report(workload: str, end: float | None = None, length: float = 0) -> Any:
+        window = [] if end is None else [f"--from={end - length:.6f}s", f"--to={end:.6f}s"]
+        command = [cuflow, "report", f"{folder}/{workload}", *window, "--format=json"]
         return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
 
-    def report_of_turn(run: str) -> Any:
-        gpu = report(run)["gpu"][0]
-        return report(run, f"--from={(gpu['start_ns'] + gpu['span_ns']) / 1e9 - float(seconds):.6f}s")
-
     with tempfile.TemporaryDirectory() as folder:
-        started = {(workload, mode): start(workload, mode) for workload in WORKLOADS for mode in MODES}
+        started = {workload: start(workload, f"{folder}/{workload}") for workload in WORKLOADS}
         tracers.wait_until_ready(started.values())
-        for workload in WORKLOADS:
-            own_step_ns, _ = (float(started[workload, mode].communicate("\n")[0]) * 1e9 for mode in MODES)
-            light, full = (report_of_turn(f"{folder}/{workload}-{mode}") for mode in MODES)
-            print(f"{workload}: {score(light, full, own_step_ns)}")
+        for workload, process in started.items():
+            own_step, since_light = map(float, process.communicate("\n")[0].split())
+            gpu = report(workload)["gpu"][0]
+            end = (gpu["start_ns"] + gpu["span_ns"]) / 1e9
+            light, full = report(workload, end - since_light, float(seconds)), report(workload, end, DETAIL_SECONDS)
+            print(f"{workload}: {score(light, full, own_step * 1e9)}")
 
 
 if __name__ == "__main__":

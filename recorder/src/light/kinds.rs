@@ -53,7 +53,7 @@ impl Kinds {
 
 #[cfg(test)]
 mod tests {
-    use super::super::sampling::FirstTurns;
+    use super::super::sampling::{FirstTurns, Random};
     use super::*;
 
     #[test]
@@ -70,7 +70,7 @@ mod tests {
         turns.now = i64::MAX / 2;
         for _ in 0..2 {
             let kind = kinds.find(hot, [0; 2], |_| 0);
-            while turns.take(&kind) {}
+            while turns.take(&kind, Random::new(1)) {}
             kinds.find(hot, [0; 2], |_| 0);
             let table = kinds.table.clone().unwrap();
             assert!(Arc::ptr_eq(table.kind(table.find(Key::of(&hot, [0; 2])).unwrap().0), &kind));

@@ -282,7 +282,8 @@ impl Launches {
         let is_due = state.countdown == 0
             || state.period != launch.period
             || state.unfinished.is_none() && !state.has_checked_clock;
-        let begun = if is_due || launcher.random.chooses(kind.weight()) || self.first_turns.take(&kind) {
+        let random = launcher.random;
+        let begun = if is_due || random.chooses(kind.weight()) || self.first_turns.take(&kind, random) {
             // A padded pair does not show how the clocks stand, so it is no substitute for one that is due.
             let is_padded = !is_due && kind.needs_padding();
             state.countdown = if is_padded { state.countdown - 1 } else { MOST_UNTIMED };

@@ -24,6 +24,8 @@ pub const MOST_UNTIMED: u32 = 383;
 /// A new shape is timed this often at once, from a budget of its own, which can be saved up to this many pairs.
 const FIRST_TURNS: u32 = 3;
 const SAVED_PAIRS: i64 = 4096;
+/// Its first times are seldom typical. So more turns follow at random, each this many times less likely than the last.
+const RARER_BY: i64 = 4;
 /// Among threads that launch at once, a pair can hold all of them up for 150 us. After one that took this long, those that
 /// can wait do so for as long as keeps within the budget.
 const SLOW_PAIR: i64 = 50_000;
@@ -69,6 +71,11 @@ impl Kind {
 
     pub fn weight(&self) -> i64 {
         self.weight.load(Relaxed)
+    }
+
+    /// Its weight for a turn from [`FirstTurns`].
+    pub fn turn_weight(&self) -> i64 {
+        EARNED_IN / RARER_BY.saturating_pow((self.turns.load(Relaxed) + 1).saturating_sub(FIRST_TURNS))
     }
 
     fn weigh(&self) {
@@ -165,8 +172,9 @@ pub struct FirstTurns {
 }
 
 impl FirstTurns {
-    pub fn take(&mut self, kind: &Kind) -> bool {
-        let has_turn = kind.turns.load(Relaxed) < FIRST_TURNS && self.spent_until <= self.now;
+    pub fn take(&mut self, kind: &Kind, random: Random) -> bool {
+        let kept_for_new_kinds = if kind.may_go_untimed() { SAVED_PAIRS / 2 * EARNED_IN } else { 0 };
+        let has_turn = random.chooses(kind.turn_weight()) && self.spent_until + kept_for_new_kinds <= self.now;
         if has_turn {
             kind.turns.fetch_add(1, Relaxed);
             self.spent_until = self.spent_until.max(self.now - SAVED_PAIRS * EARNED_IN) + EARNED_IN * kind.cost();
@@ -211,12 +219,36 @@ mod tests {
         assert_eq!(timed(1_600_000), 100_000);
     }
 
+    /// At which of its launches a new kind gets a turn.
+    fn turns_of_new_kind(turns: &mut FirstTurns, seed: u32) -> Vec<i32> {
+        let (kind, mut random) = (Kind::new(Shape::Memset(1), 0, None), Random::new(seed));
+        let is_timed = |_: &i32| {
+            random.advance();
+            turns.take(&kind, random)
+        };
+        (0..4096).filter(is_timed).collect()
+    }
+
+    #[test]
+    fn a_kind_gets_its_first_turns_at_once_and_then_ever_fewer() {
+        let mut turns = FirstTurns { now: 10 * SECOND, spent_until: 0 };
+        for timed in (0..20).map(|seed| turns_of_new_kind(&mut turns, seed)) {
+            assert!(timed.starts_with(&[0, 1, 2]) && (7..=11).contains(&timed.len()), "{timed:?}");
+        }
+    }
+
+    #[test]
+    fn later_turns_leave_half_of_the_budget_to_new_kinds() {
+        let mut turns = FirstTurns { now: SAVED_PAIRS / 2 * EARNED_IN, spent_until: 0 };
+        assert_eq!(turns_of_new_kind(&mut turns, 1), [0, 1, 2]);
+    }
+
     #[test]
     fn shapes_that_never_repeat_stay_within_the_budget() {
         let mut turns = FirstTurns::default();
         let is_timed = |&at: &i64| {
             turns.now = 10 * SECOND + 10_000 * at;
-            turns.take(&Kind::new(Shape::Memset(1), 0, None))
+            turns.take(&Kind::new(Shape::Memset(1), 0, None), Random::new(1))
         };
         let pairs = SAVED_PAIRS + SECOND / BUDGET_ONE_IN / PAIR_COST;
         assert_eq!((0..100_000).filter(is_timed).count(), (pairs as usize).div_ceil(PADDED_COST as usize));

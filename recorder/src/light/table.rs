@@ -122,7 +122,7 @@ impl Table {
 }
 
 fn with_weight(entry: u64, kind: &Kind) -> u64 {
-    entry & !WEIGHT_MASK | (kind.weight() as u64).min(WEIGHT_MASK)
+    entry & !WEIGHT_MASK | (kind.weight().max(kind.turn_weight()) as u64).min(WEIGHT_MASK)
 }
 
 #[cfg(test)]
@@ -134,17 +134,19 @@ mod tests {
 
     #[test]
     fn a_full_table_gives_each_kernel_its_own_kind_and_latest_weight() {
+        const LONG: i64 = 2_000_000;
         let shape = |x| Shape::Kernel { function: 64, grid: [x, 1, 1], block: [1; 3], shared_bytes: 0 };
         let (table, key) = (Table::new(), |x| Key::of(&shape(x), [0; 2]));
         for x in 0..MAX_KINDS as u32 {
             let kind = Arc::new(Kind::new(shape(x), 0, None));
             assert!(table.insert(key(x), &kind) && !table.insert(key(x), &kind));
-            kind.add_pair(Measured { time: Interval::new(0, x.into()), was_far_behind: true, ..Measured::default() });
+            let time = Interval::new(0, LONG + i64::from(x));
+            kind.add_pair(Measured { time, was_far_behind: true, ..Measured::default() });
         }
         table.update_weights();
         for x in 0..MAX_KINDS as u32 {
             let (index, weight) = table.find(key(x)).unwrap();
-            assert!(table.kind(index).shape == shape(x) && weight == x.into());
+            assert!(table.kind(index).shape == shape(x) && weight == LONG + i64::from(x));
             assert!(table.find(Key::of(&shape(x), [0, 64])).is_err());
         }
     }

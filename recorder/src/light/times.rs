@@ -1,11 +1,17 @@
 //! What an operation that was not timed is taken to last, from the pairs of events around its like.
 
+use std::collections::VecDeque;
+use std::ops::Range;
+
 use cuflow_format::Interval;
 
 use super::pairs::Measured;
 
 /// Work that is shorter goes by its exact pairs alone.
 const SHORT: i64 = 40_000;
+const KEPT_EXACT: usize = 16;
+/// Around a kernel with large parameters, some pairs read this much longer than the rest, the more so on a slow host.
+const DELAYED_BY: Range<i64> = 500..1_200;
 /// By how much the excess of an exact pair differs between kernels, and what any other pair leaves in doubt.
 const EXACT_ERROR: i64 = 150;
 const ROUGH_ERROR: i64 = 700;
@@ -27,6 +33,7 @@ pub struct Estimate {
 pub struct Times {
     all: Mean,
     exact: Mean,
+    latest_exact: VecDeque<Interval>,
     latest: Measured,
 }
 
@@ -44,11 +51,10 @@ impl Times {
         let (time, before) = (measured.time, std::mem::replace(&mut self.latest, measured).time);
         let has_grown = self.exact.is_short() && time.duration().min(before.duration()) >= SHORT;
         self.all.add(time);
-        if measured.is_exact {
-            self.exact.add(time);
-        } else if has_grown || time.start - self.exact.last_added > FORGOTTEN {
-            self.exact = Mean::default();
-        }
+        self.latest_exact.retain(|it| time.start - it.start <= FORGOTTEN && (measured.is_exact || !has_grown));
+        self.latest_exact.extend(measured.is_exact.then_some(time));
+        self.latest_exact.drain(..self.latest_exact.len().saturating_sub(KEPT_EXACT));
+        self.exact = Mean::of_undelayed(&self.latest_exact);
     }
 
     pub fn may_be_short(&self) -> bool {
@@ -67,6 +73,14 @@ impl Times {
 }
 
 impl Mean {
+    fn of_undelayed(times: &VecDeque<Interval>) -> Self {
+        let (mut mean, mut durations) = (Self::default(), Vec::from_iter(times.iter().map(|time| time.duration())));
+        durations.sort_unstable();
+        let is_delayed = |time: &Interval| DELAYED_BY.contains(&(time.duration() - durations[durations.len() / 4]));
+        times.iter().filter(|time| !is_delayed(time)).for_each(|&time| mean.add(time));
+        mean
+    }
+
     fn add(&mut self, time: Interval) {
         let (age, duration) = (time.start - std::mem::replace(&mut self.last_added, time.start), time.duration());
         self.count = (self.count / (1.0 + age.max(0) as f64 / FADE).powi(2) + 1.0).min(WINDOW);
@@ -98,6 +112,21 @@ mod tests {
         let pairs = [(1_000, false), (2_000, true), (2_000, false), (2_200, true)];
         assert_eq!(times(&pairs).estimate(0).duration, 2_100);
         assert_eq!(times(&pairs.map(|(time, is_exact)| (time + 100_000, is_exact))).estimate(0).duration, 101_800);
+    }
+
+    #[test]
+    fn delayed_pairs_are_left_out_but_other_differences_count() {
+        let estimate = |durations: &[i64]| times(&Vec::from_iter(durations.iter().map(|&it| (it, true)))).estimate(0);
+        assert_eq!(estimate(&[2_800, 2_000, 2_900, 2_200]).duration, 2_100);
+        assert_eq!(estimate(&[2_800, 2_000, 2_900]).duration, 2_000);
+        assert_eq!(estimate(&[2_000, 2_200, 2_900, 2_100, 9_700]).duration, 4_000);
+        assert_eq!(estimate(&[500, 1_300, 1_300, 1_300]).duration, 1_100);
+    }
+
+    #[test]
+    fn a_kind_that_was_long_on_a_shared_gpu_is_soon_short_again() {
+        let pairs = [[(2_400_000, true); 64].as_slice(), &[(14_000, true); KEPT_EXACT]].concat();
+        assert_eq!(times(&pairs).estimate(0).duration, 14_000);
     }
 
     #[test]
