@@ -138,6 +138,8 @@ def test_detail_by_command(start):
     child.communicate()
     assert recording.counts("kernels", "graph_runs", "unlinked") == (130, 2, 0)
     assert recording.names("cuda_runtime")["cudaLaunchKernel"] == 40
+    lines = cuflow("dump", recording.folder, "--format", "json").stdout.splitlines()
+    assert {json.loads(line)["args"].get("graph id") for line in lines} == {None, 1}
 
 
 @pytest.mark.parametrize("mode", ["eager", "reduce-overhead"])

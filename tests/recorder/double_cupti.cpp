@@ -198,6 +198,7 @@ uint32_t cuptiGetContextId(uintptr_t context, uint32_t* id) { return *id = conte
 uint32_t cuptiGetStreamIdEx(void*, uintptr_t stream, uint8_t is_per_thread, uint32_t* id) {
   return *id = stream ?: 7 + is_per_thread, OK;
 }
+uint32_t cuptiGetGraphExecId(uintptr_t graph, uint32_t* id) { return *id = graph, OK; }
 uint32_t cuptiGetGraphNodeId(uintptr_t node, uint64_t* id) { return *id = node, OK; }
 uint32_t cuptiActivityConfigureUnifiedMemoryCounter(const uint32_t (*configs)[4], uint32_t count) {
   for (uint32_t i = 0; i < count; i++) unified_counters |= 1 << configs[i][1];

@@ -3,15 +3,17 @@
 pub mod gate;
 pub mod requests;
 mod schedule;
+mod stretches;
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use cuflow_format::{Encoder, Interval, NoteKind};
+use cuflow_format::Encoder;
 use cuflow_job::folder::ControlCommand;
 use cuflow_job::settings::{Settings, Time};
 
 use self::schedule::Schedule;
+pub use self::stretches::Stretches;
 use crate::os::clock;
 use crate::os::isolation::{lock, preserving_errno};
 use crate::session::{Session, process};
@@ -34,23 +36,9 @@ pub struct Control {
     open_captures: u32,
 }
 
-/// While recording is off, the time up to which that gap has been written to the file. This is kept apart from
-/// [`Control`], whose lock is held across calls into CUPTI that may never return.
-pub struct OpenGap(Mutex<Option<i64>>);
-
-impl OpenGap {
-    /// Writes down any gap as far as `now`. Readers join the parts, so its start is known even after a kill.
-    pub fn note(&self, events: &mut Encoder, now: i64) {
-        if let Some(start) = &mut *lock(&self.0) {
-            events.note(NoteKind::Gap, Interval::new(*start, now.max(*start)), 0, "recording was switched off");
-            *start = now;
-        }
-    }
-}
-
 impl Control {
     /// Sets the gate for the process's first event.
-    pub fn begin(settings: &Settings, events: &mut Encoder) -> (Self, OpenGap) {
+    pub fn begin(settings: &Settings, events: &mut Encoder) -> (Self, Stretches) {
         let now = clock::anchor();
         // A forked child keeps its parent's times.
         static DELAY_END: OnceLock<i64> = OnceLock::new();
@@ -63,9 +51,9 @@ impl Control {
         control.apply_command(command, now.time);
         gate::set(control.schedule.is_on(now));
         gate::DETAIL.set(gate::is_open() && !settings.is_light);
-        let gap = OpenGap(Mutex::new((!gate::is_open()).then_some(now.time)));
-        gap.note(events, now.time);
-        (control, gap)
+        let stretches = Stretches::new();
+        stretches.gap.set(!gate::is_open(), events, now.time);
+        (control, stretches)
     }
 
     fn apply_command(&mut self, command: ControlCommand, now: i64) {
@@ -91,7 +79,10 @@ impl Control {
         if is_wanted != gate::DETAIL.is_open() {
             session.gpu.get().inspect(|gpu| if is_wanted { gpu.resume(session) } else { gpu.pause(session, linger) });
             gate::DETAIL.set(is_wanted);
-            session.light().inspect(|light| light.detail_changes(session, is_wanted));
+            if let Some(light) = session.light() {
+                light.forget_what_cupti_was_told();
+                session.stretches.detail.set(is_wanted, &mut session.packer().events, clock::now());
+            }
         }
         self.schedule.detail_begins(clock::now());
     }
@@ -108,10 +99,7 @@ impl Control {
         let now = clock::now();
         gate::set(is_on);
         session.pool.set_sampling(is_on);
-        let events = &mut session.packer().events;
-        lock(&session.gap.0).get_or_insert(now);
-        session.gap.note(events, now);
-        lock(&session.gap.0).take_if(|_| is_on);
+        session.stretches.gap.set(!is_on, &mut session.packer().events, now);
     }
 }
 

@@ -20,6 +20,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use self::activity::buffers::Buffers;
 use self::activity::collector::Collector;
+use self::activity::destination::LightNumbers;
 use self::activity::untraced::Untraced;
 use self::library::{Cupti, Handle};
 use self::switch::ids::Ids;
@@ -67,8 +68,8 @@ pub struct Gpu {
     /// Counts the times that call callbacks have been switched off, or CUPTI detached.
     epoch: AtomicU32,
     ids: Ids,
-    /// From CUPTI's numbers of streams to those of `--light`. Locked after the collector.
-    stream_ids: Mutex<foldhash::HashMap<u32, u32>>,
+    /// Locked after the collector.
+    light_numbers: Mutex<LightNumbers>,
     /// Locked after the packer. Held while a buffer is read, so that it is not reused meanwhile.
     collector: Mutex<Collector>,
     attached_at: i64,
@@ -100,7 +101,7 @@ impl Gpu {
             untraced: Untraced::default(),
             epoch: AtomicU32::new(0),
             ids: Ids::default(),
-            stream_ids: Mutex::default(),
+            light_numbers: Mutex::default(),
             collector: Mutex::default(),
             attached_at: clock::now(),
         }
@@ -151,7 +152,17 @@ impl Gpu {
             (state.attachment != Attachment::Detached).then(|| calls::stream_id(&self.cupti, current, stream, false))
         };
         let own = self.with_state(ask).flatten();
-        lock(&self.stream_ids).extend(own.map(|own| (own, id)));
+        lock(&self.light_numbers).streams.extend(own.map(|own| (own, id)));
+    }
+
+    /// The same for an executable graph. The first versions of CUPTI 12 cannot tell.
+    pub fn rename_graph(&self, graph: usize, id: u32) {
+        type GetId = unsafe extern "C" fn(usize, &mut u32) -> u32;
+        // SAFETY: the type is that of cupti_activity.h, and the program is launching this graph.
+        let own = unsafe {
+            self.cupti.optional::<GetId>(c"cuptiGetGraphExecId").and_then(|get| self.query_id(|own| get(graph, own)))
+        };
+        lock(&self.light_numbers).graphs.extend(own.filter(|&own| own != 0).map(|own| (own, id)));
     }
 
     fn query_id(&self, query: impl FnOnce(&mut u32) -> u32) -> Option<u32> {

@@ -11,6 +11,7 @@ use super::Light;
 use super::driver::Handle;
 use super::functions::{Arguments, Function, Role, Shape};
 use super::launches::{Begun, Chosen, Launch, Launches, Period, Stream, StreamKey, Timing};
+use super::numbering::Told;
 use super::pairs::Ahead;
 use super::sampling::{CAN_PAD, rest_after};
 use crate::control::gate;
@@ -143,7 +144,8 @@ impl After {
         if let Some(launch) = launch.filter(|_| function.role.queues_work()) {
             return Self::queue(light, stream, function.shape(arguments, &light.driver)?, launch);
         } else if function.role.queues_work() {
-            gate::DETAIL.is_open().then(|| light.tell_cupti_the_stream(session, stream));
+            let graph = (function.role == Role::Graph).then_some(arguments[0]);
+            gate::DETAIL.is_open().then(|| light.tell_cupti_the_numbers(session, stream, graph));
             return None;
         }
         let current = (function.role != Role::Other).then(|| light.driver.current_context())?;
@@ -160,7 +162,7 @@ impl After {
             Role::DestroyStream => {
                 let _no_query = lock(&light.stream_queries);
                 light.launches.of(key).remove_stream(key);
-                lock(&light.told_streams).remove(&key);
+                lock(&light.told).remove(&Told::Stream(key));
             }
             Role::ReleaseContext => preserving_errno(|| light.forget_contexts(session)),
             Role::UnloadCode => light.launches.each().for_each(|mut launches| launches.forget_code()),
@@ -231,19 +233,6 @@ impl Light {
         // Any stream may join a capture, by waiting for an event.
         self.has_captures.load(SeqCst).then(|| launches.close_runs());
         begun
-    }
-
-    /// CUPTI numbers streams for itself, and its work must go on the same tracks.
-    #[cold]
-    fn tell_cupti_the_stream(&self, session: &Session, stream: Handle) {
-        let current = self.driver.current_context();
-        let key = StreamKey::new(stream, current);
-        if !lock(&self.told_streams).contains(&key)
-            && let Some((gpu, id)) = session.gpu.get().zip(self.stream_id(stream))
-        {
-            preserving_errno(|| gpu.rename_stream(current, stream, id));
-            lock(&self.told_streams).insert(key);
-        }
     }
 
     /// None while it is captured, when the driver may not be asked.

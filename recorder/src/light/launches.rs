@@ -182,7 +182,7 @@ impl Shards {
         lock(&self.graphs).0.remove(&graph);
     }
 
-    fn graph_number(&self, graph: Handle) -> u32 {
+    pub fn graph_number(&self, graph: Handle) -> u32 {
         let (numbers, last) = &mut *lock(&self.graphs);
         *numbers.entry(graph).or_insert_with(|| {
             *last += 1;

@@ -12,6 +12,7 @@ mod functions;
 mod kinds;
 mod launcher;
 mod launches;
+mod numbering;
 mod pairs;
 mod placement;
 mod preload;
@@ -26,7 +27,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use cuflow_format::{Interval, NoteKind};
+use cuflow_format::NoteKind;
 use foldhash::HashSet;
 
 use self::collector::{Collector, Round};
@@ -34,6 +35,7 @@ use self::driver::Driver;
 use self::events::Events;
 pub use self::launcher::Launcher;
 use self::launches::{Shards, StreamKey};
+use self::numbering::Told;
 pub use self::preload::check_preload;
 use crate::cupti::Worker;
 use crate::os::clock;
@@ -59,8 +61,8 @@ pub struct Light {
     /// The streams on which a capture began.
     captures: Mutex<HashSet<StreamKey>>,
     has_captures: AtomicBool,
-    /// The streams whose numbers CUPTI has been told in this window of detail.
-    told_streams: Mutex<HashSet<StreamKey>>,
+    /// In this window of detail.
+    told: Mutex<HashSet<Told>>,
     /// How many items the collector holds.
     held: AtomicUsize,
     /// Held while a stream of the program's is queried. Locked before `launches`.
@@ -70,7 +72,6 @@ pub struct Light {
     last_correlation: Alone<AtomicU64>,
     /// See [`sampling::rest_after`].
     rests_until: AtomicI64,
-    detail_start: AtomicI64,
     /// Since when a stream has finished nothing of its work, or else zero.
     stalled_since: AtomicI64,
     should_repeat: AtomicBool,
@@ -98,14 +99,13 @@ impl Light {
                 events: Mutex::default(),
                 captures: Mutex::default(),
                 has_captures: false.into(),
-                told_streams: Mutex::default(),
+                told: Mutex::default(),
                 held: 0.into(),
                 stream_queries: Mutex::default(),
                 collector: Collector::new().into(),
                 worker: Worker::default(),
                 last_correlation: Alone(FIRST_CORRELATION.into()),
                 rests_until: 0.into(),
-                detail_start: 0.into(),
                 stalled_since: 0.into(),
                 should_repeat: false.into(),
                 is_closed: false.into(),
@@ -118,14 +118,8 @@ impl Light {
         self.run(session, if self.should_repeat.swap(false, Relaxed) { Round::Repeat } else { Round::Usual });
     }
 
-    /// Notes each window of detail, at its end.
-    pub fn detail_changes(&self, session: &Session, begins: bool) {
-        let now = clock::now();
-        let window = Interval::new(self.detail_start.swap(now, Relaxed), now);
-        if !begins {
-            lock(&self.told_streams).clear();
-            session.packer().events.note(NoteKind::Detail, window, 1, "CUPTI timed all GPU work");
-        }
+    pub fn forget_what_cupti_was_told(&self) {
+        lock(&self.told).clear();
     }
 
     /// It waits for as long as the driver holds the collector up, as the program's own call would.

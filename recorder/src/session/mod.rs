@@ -14,7 +14,7 @@ use cuflow_job::settings::{self, Settings};
 
 use self::identity::Identity;
 pub use self::identity::host_name;
-use crate::control::{Control, OpenGap};
+use crate::control::{Control, Stretches};
 use crate::cupti::Gpu;
 use crate::light::Light;
 use crate::nvtx::Names;
@@ -45,7 +45,7 @@ pub struct Session {
     pub light: OnceLock<Option<Light>>,
     /// Locked before anything else.
     pub control: Mutex<Control>,
-    pub gap: OpenGap,
+    pub stretches: Stretches,
     warnings: Mutex<Vec<String>>,
     pid: u32,
     packer: Mutex<Packer>,
@@ -76,7 +76,7 @@ impl Session {
             identity.describe(&mut events);
             names.describe(&mut events);
             let segments = Segments::begin(&settings, identity.world_size, &mut events);
-            let (control, gap) = Control::begin(&settings, &mut events);
+            let (control, stretches) = Control::begin(&settings, &mut events);
             let session: &Self = Box::leak(Box::new(Self {
                 settings,
                 pool_bytes,
@@ -84,7 +84,7 @@ impl Session {
                 gpu: OnceLock::new(),
                 light: OnceLock::new(),
                 control: Mutex::new(control),
-                gap,
+                stretches,
                 warnings: Mutex::default(),
                 pid: identity.owner.pid,
                 packer: Mutex::new(Packer::new(events, clock::now())),

@@ -118,7 +118,7 @@ impl WriterThread {
         }
         let (mut packer, now) = (session.packer(), clock::now());
         packer.close(now);
-        session.gap.note(&mut packer.events, now);
+        session.stretches.note(&mut packer.events, now);
         packer.events.push(clock::anchor());
         self.segments.as_ref().inspect(|segments| packer.events.push(segments.closing_row(now)));
         let chunks = packer.events.take_chunks(true);

@@ -155,7 +155,7 @@ impl Segments {
         let (mut closing, mut opening) = (Encoder::new(source), Encoder::new(source));
         for events in [&mut closing, &mut opening] {
             events.push(anchor);
-            session.gap.note(events, anchor.time);
+            session.stretches.note(events, anchor.time);
         }
         closing.push(self.closing_row(anchor.time));
         opening.push(Segment { number: self.number + 1, time: Interval::at(anchor.time) });

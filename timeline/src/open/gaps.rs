@@ -9,10 +9,14 @@ use crate::ProcessNote;
 /// The text of the gap note for a missing segment.
 pub(crate) const MISSING_SEGMENT: &str = "a segment is missing";
 
-/// A recorder notes a gap as it begins, and then in parts. This leaves one note for each.
+/// A recorder notes a gap or a window of detail as it begins, and then in parts. This leaves one note for each.
 /// One that never ended lasts until `end`.
 pub(crate) fn join(notes: &mut Vec<ProcessNote>, end: i64) {
-    let mut parts: Vec<_> = notes.extract_if(.., |note| note.kind == NoteKind::Gap && note.time.is_timed()).collect();
+    [NoteKind::Gap, NoteKind::Detail].into_iter().for_each(|kind| join_kind(notes, kind, end));
+}
+
+fn join_kind(notes: &mut Vec<ProcessNote>, kind: NoteKind, end: i64) {
+    let mut parts: Vec<_> = notes.extract_if(.., |note| note.kind == kind && note.time.is_timed()).collect();
     parts.sort_by_key(|part| (part.time.start, part.time.end));
     if let Some(last) = parts.last_mut().filter(|last| last.time.start == last.time.end) {
         last.time.end = last.time.end.max(end);

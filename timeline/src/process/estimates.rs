@@ -11,7 +11,7 @@ impl Process {
     }
 
     /// When `--light` left all GPU work to CUPTI.
-    fn details(&self) -> impl Iterator<Item = Interval> {
+    pub(crate) fn details(&self) -> impl Iterator<Item = Interval> {
         self.notes.iter().filter(|note| note.kind == NoteKind::Detail).filter_map(|note| self.time_of(note))
     }
 }

@@ -28,6 +28,8 @@ pub(super) struct Launch {
     pub thread: i64,
     pub token: Token,
     pub kind: LaunchKind,
+    /// Its token is that of a whole graph, whichever nodes it has.
+    pub is_whole_graph: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -160,7 +162,7 @@ impl Launch {
 
     /// Adds more work of the same call. The token is a sum, since the nodes of a graph may run in any order.
     fn join(&mut self, other: &Self) {
-        self.token = self.token.wrapping_add(other.token);
+        self.token = self.token.wrapping_add(if self.is_whole_graph { 0 } else { other.token });
         (self.done, self.kind) = (self.done.max(other.done), self.kind.max(other.kind));
     }
 }
@@ -178,8 +180,12 @@ fn launches_in(search: &StepSearch, plan: &SlicePlan) -> Vec<Launch> {
         token((search.tells_products_apart || !is_product).then_some(&process.symbol(name).full))
     };
     let (kernels, memset) = (Vec::from_iter(time_slice.kernel_names().iter().map(of_name)), token("memset"));
+    let of_graph = |graph: u32| (token(("graph", graph)), LaunchKind::Kernel);
+    // Outside its windows of detail, `--light` has only whole graphs. A replay inside must look the same.
+    let has_detail = process.details().next().is_some();
+    let graph_of = |position| time_slice.work_event(position).row.queue().map_or(0, |queue| queue.graph);
     let of_row = |row| match row {
-        Row::GraphRun(run) => (token(("graph", run.queue.graph)), LaunchKind::Kernel),
+        Row::GraphRun(run) => of_graph(run.queue.graph),
         Row::Memcpy(copy) if copy.direction == Direction::HostToDevice => (token("upload"), LaunchKind::Upload),
         Row::Memcpy(copy) if copy.direction == Direction::DeviceToHost => (token("download"), LaunchKind::Download),
         _ => (token("copy"), LaunchKind::OnDevice),
@@ -191,14 +197,16 @@ fn launches_in(search: &StepSearch, plan: &SlicePlan) -> Vec<Launch> {
             None if search.lacks_calls => (work.time, 0),
             None => continue,
         };
+        let is_whole_graph = has_detail && graph_of(position) != 0;
         let (token, kind) = match work.kind {
+            _ if is_whole_graph => of_graph(graph_of(position)),
             WorkKind::Kernel(name) => (kernels[name.index()], LaunchKind::Kernel),
             WorkKind::Memset => (memset, LaunchKind::OnDevice),
             WorkKind::Copy | WorkKind::GraphRun => of_row(time_slice.work_event(position).row),
         };
         if call.overlaps(search.window) {
             let done = work.time.end.max(call.end);
-            launches.push(Launch { start: call.start, end: call.end, done, thread, token, kind });
+            launches.push(Launch { start: call.start, end: call.end, done, thread, token, kind, is_whole_graph });
         }
     }
     sort_nearly_sorted(&mut launches, Launch::call);

@@ -3,8 +3,16 @@
 use cuflow_format::{Correlation, Interval, Queue};
 use cuflow_job::live::Packer;
 use cuflow_job::settings::Settings;
+use foldhash::HashMap;
 
 use crate::cupti::switch::ids::{Gaps, Ids};
+
+/// From CUPTI's numbers to those of `--light`.
+#[derive(Default)]
+pub struct LightNumbers {
+    pub streams: HashMap<u32, u32>,
+    pub graphs: HashMap<u32, u32>,
+}
 
 /// Where records go, and what decides whether they do.
 pub struct Destination<'a> {
@@ -14,15 +22,17 @@ pub struct Destination<'a> {
     pub flusher_thread: u32,
     pub ids: &'a Ids,
     pub gaps: &'a Gaps,
-    pub stream_ids: &'a foldhash::HashMap<u32, u32>,
+    pub light_numbers: &'a LightNumbers,
     pub settings: &'a Settings,
 }
 
 impl Destination<'_> {
-    /// With the number that `--light` has for its stream, if any.
+    /// With the numbers that `--light` has for its stream and its graph, if any.
     #[inline]
     pub fn renamed(&self, queue: Queue) -> Queue {
-        Queue { stream: self.stream_ids.get(&queue.stream).copied().unwrap_or(queue.stream), ..queue }
+        let LightNumbers { streams, graphs } = self.light_numbers;
+        let renamed = |numbers: &HashMap<u32, u32>, own| numbers.get(&own).copied().unwrap_or(own);
+        Queue { stream: renamed(streams, queue.stream), graph: renamed(graphs, queue.graph), ..queue }
     }
 
     /// None for work that was launched while recording was off.

@@ -31,8 +31,8 @@ impl Gpu {
         let (mut packer, mut collector, gaps) = (session.packer(), lock(&self.collector), self.ids.gaps());
         let (version, flusher_thread, ids) = (self.version, self.flusher_thread.load(Relaxed), &self.ids);
         let (packer, gaps, settings) = (&mut *packer, &*gaps, &session.settings);
-        let stream_ids = &*lock(&self.stream_ids);
-        body(&mut collector, &mut Destination { packer, version, flusher_thread, ids, gaps, stream_ids, settings })
+        let light_numbers = &*lock(&self.light_numbers);
+        body(&mut collector, &mut Destination { packer, version, flusher_thread, ids, gaps, light_numbers, settings })
     }
 
     /// Packs rows that come from neither a slot nor a buffer. They count towards the backlog, which bounds them on a
