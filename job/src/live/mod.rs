@@ -37,7 +37,7 @@ pub use recover::salvage;
 pub(crate) use recover::{read_tail, remove_orphan, salvage_and};
 pub use row::RowWords;
 pub use samples::{LIVE_FRAME_BYTES, SampleWriter, SampledFile, SampledFrame};
-pub use slot::{EXTERNAL_KINDS, MAX_DEPTH, MAX_DOMAIN, NUMBERED_FUNCTIONS, Slot, Tag, Word};
+pub use slot::{EXTERNAL_KINDS, MAX_DEPTH, MAX_DOMAIN, Slot, Tag, Word};
 pub use ticks::TickRate;
 
 pub use crate::mapped::reserve_and_map;

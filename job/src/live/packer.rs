@@ -10,11 +10,9 @@ use super::geometry::MAX_FILE_PAGES;
 use super::open::{Ending, Stack, emit};
 use super::pool::{Header, PAGE_WORDS, Pool};
 use super::samples::{self, SAMPLER};
-use super::slot::{NUMBERED_FUNCTIONS, Slot, Tag, Word};
+use super::slot::{Slot, Tag, Word};
 use super::ticks::TickRate;
-use cuflow_format::{
-    Allocation, Api, Change, Correlation, Encoder, Event, GraphNode, Interval, Label, NoteKind, Subject,
-};
+use cuflow_format::{Allocation, Change, Correlation, Encoder, Event, GraphNode, Interval, Label, NoteKind, Subject};
 
 /// Blocks are freed only once their events are written, so a backlog is worked off in parts.
 const PAGES_PER_PASS: usize = 64;
@@ -263,7 +261,7 @@ impl Packer {
                 // Most ranges and calls hold nothing, and so need not wait on a stack.
                 thread.advance_to(rate.time_of(end.ticks));
                 let ending = Ending { time: thread.latest, result: end.extra(0) as u32, ..Ending::default() };
-                self.with_whole_call(&slot, |events, begun| emit(events, id, begun, ending));
+                self.with_wide_id(&slot, |events, begun| emit(events, id, begun, ending));
                 if end.tag == Tag::Exit {
                     thread.last_call_end = Some(ending.time);
                 }
@@ -303,7 +301,7 @@ impl Packer {
                     });
                 }
             }
-            Tag::Enter => self.with_whole_call(slot, |_, begun| thread.calls.begin(begun)),
+            Tag::Enter => self.with_wide_id(slot, |_, begun| thread.calls.begin(begun)),
             Tag::Exit => {
                 let ending = Ending { result: slot.extra(0) as u32, ..ending };
                 thread.last_call_end = Some(ending.time);
@@ -359,16 +357,15 @@ impl Packer {
         }
     }
 
-    /// A call gets its function's name. Its id is widened as it begins, since by its end it may be far from the latest.
+    /// A call's id is widened as it begins, since by its end it may be far from the latest.
     #[inline(always)]
-    fn with_whole_call(&mut self, slot: &Slot, body: impl FnOnce(&mut Encoder, &Slot)) {
+    fn with_wide_id(&mut self, slot: &Slot, body: impl FnOnce(&mut Encoder, &Slot)) {
         if slot.tag != Tag::Enter {
             return body(&mut self.events, slot);
         }
         let id = u32::try_from(slot.extra(0)).map_or(slot.extra(0), |id| self.widen(id).0);
-        let numbered = NUMBERED_FUNCTIONS.get((slot.domain as usize).wrapping_sub(1));
-        let (api, text) = numbered.map_or((slot.extra(1), slot.text), |name| (Api::Driver as u64, name.as_bytes()));
-        body(&mut self.events, &Slot { extras: &[id, api].map(u64::to_le_bytes), text, domain: 0, ..*slot });
+        let extras = [id, slot.extra(1)].map(u64::to_le_bytes);
+        body(&mut self.events, &Slot { extras: &extras, ..*slot });
     }
 
     /// Threads are packed one after another, so an end may come before its start.

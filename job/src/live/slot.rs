@@ -15,8 +15,6 @@ const DOMAIN_MASK: u32 = (1 << 16) - 1;
 pub const EXTERNAL_KINDS: u32 = 5;
 pub const MAX_DOMAIN: u32 = DOMAIN_MASK - EXTERNAL_KINDS;
 pub const MAX_TEXT: usize = (1 << 26) - 1;
-/// Nearly all calls of the driver are of these. Files hold their positions, so only ever add to the end.
-pub const NUMBERED_FUNCTIONS: [&str; 2] = ["cuLaunchKernel", "cuLaunchKernelEx"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tag {
@@ -31,9 +29,8 @@ pub enum Tag {
     /// Extras: [`super::Attributes`], if any.
     Mark = 5,
     /// Extras: CUPTI's 32-bit correlation id or a larger one of our own, the [`cuflow_format::Api`]. The text is the function.
-    /// With a domain it has only the id, and is of that one of [`NUMBERED_FUNCTIONS`], counted from 1.
     Enter = 6,
-    /// Extras: the result, which may be left out if it is zero.
+    /// Extras: the result.
     Exit = 7,
     /// Extras: the [`cuflow_format::Subject`], its id, its parent plus one.
     Label = 8,
@@ -132,10 +129,10 @@ impl<'a> Slot<'a> {
         let mut rest = *words;
         let next = Self::take(&mut rest)?;
         let is_end = match (self.tag, next.tag) {
-            (Tag::Push, Tag::Pop) => self.domain == next.domain && next.extras.is_empty() && next.text.is_empty(),
+            (Tag::Push, Tag::Pop) => next.extras.is_empty() && next.text.is_empty(),
             tags => tags == (Tag::Enter, Tag::Exit),
         };
-        (is_end && self.depth == next.depth).then(|| {
+        (is_end && (self.depth, self.domain) == (next.depth, next.domain)).then(|| {
             *words = rest;
             next
         })

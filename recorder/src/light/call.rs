@@ -54,32 +54,20 @@ pub fn period_of_call(thread: &mut Thread) -> Option<Period> {
     if recording.is_gap() || !detail.is_gap() { seldom(|| None) } else { Some(recording.0.wrapping_add(detail.0)) }
 }
 
-/// Each byte of a slot pushes one of the program's out of the caches, so the common functions go by their positions.
-pub enum Callee {
-    Named(&'static str),
-    Common(usize),
-}
-
 /// Records that a call begins. Returns its correlation id and its ticks.
 #[inline(always)]
-pub fn enter(thread: &mut Thread, light: &Light, function: Callee) -> (u64, u64) {
+pub fn enter(thread: &mut Thread, light: &Light, function: &Function) -> (u64, u64) {
     let (correlation, ticks) = (thread.launcher.next_correlation(&light.last_correlation.0), clock::ticks());
-    let (extras, slot) = (&[correlation, Api::Driver as u64].map(u64::to_le_bytes), Slot::new(Tag::Enter, ticks));
-    let slot = match function {
-        Callee::Named(name) => Slot { extras, text: name.as_bytes(), ..slot },
-        Callee::Common(position) => Slot { extras: &extras[..1], domain: position as u32 + 1, ..slot },
-    };
+    let extras = &[correlation.to_le_bytes(), (Api::Driver as u64).to_le_bytes()];
+    let slot = Slot { extras, text: function.name.as_bytes(), ..Slot::new(Tag::Enter, ticks) };
     thread.light_calls.begin(&mut thread.slots, slot);
     (correlation, ticks)
 }
 
 #[inline(always)]
 pub fn exit(thread: &mut Thread, result: c_int, ticks: u64) {
-    let (Thread { light_calls, slots, .. }, slot) = (thread, Slot::new(Tag::Exit, ticks));
-    match result as u32 {
-        0 => light_calls.end(slots, slot),
-        error => seldom(|| light_calls.end(slots, Slot { extras: &[u64::from(error).to_le_bytes()], ..slot })),
-    };
+    let extras = &[u64::from(result as u32).to_le_bytes()];
+    thread.light_calls.end(&mut thread.slots, Slot { extras, ..Slot::new(Tag::Exit, ticks) });
 }
 
 impl Call {
@@ -87,7 +75,7 @@ impl Call {
         let launch = thread::with(|thread| {
             let period = period_of_call(thread)?;
             thread.launcher.join(light);
-            let (correlation, start_ticks) = enter(thread, light, Callee::Named(function.name));
+            let (correlation, start_ticks) = enter(thread, light, function);
             Some(Launch { correlation, start_ticks, period, current: 0 })
         });
         let is_closed = light.is_closed.load(Relaxed);

@@ -4,7 +4,6 @@ use std::ffi::CStr;
 use std::sync::LazyLock;
 
 use cuflow_format::Direction;
-use cuflow_job::live::NUMBERED_FUNCTIONS;
 use cuflow_job::settings::variable;
 use cuflow_meaning::{CallKind, does_work_or_waits, has_any};
 
@@ -108,9 +107,9 @@ impl Shape {
 
 impl Function {
     /// Nearly all calls are of these, so each has a shortcut.
-    pub const COMMON: [Self; NUMBERED_FUNCTIONS.len()] = [
-        Self { name: NUMBERED_FUNCTIONS[0], role: Role::Launch, stream: Some(8), is_per_thread: false },
-        Self { name: NUMBERED_FUNCTIONS[1], role: Role::LaunchWithConfig, stream: None, is_per_thread: false },
+    pub const COMMON: [Self; 2] = [
+        Self { name: "cuLaunchKernel", role: Role::Launch, stream: Some(8), is_per_thread: false },
+        Self { name: "cuLaunchKernelEx", role: Role::LaunchWithConfig, stream: None, is_per_thread: false },
     ];
 
     /// None for one that is not recorded. A look-up gives a name with no version, so `is_named` tells by the address.

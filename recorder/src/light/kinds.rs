@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::driver::Handle;
 use super::functions::Shape;
 use super::sampling::{Code, Kind};
-use super::table::{Key, Table};
+use super::table::{self, Key, Table};
 
 const MAX_KINDS: usize = 1 << 16;
 
@@ -21,13 +21,14 @@ pub struct Kinds {
     code: HashMap<Handle, Arc<Code>>,
     /// It is replaced once it is full.
     pub table: Option<Arc<Table>>,
+    in_table: usize,
 }
 
 impl Kinds {
     pub fn find(&mut self, shape: Shape, history: History, graph_number: impl FnOnce(Handle) -> u32) -> Arc<Kind> {
         if self.all.len() >= MAX_KINDS {
             self.all.clear();
-            self.table = None;
+            (self.table, self.in_table) = (None, 0);
         }
         let graph = if let Shape::Graph(graph) = shape { Some(graph) } else { None };
         let kind = self.all.entry((shape, graph.map_or(history, |_| [0; 2]))).or_insert_with(|| {
@@ -36,8 +37,11 @@ impl Kinds {
             Arc::new(Kind::new(shape, graph.map_or(0, graph_number), code))
         });
         if kind.may_go_untimed() {
-            self.table.take_if(|table| table.is_full());
-            self.table.get_or_insert_with(Table::new).insert(Key::of(&shape, history), kind);
+            if self.in_table == table::MAX_KINDS {
+                (self.table, self.in_table) = (None, 0);
+            }
+            self.in_table +=
+                usize::from(self.table.get_or_insert_with(Table::new).insert(Key::of(&shape, history), kind));
         }
         kind.clone()
     }

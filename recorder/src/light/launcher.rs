@@ -92,15 +92,14 @@ impl Launcher {
     #[inline(always)]
     pub fn untimed_kind(&self, stream: StreamKey, period: Period, shape: &Shape) -> Option<usize> {
         let run = self.run.as_ref().filter(|run| run.stream.key == stream && run.period == period && run.is_open())?;
-        let (index, weight) = run.table.find_after(self.last_kind, Key::of(shape, self.history))?;
+        let (index, weight) = run.table.find(Key::of(shape, self.history)).ok()?;
         (!self.random.chooses(weight)).then_some(index)
     }
 
     #[inline(always)]
     pub fn add_to_run(&mut self, kind: usize, shape: &Shape, correlation: u64, ticks: u64) {
         if let Some(run) = &self.run {
-            // SAFETY: only the thread that made a run has it as its own.
-            unsafe { run.add(kind, correlation, ticks) };
+            run.add(kind, correlation, ticks);
             run.table.expect_next(std::mem::replace(&mut self.last_kind, kind), kind);
         }
         self.streak.1 = 0;

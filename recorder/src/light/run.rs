@@ -4,12 +4,10 @@
 //! launches, closing it, and taking what it has gained. A launch that is under way as its run closes is handed over by
 //! its own thread.
 
-use std::cell::UnsafeCell;
-use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicUsize, fence};
+use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
 
 use cuflow_format::Interval;
 
@@ -27,9 +25,8 @@ pub struct Run {
     written: AtomicUsize,
     /// It takes no launch once it has this many.
     limit: AtomicUsize,
-    /// Each is `[correlation << INDEX_BITS | the index of its kind, ticks]`. Zeroing them first would push as much again
-    /// of the program's out of the caches.
-    launches: Box<[UnsafeCell<MaybeUninit<[u64; 2]>>]>,
+    /// Each is `[correlation << INDEX_BITS | the index of its kind, ticks]`.
+    launches: Box<[[AtomicU64; 2]]>,
     pub table: Arc<Table>,
     pub period: Period,
     pub stream: Stream,
@@ -37,9 +34,6 @@ pub struct Run {
     pub era: u32,
     taken: AtomicUsize,
 }
-
-// SAFETY: a launch is written once, by the run's own thread, and read only after `written` has passed it.
-unsafe impl Sync for Run {}
 
 /// Launches that have been taken from a run.
 pub struct Part(Arc<Run>, Range<usize>);
@@ -49,8 +43,7 @@ impl Run {
     pub fn new(stream: Stream, period: Period, era: u32, table: Arc<Table>, previous: Option<&Self>) -> Self {
         let previous = previous.filter(|run| run.stream.id == stream.id);
         let length = previous.map_or(FIRST_LENGTH, |run| MAX_LENGTH.min(run.launches.len() << u8::from(run.is_full())));
-        // SAFETY: each is a `MaybeUninit`.
-        let launches = unsafe { Box::new_uninit_slice(length).assume_init() };
+        let launches = std::iter::repeat_with(Default::default).take(length).collect();
         Self { written: 0.into(), limit: 0.into(), taken: 0.into(), launches, table, period, stream, era }
     }
 
@@ -79,16 +72,13 @@ impl Run {
         self.written.load(Relaxed) < self.limit.load(Relaxed)
     }
 
-    /// For a run that was found open.
-    ///
-    /// # Safety
-    /// Only one thread may ever call this.
+    /// Only on its own thread, which has found it open.
     #[inline(always)]
-    pub unsafe fn add(&self, kind: usize, correlation: u64, ticks: u64) {
+    pub fn add(&self, kind: usize, correlation: u64, ticks: u64) {
         let at = self.written.load(Relaxed);
-        let Some(launch) = self.launches.get(at) else { return };
-        // SAFETY: no other thread writes it, and none reads it before the next line.
-        unsafe { launch.get().write(MaybeUninit::new([correlation << INDEX_BITS | kind as u64, ticks])) };
+        let Some([id, time]) = self.launches.get(at) else { return };
+        id.store(correlation << INDEX_BITS | kind as u64, Relaxed);
+        time.store(ticks, Relaxed);
         self.written.store(at + 1, Release);
         prefetch_for_write(self.launches.as_ptr().wrapping_add(at + PREFETCH_LAUNCHES).cast());
     }
@@ -107,18 +97,14 @@ impl Part {
     }
 
     pub fn last_correlation(&self) -> u64 {
-        self.launches().next_back().map_or(0, |[id, _]| id >> INDEX_BITS)
-    }
-
-    fn launches(&self) -> impl DoubleEndedIterator<Item = [u64; 2]> {
-        // SAFETY: `written` had passed these when they were taken.
-        self.0.launches[self.1.clone()].iter().map(|launch| unsafe { launch.get().read().assume_init() })
+        self.0.launches[self.1.end - 1][0].load(Relaxed) >> INDEX_BITS
     }
 
     pub fn operations(&self) -> impl Iterator<Item = Operation> {
-        self.launches().map(|[id, ticks]| {
+        self.0.launches[self.1.clone()].iter().map(|[id, ticks]| {
+            let (id, call) = (id.load(Relaxed), Interval::at(ticks.load(Relaxed) as i64));
             let kind = self.0.table.kind(id as usize % (1 << INDEX_BITS)).clone();
-            Operation { kind, correlation: id >> INDEX_BITS, call: Interval::at(ticks as i64), timing: None }
+            Operation { kind, correlation: id >> INDEX_BITS, call, timing: None }
         })
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Light;
-use super::call::{Callee, enter, exit, period_of_call};
+use super::call::{enter, exit, period_of_call};
 use super::driver::{LEGACY_STREAM, PER_THREAD_STREAM};
 use super::functions::{Arguments, Function};
 use super::launches::StreamKey;
@@ -60,7 +60,7 @@ macro_rules! shortcut {
             };
             let given = [$($argument),*];
             let arguments = std::array::from_fn(|at| given.get(at).copied().unwrap_or(0));
-            around::<$common>(&arguments, &TARGETS[$common][ADDRESS], call)
+            around(const { &Function::COMMON[$common] }, &arguments, &TARGETS[$common][ADDRESS], call)
         }
     };
 }
@@ -77,7 +77,8 @@ struct Begun {
 }
 
 #[inline(always)]
-fn around<const COMMON: usize>(
+fn around(
+    function: &Function,
     arguments: &Arguments,
     target: &Target,
     call: impl Fn(&AtomicPtr<c_void>) -> c_int,
@@ -88,7 +89,7 @@ fn around<const COMMON: usize>(
     if !gate::is_open() {
         return seldom(|| call(&target.real));
     }
-    let Some(Begun { state, correlation, is_inside }) = begin::<COMMON>(light, arguments) else {
+    let Some(Begun { state, correlation, is_inside }) = begin(light, function, arguments) else {
         return seldom(|| call(&target.fallback));
     };
     // SAFETY: it is this thread's own variable.
@@ -109,8 +110,7 @@ fn around<const COMMON: usize>(
 }
 
 #[inline(always)]
-fn begin<const COMMON: usize>(light: &'static Light, arguments: &Arguments) -> Option<Begun> {
-    let function = const { &Function::COMMON[COMMON] };
+fn begin(light: &'static Light, function: &Function, arguments: &Arguments) -> Option<Begun> {
     let (state, shape, stream) = (ThreadState::existing()?, function.kernel(arguments)?, function.stream(arguments));
     let is_default = matches!(stream, LEGACY_STREAM | PER_THREAD_STREAM);
     let current = if is_default { light.driver.current_context() } else { 0 };
@@ -127,7 +127,7 @@ fn begin<const COMMON: usize>(light: &'static Light, arguments: &Arguments) -> O
                 thread.calls.end_driver_call();
                 return seldom(|| None);
             };
-            let (correlation, ticks) = enter(thread, light, Callee::Common(COMMON));
+            let (correlation, ticks) = enter(thread, light, function);
             thread.launcher.add_to_run(kind, &shape, correlation, ticks);
             Some(Begun { state, correlation, is_inside })
         },
