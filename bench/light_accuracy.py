@@ -2,8 +2,8 @@
 
 usage: light_accuracy.py CUFLOW [SECONDS]
 
-Each workload runs with no marks, and then goes on in a window of detail: between processes, a kernel that nearly fits
-the GPU's cache differs by over 10%. The programs start at once, and then take turns.
+Each workload runs with no marks, and then goes on in a window of detail: some kernels differ by over 10% between
+processes. The programs start at once, and then take turns.
 """
 
 import json

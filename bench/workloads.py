@@ -14,7 +14,8 @@ def training(width: int, layers: int, sequences: int, tokens: int, is_compiled: 
     if is_compiled:
         layer.compile()
         model.layers = nn.ModuleList([layer] * layers)
-    optimizer = torch.optim.AdamW(model.parameters())
+    # A model that learns its one batch soon has moments near zero, which some kernels take twice as long over.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0)
     batch = torch.randn(sequences, tokens, width, device="cuda", dtype=torch.bfloat16)
 
     def step() -> None:
