@@ -78,10 +78,12 @@ impl Control {
         }
         if is_wanted != gate::DETAIL.is_open() {
             session.gpu.get().inspect(|gpu| if is_wanted { gpu.resume(session) } else { gpu.pause(session, linger) });
+            let before = clock::now();
             gate::DETAIL.set(is_wanted);
             if let Some(light) = session.light() {
                 light.forget_what_cupti_was_told();
-                session.stretches.detail.set(is_wanted, &mut session.packer().events, clock::now());
+                let time = if is_wanted { clock::now() } else { before };
+                session.stretches.detail.set(is_wanted, &mut session.packer().events, time);
             }
         }
         self.schedule.detail_begins(clock::now());

@@ -42,8 +42,10 @@ impl Stretches {
 impl Stretch {
     pub fn set(&self, is_open: bool, events: &mut Encoder, now: i64) {
         let mut written_until = lock(&self.written_until);
+        // Readers take a last part of no length for one that never ended.
+        let end = written_until.map_or(now, |start| now.max(start + 1));
         *written_until = written_until.or(is_open.then_some(now));
-        self.write(&mut written_until, events, now);
+        self.write(&mut written_until, events, end);
         written_until.take_if(|_| !is_open);
     }
 

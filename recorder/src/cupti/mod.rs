@@ -157,12 +157,16 @@ impl Gpu {
 
     /// The same for an executable graph. The first versions of CUPTI 12 cannot tell.
     pub fn rename_graph(&self, graph: usize, id: u32) {
+        /// A server may make graphs without end. Each window names again those that it replays.
+        const MAX_RENAMED_GRAPHS: usize = 1 << 16;
         type GetId = unsafe extern "C" fn(usize, &mut u32) -> u32;
         // SAFETY: the type is that of cupti_activity.h, and the program is launching this graph.
         let own = unsafe {
             self.cupti.optional::<GetId>(c"cuptiGetGraphExecId").and_then(|get| self.query_id(|own| get(graph, own)))
         };
-        lock(&self.light_numbers).graphs.extend(own.filter(|&own| own != 0).map(|own| (own, id)));
+        let graphs = &mut lock(&self.light_numbers).graphs;
+        (graphs.len() >= MAX_RENAMED_GRAPHS).then(|| graphs.clear());
+        graphs.extend(own.filter(|&own| own != 0).map(|own| (own, id)));
     }
 
     fn query_id(&self, query: impl FnOnce(&mut u32) -> u32) -> Option<u32> {

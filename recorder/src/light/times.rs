@@ -10,6 +10,8 @@ use super::pairs::Measured;
 /// Work that is shorter goes by its exact pairs alone.
 const SHORT: i64 = 40_000;
 const KEPT_EXACT: usize = 16;
+/// A new exact pair leaves this many, however old, to be compared with.
+const FEWEST_KEPT: usize = 3;
 /// Around a kernel with large parameters, some pairs read this much longer than the rest, the more so on a slow host.
 const DELAYED_BY: Range<i64> = 500..1_200;
 /// By how much the excess of an exact pair differs between kernels, and what any other pair leaves in doubt.
@@ -34,6 +36,8 @@ pub struct Times {
     all: Mean,
     exact: Mean,
     latest_exact: VecDeque<Interval>,
+    /// What the pairs that seem delayed would add to `exact`. The work may really vary so.
+    left_out: f64,
     latest: Measured,
 }
 
@@ -51,10 +55,20 @@ impl Times {
         let (time, before) = (measured.time, std::mem::replace(&mut self.latest, measured).time);
         let has_grown = self.exact.is_short() && time.duration().min(before.duration()) >= SHORT;
         self.all.add(time);
-        self.latest_exact.retain(|it| time.start - it.start <= FORGOTTEN && (measured.is_exact || !has_grown));
-        self.latest_exact.extend(measured.is_exact.then_some(time));
-        self.latest_exact.drain(..self.latest_exact.len().saturating_sub(KEPT_EXACT));
-        self.exact = Mean::of_undelayed(&self.latest_exact);
+        let kept = &mut self.latest_exact;
+        kept.extend(measured.is_exact.then_some(time));
+        let recent = kept.iter().filter(|it| time.start - it.start <= FORGOTTEN).count();
+        let count = match measured.is_exact {
+            true => recent.clamp(FEWEST_KEPT, KEPT_EXACT),
+            false if has_grown => 0,
+            false => recent,
+        };
+        kept.drain(..kept.len().saturating_sub(count));
+        let mut durations = Vec::from_iter(kept.iter().map(|time| time.duration()));
+        durations.sort_unstable();
+        let is_delayed = |time: &&Interval| DELAYED_BY.contains(&(time.duration() - durations[durations.len() / 4]));
+        self.exact = Mean::of(kept.iter().filter(|time| !is_delayed(time)));
+        self.left_out = Mean::of(kept.iter()).mean - self.exact.mean;
     }
 
     pub fn may_be_short(&self) -> bool {
@@ -63,8 +77,11 @@ impl Times {
 
     /// With fewer than two times, it may be off by as much as itself.
     pub fn estimate(&self, guess: i64) -> Estimate {
-        let (&Mean { count, mean, variance, longest, .. }, of_pairs) =
-            if self.exact.is_short() { (&self.exact, EXACT_ERROR) } else { (&self.all, ROUGH_ERROR) };
+        let (&Mean { count, mean, variance, longest, .. }, of_pairs) = if self.exact.is_short() {
+            (&self.exact, EXACT_ERROR + self.left_out.abs() as i64)
+        } else {
+            (&self.all, ROUGH_ERROR)
+        };
         let of_pairs = if self.latest.switches_engine { SWITCH_ERROR } else { of_pairs };
         let duration = if count > 0.0 { mean as i64 } else { guess };
         let error = if count > 1.0 { (variance / (count - 1.0)).sqrt() } else { duration as f64 };
@@ -73,11 +90,9 @@ impl Times {
 }
 
 impl Mean {
-    fn of_undelayed(times: &VecDeque<Interval>) -> Self {
-        let (mut mean, mut durations) = (Self::default(), Vec::from_iter(times.iter().map(|time| time.duration())));
-        durations.sort_unstable();
-        let is_delayed = |time: &Interval| DELAYED_BY.contains(&(time.duration() - durations[durations.len() / 4]));
-        times.iter().filter(|time| !is_delayed(time)).for_each(|&time| mean.add(time));
+    fn of<'a>(times: impl Iterator<Item = &'a Interval>) -> Self {
+        let mut mean = Self::default();
+        times.for_each(|&time| mean.add(time));
         mean
     }
 
@@ -119,6 +134,7 @@ mod tests {
         let estimate = |durations: &[i64]| times(&Vec::from_iter(durations.iter().map(|&it| (it, true)))).estimate(0);
         assert_eq!(estimate(&[2_800, 2_000, 2_900, 2_200]).duration, 2_100);
         assert_eq!(estimate(&[2_800, 2_000, 2_900]).duration, 2_000);
+        assert_eq!(estimate(&[2_000, 3_000, 2_000, 3_000]).error, EXACT_ERROR + 500);
         assert_eq!(estimate(&[2_000, 2_200, 2_900, 2_100, 9_700]).duration, 4_000);
         assert_eq!(estimate(&[500, 1_300, 1_300, 1_300]).duration, 1_100);
     }
@@ -142,6 +158,15 @@ mod tests {
         let (mut times, start) = (times(&[(4_000, true); 3]), 300_000_000_000);
         times.add(Measured { time: Interval::new(start, start + 2_000), is_exact: true, ..Measured::default() });
         assert!((2_000..2_040).contains(&times.estimate(0).duration));
+    }
+
+    #[test]
+    fn a_kind_that_is_timed_once_in_minutes_keeps_its_small_error() {
+        let mut times = Times::default();
+        for start in (0..9).map(|turn| turn * 2 * FORGOTTEN) {
+            times.add(Measured { time: Interval::new(start, start + 2_000), is_exact: true, ..Measured::default() });
+        }
+        assert_eq!(times.estimate(0).error, EXACT_ERROR);
     }
 
     #[test]

@@ -211,41 +211,45 @@ def test_detail_counts_nothing_twice(run, program, doubles, how):
         assert "tick" in {row["name"] for row in report("kernels", run, *window)}
 
 
-# Replays two graphs in turn, and ends in a window of detail.
+# Replays two graphs in turn, which may be new in each step.
 REPLAYER = """
 import ctypes, os, struct, subprocess, sys, time
 from double import Gpu
 gpu, driver = Gpu(), ctypes.CDLL("libcuda.so.1")
 class Graph(ctypes.Structure):
     _fields_ = [("name", ctypes.c_char_p), ("nanoseconds", ctypes.c_long)]
-graphs, count, end = [Graph(b"", 3000), Graph(b"", 9000)], 0, time.monotonic() + 3
+graphs, count, end = [], 0, time.monotonic() + 3
 while time.monotonic() < end:
-    for graph in graphs:
+    if not graphs or sys.argv[1] == "new graphs":
+        graphs += [Graph(b"first", 3000), Graph(b"second", 9000)]
+    for graph in graphs[-2:]:
         count += 1
         gpu.call("cudaGraphLaunch", 0, count)
         assert driver.cuGraphLaunch(ctypes.byref(graph), None) == 0
         struct.pack_into("<Q4xI", gpu.kernels[0][0], 144, 1, ctypes.addressof(graph) % 2**32)
-        gpu.kernel(count, b"first"), gpu.kernel(count, b"second")
+        gpu.kernel(count, graph.name), gpu.kernel(count, graph.name)
         gpu.call("cudaGraphLaunch", 1, count)
     if count == 200:
         order = subprocess.Popen(sys.argv[2:])
     time.sleep(0.004)
 print(count // 2, flush=True)
-if sys.argv[1] == "-9":
+if sys.argv[1] == "killed":
     time.sleep(0.6), os.kill(os.getpid(), 9)
 """
 
 
-@pytest.mark.parametrize("status", [0, -9])
-def test_graphs_keep_their_numbers_and_steps_in_a_window_of_detail_that_never_ends(run, program, doubles, status):
-    command = sys.executable, "-c", REPLAYER, str(status), CUFLOW, "ctl", run, "detail", "60s"
+@pytest.mark.parametrize("case, detail", [("exits", "1s"), ("exits", "60s"), ("killed", "60s"), ("new graphs", "60s")])
+def test_graphs_keep_their_numbers_and_steps_in_a_window_of_detail(run, program, doubles, case, detail):
+    command = sys.executable, "-c", REPLAYER, case, CUFLOW, "ctl", run, "detail", detail
     variables = {"LD_LIBRARY_PATH": f"{program.parent}:{doubles}/cupti-13", "PYTHONPATH": HERE}
-    recording = record(run, *command, options=["--light"], status=status, **variables)
-    assert {kernel["args"]["graph id"] for kernel in events(run, "kernel")} == {1, 2}
-    assert len(report("steps", run)) == int(recording.done.stdout)
+    recording = record(run, *command, options=["--light"], status=-9 * (case == "killed"), **variables)
+    if case != "new graphs":
+        assert {(it["name"], it["args"]["graph id"]) for it in events(run, "kernel")} == {("first", 1), ("second", 2)}
+        assert len(report("steps", run)) == int(recording.done.stdout)
     assert "CUPTI timed all GPU work in 1 window" in cuflow("check", run).stdout
     window = re.search(r"Add (--from \S+ --to \S+)", cuflow("whatif", run, status=2).stderr)[1].split()
     assert "A step takes" in cuflow("whatif", run, *window).stdout
+    assert "Graph 1" not in {row["name"] for row in report("kernels", run, *window)}
 
 
 def test_a_program_with_a_sanitizer_starts(run, tmp_path):

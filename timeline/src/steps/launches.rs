@@ -181,8 +181,6 @@ fn launches_in(search: &StepSearch, plan: &SlicePlan) -> Vec<Launch> {
     };
     let (kernels, memset) = (Vec::from_iter(time_slice.kernel_names().iter().map(of_name)), token("memset"));
     let of_graph = |graph: u32| (token(("graph", graph)), LaunchKind::Kernel);
-    // Outside its windows of detail, `--light` has only whole graphs. A replay inside must look the same.
-    let has_detail = process.details().next().is_some();
     let graph_of = |position| time_slice.work_event(position).row.queue().map_or(0, |queue| queue.graph);
     let of_row = |row| match row {
         Row::GraphRun(run) => of_graph(run.queue.graph),
@@ -197,7 +195,7 @@ fn launches_in(search: &StepSearch, plan: &SlicePlan) -> Vec<Launch> {
             None if search.lacks_calls => (work.time, 0),
             None => continue,
         };
-        let is_whole_graph = has_detail && graph_of(position) != 0;
+        let is_whole_graph = search.takes_graphs_whole && graph_of(position) != 0;
         let (token, kind) = match work.kind {
             _ if is_whole_graph => of_graph(graph_of(position)),
             WorkKind::Kernel(name) => (kernels[name.index()], LaunchKind::Kernel),

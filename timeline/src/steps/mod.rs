@@ -100,6 +100,8 @@ struct StepSearch<'a> {
     limit: usize,
     /// Otherwise all matrix products count as one name, since a library chooses among them by the shapes.
     tells_products_apart: bool,
+    /// Outside its windows of detail, `--light` has only whole graphs. So a replay inside must look the same.
+    takes_graphs_whole: bool,
 }
 
 impl<'a> StepSearch<'a> {
@@ -190,6 +192,7 @@ impl Steps {
             lacks_calls: process.chunks_of(|kind| kind == Call::KIND).next().is_none(),
             limit: (MOST_KEPT / timeline.processes.len()).max(FEWEST_KEPT),
             tells_products_apart: false,
+            takes_graphs_whole: process.details().next().is_some(),
         };
         let mut steps = marked::find(&search).or_else(|| splitter::infer(&mut search)).unwrap_or_default();
         steps.is_cut_short |= steps.all.len() > search.limit;

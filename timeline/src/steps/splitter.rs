@@ -23,7 +23,9 @@ const COMPARED: usize = 64;
 const FIRST_COMPARED: usize = 1024;
 
 pub(super) fn infer(search: &mut StepSearch) -> Option<Steps> {
-    let found = infer_once(search)?;
+    // A program that makes new graphs in each step repeats only their nodes.
+    let found =
+        infer_once(search).or_else(|| std::mem::take(&mut search.takes_graphs_whole).then(|| infer_once(search))?)?;
     if found.origin != StepOrigin::Inferred(1) {
         return Some(found);
     }
