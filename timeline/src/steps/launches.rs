@@ -195,9 +195,10 @@ fn launches_in(search: &StepSearch, plan: &SlicePlan) -> Vec<Launch> {
             None if search.lacks_calls => (work.time, 0),
             None => continue,
         };
-        let is_whole_graph = search.takes_graphs_whole && graph_of(position) != 0;
+        let graph = if search.takes_graphs_whole { graph_of(position) } else { 0 };
+        let is_whole_graph = graph != 0;
         let (token, kind) = match work.kind {
-            _ if is_whole_graph => of_graph(graph_of(position)),
+            _ if is_whole_graph => of_graph(graph),
             WorkKind::Kernel(name) => (kernels[name.index()], LaunchKind::Kernel),
             WorkKind::Memset => (memset, LaunchKind::OnDevice),
             WorkKind::Copy | WorkKind::GraphRun => of_row(time_slice.work_event(position).row),

@@ -23,9 +23,13 @@ const COMPARED: usize = 64;
 const FIRST_COMPARED: usize = 1024;
 
 pub(super) fn infer(search: &mut StepSearch) -> Option<Steps> {
-    // A program that makes new graphs in each step repeats only their nodes.
-    let found =
-        infer_once(search).or_else(|| std::mem::take(&mut search.takes_graphs_whole).then(|| infer_once(search))?)?;
+    let mut found = infer_once(search);
+    if found.is_none() && search.takes_graphs_whole {
+        // A program that makes new graphs in each step repeats only their nodes.
+        search.takes_graphs_whole = false;
+        found = infer_once(search);
+    }
+    let found = found?;
     if found.origin != StepOrigin::Inferred(1) {
         return Some(found);
     }
