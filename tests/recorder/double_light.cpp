@@ -19,9 +19,10 @@
 #include <utility>
 
 using Lock = std::lock_guard<std::recursive_mutex>;
-struct Kernel { const char* name; long nanoseconds; };
+// Of the times that it comes right after an event, each third reads longer by `delay`.
+struct Kernel { const char* name; long nanoseconds, parameters, delay, pairs; };
 static std::atomic<long> streams{7};
-struct Stream { long free = 0, id = streams++; bool is_capturing = false, is_destroyed = false, is_copying = false; };
+struct Stream { long free = 0, id = streams++; bool is_capturing = false, is_destroyed = false, is_copying = false, is_after_event = false; };
 struct Event { long time = 0; int context; };
 struct Config { unsigned shape[7]; Stream* stream; };
 
@@ -63,7 +64,11 @@ static int queue(Stream& stream, long nanoseconds, bool is_for_copy_engine = fal
     return spend(return_nanoseconds), 0;
 }
 
-static int launch(Kernel* kernel, Stream& stream) { return kernel ? queue(stream, kernel->nanoseconds) : 400; }
+static int launch(Kernel* kernel, Stream& stream) {
+    if (!kernel) return 400;
+    bool is_delayed = kernel->delay && std::exchange(stream.is_after_event, false) && ++kernel->pairs % 3 == 0;
+    return queue(stream, kernel->nanoseconds + is_delayed * kernel->delay);
+}
 
 static int await(Stream& stream) {
     while (now() < stream.free) {}
@@ -110,6 +115,9 @@ int cuDeviceGetAttribute(int* value, int, int) { return *value = 9, 0; }
 int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
 int cuFuncGetName(const char**, void*) { return 400; }
 int cuKernelGetName(const char** name, Kernel* kernel) { return *name = kernel->name, 0; }
+int cuKernelGetParamInfo(Kernel* kernel, long index, long* offset, long* size) {
+    return *offset = 8 * index, *size = 8, index >= kernel->parameters;
+}
 
 int cuStreamCreate(Stream** stream, unsigned) { return *stream = new Stream, 0; }
 int cuStreamDestroy_v2(Stream* stream) { Lock held(mutex); return named(stream).is_destroyed = true, 0; }
@@ -134,6 +142,7 @@ int cuEventRecord(Event* event, Stream* handle) {
     Lock held(mutex);
     records++;
     Stream& stream = named(handle);
+    stream.is_after_event = true;
     need(!stream.is_capturing, "an event in a capture"), need(event->context == context, "a dead event");
     event->time = stream.free = std::max(stream.free + 1400, now() + 1000);
     return 0;

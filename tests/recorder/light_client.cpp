@@ -13,7 +13,7 @@
 #include <thread>
 #include <vector>
 
-struct Kernel { const char* name; long nanoseconds; };
+struct Kernel { const char* name; long nanoseconds, parameters, delay, pairs; };
 struct Config { unsigned shape[7]; void* stream; };
 #define SHAPE unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned
 extern "C" {
@@ -95,6 +95,14 @@ static void launch_bound(long to_return) {
     for (int step = 0; step < 400; step++) {
         launch(tick, nullptr, 100), cuMemsetD32Async(0, 0, 25, nullptr), launch(tick, nullptr, 50);
         cuMemcpyDtoHAsync_v2((void*)1, 0, 4, nullptr), launch(after_copy), launch(tick, nullptr, 50), cuStreamSynchronize(nullptr);
+    }
+}
+
+static void uneven() {
+    static Kernel small{"small", 3000, 4, 2400}, large{"large", 3000, 500, 2400};
+    of_double<long>("call_nanoseconds") = 5000;
+    for (Kernel* kernel : {&small, &large}) {
+        for (int step = 0; step < 200; step++) launch(*kernel, nullptr, 200), cuStreamSynchronize(nullptr);
     }
 }
 
@@ -185,6 +193,7 @@ int main(int, char** arguments) {
     }
     if (scenario == "GPU-bound") gpu_bound();
     if (scenario == "sparse") sparse();
+    if (scenario == "uneven") uneven();
     if (scenario == "bursts") bursts();
     for (int i = 0; scenario == "managed" && i < 5; i++) cuMemcpy(4096, 4096, 20000000);
     if (scenario == "without locks") without_locks();

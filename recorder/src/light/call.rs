@@ -173,7 +173,7 @@ impl After {
                     light.rests_until.store(until, Relaxed);
                 }
                 if result == 0 {
-                    chosen.kind.learn_name(|| light.driver.kernel_name(chosen.kind.shape.code()));
+                    chosen.kind.learn_facts(|| light.driver.kernel(chosen.kind.shape.code()));
                     if !light.launches.of(chosen.stream.key).add(*chosen, correlation, call) {
                         process::count_dropped();
                     }

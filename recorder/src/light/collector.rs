@@ -346,7 +346,7 @@ impl Item {
 
 impl Operation {
     fn name(&self) -> Option<&[u8]> {
-        Some(&self.kind.code.as_ref()?.name.get()?.0)
+        Some(&self.kind.facts()?.name)
     }
 
     /// An `error` marks it as an estimate.

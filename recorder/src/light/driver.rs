@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use cuflow_format::{Device, Encoder, Memory};
+use cuflow_meaning::{Name, is_communication};
 
 use crate::os::ffi::bytes_of;
 
@@ -20,10 +21,11 @@ const RELAXED_CAPTURE: c_int = 2;
 struct MemoryOperation([c_uint; 12]);
 
 macro_rules! functions {
-    ($($name:ident($($parameter:ty),*);)*) => {
+    ($($name:ident($($parameter:ty),*);)* [$($newer:ident($($newer_parameter:ty),*);)*]) => {
         #[allow(non_snake_case)]
         pub struct Driver {
             $($name: unsafe extern "C" fn($($parameter),*) -> c_int,)*
+            $($newer: Option<unsafe extern "C" fn($($newer_parameter),*) -> c_int>,)*
         }
 
         impl Driver {
@@ -33,14 +35,17 @@ macro_rules! functions {
             /// `find` must give the driver's functions by name.
             pub unsafe fn new(find: Find) -> Result<Self, &'static str> {
                 Ok(Self {
-                    // SAFETY: the caller's promise, and the types are those of cuda.h.
-                    $($name: unsafe {
-                        let found = find(concat!(stringify!($name), "\0").as_ptr().cast());
-                        std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn($($parameter),*) -> c_int>>(found)
-                    }
-                    .ok_or(stringify!($name))?,)*
+                    $($name: functions!(find, $name, $($parameter),*).ok_or(stringify!($name))?,)*
+                    $($newer: functions!(find, $newer, $($newer_parameter),*),)*
                 })
             }
+        }
+    };
+    ($find:ident, $name:ident, $($parameter:ty),*) => {
+        // SAFETY: the promise of the caller of `new`, and the types are those of cuda.h.
+        unsafe {
+            let found = $find(concat!(stringify!($name), "\0").as_ptr().cast());
+            std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn($($parameter),*) -> c_int>>(found)
         }
     };
 }
@@ -66,6 +71,11 @@ functions! {
     cuEventElapsedTime(&mut f32, Handle, Handle);
     cuFuncGetName(&mut *const c_char, Handle);
     cuKernelGetName(&mut *const c_char, Handle);
+    // From CUDA 12.4.
+    [
+        cuFuncGetParamInfo(Handle, usize, &mut usize, &mut usize);
+        cuKernelGetParamInfo(Handle, usize, &mut usize, &mut usize);
+    ]
 }
 
 fn output<T: Default>(call: impl FnOnce(&mut T) -> c_int) -> Option<T> {
@@ -185,14 +195,33 @@ impl Driver {
     }
 
     /// A launch takes either kind of handle.
-    pub fn kernel_name(&self, function: Handle) -> Vec<u8> {
+    pub fn kernel(&self, function: Handle) -> KernelFacts {
         let mut name = std::ptr::null();
         // SAFETY: the driver has just launched it, and leaves `name` null or a C string.
-        unsafe {
-            _ = (self.cuFuncGetName)(&mut name, function) == 0 || (self.cuKernelGetName)(&mut name, function) == 0;
-            bytes_of(name).into()
+        let (name, parameter) = unsafe {
+            let is_function = (self.cuFuncGetName)(&mut name, function) == 0;
+            _ = is_function || (self.cuKernelGetName)(&mut name, function) == 0;
+            (bytes_of(name), if is_function { self.cuFuncGetParamInfo } else { self.cuKernelGetParamInfo })
+        };
+        let end_of_parameter = |index| {
+            let (parameter, mut size) = (parameter?, 0);
+            // SAFETY: as above, and it only writes its outputs.
+            Some(output(|offset| unsafe { parameter(function, index, offset, &mut size) })? + size)
+        };
+        KernelFacts {
+            name: name.into(),
+            communicates: is_communication(&Name::new(&String::from_utf8_lossy(name))),
+            parameter_bytes: (0..).map_while(end_of_parameter).last().unwrap_or(0),
         }
     }
+}
+
+#[derive(Default)]
+pub struct KernelFacts {
+    pub name: Vec<u8>,
+    pub communicates: bool,
+    /// Zero if the driver does not tell.
+    pub parameter_bytes: usize,
 }
 
 pub struct DeviceFacts {

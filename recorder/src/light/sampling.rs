@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cuflow_format::Interval;
-use cuflow_meaning::{Name, is_communication};
 
+use super::driver::KernelFacts;
 use super::functions::Shape;
 use super::pairs::{Manner, Measured};
 use super::times::{Estimate, Times};
@@ -40,8 +40,8 @@ pub static CAN_PAD: AtomicBool = AtomicBool::new(true);
 /// A kernel's function.
 #[derive(Default)]
 pub struct Code {
-    /// With whether it communicates. Set once it has been launched.
-    pub name: OnceLock<(Vec<u8>, bool)>,
+    /// Set once it has been launched.
+    pub facts: OnceLock<KernelFacts>,
     /// Its latest time, at any shape.
     latest: AtomicI64,
     skips_padding: AtomicBool,
@@ -98,7 +98,7 @@ impl Kind {
 
     pub fn add_pair(&self, measured: Measured) {
         let mut times = lock(&self.times);
-        times.add(measured);
+        times.add(measured, self.facts().map_or(0, |facts| facts.parameter_bytes));
         let skips_padding = measured.was_far_behind || !times.may_be_short();
         drop(times);
         self.skips_padding.store(skips_padding, Relaxed);
@@ -114,14 +114,14 @@ impl Kind {
         lock(&self.times).estimate(like.unwrap_or(GUESS))
     }
 
-    /// Call after each launch that was chosen, as a function's are until its name is known.
-    pub fn learn_name(&self, name_of: impl FnOnce() -> Vec<u8>) {
+    pub fn facts(&self) -> Option<&KernelFacts> {
+        self.code.as_ref()?.facts.get()
+    }
+
+    /// Call after each launch that was chosen, as a function's are until its facts are known.
+    pub fn learn_facts(&self, ask: impl FnOnce() -> KernelFacts) {
         let Some(code) = self.code.as_ref().filter(|_| self.weight() == EARNED_IN) else { return };
-        code.name.get_or_init(|| {
-            let name = name_of();
-            let communicates = is_communication(&Name::new(&String::from_utf8_lossy(&name)));
-            (name, communicates)
-        });
+        code.facts.get_or_init(ask);
         self.weigh();
     }
 
@@ -133,7 +133,7 @@ impl Kind {
         match self.shape {
             Shape::Graph(_) => true,
             Shape::Copy(transfer) => transfer.bytes >= LARGE_COPY_BYTES,
-            _ => self.code.as_ref().is_some_and(|code| code.name.get().is_none_or(|&(_, communicates)| communicates)),
+            _ => self.code.is_some() && self.facts().is_none_or(|facts| facts.communicates),
         }
     }
 }
@@ -195,7 +195,7 @@ mod tests {
 
     #[test]
     fn a_new_shape_is_not_padded_where_its_function_finds_the_gpu_busy() {
-        let code = Arc::new(Code { name: (Vec::new(), false).into(), ..Code::default() });
+        let code = Arc::new(Code { facts: KernelFacts::default().into(), ..Code::default() });
         let shape = |x| Shape::Kernel { function: 64, grid: [x, 1, 1], block: [1; 3], shared_bytes: 0 };
         for was_far_behind in [true, false] {
             Kind::new(shape(1), 0, Some(code.clone())).add_pair(pair(2_000, was_far_behind));

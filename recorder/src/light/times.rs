@@ -12,8 +12,9 @@ const SHORT: i64 = 40_000;
 const KEPT_EXACT: usize = 16;
 /// A new exact pair leaves this many, however old, to be compared with.
 const FEWEST_KEPT: usize = 3;
-/// Around a kernel with large parameters, some pairs read this much longer than the rest, the more so on a slow host.
-const DELAYED_BY: Range<i64> = 500..1_200;
+/// Around a kernel with large parameters some pairs read long, by up to this for each KiB, the more often on a slow host.
+const DELAY: i64 = 800;
+const LARGE_PARAMETERS: usize = 256;
 /// By how much the excess of an exact pair differs between kernels, and what any other pair leaves in doubt.
 const EXACT_ERROR: i64 = 150;
 const ROUGH_ERROR: i64 = 700;
@@ -51,22 +52,32 @@ struct Mean {
 }
 
 impl Times {
-    pub fn add(&mut self, measured: Measured) {
-        let (time, before) = (measured.time, std::mem::replace(&mut self.latest, measured).time);
-        let has_grown = self.exact.is_short() && time.duration().min(before.duration()) >= SHORT;
-        self.all.add(time);
+    pub fn add(&mut self, measured: Measured, parameter_bytes: usize) {
+        self.keep_if_exact(measured);
+        self.latest = measured;
+        self.all.add(measured.time);
+        self.average_exact(delays(parameter_bytes));
+    }
+
+    /// Also forgets those that are out of date.
+    fn keep_if_exact(&mut self, Measured { time, is_exact, .. }: Measured) {
+        let has_grown = self.exact.is_short() && time.duration().min(self.latest.time.duration()) >= SHORT;
         let kept = &mut self.latest_exact;
-        kept.extend(measured.is_exact.then_some(time));
+        kept.extend(is_exact.then_some(time));
         let recent = kept.iter().filter(|it| time.start - it.start <= FORGOTTEN).count();
-        let count = match measured.is_exact {
+        let count = match is_exact {
             true => recent.clamp(FEWEST_KEPT, KEPT_EXACT),
             false if has_grown => 0,
             false => recent,
         };
         kept.drain(..kept.len().saturating_sub(count));
+    }
+
+    fn average_exact(&mut self, delays: Range<i64>) {
+        let kept = &self.latest_exact;
         let mut durations = Vec::from_iter(kept.iter().map(|time| time.duration()));
         durations.sort_unstable();
-        let is_delayed = |time: &&Interval| DELAYED_BY.contains(&(time.duration() - durations[durations.len() / 4]));
+        let is_delayed = |time: &&Interval| delays.contains(&(time.duration() - durations[durations.len() / 4]));
         self.exact = Mean::of(kept.iter().filter(|time| !is_delayed(time)));
         self.left_out = Mean::of(kept.iter()).mean - self.exact.mean;
     }
@@ -87,6 +98,12 @@ impl Times {
         let error = if count > 1.0 { (variance / (count - 1.0)).sqrt() } else { duration as f64 };
         Estimate { duration, longest, error: error.hypot(of_pairs as f64) as i64 }
     }
+}
+
+/// By how much longer than the rest a pair may read.
+fn delays(parameter_bytes: usize) -> Range<i64> {
+    let most = if parameter_bytes < LARGE_PARAMETERS { 0 } else { parameter_bytes.div_ceil(1024).min(4) as i64 };
+    500..most * DELAY + DELAY / 2
 }
 
 impl Mean {
@@ -117,7 +134,7 @@ mod tests {
     fn times(pairs: &[(i64, bool)]) -> Times {
         let mut times = Times::default();
         for &(duration, is_exact) in pairs {
-            times.add(Measured { time: Interval::new(0, duration), is_exact, ..Measured::default() });
+            times.add(Measured { time: Interval::new(0, duration), is_exact, ..Measured::default() }, 0);
         }
         times
     }
@@ -129,14 +146,29 @@ mod tests {
         assert_eq!(times(&pairs.map(|(time, is_exact)| (time + 100_000, is_exact))).estimate(0).duration, 101_800);
     }
 
+    fn of_exact(durations: &[i64], parameter_bytes: usize) -> Estimate {
+        let mut times = Times::default();
+        for time in durations.iter().map(|&duration| Interval::new(0, duration)) {
+            times.add(Measured { time, is_exact: true, ..Measured::default() }, parameter_bytes);
+        }
+        times.estimate(0)
+    }
+
     #[test]
     fn delayed_pairs_are_left_out_but_other_differences_count() {
-        let estimate = |durations: &[i64]| times(&Vec::from_iter(durations.iter().map(|&it| (it, true)))).estimate(0);
+        let estimate = |durations: &[i64]| of_exact(durations, 700);
         assert_eq!(estimate(&[2_800, 2_000, 2_900, 2_200]).duration, 2_100);
         assert_eq!(estimate(&[2_800, 2_000, 2_900]).duration, 2_000);
         assert_eq!(estimate(&[2_000, 3_000, 2_000, 3_000]).error, EXACT_ERROR + 500);
         assert_eq!(estimate(&[2_000, 2_200, 2_900, 2_100, 9_700]).duration, 4_000);
         assert_eq!(estimate(&[500, 1_300, 1_300, 1_300]).duration, 1_100);
+    }
+
+    #[test]
+    fn the_delay_goes_with_the_size_of_the_parameters() {
+        let estimate = |bytes| of_exact(&[2_000, 2_000, 2_000, 2_800, 5_200], bytes).duration;
+        assert_eq!([64, 700, 4_000, 32_000].map(estimate), [2_800, 2_800, 2_000, 2_000]);
+        assert_eq!([64, 700].map(|bytes| of_exact(&[2_000, 2_800], bytes).duration), [2_400, 2_000]);
     }
 
     #[test]
@@ -156,7 +188,7 @@ mod tests {
     #[test]
     fn times_of_minutes_ago_give_way_to_one_new_one() {
         let (mut times, start) = (times(&[(4_000, true); 3]), 300_000_000_000);
-        times.add(Measured { time: Interval::new(start, start + 2_000), is_exact: true, ..Measured::default() });
+        times.add(Measured { time: Interval::new(start, start + 2_000), is_exact: true, ..Measured::default() }, 0);
         assert!((2_000..2_040).contains(&times.estimate(0).duration));
     }
 
@@ -164,7 +196,7 @@ mod tests {
     fn a_kind_that_is_timed_once_in_minutes_keeps_its_small_error() {
         let mut times = Times::default();
         for start in (0..9).map(|turn| turn * 2 * FORGOTTEN) {
-            times.add(Measured { time: Interval::new(start, start + 2_000), is_exact: true, ..Measured::default() });
+            times.add(Measured { time: Interval::new(start, start + 2_000), is_exact: true, ..Measured::default() }, 0);
         }
         assert_eq!(times.estimate(0).error, EXACT_ERROR);
     }
@@ -173,7 +205,7 @@ mod tests {
     fn exact_times_are_given_up_once_a_kind_has_grown_or_they_are_old() {
         assert_eq!(times(&[(5_000, true), (500_000, false), (500_000, false)]).estimate(0).duration, 335_000);
         let (mut times, start) = (times(&[(5_000, true)]), 300_000_000_000);
-        times.add(Measured { time: Interval::new(start, start + 9_000), ..Measured::default() });
+        times.add(Measured { time: Interval::new(start, start + 9_000), ..Measured::default() }, 0);
         assert!(times.estimate(0).duration > 8_900);
     }
 
@@ -181,7 +213,7 @@ mod tests {
     fn pairs_that_are_not_exact_or_hold_a_switch_leave_more_doubt() {
         let mut times = times(&[(1_700, false); 9]);
         assert_eq!(times.estimate(0).error, ROUGH_ERROR);
-        times.add(Measured { switches_engine: true, ..times.latest });
+        times.add(Measured { switches_engine: true, ..times.latest }, 0);
         assert_eq!(times.estimate(0).error, SWITCH_ERROR);
     }
 }

@@ -101,6 +101,12 @@ def test_short_work_on_an_idle_gpu_is_timed_behind_padding(run, program):
     assert {name: statistics.median(each) for name, each in times.items()} == pytest.approx(truth, rel=0.05)
 
 
+def test_long_pairs_are_left_out_only_around_a_kernel_with_large_parameters(run, program):
+    record(run, program, "uneven", options=["--light"])
+    medians = {row["name"]: row["median_ns"] for row in report("kernels", run)}
+    assert medians["large"] == pytest.approx(3000, rel=0.05) and medians["small"] > 3300
+
+
 def test_a_driver_that_refuses_padding_is_asked_once_and_gives_rougher_times(run, program):
     assert record(run, program, "no padding", options=["--light"]).done.stdout == "1\n"
     row = report("kernels", run)[0]
@@ -180,7 +186,7 @@ import ctypes, subprocess, sys, time
 from double import Gpu
 gpu, driver = Gpu(), ctypes.CDLL("libcuda.so.1")
 class Kernel(ctypes.Structure):
-    _fields_ = [("name", ctypes.c_char_p), ("nanoseconds", ctypes.c_long)]
+    _fields_ = [("name", ctypes.c_char_p), ("nanoseconds", ctypes.c_long), ("rest", ctypes.c_long * 3)]
 tick, count, end = ctypes.byref(Kernel(b"tick", 3000)), 0, time.monotonic() + 3
 while time.monotonic() < end:
     count += 1
@@ -217,7 +223,7 @@ import ctypes, os, struct, subprocess, sys, time
 from double import Gpu
 gpu, driver = Gpu(), ctypes.CDLL("libcuda.so.1")
 class Graph(ctypes.Structure):
-    _fields_ = [("name", ctypes.c_char_p), ("nanoseconds", ctypes.c_long)]
+    _fields_ = [("name", ctypes.c_char_p), ("nanoseconds", ctypes.c_long), ("rest", ctypes.c_long * 3)]
 graphs, count, end = [], 0, time.monotonic() + 3
 while time.monotonic() < end:
     if not graphs or sys.argv[1] == "new graphs":
