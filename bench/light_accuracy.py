@@ -17,7 +17,8 @@ from typing import Any
 import tracers
 
 WORKLOADS = "launch_bound", "generating", "decoding", "gpu_bound", "compiled_launch_bound", "classifying"
-ATTACH_SECONDS, DETAIL_SECONDS = 0.5, 1.5
+# A GPU that has been idle is faster for its first seconds of work.
+WARM_UP_SECONDS, ATTACH_SECONDS, DETAIL_SECONDS = 3, 0.5, 1.5
 LONG_KERNEL_NS, TOP_SHARE = 20_000, 0.005
 
 
@@ -36,7 +37,7 @@ def run(workload: str, cuflow: str, output: str, seconds: str) -> None:
     import workloads
 
     step = getattr(workloads, workload)()
-    tracers.wait_for_turn()
+    tracers.wait_for_turn(lambda: mean_step(step, WARM_UP_SECONDS))
     own_step, end = mean_step(step, float(seconds)), time.perf_counter()
     subprocess.run([cuflow, "ctl", output, "detail", "60s"], stdout=subprocess.DEVNULL, check=True)
     mean_step(step, DETAIL_SECONDS + ATTACH_SECONDS)

@@ -7,7 +7,7 @@ import random
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -60,13 +60,14 @@ def wait_until_ready(processes: Iterable[subprocess.Popen[str]]) -> None:
         assert process.stdout and process.stdout.readline(), f"{process.args!r} has ended"
 
 
-def wait_for_turn() -> None:
+def wait_for_turn(warm_up: Callable[[], object] = lambda: None) -> None:
     """And then starts recording."""
     sys.path.append(str(HERE.parent / "python"))
     import cuflow
 
     print(flush=True)
     input()
+    warm_up()
     cuflow.start()
 
 

@@ -12,9 +12,11 @@ const SHORT: i64 = 40_000;
 const KEPT_EXACT: usize = 16;
 /// A new exact pair leaves this many, however old, to be compared with.
 const FEWEST_KEPT: usize = 3;
-/// Around a kernel with large parameters some pairs read long, by up to this for each KiB, the more often on a slow host.
-const DELAY: i64 = 800;
-const LARGE_PARAMETERS: usize = 256;
+/// Some pairs are delayed, by up to this and as much again for each KiB of parameters. More are on a slow host.
+const DELAYED_BY: Range<i64> = 500..1_200;
+const MOST_PARAMETER_BYTES: usize = 4096;
+/// Longer work is more likely to vary by that much itself.
+const BRIEF: i64 = 12_000;
 /// By how much the excess of an exact pair differs between kernels, and what any other pair leaves in doubt.
 const EXACT_ERROR: i64 = 150;
 const ROUGH_ERROR: i64 = 700;
@@ -38,7 +40,7 @@ pub struct Times {
     exact: Mean,
     latest_exact: VecDeque<Interval>,
     /// What the pairs that seem delayed would add to `exact`. The work may really vary so.
-    left_out: f64,
+    taken_off: f64,
     latest: Measured,
 }
 
@@ -56,7 +58,7 @@ impl Times {
         self.keep_if_exact(measured);
         self.latest = measured;
         self.all.add(measured.time);
-        self.average_exact(delays(parameter_bytes));
+        self.average_exact(parameter_bytes);
     }
 
     /// Also forgets those that are out of date.
@@ -73,13 +75,21 @@ impl Times {
         kept.drain(..kept.len().saturating_sub(count));
     }
 
-    fn average_exact(&mut self, delays: Range<i64>) {
+    /// A pair that seems delayed counts as a usual one. To leave it out would give more weight to any that is longer still.
+    fn average_exact(&mut self, parameter_bytes: usize) {
         let kept = &self.latest_exact;
         let mut durations = Vec::from_iter(kept.iter().map(|time| time.duration()));
         durations.sort_unstable();
-        let is_delayed = |time: &&Interval| delays.contains(&(time.duration() - durations[durations.len() / 4]));
-        self.exact = Mean::of(kept.iter().filter(|time| !is_delayed(time)));
-        self.left_out = Mean::of(kept.iter()).mean - self.exact.mean;
+        let quartile = durations.get(durations.len() / 4).copied().unwrap_or(0);
+        let longest_delay = DELAYED_BY.end * (1024 + parameter_bytes.min(MOST_PARAMETER_BYTES) as i64) / 1024;
+        let delayed = quartile + DELAYED_BY.start..if quartile < BRIEF { quartile + longest_delay } else { 0 };
+        let usual = Mean::of(kept.iter().copied().filter(|time| time.duration() < delayed.start)).mean as i64;
+        let corrected = |&time: &Interval| match delayed.contains(&time.duration()) {
+            true => Interval::new(time.start, time.start + usual),
+            false => time,
+        };
+        self.exact = Mean::of(kept.iter().map(corrected));
+        self.taken_off = Mean::of(kept.iter().copied()).mean - self.exact.mean;
     }
 
     pub fn may_be_short(&self) -> bool {
@@ -89,7 +99,7 @@ impl Times {
     /// With fewer than two times, it may be off by as much as itself.
     pub fn estimate(&self, guess: i64) -> Estimate {
         let (&Mean { count, mean, variance, longest, .. }, of_pairs) = if self.exact.is_short() {
-            (&self.exact, EXACT_ERROR + self.left_out.abs() as i64)
+            (&self.exact, EXACT_ERROR + self.taken_off.abs() as i64)
         } else {
             (&self.all, ROUGH_ERROR)
         };
@@ -100,16 +110,10 @@ impl Times {
     }
 }
 
-/// By how much longer than the rest a pair may read.
-fn delays(parameter_bytes: usize) -> Range<i64> {
-    let most = if parameter_bytes < LARGE_PARAMETERS { 0 } else { parameter_bytes.div_ceil(1024).min(4) as i64 };
-    500..most * DELAY + DELAY / 2
-}
-
 impl Mean {
-    fn of<'a>(times: impl Iterator<Item = &'a Interval>) -> Self {
+    fn of(times: impl Iterator<Item = Interval>) -> Self {
         let mut mean = Self::default();
-        times.for_each(|&time| mean.add(time));
+        times.for_each(|time| mean.add(time));
         mean
     }
 
@@ -155,20 +159,20 @@ mod tests {
     }
 
     #[test]
-    fn delayed_pairs_are_left_out_but_other_differences_count() {
-        let estimate = |durations: &[i64]| of_exact(durations, 700);
+    fn delayed_pairs_count_as_usual_ones_but_other_differences_count() {
+        let estimate = |durations: &[i64]| of_exact(durations, 0);
         assert_eq!(estimate(&[2_800, 2_000, 2_900, 2_200]).duration, 2_100);
         assert_eq!(estimate(&[2_800, 2_000, 2_900]).duration, 2_000);
         assert_eq!(estimate(&[2_000, 3_000, 2_000, 3_000]).error, EXACT_ERROR + 500);
-        assert_eq!(estimate(&[2_000, 2_200, 2_900, 2_100, 9_700]).duration, 4_000);
+        assert_eq!(estimate(&[2_000, 2_200, 2_900, 2_100, 9_600]).duration, 3_600);
         assert_eq!(estimate(&[500, 1_300, 1_300, 1_300]).duration, 1_100);
+        assert_eq!(estimate(&[20_000, 20_800]).duration, 20_400);
     }
 
     #[test]
     fn the_delay_goes_with_the_size_of_the_parameters() {
-        let estimate = |bytes| of_exact(&[2_000, 2_000, 2_000, 2_800, 5_200], bytes).duration;
-        assert_eq!([64, 700, 4_000, 32_000].map(estimate), [2_800, 2_800, 2_000, 2_000]);
-        assert_eq!([64, 700].map(|bytes| of_exact(&[2_000, 2_800], bytes).duration), [2_400, 2_000]);
+        let estimate = |bytes| of_exact(&[2_000, 2_000, 4_000, 7_000, 9_000], bytes).duration;
+        assert_eq!([16, 1_024, 4_000, 32_000].map(estimate), [4_800, 4_400, 3_400, 3_400]);
     }
 
     #[test]

@@ -101,7 +101,7 @@ def test_short_work_on_an_idle_gpu_is_timed_behind_padding(run, program):
     assert {name: statistics.median(each) for name, each in times.items()} == pytest.approx(truth, rel=0.05)
 
 
-def test_long_pairs_are_left_out_only_around_a_kernel_with_large_parameters(run, program):
+def test_pairs_count_as_much_delayed_only_around_a_kernel_with_large_parameters(run, program):
     record(run, program, "uneven", options=["--light"])
     medians = {row["name"]: row["median_ns"] for row in report("kernels", run)}
     assert medians["large"] == pytest.approx(3000, rel=0.05) and medians["small"] > 3300
