@@ -21,9 +21,15 @@ enum { NOT_INITIALIZED = 3, PER_THREAD_STREAM = 2, ENTRY_POINTS = 1024, SCRATCH_
 #endif
 
 // recorder/src/light/preload.rs has the other side.
+struct thread {
+    // A call that the driver, the recorder or another preloaded library makes is part of the program's.
+    int is_inside;
+    word for_recorder[3];
+};
+
 struct preload {
     void* (*find_in_driver)(const char* name);
-    int* (*is_inside)(void);
+    struct thread* (*this_thread)(void);
 };
 
 struct recorder {
@@ -47,8 +53,7 @@ static const struct recorder* recorder;
 static struct function functions[ENTRY_POINTS];
 static const real_function entry_points[ENTRY_POINTS];
 static unsigned function_count;
-// A call that the driver, the recorder or another preloaded library makes is part of the program's.
-static __thread __attribute__((tls_model("initial-exec"))) int is_inside;
+static __thread __attribute__((tls_model("initial-exec"))) struct thread thread;
 
 // That of the next preloaded library, or else the C library's.
 static __attribute__((noinline)) look_up next_dlsym(void) {
@@ -66,8 +71,8 @@ static void* find_in_driver(const char* name) {
     return found ? found : (dlerror(), (void*)0);
 }
 
-static int* address_of_is_inside(void) { return &is_inside; }
-static const struct preload preload = {find_in_driver, address_of_is_inside};
+static struct thread* this_thread(void) { return &thread; }
+static const struct preload preload = {find_in_driver, this_thread};
 
 static int starts_with(const char* text, const char* start) {
     while (*start && *text == *start) text++, start++;
@@ -119,14 +124,14 @@ static int pass_on(real_function real, const word* w) {
 }
 
 static __attribute__((noinline)) int call(const struct function* function, const word* w) {
-    if (is_inside) return pass_on(function->real, w);
+    if (thread.is_inside) return pass_on(function->real, w);
     word scratch[SCRATCH_WORDS];
-    is_inside = 1;
+    thread.is_inside = 1;
     if (function->described) recorder->begin(function->described, w, scratch);
     int result = pass_on(function->real, w);
     if (function->described) recorder->end(scratch, result);
     else if (!result) *(void**)w[1] = wrap((const char*)w[0], (w[3] & PER_THREAD_STREAM) != 0, *(void**)w[1]);
-    is_inside = 0;
+    thread.is_inside = 0;
     return result;
 }
 

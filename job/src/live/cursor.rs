@@ -22,7 +22,7 @@ const FIRST_PUSH_ACCOUNT: usize = 16;
 pub struct Cursor<'a> {
     /// The block's words, or none while each slot must ask for room.
     open: &'a [AtomicU64],
-    next: usize,
+    next: u32,
     sum: u64,
     block: Option<Block<'a>>,
     hint: SearchHint,
@@ -32,13 +32,13 @@ pub struct Cursor<'a> {
 
 impl<'a> Cursor<'a> {
     pub const NONE: Self =
-        Self { open: &[], next: FIRST_SLOT, sum: 0, block: None, hint: SearchHint::NONE, accounts: None };
+        Self { open: &[], next: FIRST_SLOT as u32, sum: 0, block: None, hint: SearchHint::NONE, accounts: None };
 
     /// The common case: a bounds check and a copy. False if the slot does not fit.
     #[inline(always)]
     pub fn try_write(&mut self, slot: &Slot) -> bool {
-        let end = self.next + slot.word_count();
-        let Some(room) = self.open.get(self.next..end) else { return false };
+        let (open, end) = (self.open, self.next as usize + slot.word_count());
+        let Some(room) = open.get(self.next as usize..end) else { return false };
         // Cut to a length that the compiler can follow, so that no word needs a check of its own.
         let (room, mut sum, mut at) = (&room[..slot.word_count()], self.sum, 0);
         slot.encode(
@@ -48,15 +48,15 @@ impl<'a> Cursor<'a> {
                 (sum, at) = (mix(sum, word), at + 1);
             },
         );
-        (self.next, self.sum) = (end, sum);
-        self.open[STATUS].store(status_word(end - FIRST_SLOT, sum), Release);
+        (self.next, self.sum) = (end as u32, sum);
+        open[STATUS].store(status_word(end - FIRST_SLOT, sum), Release);
         true
     }
 
     /// Where the next slot goes, if it fits.
     #[inline(always)]
     pub fn next_address(&self) -> *const u8 {
-        self.open.as_ptr().wrapping_add(self.next).cast()
+        self.open.as_ptr().wrapping_add(self.next as usize).cast()
     }
 
     /// Takes blocks as needed, and calls `wake_writer` now and then. False if there is no room. Allocates no memory.
@@ -111,7 +111,13 @@ impl<'a> Cursor<'a> {
         else {
             return false;
         };
-        (self.open, self.next, self.sum, self.block) = (block.words, FIRST_SLOT, block.initial_checksum(), Some(block));
+        *self = Self {
+            open: block.words,
+            next: FIRST_SLOT as u32,
+            sum: block.initial_checksum(),
+            block: Some(block),
+            ..*self
+        };
         if should_wake {
             wake_writer();
         }

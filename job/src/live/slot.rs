@@ -30,7 +30,7 @@ pub enum Tag {
     Mark = 5,
     /// Extras: CUPTI's 32-bit correlation id or a larger one of our own, the [`cuflow_format::Api`]. The text is the function.
     Enter = 6,
-    /// Extras: the result.
+    /// Extras: the result, which may be left out if it is zero.
     Exit = 7,
     /// Extras: the [`cuflow_format::Subject`], its id, its parent plus one.
     Label = 8,

@@ -4,19 +4,18 @@ use std::ffi::c_int;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use cuflow_format::{Api, Interval};
-use cuflow_job::live::{Slot, Tag};
+use cuflow_format::Interval;
 
 use super::Light;
 use super::driver::Handle;
 use super::functions::{Arguments, Function, Role, Shape};
-use super::launches::{Begun, Chosen, Launch, Launches, Period, Stream, StreamKey, Timing};
+use super::launches::{Begun, Chosen, Launch, Launches, Period, Stream, StreamKey, Timing, period};
 use super::numbering::Told;
 use super::pairs::Ahead;
 use super::sampling::{CAN_PAD, rest_after};
 use crate::control::gate;
+use crate::os::clock;
 use crate::os::isolation::{lock, preserving_errno};
-use crate::os::{clock, seldom};
 use crate::session::{Session, process};
 use crate::thread::{self, Thread};
 
@@ -48,34 +47,19 @@ enum After {
 }
 
 /// Decides whether the thread's call is recorded here. It is not while recording is off, or left to CUPTI.
-#[inline(always)]
-pub fn period_of_call(thread: &mut Thread) -> Option<Period> {
+fn period_of_call(thread: &mut Thread) -> Option<Period> {
     let (recording, detail) = (gate::generation(), thread.calls.begin_driver_call());
-    if recording.is_gap() || !detail.is_gap() { seldom(|| None) } else { Some(recording.0.wrapping_add(detail.0)) }
-}
-
-/// Records that a call begins. Returns its correlation id and its ticks.
-#[inline(always)]
-pub fn enter(thread: &mut Thread, light: &Light, function: &Function) -> (u64, u64) {
-    let (correlation, ticks) = (thread.launcher.next_correlation(&light.last_correlation.0), clock::ticks());
-    let extras = &[correlation.to_le_bytes(), (Api::Driver as u64).to_le_bytes()];
-    let slot = Slot { extras, text: function.name.as_bytes(), ..Slot::new(Tag::Enter, ticks) };
-    thread.light_calls.begin(&mut thread.slots, slot);
-    (correlation, ticks)
-}
-
-#[inline(always)]
-pub fn exit(thread: &mut Thread, result: c_int, ticks: u64) {
-    let extras = &[u64::from(result as u32).to_le_bytes()];
-    thread.light_calls.end(&mut thread.slots, Slot { extras, ..Slot::new(Tag::Exit, ticks) });
+    (!recording.is_gap() && detail.is_gap()).then(|| period(recording, detail))
 }
 
 impl Call {
     pub fn begin(light: &'static Light, session: &'static Session, function: &Function, arguments: &Arguments) -> Self {
         let launch = thread::with(|thread| {
             let period = period_of_call(thread)?;
-            thread.launcher.join(light);
-            let (correlation, start_ticks) = enter(thread, light, function);
+            thread.launcher.join(session, light);
+            let (correlation, start_ticks) =
+                (thread.launcher.next_correlation(&light.last_correlation.0), clock::ticks());
+            thread.launcher.call.enter(&mut thread.slots, function.name, correlation, start_ticks);
             Some(Launch { correlation, start_ticks, period, current: 0 })
         });
         let is_closed = light.is_closed.load(Relaxed);
@@ -90,7 +74,7 @@ impl Call {
         thread::with(|thread| {
             thread.calls.end_driver_call();
             if correlation != 0 {
-                exit(thread, result, ticks);
+                thread.launcher.call.exit(&mut thread.slots, result, ticks);
             }
         });
     }
@@ -103,7 +87,7 @@ impl After {
         let key = StreamKey::new(stream, launch.current);
         let shard = light.launches.shard(key);
         let add_to_run = |Thread { launcher, .. }: &mut Thread| {
-            let kind = launcher.untimed_kind(key, launch.period, &shape)?;
+            let kind = launcher.untimed_kind(stream, key.context(), launch.period, &shape)?;
             launcher.add_to_run(kind, &shape, launch.correlation, launch.start_ticks);
             Some(Self::EndInRun)
         };
@@ -163,7 +147,7 @@ impl After {
     fn end(self, light: &Light, result: c_int, call: Interval, correlation: u64) {
         match self {
             Self::TakeBackOnFailure(shard) if result != 0 => lock(shard).failed.push(correlation),
-            Self::EndInRun => thread::with(|thread| thread.launcher.end_in_run(light, correlation, result)),
+            Self::EndInRun => thread::with(|thread| thread.launcher.end_in_run(light, result)),
             Self::Add(mut chosen) => {
                 chosen.timing = chosen.timing.and_then(|timing| light.end_timing(chosen.stream, timing, result));
                 let is_alone = thread::with(|thread| thread.launcher.is_alone(&light.last_correlation.0));

@@ -13,7 +13,18 @@ const MAX_KINDS: usize = 1 << 16;
 
 /// The code of the two operations that a thread launched last. One kernel and grid can serve problems of many sizes, as
 /// cuBLAS's do, so this is part of a kind, unless that is a graph.
-pub type History = [Handle; 2];
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct History(pub u64);
+
+impl History {
+    pub const NONE: Self = Self(0);
+
+    /// The lower half of a handle is enough to tell them apart.
+    #[inline(always)]
+    pub fn add(&mut self, shape: &Shape) {
+        self.0 = self.0 << 32 | u64::from(shape.code() as u32);
+    }
+}
 
 #[derive(Default)]
 pub struct Kinds {
@@ -31,7 +42,7 @@ impl Kinds {
             (self.table, self.in_table) = (None, 0);
         }
         let graph = if let Shape::Graph(graph) = shape { Some(graph) } else { None };
-        let kind = self.all.entry((shape, graph.map_or(history, |_| [0; 2]))).or_insert_with(|| {
+        let kind = self.all.entry((shape, graph.map_or(history, |_| History::NONE))).or_insert_with(|| {
             let is_kernel = matches!(shape, Shape::Kernel { .. });
             let code = is_kernel.then(|| self.code.entry(shape.code()).or_default().clone());
             Arc::new(Kind::new(shape, graph.map_or(0, graph_number), code))
@@ -47,7 +58,7 @@ impl Kinds {
     }
 
     pub fn forget_graph(&mut self, graph: Handle) {
-        self.all.remove(&(Shape::Graph(graph), [0; 2]));
+        self.all.remove(&(Shape::Graph(graph), History::NONE));
     }
 }
 
@@ -60,7 +71,12 @@ mod tests {
     fn the_work_before_a_kernel_is_part_of_its_kind() {
         let (mut kinds, shape) =
             (Kinds::default(), Shape::Kernel { function: 9, grid: [1; 3], block: [1; 3], shared_bytes: 0 });
-        let found = [[7, 8], [8, 7], [7, 8]].map(|history| kinds.find(shape, history, |_| 0));
+        let after = |graphs: [Handle; 2]| {
+            let mut history = History(6);
+            graphs.into_iter().for_each(|graph| history.add(&Shape::Graph(graph)));
+            history
+        };
+        let found = [[7, 8], [8, 7], [7, 8]].map(|before| kinds.find(shape, after(before), |_| 0));
         assert!(Arc::ptr_eq(&found[0], &found[2]) && !Arc::ptr_eq(&found[0], &found[1]));
     }
 
@@ -69,20 +85,20 @@ mod tests {
         let (mut kinds, mut turns, hot) = (Kinds::default(), FirstTurns::default(), Shape::Memset(0));
         turns.now = i64::MAX / 2;
         for _ in 0..2 {
-            let kind = kinds.find(hot, [0; 2], |_| 0);
+            let kind = kinds.find(hot, History::NONE, |_| 0);
             while turns.take(&kind, Random::new(1)) {}
-            kinds.find(hot, [0; 2], |_| 0);
+            kinds.find(hot, History::NONE, |_| 0);
             let table = kinds.table.clone().unwrap();
-            assert!(Arc::ptr_eq(table.kind(table.find(Key::of(&hot, [0; 2])).unwrap().0), &kind));
-            (1..=MAX_KINDS as u64).for_each(|bytes| _ = kinds.find(Shape::Memset(bytes), [0; 2], |_| 0));
+            assert!(Arc::ptr_eq(table.kind(table.find(Key::of(&hot, History::NONE)).unwrap().0), &kind));
+            (1..=MAX_KINDS as u64).for_each(|bytes| _ = kinds.find(Shape::Memset(bytes), History::NONE, |_| 0));
         }
     }
 
     #[test]
     fn a_new_graph_may_have_an_old_ones_handle() {
         let mut kinds = Kinds::default();
-        let numbers = [1, 2, 3].map(|number| kinds.find(Shape::Graph(64), [number as Handle; 2], |_| number).number);
+        let numbers = [1, 2, 3].map(|number| kinds.find(Shape::Graph(64), History(number.into()), |_| number).number);
         kinds.forget_graph(64);
-        assert_eq!((numbers, kinds.find(Shape::Graph(64), [0; 2], |_| 4).number), ([1; 3], 4));
+        assert_eq!((numbers, kinds.find(Shape::Graph(64), History::NONE, |_| 4).number), ([1; 3], 4));
     }
 }

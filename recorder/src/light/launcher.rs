@@ -6,67 +6,74 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Light;
+use super::call_slots::CallSlots;
+use super::driver::Handle;
 use super::functions::Shape;
 use super::kinds::History;
-use super::launches::{Period, StreamKey};
-use super::preload::PRELOAD;
+use super::launches::Period;
+use super::local::Local;
 use super::run::Run;
 use super::sampling::Random;
 use super::table::Key;
 use crate::os::ffi::thread_id;
 use crate::os::isolation::preserving_errno;
 use crate::os::seldom;
+use crate::session::Session;
+use crate::thread::ThreadState;
 
 /// A thread reserves twice as many correlation ids each time, up to this, while no other takes any.
-const MAX_RESERVED: u64 = 256;
+const MAX_RESERVED: u32 = 256;
 /// A thread begins a run once it has taken the lock for one stream this many times in a row.
-const STREAK: u32 = 4;
+const STREAK: u8 = 4;
 
 #[repr(C)]
 pub struct Launcher {
-    /// What all this belongs to. In a forked child that is at first the parent's.
-    light: *const Light,
-    /// The preloaded library's variable of that name.
-    is_inside: *mut c_int,
-    pub run: Option<Arc<Run>>,
-    pub history: History,
+    pub call: CallSlots,
+    /// How many operations in a row took the lock for `streak_stream`.
+    streak: u8,
+    /// The index of the kind that it last added to a run.
+    last_kind: u16,
     /// It decides whether the next operation is timed, with or without the lock.
     pub random: Random,
-    /// The index of the kind that it last added to a run.
-    last_kind: usize,
+    pub run: Option<Arc<Run>>,
+    pub history: History,
     last_id: u64,
     /// The last correlation id that it has reserved.
     reserved: u64,
-    at_once: u64,
-    /// A stream's id, and how many operations in a row took the lock for it.
-    streak: (u32, u32),
+    at_once: u32,
+    streak_stream: u32,
+    /// It says what all this belongs to.
+    local: Option<&'static Local>,
 }
 
 impl Launcher {
     pub const NONE: Self = Self {
-        light: std::ptr::null(),
-        is_inside: std::ptr::null_mut(),
+        local: None,
         run: None,
-        history: [0; 2],
+        history: History::NONE,
         random: Random::new(0),
         last_kind: 0,
         last_id: 0,
         reserved: 0,
         at_once: 1,
-        streak: (0, 0),
+        streak: 0,
+        streak_stream: 0,
+        call: CallSlots::NONE,
     };
 
-    pub fn join(&mut self, light: &Light) {
-        if self.light != light {
-            let (is_inside, random) = ((PRELOAD.wait().is_inside)(), Random::new(thread_id()));
-            *self = Self { light, is_inside, random, ..Self::NONE };
+    pub fn join(&mut self, session: &Session, light: &'static Light) {
+        if self.local.is_none_or(|local| local.session.get() != session) {
+            // SAFETY: there is a `light`, so the preloaded library has told where they are.
+            let local = unsafe { Local::own() };
+            *self = Self { local: Some(local), random: Random::new(thread_id()), ..Self::NONE };
+            local.state.set(ThreadState::existing());
+            local.session.set(session);
+            local.light.set(Some(light));
         }
     }
 
-    /// None until it has joined `light`.
-    #[inline(always)]
-    pub fn inside_flag(&self, light: &Light) -> Option<*mut c_int> {
-        (self.light == light).then_some(self.is_inside)
+    pub fn end_thread(&self) {
+        self.local.inspect(|local| local.state.set(None));
     }
 
     /// Whether no other thread has made a call since its own latest began.
@@ -81,8 +88,8 @@ impl Launcher {
         let is_alone = self.is_alone(last_reserved);
         if !is_alone || self.last_id == self.reserved {
             self.at_once = seldom(|| if is_alone { MAX_RESERVED.min(2 * self.at_once) } else { 1 });
-            self.last_id = last_reserved.fetch_add(self.at_once, Relaxed);
-            self.reserved = self.last_id + self.at_once;
+            self.last_id = last_reserved.fetch_add(self.at_once.into(), Relaxed);
+            self.reserved = self.last_id + u64::from(self.at_once);
         }
         self.last_id += 1;
         self.last_id
@@ -90,40 +97,48 @@ impl Launcher {
 
     /// The index of the operation's kind, if its run may take it.
     #[inline(always)]
-    pub fn untimed_kind(&self, stream: StreamKey, period: Period, shape: &Shape) -> Option<usize> {
-        let run = self.run.as_ref().filter(|run| run.stream.key == stream && run.period == period && run.is_open())?;
-        let (index, weight) = run.table.find(Key::of(shape, self.history)).ok()?;
-        (!self.random.chooses(weight)).then_some(index)
+    pub fn untimed_kind(&self, stream: Handle, current: Handle, period: Period, shape: &Shape) -> Option<usize> {
+        if let Some(run) = &self.run
+            && run.stream.key.is_own(stream, current)
+            && run.period == period
+            && run.is_open()
+            && let Ok((index, weight)) = run.table.find(Key::of(shape, self.history))
+            && !self.random.chooses(weight)
+        {
+            return Some(index);
+        }
+        seldom(|| None)
     }
 
     #[inline(always)]
     pub fn add_to_run(&mut self, kind: usize, shape: &Shape, correlation: u64, ticks: u64) {
         if let Some(run) = &self.run {
             run.add(kind, correlation, ticks);
-            run.table.expect_next(std::mem::replace(&mut self.last_kind, kind), kind);
+            run.table.expect_next(std::mem::replace(&mut self.last_kind, kind as u16).into(), kind);
         }
-        self.streak.1 = 0;
+        self.streak = 0;
         self.move_on(shape);
     }
 
     /// Call once the driver has answered a launch that was added to the run.
     #[inline(always)]
-    pub fn end_in_run(&self, light: &Light, correlation: u64, result: c_int) {
+    pub fn end_in_run(&self, light: &Light, result: c_int) {
         if let Some(run) = self.run.as_ref().filter(|run| result != 0 || run.is_closed()) {
-            end_with_lock(light, run, (result != 0).then_some(correlation));
+            end_with_lock(light, run, (result != 0).then_some(self.last_id));
         }
     }
 
     #[inline(always)]
     pub fn move_on(&mut self, shape: &Shape) {
-        self.history = [self.history[1], shape.code()];
+        self.history.add(shape);
         self.random.advance();
     }
 
     /// Counts an operation that took the lock. Returns whether a run on its stream would pay.
     pub fn extend_streak(&mut self, stream: u32) -> bool {
-        self.streak = (stream, if self.streak.0 == stream { STREAK.min(self.streak.1 + 1) } else { 1 });
-        self.streak.1 == STREAK
+        let is_same = std::mem::replace(&mut self.streak_stream, stream) == stream;
+        self.streak = if is_same { STREAK.min(self.streak + 1) } else { 1 };
+        self.streak == STREAK
     }
 }
 

@@ -16,9 +16,9 @@ use super::pairs::Ahead;
 use super::run::{Part, Run};
 use super::sampling::{FirstTurns, Kind, MOST_UNTIMED};
 use super::table::Table;
+use crate::control::gate::Generation;
 use crate::os::ffi::thread_id;
 use crate::os::isolation::lock;
-use crate::os::seldom;
 use crate::session::process::count_dropped;
 
 const SHARDS: usize = 64;
@@ -33,11 +33,21 @@ impl StreamKey {
         (self.0 ^ self.1 ^ self.2 as usize).wrapping_mul(GOLDEN_RATIO) >> (usize::BITS - SHARDS.ilog2())
     }
 
+    /// Null but for a default stream.
+    pub fn context(self) -> Handle {
+        self.1
+    }
+
+    /// For a key that this thread has made.
     #[inline(always)]
+    pub fn is_own(self, stream: Handle, context: Handle) -> bool {
+        self.0 == stream && self.1 == context
+    }
+
     pub fn new(stream: Handle, current: Handle) -> Self {
         thread_local!(static THREAD: u32 = thread_id());
         match stream {
-            PER_THREAD_STREAM => seldom(|| Self(stream, current, THREAD.try_with(|id| *id).unwrap_or(0))),
+            PER_THREAD_STREAM => Self(stream, current, THREAD.try_with(|id| *id).unwrap_or(0)),
             _ => Self(stream, if stream == LEGACY_STREAM { current } else { 0 }, 0),
         }
     }
@@ -69,6 +79,11 @@ struct StreamState {
 
 /// Changes with each switch of either gate. A stream may have been given work in between that is not known here.
 pub type Period = u32;
+
+#[inline(always)]
+pub fn period(recording: Generation, detail: Generation) -> Period {
+    recording.0.wrapping_add(detail.0)
+}
 
 pub enum Waiting {
     One(Item),
@@ -346,6 +361,7 @@ impl Launches {
                 // Only a launch that takes the lock can check the clock.
                 (!state.has_checked_clock).then(|| state.interrupt());
                 state.countdown = MOST_UNTIMED;
+                state.run.iter().filter(|run| !run.is_closed()).for_each(|run| run.open(MOST_UNTIMED as usize));
             }
         }
     }

@@ -4,6 +4,7 @@
 //! kernels that have been seen before, and take a shortcut with no lock.
 
 mod call;
+mod call_slots;
 mod collector;
 mod copies;
 mod driver;
@@ -12,6 +13,7 @@ mod functions;
 mod kinds;
 mod launcher;
 mod launches;
+mod local;
 mod numbering;
 mod pairs;
 mod placement;

@@ -8,6 +8,7 @@ use super::Light;
 use super::call::Call;
 use super::driver::Find;
 use super::functions::{Arguments, Function};
+use super::local::Local;
 use super::shortcut::shortcut;
 use crate::os::isolation::{catch_panic, preserving_errno};
 use crate::session::{Session, process};
@@ -21,7 +22,7 @@ const _: () = assert!(size_of::<Scratch>() <= 24 * 8, "SCRATCH_WORDS there");
 #[repr(C)]
 pub struct Preload {
     pub find_in_driver: Find,
-    pub is_inside: extern "C" fn() -> *mut c_int,
+    this_thread: extern "C" fn() -> *const Local,
 }
 
 /// `struct recorder` there.
@@ -57,7 +58,10 @@ unsafe extern "C" fn describe(
 ) -> Option<&'static Function> {
     preserving_errno(|| {
         process::set_up();
-        PRELOAD.get_or_init(|| preload);
+        PRELOAD.get_or_init(|| {
+            Local::locate((preload.this_thread)());
+            preload
+        });
         // SAFETY: the names are C strings, and the function is the preloaded library's.
         let (name, is_named) = unsafe {
             (CStr::from_ptr(name).to_str().ok()?, |name: &CStr| (preload.find_in_driver)(name.as_ptr()) == real)

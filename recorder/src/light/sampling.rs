@@ -144,21 +144,21 @@ pub fn rest_after(pair: Interval) -> Option<i64> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Random(u64);
+pub struct Random(u32);
 
 impl Random {
     pub const fn new(seed: u32) -> Self {
-        Self((seed as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+        Self(seed.wrapping_mul(0x9e37_79b9))
     }
 
     #[inline(always)]
     pub fn advance(&mut self) {
-        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        self.0 = self.0.wrapping_mul(0x915f_77f5).wrapping_add(1);
     }
 
     #[inline(always)]
     pub fn chooses(self, weight: i64) -> bool {
-        ((self.0 >> 32) as i64 * EARNED_IN) >> 32 < weight
+        (i64::from(self.0) * EARNED_IN) >> 32 < weight
     }
 }
 

@@ -4,19 +4,20 @@
 //! one straight run of code with no lock. For anything unusual it falls back on [`super::call`], having changed nothing.
 
 use std::ffi::{c_int, c_void};
+use std::hint::cold_path;
 use std::mem::transmute;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Light;
-use super::call::{enter, exit, period_of_call};
-use super::driver::{LEGACY_STREAM, PER_THREAD_STREAM};
+use super::driver::PER_THREAD_STREAM;
 use super::functions::{Arguments, Function};
-use super::launches::StreamKey;
+use super::launches::period;
+use super::local::Local;
 use crate::control::gate;
 use crate::os::{clock, seldom};
 use crate::session::process;
-use crate::thread::ThreadState;
+use crate::thread::{Thread, ThreadState};
 
 /// The driver exports one address for a function, and gives another to a look-up.
 const ADDRESSES: usize = 2;
@@ -55,7 +56,7 @@ macro_rules! shortcut {
         /// It lets the thread be cancelled inside the driver.
         unsafe extern "C-unwind" fn $name<const ADDRESS: usize>($($argument: $word),*) -> c_int {
             // SAFETY: a target's functions take these arguments, and are stored before its shortcut is given out.
-            let call = |function: &AtomicPtr<c_void>| unsafe {
+            let call = move |function: &AtomicPtr<c_void>| unsafe {
                 transmute::<*mut c_void, unsafe extern "C-unwind" fn($($word),*) -> c_int>(function.load(Relaxed))($($argument),*)
             };
             let given = [$($argument),*];
@@ -69,13 +70,6 @@ type W = usize;
 shortcut!(launch, 0, a: W, b: W, c: W, d: W, e: W, f: W, g: W, h: W, i: W, j: W, k: W);
 shortcut!(launch_with_config, 1, a: W, b: W, c: W, d: W);
 
-/// A launch that has been recorded, and not yet made.
-struct Begun {
-    state: &'static ThreadState,
-    correlation: u64,
-    is_inside: *mut c_int,
-}
-
 #[inline(always)]
 fn around(
     function: &Function,
@@ -83,53 +77,56 @@ fn around(
     target: &Target,
     call: impl Fn(&AtomicPtr<c_void>) -> c_int,
 ) -> c_int {
-    let Some(light) = process::current().and_then(|session| session.light()) else {
-        return seldom(|| call(&target.fallback));
-    };
     if !gate::is_open() {
-        return seldom(|| call(&target.real));
+        cold_path();
+        // The fallback begins a session, without which the process could not be told to start.
+        return call(if process::current().is_some() { &target.real } else { &target.fallback });
     }
-    let Some(Begun { state, correlation, is_inside }) = begin(light, function, arguments) else {
-        return seldom(|| call(&target.fallback));
+    // SAFETY: a shortcut is given out only for a function that the preloaded library has asked about.
+    let local = unsafe { Local::own() };
+    let Some((state, light)) = begin(local, function, arguments) else {
+        cold_path();
+        return call(&target.fallback);
     };
-    // SAFETY: it is this thread's own variable.
-    let set_inside = |value| unsafe { is_inside.write(value) };
-    set_inside(1);
+    local.is_inside.set(1);
     let (result, ticks) = (call(&target.real), clock::ticks());
     state.try_with(
         #[inline(always)]
         |thread| {
             thread.calls.end_driver_call();
-            exit(thread, result, ticks);
-            thread.launcher.end_in_run(light, correlation, result);
+            thread.launcher.call.exit(&mut thread.slots, result, ticks);
+            thread.launcher.end_in_run(light, result);
             Some(())
         },
     );
-    set_inside(0);
+    local.is_inside.set(0);
     result
 }
 
+/// Records a launch that has yet to be made.
 #[inline(always)]
-fn begin(light: &'static Light, function: &Function, arguments: &Arguments) -> Option<Begun> {
-    let (state, shape, stream) = (ThreadState::existing()?, function.kernel(arguments)?, function.stream(arguments));
-    let is_default = matches!(stream, LEGACY_STREAM | PER_THREAD_STREAM);
-    let current = if is_default { light.driver.current_context() } else { 0 };
-    let stream = StreamKey::new(stream, current);
+fn begin(local: &Local, function: &Function, arguments: &Arguments) -> Option<(&'static ThreadState, &'static Light)> {
+    let (Some(state), Some(light), 0) = (local.state.get(), local.light.get(), local.is_inside.get()) else {
+        return seldom(|| None);
+    };
+    if !process::is_current(local.session.get()) {
+        return seldom(|| None);
+    }
+    let (shape, stream) = (function.kernel(arguments)?, function.stream(arguments));
+    let context = if stream <= PER_THREAD_STREAM { light.driver.current_context() } else { 0 };
     state.try_with(
         #[inline(always)]
-        |thread| {
-            // SAFETY: it is this thread's own variable.
-            let Some(is_inside) = thread.launcher.inside_flag(light).filter(|it| unsafe { it.read() } == 0) else {
+        |Thread { launcher, slots, calls, .. }| {
+            // A run belongs to a period in which calls are recorded here, and no other has its number.
+            let detail = gate::DETAIL.generation();
+            let Some(kind) = launcher.untimed_kind(stream, context, period(gate::generation(), detail), &shape) else {
                 return seldom(|| None);
             };
-            let kind = period_of_call(thread).and_then(|period| thread.launcher.untimed_kind(stream, period, &shape));
-            let Some(kind) = kind else {
-                thread.calls.end_driver_call();
-                return seldom(|| None);
-            };
-            let (correlation, ticks) = enter(thread, light, function);
-            thread.launcher.add_to_run(kind, &shape, correlation, ticks);
-            Some(Begun { state, correlation, is_inside })
+            calls.repeat_driver_call(detail);
+            let (correlation, ticks) = (launcher.next_correlation(&light.last_correlation.0), clock::ticks());
+            launcher.add_to_run(kind, &shape, correlation, ticks);
+            launcher.call.enter(slots, function.name, correlation, ticks);
+            Some((state, light))
         },
     )
 }

@@ -1,6 +1,7 @@
 //! The kinds of operation that may pass untimed, in a hash table that is read with no lock and never loses an entry.
 
-use std::hash::{BuildHasher, Hash, Hasher};
+use std::hash::BuildHasher;
+use std::hint::cold_path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
@@ -11,7 +12,6 @@ use super::functions::Shape;
 use super::kinds::History;
 use super::sampling::Kind;
 use crate::os::pages::prefetch_for_read;
-use crate::os::seldom;
 
 pub const INDEX_BITS: u32 = 12;
 const LENGTH: usize = 1 << INDEX_BITS;
@@ -40,19 +40,20 @@ pub struct Key(u64);
 impl Key {
     #[inline(always)]
     pub fn of(shape: &Shape, history: History) -> Self {
-        let mut hasher = FixedState::default().build_hasher();
-        history.into_iter().for_each(|code| hasher.write_usize(code));
-        match *shape {
-            // Word by word, since a derived hash would loop over bytes.
-            Shape::Kernel { function, grid, block, shared_bytes } => {
-                hasher.write_usize(function);
-                grid.into_iter().for_each(|size| hasher.write_u32(size));
-                block.into_iter().for_each(|size| hasher.write_u32(size));
-                hasher.write_u32(shared_bytes);
+        const DIGITS_OF_PI: u64 = 0x243f_6a88_85a3_08d3;
+        let mix = |one: u64, other: u64| {
+            let product = u128::from(one ^ DIGITS_OF_PI) * u128::from(other ^ DIGITS_OF_PI);
+            product as u64 ^ (product >> 64) as u64
+        };
+        let join = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let sizes = match *shape {
+            // Only the sizes of a launch that fails can overlap.
+            Shape::Kernel { grid: [x, y, z], block, shared_bytes, .. } => {
+                [join(x, y ^ z << 16), join(block[0] ^ block[1] << 11 ^ block[2] << 22, shared_bytes)]
             }
-            _ => shape.hash(&mut hasher),
-        }
-        Self(hasher.finish() | 1 << 63)
+            _ => [FixedState::default().hash_one(shape), 0],
+        };
+        Self(mix(mix(shape.code() as u64, sizes[0]) ^ history.0, sizes[1]) | (WEIGHT_MASK + 1))
     }
 }
 
@@ -71,21 +72,18 @@ impl Table {
     /// The kind's index and weight, or else the index at which it belongs.
     #[inline(always)]
     pub fn find(&self, Key(key): Key) -> Result<(usize, i64), usize> {
-        let look = |index: usize| match self.entries[index].weighted_key.load(Relaxed) {
-            entry if entry ^ key <= WEIGHT_MASK => Ok((index, (entry & WEIGHT_MASK) as i64)),
-            entry => Err((index, entry)),
-        };
-        look(key as usize % LENGTH).or_else(|mut other| {
-            seldom(|| {
-                while other.1 != 0 {
-                    match look((other.0 + 1) % LENGTH) {
-                        Ok(found) => return Ok(found),
-                        Err(next) => other = next,
-                    }
-                }
-                Err(other.0)
-            })
-        })
+        let mut index = key as usize % LENGTH;
+        loop {
+            let entry = self.entries[index].weighted_key.load(Relaxed);
+            if entry ^ key <= WEIGHT_MASK {
+                return Ok((index, (entry & WEIGHT_MASK) as i64));
+            }
+            cold_path();
+            if entry == 0 {
+                return Err(index);
+            }
+            index = (index + 1) % LENGTH;
+        }
     }
 
     /// Fetches the entry that is likely to be looked for after `found`, since it has left the caches since its last use.
@@ -93,6 +91,7 @@ impl Table {
     pub fn expect_next(&self, previous: usize, found: usize) {
         let entry = |index: usize| &self.entries[index % LENGTH];
         if entry(previous).next.load(Relaxed) != found {
+            cold_path();
             entry(previous).next.store(found, Relaxed);
         }
         prefetch_for_read(std::ptr::from_ref(entry(entry(found).next.load(Relaxed))).cast());
@@ -133,10 +132,26 @@ mod tests {
     use super::*;
 
     #[test]
+    fn like_kernels_get_keys_that_differ_and_spread() {
+        let key = |bits: u32| {
+            let [function, before, x, y, z, width, height, depth, shared] =
+                std::array::from_fn(|at| bits >> (2 * at) & 3);
+            let (grid, block) = ([1 + x, 1 + y, 1 + z], [32 << width, 1 + height, 1 + depth]);
+            let function = 0x5600_0000_0000 + 0x400 * function as usize;
+            let shape = Shape::Kernel { function, grid, block, shared_bytes: 1024 * shared };
+            Key::of(&shape, History(u64::from(0x400 * (before & 1)) << 32 | u64::from(0x200 * (before & 2)))).0
+        };
+        let (keys, mut at_index) = (Vec::from_iter((0..1 << 18).map(key)), vec![0; LENGTH]);
+        assert_eq!(foldhash::HashSet::from_iter(keys.iter().map(|key| key & !WEIGHT_MASK)).len(), keys.len());
+        keys.iter().for_each(|&key| at_index[key as usize % LENGTH] += 1);
+        assert!(at_index.iter().all(|count| (24..=104).contains(count)));
+    }
+
+    #[test]
     fn a_full_table_gives_each_kernel_its_own_kind_and_latest_weight() {
         const LONG: i64 = 2_000_000;
         let shape = |x| Shape::Kernel { function: 64, grid: [x, 1, 1], block: [1; 3], shared_bytes: 0 };
-        let (table, key) = (Table::new(), |x| Key::of(&shape(x), [0; 2]));
+        let (table, key) = (Table::new(), |x| Key::of(&shape(x), History::NONE));
         for x in 0..MAX_KINDS as u32 {
             let kind = Arc::new(Kind::new(shape(x), 0, None));
             assert!(table.insert(key(x), &kind) && !table.insert(key(x), &kind));
@@ -147,7 +162,7 @@ mod tests {
         for x in 0..MAX_KINDS as u32 {
             let (index, weight) = table.find(key(x)).unwrap();
             assert!(table.kind(index).shape == shape(x) && weight == LONG + i64::from(x));
-            assert!(table.find(Key::of(&shape(x), [0, 64])).is_err());
+            assert!(table.find(Key::of(&shape(x), History(64))).is_err());
         }
     }
 }

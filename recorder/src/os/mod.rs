@@ -14,11 +14,6 @@ pub mod unwind;
 /// Marks a branch as unlikely, so that the usual way is one straight run of code.
 #[inline(always)]
 pub fn seldom<T>(body: impl FnOnce() -> T) -> T {
-    #[cold]
-    #[inline(never)]
-    fn mark() {
-        std::hint::black_box(());
-    }
-    mark();
+    std::hint::cold_path();
     body()
 }

@@ -120,6 +120,11 @@ pub fn current() -> Option<&'static Session> {
     unsafe { state().session.load(Acquire).as_ref() }
 }
 
+#[inline(always)]
+pub fn is_current(session: *const Session) -> bool {
+    state().session.load(Acquire).cast_const() == session
+}
+
 /// True from before the session reads [`Names`]. So a new name is either read then, or its thread sees this and records
 /// it.
 pub fn has_begun() -> bool {

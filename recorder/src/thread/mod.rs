@@ -25,9 +25,8 @@ use crate::session::process::count_dropped;
 /// What every call touches comes first, to take few cache lines.
 #[repr(C)]
 pub struct Thread {
-    pub light_calls: nesting::Nesting,
-    pub slots: SlotWriter,
     pub launcher: crate::light::Launcher,
+    pub slots: SlotWriter,
     pub calls: crate::cupti::OpenCalls,
     pub ranges: RangesByDomain,
     pub nccl_group: NcclGroup,
@@ -211,6 +210,7 @@ unsafe extern "C" fn thread_ends(state: *mut c_void) {
         catch_panic(|| {
             // SAFETY: it is from `ThreadState::create`, and the key no longer leads to it.
             let mut state = unsafe { Pages::from_raw(state, 1) };
+            state[0].thread.get_mut().launcher.end_thread();
             // SAFETY: signals are blocked, and the thread has left all its own frames.
             unsafe { state[0].abandon_interrupted() };
             let Thread { slots, ranges, .. } = state[0].thread.get_mut();
@@ -226,7 +226,6 @@ impl Thread {
         ranges: RangesByDomain::NONE,
         nccl_group: NcclGroup::NONE,
         calls: crate::cupti::OpenCalls::NONE,
-        light_calls: nesting::Nesting::OUTSIDE,
         launcher: crate::light::Launcher::NONE,
     };
 }

@@ -20,7 +20,6 @@ use super::switch::threads::Registration;
 use crate::control::gate::{self, Generation};
 use crate::os::clock::ticks;
 use crate::os::ffi::bytes_of;
-use crate::os::seldom;
 use crate::thread::Thread;
 use crate::thread::nesting::Nesting;
 
@@ -56,11 +55,15 @@ impl OpenCalls {
     };
 
     /// For `--light`, before a call of the driver. Unless this is a gap, CUPTI records the call.
-    #[inline(always)]
     pub fn begin_driver_call(&mut self) -> Generation {
-        let is_in_call =
-            self.count > 0 && seldom(|| super::attached().is_some_and(|(_, gpu)| gpu.epoch() == self.epoch));
+        let is_in_call = self.count > 0 && super::attached().is_some_and(|(_, gpu)| gpu.epoch() == self.epoch);
         *self.decided.insert(if is_in_call { self.generation } else { gate::DETAIL.generation() })
+    }
+
+    /// The same, where the gate still has the generation that an earlier call of this thread was given.
+    #[inline(always)]
+    pub fn repeat_driver_call(&mut self, generation: Generation) {
+        self.decided = Some(generation);
     }
 
     #[inline(always)]
