@@ -142,6 +142,14 @@ static void lifetimes() {
     launch(tick, nullptr, 200), cuDevicePrimaryCtxReset_v2(0), launch(tick, nullptr, 200), usleep(1200000);
 }
 
+// The key is newer than the recorder's, so its destructor runs once the thread's state has gone.
+static void late_launches() {
+    static pthread_key_t key;
+    pthread_key_create(&key, [](void*) { launch(tick, nullptr, 100); });
+    std::thread([] { pthread_setspecific(key, &key), launch(tick, nullptr, 100); }).join();
+    cuStreamSynchronize(nullptr);
+}
+
 // Each launch's grid is its number among `shapes`, so that its place in the order shows.
 static void numbered(const char* name, void* stream, int first, int count, int shapes = 7, int thread = 0) {
     static Kernel kernels[] = {{"turns", 100}, {"race", 100}, {"shapes", 100}, {"capture", 100}, {"child", 100}};
@@ -194,6 +202,8 @@ int main(int, char** arguments) {
     if (scenario == "GPU-bound") gpu_bound();
     if (scenario == "sparse") sparse();
     if (scenario == "uneven") uneven();
+    if (scenario == "late launches") late_launches();
+    if (scenario == "flood") tick.nanoseconds = 0, launch(tick, nullptr, 200000), cuStreamSynchronize(nullptr);
     if (scenario == "bursts") bursts();
     for (int i = 0; scenario == "managed" && i < 5; i++) cuMemcpy(4096, 4096, 20000000);
     if (scenario == "without locks") without_locks();

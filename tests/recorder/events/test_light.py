@@ -153,6 +153,18 @@ def test_a_launch_that_a_kill_interrupts_keeps_its_name(run, program):
     assert calls[-1]["duration_ns"] > 100_000_000
 
 
+def test_a_thread_may_launch_as_it_ends(run, program):
+    recording = record(run, program, "late launches", options=["--light"])
+    assert recording.counts("kernels", "api_calls", "dropped") == (200, 201, 0)
+
+
+def test_calls_that_find_no_room_are_counted_and_none_is_left_open(run, program, slow_disk):
+    stalled = {"LD_PRELOAD": slow_disk, "STALL_SECONDS": 1, "CUFLOW_MEMORY_KIB": 256}
+    recording = record(run, program, "flood", options=["--light"], **stalled)
+    kernels, calls, dropped, still_open = recording.counts("kernels", "api_calls", "dropped", "open", status=1)
+    assert (kernels, calls + dropped, dropped > 0, still_open) == (200_000, 200_001, True, 0)
+
+
 def test_pairs_that_hold_up_other_threads_are_rare(run, program):
     pairs = int(record(run, program, "slow pairs", options=["--light"]).done.stdout)
     [row] = report("kernels", run)
