@@ -51,7 +51,7 @@ impl Run {
         self.written.load(Relaxed) == self.launches.len()
     }
 
-    /// Only on its own thread, if it is closed.
+    /// Another thread than its own may only extend one that is not closed.
     pub fn open(&self, launches: usize) {
         self.limit.store(self.launches.len().min(self.written.load(Relaxed) + launches), Relaxed);
     }

@@ -79,8 +79,9 @@ fn around(
 ) -> c_int {
     if !gate::is_open() {
         cold_path();
-        // The fallback begins a session, without which the process could not be told to start.
-        return call(if process::current().is_some() { &target.real } else { &target.fallback });
+        // The fallback sets all up, so that the process can be told to start.
+        let is_set_up = process::current().is_some_and(|session| session.light().is_some());
+        return call(if is_set_up { &target.real } else { &target.fallback });
     }
     // SAFETY: a shortcut is given out only for a function that the preloaded library has asked about.
     let local = unsafe { Local::own() };

@@ -46,14 +46,15 @@ impl Key {
             product as u64 ^ (product >> 64) as u64
         };
         let join = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
-        let sizes = match *shape {
-            // Only the sizes of a launch that fails can overlap.
-            Shape::Kernel { grid: [x, y, z], block, shared_bytes, .. } => {
-                [join(x, y ^ z << 16), join(block[0] ^ block[1] << 11 ^ block[2] << 22, shared_bytes)]
+        let with_history = |own: u64| mix(shape.code() as u64, own) ^ history.0;
+        let hash = match *shape {
+            Shape::Kernel { grid: [x, y, z], block: [width, height, depth], shared_bytes, .. } => {
+                let first = mix(with_history(join(x, y)), join(z, width));
+                mix(first ^ u64::from(shared_bytes), join(height, depth))
             }
-            _ => [FixedState::default().hash_one(shape), 0],
+            _ => mix(with_history(FixedState::default().hash_one(shape)), 0),
         };
-        Self(mix(mix(shape.code() as u64, sizes[0]) ^ history.0, sizes[1]) | (WEIGHT_MASK + 1))
+        Self(hash | (WEIGHT_MASK + 1))
     }
 }
 
@@ -136,7 +137,7 @@ mod tests {
         let key = |bits: u32| {
             let [function, before, x, y, z, width, height, depth, shared] =
                 std::array::from_fn(|at| bits >> (2 * at) & 3);
-            let (grid, block) = ([1 + x, 1 + y, 1 + z], [32 << width, 1 + height, 1 + depth]);
+            let (grid, block) = ([1 + x, 1 + (y << 16), 1 + z], [32 << width, 1 + height, 1 + depth]);
             let function = 0x5600_0000_0000 + 0x400 * function as usize;
             let shape = Shape::Kernel { function, grid, block, shared_bytes: 1024 * shared };
             Key::of(&shape, History(u64::from(0x400 * (before & 1)) << 32 | u64::from(0x200 * (before & 2)))).0

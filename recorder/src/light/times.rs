@@ -15,6 +15,8 @@ const FEWEST_KEPT: usize = 3;
 /// Some pairs are delayed, by up to this and as much again for each KiB of parameters. More are on a slow host.
 const DELAYED_BY: Range<i64> = 500..1_200;
 const MOST_PARAMETER_BYTES: usize = 4096;
+/// Over all pairs, delays come to at most this share of the longest. Beyond that, the work itself varies.
+const MEAN_DELAY: f64 = 0.25;
 /// Longer work is more likely to vary by that much itself.
 const BRIEF: i64 = 12_000;
 /// By how much the excess of an exact pair differs between kernels, and what any other pair leaves in doubt.
@@ -88,8 +90,9 @@ impl Times {
             true => Interval::new(time.start, time.start + usual),
             false => time,
         };
-        self.exact = Mean::of(kept.iter().map(corrected));
-        self.taken_off = Mean::of(kept.iter().copied()).mean - self.exact.mean;
+        let (as_read, exact) = (Mean::of(kept.iter().copied()).mean, Mean::of(kept.iter().map(corrected)));
+        self.taken_off = (as_read - exact.mean).min(longest_delay as f64 * MEAN_DELAY);
+        self.exact = Mean { mean: as_read - self.taken_off, ..exact };
     }
 
     pub fn may_be_short(&self) -> bool {
@@ -161,9 +164,9 @@ mod tests {
     #[test]
     fn delayed_pairs_count_as_usual_ones_but_other_differences_count() {
         let estimate = |durations: &[i64]| of_exact(durations, 0);
-        assert_eq!(estimate(&[2_800, 2_000, 2_900, 2_200]).duration, 2_100);
-        assert_eq!(estimate(&[2_800, 2_000, 2_900]).duration, 2_000);
-        assert_eq!(estimate(&[2_000, 3_000, 2_000, 3_000]).error, EXACT_ERROR + 500);
+        assert_eq!(estimate(&[2_700, 2_000, 2_100, 2_200]).duration, 2_100);
+        assert_eq!(estimate(&[2_800, 2_000, 2_000]).duration, 2_000);
+        assert_eq!(estimate(&[2_000, 3_000, 2_000, 2_000]).error, EXACT_ERROR + 250);
         assert_eq!(estimate(&[2_000, 2_200, 2_900, 2_100, 9_600]).duration, 3_600);
         assert_eq!(estimate(&[500, 1_300, 1_300, 1_300]).duration, 1_100);
         assert_eq!(estimate(&[20_000, 20_800]).duration, 20_400);
@@ -173,6 +176,12 @@ mod tests {
     fn the_delay_goes_with_the_size_of_the_parameters() {
         let estimate = |bytes| of_exact(&[2_000, 2_000, 4_000, 7_000, 9_000], bytes).duration;
         assert_eq!([16, 1_024, 4_000, 32_000].map(estimate), [4_800, 4_400, 3_400, 3_400]);
+    }
+
+    #[test]
+    fn work_that_is_often_longer_loses_no_more_than_delays_come_to() {
+        assert_eq!(of_exact(&[2_000, 3_000, 2_000, 3_000], 0).duration, 2_200);
+        assert_eq!(of_exact(&[2_000, 7_000, 2_000, 7_000], 4_096).duration, 3_000);
     }
 
     #[test]
