@@ -4,12 +4,14 @@ import gzip
 import itertools
 import signal
 import subprocess
+import sys
 from collections import Counter
 
+import nvidia
 import pytest
 from jobs import eventually, recording_variables
 from recorded import Recording, record
-from support import ROOT, check
+from support import CUFLOW, ROOT, check
 
 LARGEST_HIDDEN_FILE = (7680 + 4) << 10
 
@@ -161,3 +163,9 @@ def test_a_domain_keeps_its_name_when_threads_crowd_it_out_of_the_tables(run, cl
     for file in sorted(run.iterdir())[:-2]:
         file.unlink()
     assert Recording(run).slices("nvtx")[-1]["args"] == {"domain": "late"}
+
+
+def test_the_benchmark_of_the_recorder_gives_all_its_figures():
+    command = [sys.executable, ROOT / "bench/recorder.py", nvidia.package(nvidia.NVTX) / "include", CUFLOW]
+    lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    assert (len(lines), lines[-1].endswith("bytes an event")) == (5, True)
