@@ -4,7 +4,6 @@
 //! one straight run of code with no lock. For anything unusual it falls back on [`super::call`], having changed nothing.
 
 use std::ffi::{c_int, c_void};
-use std::hint::cold_path;
 use std::mem::transmute;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +14,7 @@ use super::functions::{Arguments, Function};
 use super::launches::period;
 use super::local::Local;
 use crate::control::gate;
-use crate::os::{clock, seldom};
+use crate::os::{clock, cold_path, seldom};
 use crate::session::process;
 use crate::thread::{Thread, ThreadState};
 

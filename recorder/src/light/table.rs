@@ -1,7 +1,6 @@
 //! The kinds of operation that may pass untimed, in a hash table that is read with no lock and never loses an entry.
 
 use std::hash::BuildHasher;
-use std::hint::cold_path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
@@ -11,6 +10,7 @@ use foldhash::quality::FixedState;
 use super::functions::Shape;
 use super::kinds::History;
 use super::sampling::Kind;
+use crate::os::cold_path;
 use crate::os::pages::prefetch_for_read;
 
 pub const INDEX_BITS: u32 = 12;
