@@ -68,11 +68,11 @@ pub struct Report {
     pub footer: Option<String>,
 }
 
-/// The options that select the latest window of detail of a recording by `--light`.
+/// The options that select a recent window of detail of a recording by `--light`.
 fn exact_window(view: &View) -> Option<String> {
     // The options are rounded outwards, to microseconds.
     let inside = |time: Interval| Interval::new(time.start + 1000, time.end - 1000);
-    view.latest_detail().map(|time| sections::findings::window(inside(time)))
+    view.recent_detail().map(|time| sections::findings::window(inside(time)))
 }
 
 /// What to do for an answer that needs the time of every kernel.
