@@ -5,6 +5,7 @@ usage: python3 bench/recorder.py NVTX_INCLUDE [CUFLOW]
 NVTX_INCLUDE holds nvtx3/, as a CUDA toolkit's include folder does. CUPTI's own cost is not measured here.
 """
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -35,6 +36,7 @@ def main(include: str, cuflow: str = str(ROOT / "target/release/cuflow")) -> Non
         run = Path(scratch, "run")
         measured = output(cuflow, "record", "-o", run, "--", build(Path(scratch), include))
         clock, launch, cold, pair, calls, ranges = map(float, measured.split())
+        # Its launches have no kernels, so `check` exits with a finding.
         summary = tracers.checked(Path(cuflow), run)
     if (summary["api_calls"], summary["ranges"]) != (calls, ranges):
         sys.exit(f"not every event was recorded: {summary}")
@@ -44,7 +46,7 @@ def main(include: str, cuflow: str = str(ROOT / "target/release/cuflow")) -> Non
     print(f"an NVTX push and pop    {pair:6.1f} ns  {pair / clock:.2f}x")
 
     example = ROOT / "tests/fixtures/train.cuflow"
-    summary = tracers.checked(Path(cuflow), example)
+    summary = json.loads(output(cuflow, "check", example, "--format", "json"))
     print(f"{example.name:24}{example.stat().st_size / sum(summary[key] for key in COUNTED):6.1f} bytes an event")
 
 

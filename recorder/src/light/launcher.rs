@@ -95,11 +95,11 @@ impl Launcher {
         self.last_id
     }
 
-    /// The index of the operation's kind, if its run may take it.
+    /// The index of the operation's kind, if its run may take it. `context` is null but for a default stream.
     #[inline(always)]
-    pub fn untimed_kind(&self, stream: Handle, current: Handle, period: Period, shape: &Shape) -> Option<usize> {
+    pub fn untimed_kind(&self, stream: Handle, context: Handle, period: Period, shape: &Shape) -> Option<usize> {
         if let Some(run) = &self.run
-            && run.stream.key.is_own(stream, current)
+            && run.stream.key.is_own(stream, context)
             && run.period == period
             && run.is_open()
             && let Ok((index, weight)) = run.table.find(Key::of(shape, self.history))

@@ -23,6 +23,8 @@ pub struct Local {
     pub light: Cell<Option<&'static Light>>,
 }
 
+const _: () = assert!(size_of::<Local>() == 4 * 8, "`struct thread` there");
+
 impl Local {
     /// Call with this thread's own, before any call is recorded.
     pub fn locate(own: *const Self) {
