@@ -205,6 +205,12 @@ int main(int, char** arguments) {
     if (scenario == "late launches") late_launches();
     if (scenario == "flood") tick.nanoseconds = 0, launch(tick, nullptr, 200000), cuStreamSynchronize(nullptr);
     if (scenario == "bursts") bursts();
+    if (scenario == "told to start") {
+        launch(tick, nullptr, 100);
+        if (fork()) return wait(nullptr), 0;
+        launch(tick, nullptr, 100), assert(!system(arguments[2]));
+        launch(scale, nullptr, 100), cuStreamSynchronize(nullptr);
+    }
     for (int i = 0; scenario == "managed" && i < 5; i++) cuMemcpy(4096, 4096, 20000000);
     if (scenario == "without locks") without_locks();
     if (scenario == "lifetimes") lifetimes();

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use cuflow_format::Interval;
 use foldhash::HashMap;
 
-use super::driver::{Handle, LEGACY_STREAM, PER_THREAD_STREAM};
+use super::driver::{Handle, PER_THREAD_STREAM};
 use super::functions::Shape;
 use super::kinds::Kinds;
 use super::launcher::Launcher;
@@ -44,12 +44,16 @@ impl StreamKey {
         self.0 == stream && self.1 == context
     }
 
+    /// What [`Self::context`] is for a stream that is not null.
+    #[inline(always)]
+    pub fn context_for(stream: Handle, current: impl FnOnce() -> Handle) -> Handle {
+        if stream <= PER_THREAD_STREAM { current() } else { 0 }
+    }
+
     pub fn new(stream: Handle, current: Handle) -> Self {
         thread_local!(static THREAD: u32 = thread_id());
-        match stream {
-            PER_THREAD_STREAM => Self(stream, current, THREAD.try_with(|id| *id).unwrap_or(0)),
-            _ => Self(stream, if stream == LEGACY_STREAM { current } else { 0 }, 0),
-        }
+        let thread = if stream == PER_THREAD_STREAM { THREAD.try_with(|id| *id).unwrap_or(0) } else { 0 };
+        Self(stream, Self::context_for(stream, || current), thread)
     }
 }
 

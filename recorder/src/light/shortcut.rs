@@ -9,9 +9,8 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Light;
-use super::driver::PER_THREAD_STREAM;
 use super::functions::{Arguments, Function};
-use super::launches::period;
+use super::launches::{StreamKey, period};
 use super::local::Local;
 use crate::control::gate;
 use crate::os::{clock, cold_path, seldom};
@@ -113,7 +112,7 @@ fn begin(local: &Local, function: &Function, arguments: &Arguments) -> Option<(&
         return seldom(|| None);
     }
     let (shape, stream) = (function.kernel(arguments)?, function.stream(arguments));
-    let context = if stream <= PER_THREAD_STREAM { light.driver.current_context() } else { 0 };
+    let context = StreamKey::context_for(stream, || light.driver.current_context());
     state.try_with(
         #[inline(always)]
         |Thread { launcher, slots, calls, .. }| {

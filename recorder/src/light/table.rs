@@ -40,19 +40,13 @@ pub struct Key(u64);
 impl Key {
     #[inline(always)]
     pub fn of(shape: &Shape, history: History) -> Self {
-        const DIGITS_OF_PI: u64 = 0x243f_6a88_85a3_08d3;
-        let mix = |one: u64, other: u64| {
-            let product = u128::from(one ^ DIGITS_OF_PI) * u128::from(other ^ DIGITS_OF_PI);
-            product as u64 ^ (product >> 64) as u64
-        };
-        let join = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
-        let with_history = |own: u64| mix(shape.code() as u64, own) ^ history.0;
+        let (state, join) = (FixedState::default(), |low: u32, high: u32| u64::from(low) | u64::from(high) << 32);
         let hash = match *shape {
-            Shape::Kernel { grid: [x, y, z], block: [width, height, depth], shared_bytes, .. } => {
-                let first = mix(with_history(join(x, y)), join(z, width));
-                mix(first ^ u64::from(shared_bytes), join(height, depth))
+            // As words, since a derived hash would loop over bytes.
+            Shape::Kernel { function, grid: [x, y, z], block: [width, height, depth], shared_bytes } => {
+                state.hash_one((history, function, join(x, y), join(z, width), join(height, depth), shared_bytes))
             }
-            _ => mix(with_history(FixedState::default().hash_one(shape)), 0),
+            _ => state.hash_one((history, shape)),
         };
         Self(hash | (WEIGHT_MASK + 1))
     }

@@ -158,6 +158,11 @@ def test_a_thread_may_launch_as_it_ends(run, program):
     assert recording.counts("kernels", "api_calls", "dropped") == (200, 201, 0)
 
 
+def test_a_child_that_was_forked_in_a_pause_and_only_launches_can_be_started(run, program):
+    record(run, program, "told to start", f"{CUFLOW} ctl {run} start", options=["--light", "--paused"])
+    assert Counter(kernel["name"] for kernel in events(run, "kernel")) == {"scale": 100}
+
+
 def test_calls_that_find_no_room_are_counted_and_none_is_left_open(run, program, slow_disk):
     stalled = {"LD_PRELOAD": slow_disk, "STALL_SECONDS": 1, "CUFLOW_MEMORY_KIB": 256}
     recording = record(run, program, "flood", options=["--light"], **stalled)
