@@ -80,13 +80,6 @@ impl Report {
     }
 }
 
-/// How many ranks of the job are in the view, and how many it has. None if that is all of them, or is unknown.
-pub(crate) fn absent_ranks(view: &View) -> Option<(u32, u32)> {
-    let here = BTreeSet::from_iter(view.processes().filter_map(|process| process.rank)).len() as u32;
-    let all = view.processes().filter_map(|process| process.world_size).max()?;
-    (0 < here && here < all).then_some((here, all))
-}
-
 /// Such as `8 x H200`.
 pub(crate) fn gpus(facts: &Facts) -> String {
     let (processes, mut models) = (Processes::of(facts.view()), BTreeMap::<_, BTreeSet<_>>::new());
@@ -111,7 +104,7 @@ pub(crate) fn headline(facts: &Facts) -> Vec<String> {
     let judged = Vec::from_iter(usage.gpus.keys().map(|id| id.process).filter(|it| usage.steady[it.0].is_judged()));
     let Some(&first) = judged.first() else { return Vec::new() };
     let name = Some(processes.get(first).name.as_str()).filter(|name| !name.is_empty()).unwrap_or("A program");
-    let ranks = match (absent_ranks(view), BTreeSet::from_iter(usage.gpus.keys().map(|id| id.process)).len()) {
+    let ranks = match (view.absent_ranks(), BTreeSet::from_iter(usage.gpus.keys().map(|id| id.process)).len()) {
         (Some((here, all)), _) => format!(", {here} of its {all} ranks"),
         (_, 1) => String::new(),
         (_, several) => format!(", {} processes", count(several as u64)),

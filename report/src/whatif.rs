@@ -13,11 +13,12 @@ const PARTS_SHOWN: usize = 8;
 const NOTABLE: f64 = 0.01;
 
 const CACHES: &str = "host code is taken to run faster once no copy empties its caches";
-const DOUBTS: [(Doubt, &str); 5] = [
+const DOUBTS: [(Doubt, &str); 6] = [
     (Doubt::ColdCaches, CACHES),
     (Doubt::WarmCaches, CACHES),
     (Doubt::OwnCode, "some code between launches is so long that it may be work which a graph leaves"),
     (Doubt::LoaderPace, "the trace does not show how much faster the loader's workers could go"),
+    (Doubt::LoaderStock, "the first steps use up batches that the loader had in stock"),
     (Doubt::HiddenWaits, "the trace does not show all that streams, threads and ranks wait for"),
 ];
 
@@ -101,6 +102,9 @@ pub fn report(study: &Study, changes: &[Change], is_brief: bool) -> Report {
             let ([from, to], gain) =
                 ([before, after].map(|it| time(it.period())), difference(before.period(), after.period()));
             headline.push(format!("With the time between steps, {from} would become {to}: {gain}."));
+        }
+        if after.waits_for_copies && changes.iter().any(|change| matches!(change, Change::RemoveSyncs(None))) {
+            headline.push("Large copies would still wait for the GPU. Add --fix copies to remove that too.".into());
         }
     }
     let error =

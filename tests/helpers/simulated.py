@@ -97,9 +97,9 @@ class Cuda:
         else:
             self.call("cudaDeviceSynchronize", max(self.free.values(), default=0) + WAKE)
 
-    def batch(self, each, taking=20 * US):
-        """A worker takes `each` for a batch, and stays at most two ahead."""
-        start, self.batch_ready = self.now, max(self.batch_ready + int(each), self.now - 2 * int(each))
+    def batch(self, each, taking=20 * US, ahead=2):
+        """A worker takes `each` for a batch, and stays at most so many `ahead`."""
+        start, self.batch_ready = self.now, max(self.batch_ready + int(each), self.now - ahead * int(each))
         self.now = max(self.now + taking, self.batch_ready)
         self.trace.range(start, self.now, "DataLoader wait")
         columns = {3: self.trace.pid, 6: BATCH, 11: self.now - start}

@@ -224,6 +224,18 @@ def test_step_times_are_the_gpus_when_the_host_runs_ahead(save):
     assert "The host ran ahead" not in cuflow("report", TRAIN, "--all").stdout
 
 
+def test_a_step_ends_with_its_queue_and_not_with_a_kernel_beside_it(save):
+    app = Process()
+    app.launch(0, 1, 1000, 900_000_000, "background", stream=30)
+    for step in range(5):
+        at, on_gpu = step * 100_000, step * 1_000_000 + 5000
+        app.range(at, at + 100_000, "step")
+        app.launch(at + 10, 10 * step + 2, on_gpu, on_gpu + 600_000)
+        app.launch(at + 20, 10 * step + 3, on_gpu + 600_000, on_gpu + 1_000_000)
+        app.launch(at + 30, 10 * step + 4, at + 5000, at + 6000, "aside", stream=20)
+    assert report("ranks", save(app))[0]["median_step_ns"] == 1_000_000
+
+
 def test_the_overview_of_many_ranks_shows_the_one_that_is_waited_for(save):
     ranks = [Process(rank=rank) for rank in range(20)]
     for rank, app in enumerate(ranks):

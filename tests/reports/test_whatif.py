@@ -173,6 +173,19 @@ def uploading_for_small_kernels(cuda, after):
         cuda.work(12 * US), cuda.launch("solve", US)
 
 
+def uploading_behind_a_long_queue(cuda, after):
+    for _ in range(600):
+        cuda.launch("solve", 50 * US)
+    cuda.upload(100 * US, 20 if after else 7, is_pinned=after)
+    cuda.work(20 * MS)
+
+
+def freeing(cuda, after):
+    cuda.launch("solve", MS)
+    with cuda.phase("clean"):
+        cuda.call("cudaFree", cuda.free[7] + (2 * MS if after else 8 * MS))
+
+
 HALF = "--scale kernel:solve=0.5"
 # These need no record of what waits for what.
 PAIRS = {
@@ -190,6 +203,8 @@ PAIRS = {
     "a pageable copy": (uploading, "--fix copies"),
     "host code that a copy held back": (uploading_and_preparing, "--fix copies"),
     "overlapped copies cost the host their waits": (uploading_for_small_kernels, "--fix copies"),
+    "a copy waits for its stream, not for room": (uploading_behind_a_long_queue, "--fix copies"),
+    "a free's own time": (freeing, "--scale host:clean=0.25"),
     "a host function": (host_function, HALF),
     "a host that sleeps until its host function": (woken_by_a_host_function, HALF),
     "a host that polls a flag": (polling_a_flag, HALF),
@@ -291,6 +306,67 @@ def test_with_no_sync_the_host_goes_on_beside_work_from_before_the_trace(save):
             (10 + number) * MS + 10 * US, 12 + number, (10 + number) * MS + 20 * US, (10 + number) * MS + 30 * US
         )
     assert whatif(save(app), "--fix sync")["predicted_ns"] == pytest.approx(10 * MS, rel=0.03)
+
+
+def two_threads(solve, is_locked):
+    """Each thread has a stream, and code of its own after its kernel. They may hold a lock from the launch to the wait."""
+    cuda, ready = Cuda(), {101: 0, 102: 6 * MS}
+    for turn in range(40):
+        cuda.thread = 101 + turn % 2
+        cuda.now = max(ready[cuda.thread], cuda.now + 50 * US if is_locked else 0)
+        cuda.launch("solve", solve, cuda.thread), cuda.sync(cuda.thread)
+        ready[cuda.thread] = cuda.now + (MS if is_locked else 12 * MS + turn % 7 * MS)
+    return cuda
+
+
+@pytest.mark.parametrize("is_locked", [True, False])
+def test_a_thread_goes_on_when_another_has_stopped_waiting_only_if_it_always_does(save, is_locked):
+    before, after = (save(two_threads(it * MS, is_locked), name=f"run{it}") for it in (10, 5))
+    said = whatif(before, HALF)
+    assert said["predicted_ns"] == pytest.approx(whatif(after)["measured_ns"], rel=0.02)
+    assert (said["inferred_waits"] > 0) == is_locked
+    assert (report("path", before)[0]["share"] > 0.98) == is_locked
+
+
+def test_a_sync_that_would_only_move_to_a_large_copy_is_said_to(save):
+    def step(cuda):
+        cuda.launch("solve", 3 * MS), cuda.sync(7), cuda.upload(MS, is_pinned=False), cuda.work(2 * MS)
+
+    path = save(Cuda().loop(step))
+    alone, both = (whatif(path, f"--fix sync {more}") for more in ("", "--fix copies"))
+    assert alone["gain_ns"] < 20 * US and both["gain_ns"] > 2 * MS
+    assert ["Add --fix copies" in it["summary"][-1] for it in (alone, both)] == [True, False]
+
+
+def test_the_range_reaches_a_loaders_pace_once_its_stock_is_used_up(save):
+    cuda = Cuda()
+    cuda.work(100 * MS)
+    cuda.loop(lambda cuda: (cuda.batch(10 * MS, ahead=8), cuda.launch("solve", 2 * MS), cuda.sync(7)), 30)
+    said = whatif(save(cuda), "--scale loader=0.5")
+    assert said["predicted_ns"] < 4.5 * MS and said["most_ns"] == pytest.approx(5 * MS, rel=0.05)
+    assert "in stock" in said["summary"][-1]
+
+
+def test_no_change_makes_a_step_shorter_than_the_work_on_its_stream(save):
+    cuda = Cuda()
+    with cuda.phase("ProfilerStep#1"):
+        for _ in range(100):
+            cuda.work(MS), cuda.launch("solve", 500 * US)
+        cuda.launch("finish", 8 * MS)
+    assert whatif(save(cuda), "--scale host:.=0")["predicted_ns"] == pytest.approx(58 * MS, rel=0.01)
+
+
+def test_a_sync_on_the_thread_of_a_backward_pass_has_a_gain(save):
+    def step(cuda):
+        cuda.launch("forward", 100 * US), cuda.launch("loss", US)
+        with cuda.phase("backward"):
+            cuda.thread = 101
+            cuda.work(700 * US), cuda.launch("solve", 1600 * US), cuda.sync(7)
+            cuda.thread = None
+
+    path = save(Cuda().loop(step))
+    [finding] = (it for it in report("findings", path) if it["rule"] == "sync_in_loop")
+    assert finding["gain_ns"] == whatif(path, "--fix sync")["gain_ns"] > 500 * US
 
 
 def test_a_graph_in_place_of_launches(save):
@@ -506,7 +582,7 @@ def test_the_path_leaves_out_a_branch_that_nothing_waits_for(save):
 
 def ranks(usual, transfer=MS, skew=0, first=None, collective="AllReduce"):
     """Steps that end in a collective and a synchronise."""
-    apps, now = [Process(rank=rank, pid=rank + 1) for rank in range(len(usual))], skew
+    apps, now = [Process(rank=rank, pid=rank + 1, world_size=len(usual)) for rank in range(len(usual))], skew
     for step in range(10):
         compute = first if first and step == 0 else usual
         end = now + 10 * US + max(compute) + transfer
@@ -563,9 +639,17 @@ def test_a_stage_of_a_pipeline_is_no_straggler(save):
     assert "other than a send or receive" in cuflow("whatif", path, "--fix=straggler", status=2).stderr
 
 
-def test_a_collective_without_its_other_ranks_may_be_all_waiting(save):
-    said = whatif(save(*ranks([6 * MS, 10 * MS])), "--rank 0 --scale network=0")
-    assert [said["predicted_ns"], said["most_ns"]] == pytest.approx([6 * MS, 11 * MS], abs=20 * US)
+@pytest.mark.parametrize(("chosen", "predicted", "most"), [("0", 6, 11), ("0,1", 6, 11), ("0,1,2", 10, 10)])
+def test_a_collective_without_all_its_ranks_may_be_all_waiting(save, chosen, predicted, most):
+    said = whatif(save(*ranks([6 * MS, 6 * MS, 10 * MS])), f"--rank {chosen} --scale network=0")
+    assert [said["predicted_ns"], said["most_ns"]] == pytest.approx([predicted * MS, most * MS], abs=20 * US)
+
+
+def test_with_no_steps_the_end_does_not_wait_for_a_straggler_either(save):
+    apps = [Process(rank=rank, pid=rank + 1) for rank in range(2)]
+    for app, arrival in zip(apps, [0, 160 * MS], strict=True):
+        app.launch(arrival, 1, arrival + 10 * US, 180 * MS, "ncclDevKernel_AllGather")
+    assert whatif(save(*apps), "--fix straggler")["predicted_ns"] == pytest.approx(20 * MS, rel=0.01)
 
 
 def overlapping(host, solve, syncs=False, steps=100, cuda=None):

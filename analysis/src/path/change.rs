@@ -53,6 +53,8 @@ pub enum Doubt {
     OwnCode,
     /// A loader's workers only just keep up.
     LoaderPace,
+    /// The loop goes on for so long that the batches which they had ready at its start do not count.
+    LoaderStock,
     /// Every wait between streams that the trace does not rule out is there, and each guessed wait is host code.
     HiddenWaits,
 }
@@ -138,11 +140,13 @@ impl Change {
     ) -> Option<(Effect, bool)> {
         use {Effect::*, What::*};
         let what = match what {
-            Delay(DelayKind::PossibleLoader) => Loader,
+            Delay(DelayKind::PossibleLoader | DelayKind::NoStock) => Loader,
             Delay(DelayKind::PossibleCode) => Host(Pace::Plain),
             _ => what,
         };
-        let (labels, is_host) = (&model.labels, matches!(what, Host(_) | Call { .. }));
+        // A free does its own work once it has waited.
+        let is_host = matches!(what, Host(_) | Call { .. } | Wait { kind: WaitKind::Free, .. } | Loader);
+        let labels = &model.labels;
         let is_in = |phase: &Option<String>| labels.phase_name(place) == phase.as_deref();
         let loads_or_saves = || {
             matches!(labels.phase_name(place).and_then(HostWork::of), Some(HostWork::LoadingData | HostWork::Saving))
@@ -159,10 +163,10 @@ impl Change {
                         KernelClass::of(&labels.kernels[index as usize].0) == *class
                     }
                     (Target::Class(class), Copy { .. } | OverlappedCopy(_)) => *class == KernelClass::Copy,
-                    (Target::Phase(_), Kernel(_) | Copy { .. } | Host(_) | Call { .. } | Loader) => {
-                        matches.phase(place)
+                    (Target::Phase(_), _) => {
+                        (is_host || matches!(what, Kernel(_) | Copy { .. })) && matches.phase(place)
                     }
-                    (Target::Host(_), _) => (is_host || what == Loader) && matches.place(place),
+                    (Target::Host(_), _) => is_host && matches.place(place),
                     (Target::Loader, _) => what == Loader,
                     _ => false,
                 };
@@ -172,7 +176,8 @@ impl Change {
                 main(Remove).filter(|_| matches.text(labels.strings.text(name)) || matches.place(place))
             }
             (Self::RemoveSyncsIn(phase), Wait { kind: WaitKind::Sync | WaitKind::SyncAfterCopy, .. }) => {
-                main(Remove).filter(|_| is_in(phase))
+                // Findings know a wait by its own thread's phase.
+                main(Remove).filter(|_| if place.is_phase_borrowed { phase.is_none() } else { is_in(phase) })
             }
             (Self::RemoveStallsIn(phase, worst), Host(Pace::Stall(size)) | Call { pace: Pace::Stall(size), .. }) => {
                 main(Times(0.0)).filter(|_| is_in(phase) && !size.dwarfs(*worst))
@@ -259,7 +264,9 @@ impl Model {
             _ => timing.of_edge(edge),
         };
         let from_rest = || self.graph.replay(at_rest);
-        self.keep_to_the_host(replay, from_rest)
+        let mut replay = self.keep_to_the_host(replay, from_rest);
+        self.keep_to_the_gpu(&mut replay.times);
+        replay
     }
 
     /// Each is summed over its steps. Neighbours that come to the same share a replay.
@@ -287,6 +294,7 @@ impl Model {
                     scenario.doubt != Some(Doubt::HiddenWaits)
                 }
                 What::Delay(DelayKind::PossibleLoader) => scenario.doubt != Some(Doubt::LoaderPace),
+                What::Delay(DelayKind::NoStock) => scenario.doubt != Some(Doubt::LoaderStock),
                 _ => false,
             };
             let factor = if label.what == What::Inspection && scenario.is_untraced { 0.0 } else { 1.0 };
@@ -336,7 +344,10 @@ impl Model {
             for (label, time) in path.into_iter().enumerate().filter(|it| it.1 > 0) {
                 let sum = outcome.path.entry(self.labels.part(label)).or_default();
                 *sum = sum.saturating_add(time);
+                outcome.waits_for_copies |= matches!(self.labels.all()[label].what, What::Copy { is_large: true, .. });
             }
+            let is_blocking = |label: &Label| matches!(label.what, What::Wait { kind: WaitKind::LargeCopy, .. });
+            outcome.waits_for_copies &= self.labels.all().iter().any(is_blocking);
             outcome.overlap = self.overlap(replay);
         }
         outcome

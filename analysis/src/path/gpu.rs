@@ -1,7 +1,5 @@
 //! The GPU's side of the graph: work, the delays before it, and the calls that wait for it.
 
-use std::collections::BTreeMap;
-
 use cuflow_meaning::CallKind;
 
 use super::events::{Call, Events, STALL, Work};
@@ -16,12 +14,6 @@ use crate::operations::OperationKind;
 pub const LONGEST_USUAL: i64 = 50_000;
 /// Work that starts this much later than usual may have waited for another stream.
 const NOTABLY_LATE: i64 = 3_000;
-/// A longer wait for a batch, beyond the shortest, means that it was not ready.
-const BATCH_WAIT: i64 = 200_000;
-/// It must also be this part of the time between batches, since taking a large one over can last a millisecond.
-const BATCH_WAIT_PART: i64 = 32;
-/// Workers that were last waited for longer ago, in batches, have had time to stock up.
-const BATCHES_AHEAD: usize = 32;
 /// What a launch takes if the trace does not show it, as for a graph without CUPTI.
 pub const PLAIN_CALL: i64 = 5_000;
 /// Likewise from one operation to the next, if the GPU never had two in a row.
@@ -131,7 +123,6 @@ pub fn add(model: &mut Model, events: &mut Events, mut order: Order) {
         builder.add_call(call, take_for(&mut of_calls, index));
     }
     builder.add_queue_limits();
-    builder.add_batches();
 }
 
 fn take_for<'a, T>(rest: &mut &'a [(usize, T, usize)], own: usize) -> &'a [(usize, T, usize)] {
@@ -339,38 +330,6 @@ impl Builder<'_> {
                     self.model.graph.edge(oldest.node + 1, start + 1, self.model.labels.id(wait, call.place), 0);
                 }
             }
-        }
-    }
-
-    /// Workers that are waited for never rest, so they set a pace of their own from one such batch to the next.
-    fn add_batches(&mut self) {
-        let batches = Vec::from_iter(self.events.calls.iter().filter(|call| call.is_batch()));
-        let own = batches.iter().map(|call| call.time.duration()).min().unwrap_or(0).min(BATCH_WAIT);
-        let period = median(batches.windows(2).map(|pair| pair[1].time.end - pair[0].time.end).collect());
-        let is_late = |call: &Call| call.time.duration() > own + BATCH_WAIT.max(period.unwrap_or(0) / BATCH_WAIT_PART);
-        let in_a_row = batches.windows(2).filter(|pair| is_late(pair[0]) && is_late(pair[1]));
-        let pace = median(in_a_row.map(|pair| pair[1].time.end - pair[0].time.end).collect()).unwrap_or(i64::MAX);
-        let (mut last_late, mut last) = (BTreeMap::new(), BTreeMap::new());
-        for (number, call) in batches.into_iter().enumerate() {
-            let Some((start, what)) = call.node.zip(call.label) else { continue };
-            let (graph, labels) = (&mut self.model.graph, &mut self.model.labels);
-            let (is_late, possible) = (is_late(call), labels.id(What::Delay(DelayKind::PossibleLoader), call.place));
-            if let Some(earlier) = last.insert(call.thread, start + 1) {
-                graph.edge(earlier, start + 1, possible, graph.between(earlier, start + 1).min(period.unwrap_or(0)));
-            }
-            if is_late {
-                let ready = graph.node(call.time.end, self.events.lane(None));
-                let never_rested = |&(earlier, node): &(usize, NodeId)| match number - earlier {
-                    1 => true,
-                    batches => batches <= BATCHES_AHEAD && graph.between(node, ready) / batches as i64 / 2 <= pace,
-                };
-                let earlier = last_late.insert(call.thread, (number, ready));
-                let from = earlier.filter(never_rested).map_or(start, |(_, ready)| ready);
-                graph.link(from, ready, labels.id(What::Loader, call.place));
-                earlier.into_iter().for_each(|(_, earlier)| _ = graph.link(earlier, ready, possible));
-                graph.link(ready, start + 1, LabelId::NOTHING);
-            }
-            graph.edge(start, start + 1, labels.id(what, call.place), if is_late { own } else { call.time.duration() });
         }
     }
 }

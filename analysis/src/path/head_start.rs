@@ -33,6 +33,16 @@ impl Run<'_> {
         used(host, changed).min(had).saturating_sub(used(measured, measured).max(0)).max(0)
     }
 
+    /// By how much the work that it gives its busiest stream is longer than itself.
+    fn overrun(self, main_work: &[NodeId], times: &[i64]) -> i64 {
+        let (mut busy, mut until) = (0i64, i64::MIN);
+        for &node in &main_work[self.0[0].main_work[0]..self.0[self.0.len() - 1].main_work[1]] {
+            let (start, end) = (times[node as usize].max(until), times[node as usize + 1].max(until));
+            (busy, until) = (busy.saturating_add(end.saturating_sub(start).max(0)), end);
+        }
+        busy.saturating_sub(self.time(times)).max(0)
+    }
+
     /// Shortens the first step by up to `most`, but not below the shortest of the others.
     fn start_later(self, times: &mut [i64], most: i64) {
         let (first, shortest) = (self.0[0], self.0[1..].iter().map(|step| step.duration(times)).min());
@@ -55,6 +65,15 @@ impl Model {
             let gain = |step: &StepNodes| step.duration(&self.graph.times) - step.duration(times);
             let lacking = run.0[1..].iter().map(gain).min().unwrap_or(0).saturating_sub(gain(&run.0[0]));
             run.start_later(times, lacking);
+        }
+    }
+
+    /// The last step may leave work to the next, which is not counted. A loop can do so only while its GPU has time to spare.
+    pub(super) fn keep_to_the_gpu(&self, times: &mut [i64]) {
+        for run in self.runs() {
+            let lacking = run.overrun(&self.main_work, times) - run.overrun(&self.main_work, &self.graph.times);
+            let end = &mut times[run.0[run.0.len() - 1].end as usize];
+            *end = end.saturating_add(lacking.max(0));
         }
     }
 

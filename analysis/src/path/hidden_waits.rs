@@ -11,7 +11,7 @@ use crate::strings::StringId;
 
 const SHORTEST: i64 = 200_000;
 /// A host that polls goes on within this part of its wait from the end of the work. Host code is seldom so exact.
-const POLL_ERROR_PART: i64 = 32;
+pub const POLL_ERROR_PART: i64 = 32;
 
 pub fn add(events: &mut Events, labels: &mut Labels) {
     events.calls.sort_by_key(|call| call.time.start);
@@ -87,18 +87,28 @@ fn polls(events: &Events, work: &[&Work], name: StringId) -> Vec<Call> {
         let wait = guess(Interval::new(start, work.time.end.min(pause.end)), last.thread, name);
         site.waits.push(Call { order: Some(order.into()), ..wait });
     }
-    let is_polled = |site: &Site| site.fits >= REPEATS && 4 * site.fits >= 3 * site.stalls;
-    sites.into_values().filter(is_polled).flat_map(|site| site.waits).collect()
+    sites.into_values().filter(|site| is_a_habit(site.fits, site.stalls)).flat_map(|site| site.waits).collect()
 }
 
-/// What comes before the last phase in `time`, or before the last unbroken run of polls in `calls`, is the program's own work.
-fn start_of_polling(events: &Events, calls: &[Call], thread: i64, time: Interval) -> i64 {
+/// Whether so many of the pauses at one place end as a wait would that it is no coincidence.
+pub fn is_a_habit(fits: u64, pauses: u64) -> bool {
+    fits >= REPEATS && 4 * fits >= 3 * pauses
+}
+
+/// What comes before the last phase in a pause is the program's own work.
+pub fn start_of_last_phase(events: &Events, thread: i64, time: Interval) -> i64 {
     let (mut start, mut phase) = (time.start, None);
     events.places.during(thread, thread, time, |part, place| {
         if phase.replace(place.phase) != Some(place.phase) {
             start = part.start;
         }
     });
+    start
+}
+
+/// So is what comes before the last unbroken run of polls in `calls`.
+fn start_of_polling(events: &Events, calls: &[Call], thread: i64, time: Interval) -> i64 {
+    let start = start_of_last_phase(events, thread, time);
     let polls = calls.iter().rev().take_while(|call| call.time.start >= time.start);
     let mut first = None;
     for poll in polls.filter(|call| call.thread == thread && call.time.start < time.end) {

@@ -9,9 +9,10 @@ use super::Model;
 use super::cold_caches::{ColdCaches, Saving};
 use super::events::{Call, Events};
 use super::graph::NodeId;
-use super::label::{LabelId, Pace, What};
+use super::label::{DelayKind, LabelId, Pace, What};
 use super::paces::{Paces, is_capturable};
 use super::stretches::StretchPart;
+use super::wake_ups::{self, WakeUp};
 
 /// Threads take turns if at most one call in this many overlaps one of the other's.
 const OVERLAPS_ONE_IN: usize = 50;
@@ -57,7 +58,11 @@ impl Marks {
 /// Gives calls their nodes. The edge from a call's start to its end depends on the GPU, and is added with that.
 pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart) -> Marks {
     let (teams, mut marks) = (teams(events), Marks::default());
-    let paces = Paces::new(events, part.steady);
+    let (paces, mut woken) = (Paces::new(events, part.steady), Vec::new());
+    // A thread's own waits end before its pauses begin, so they need not be left out.
+    let several = teams.iter().filter(|_| teams.len() > 1);
+    let mut waits = Vec::from_iter(several.flat_map(|team| wake_ups::long_waits(events, &team.calls)));
+    waits.sort_by_key(|&call| events.calls[call].time.end);
     for (index, team) in teams.iter().enumerate() {
         let times = Vec::from_iter(team.calls.iter().map(|&call| events.calls[call].time));
         team.threads.iter().for_each(|&thread| events.places.sort_samples(thread, &times));
@@ -70,11 +75,17 @@ pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart) -> Marks 
             cuts.extend(team.threads.iter().filter_map(|it| events.thread_ends.get(it)).max().filter(|_| index == 0));
             cuts.sort_unstable();
         }
-        let mut chain = Chain { model, team, paces: &paces, last: None, nodes: Vec::new() };
+        let wake_ups = if follows { Vec::new() } else { wake_ups::find(events, &team.calls, &waits) };
+        model.evidence.inferred += wake_ups.len() as u64;
+        let mut chain =
+            Chain { model, team, paces: &paces, last: None, nodes: Vec::new(), wake_ups: &wake_ups, woken: &mut woken };
         chain.add_calls(events, &cuts, follows.then_some(&marks));
         if index == 0 {
             marks.nodes = chain.nodes;
         }
+    }
+    for (cause, node) in woken.into_iter().filter_map(|(cause, node)| Some((events.calls[cause].node?, node))) {
+        model.graph.link(cause + 1, node, LabelId::NOTHING);
     }
     marks
 }
@@ -145,6 +156,10 @@ struct Chain<'a> {
     paces: &'a Paces,
     last: Option<NodeId>,
     nodes: Vec<(i64, NodeId)>,
+    /// Those still to come.
+    wake_ups: &'a [WakeUp],
+    /// Each call that wakes a thread, with the node at which it does.
+    woken: &'a mut Vec<(usize, NodeId)>,
 }
 
 impl Chain<'_> {
@@ -216,6 +231,27 @@ impl Chain<'_> {
 
     /// Adds the code that `thread` ran up to `time`.
     fn advance(&mut self, events: &Events, thread: i64, time: i64, pace: Pace, shares: Shares) {
+        // A cut in a sleep keeps its distance from the nearer end.
+        if let Some(wake_up) = self.wake_ups.first().filter(|it| it.time.start.midpoint(it.time.end) <= time) {
+            self.sleep(events, thread, wake_up, time.min(wake_up.time.end), pace);
+            self.wake_ups = &self.wake_ups[usize::from(wake_up.time.end <= time)..];
+        }
+        self.add_time(events, thread, time, pace, shares);
+    }
+
+    fn sleep(&mut self, events: &Events, thread: i64, wake_up: &WakeUp, until: i64, pace: Pace) {
+        self.last.is_some().then(|| self.add_time(events, thread, wake_up.time.start, pace, Shares::default()));
+        let (start, end) = (self.last, self.push(events, until));
+        if let Some(start) = start {
+            let place = events.places.at(thread, self.team.main, wake_up.time);
+            self.model.graph.edge(start, end, LabelId::NOTHING, 0);
+            self.model.graph.link(start, end, self.model.labels.id(What::Delay(DelayKind::PossibleCode), place));
+        }
+        self.woken.push((wake_up.cause, end));
+    }
+
+    /// As [`Self::advance`], for a time with no sleep in it.
+    fn add_time(&mut self, events: &Events, thread: i64, time: i64, pace: Pace, shares: Shares) {
         let Some(last) = self.last else {
             self.push(events, time);
             return;
@@ -231,7 +267,7 @@ impl Chain<'_> {
         self.add_code(events, thread, time, pace, shares);
     }
 
-    /// The same, for a time with no pause in it.
+    /// The same, for a time with no pause in it either.
     fn add_code(&mut self, events: &Events, thread: i64, time: i64, pace: Pace, shares: Shares) {
         let Some(mut last) = self.last.filter(|&last| self.model.graph.time(last) < time) else { return };
         let gap = Interval::new(self.model.graph.time(last), time);

@@ -53,7 +53,7 @@ pub enum What {
     Delay(DelayKind),
     /// A data loader's workers prepare a batch.
     Loader,
-    /// This process arrives at a collective.
+    /// This process arrives at a collective, or at the end of a trace with no steps.
     Arrival(ProcessIndex),
 }
 
@@ -98,6 +98,8 @@ pub enum DelayKind {
     PossibleCode,
     /// The slowest pace that a loader's workers can have.
     PossibleLoader,
+    /// Their pace in a long loop, for a batch that they had in stock.
+    NoStock,
     /// Holds the host back at the start of the measured steps, until the earlier work has ended.
     NoHeadStart,
 }
@@ -118,6 +120,8 @@ pub struct Scope {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Place {
     pub phase: Option<ScopeId>,
+    /// The phase is that of the thread that it works for.
+    pub is_phase_borrowed: bool,
     pub code: Option<ScopeId>,
     /// The outermost one.
     pub operator: Option<StringId>,
@@ -238,7 +242,9 @@ impl Labels {
             What::Host(_) | What::Delay(DelayKind::PossibleCode) => self.host_part(place),
             What::Pause => (PartKind::Host, "a pause in recording"),
             What::Inspection => (PartKind::Host, "the inspection of a kernel"),
-            What::Loader | What::Delay(DelayKind::PossibleLoader) => (PartKind::Loader, "the data loader's workers"),
+            What::Loader | What::Delay(DelayKind::PossibleLoader | DelayKind::NoStock) => {
+                (PartKind::Loader, "the data loader's workers")
+            }
             What::Delay(DelayKind::Launch | DelayKind::CopyLaunch) => (PartKind::Delay, "from a launch to its work"),
             What::Delay(DelayKind::HostFunction) => (PartKind::Host, "a host function on a stream"),
             What::Delay(DelayKind::Unexplained) => (PartKind::Unexplained, "queued behind something unrecorded"),

@@ -12,6 +12,7 @@ mod head_start;
 mod hidden_waits;
 mod host;
 mod label;
+mod loader;
 mod mpi;
 mod order;
 mod overlapped_copies;
@@ -21,6 +22,7 @@ mod ranks;
 mod sample;
 mod steps;
 mod stretches;
+mod wake_ups;
 mod walk;
 
 use std::collections::BTreeMap;
@@ -52,6 +54,8 @@ pub struct Outcome {
     pub overlap: i64,
     /// It adds up to `step`. Empty unless the scenario wants details.
     pub path: BTreeMap<Part, i64>,
+    /// Large copies are on that path, and some hold up their threads.
+    pub waits_for_copies: bool,
     /// How much of the unchanged path the changes act on.
     pub changed_path: i64,
     /// For each change, whether anything was there to change.
@@ -111,6 +115,8 @@ struct Model {
     /// In order of process and time.
     steps: Vec<StepNodes>,
     has_steps: bool,
+    /// The first node of each operation that they launched on their process's busiest stream.
+    main_work: Vec<graph::NodeId>,
     measured_labels: OnceLock<Vec<bool>>,
     evidence: Evidence,
     collectives: Vec<ranks::Member>,
@@ -192,12 +198,13 @@ impl<'v> Modeller<'v> {
             let order = order::Order::of(&events, &layout, &mut model.evidence);
             let marks = host::add(&mut model, &mut events, part);
             gpu::add(&mut model, &mut events, order);
+            loader::add(&mut model, &events);
             let engines = overlapped_copies::add(&mut model, &events);
             steps::add(&mut model, &events, part, &marks, &engines);
             model.mpi_calls.extend(mpi::members(&mut events, &mut model.labels));
             Ok::<_, Infallible>(())
         });
-        ranks::join(&mut model);
+        ranks::join(&mut model, self.view.absent_ranks().is_some());
         if !self.stretches.has_steps {
             steps::join_processes(&mut model);
         }
@@ -226,6 +233,7 @@ impl Outcome {
         self.step = self.step.saturating_add(more.step);
         self.between_steps = self.between_steps.saturating_add(more.between_steps);
         self.overlap = self.overlap.saturating_add(more.overlap);
+        self.waits_for_copies |= more.waits_for_copies;
         self.changed_path = self.changed_path.saturating_add(more.changed_path);
         for (part, time) in more.path {
             let sum = self.path.entry(part).or_default();

@@ -258,7 +258,8 @@ impl Finder<'_> {
     fn add_to_queue(&mut self, index: usize, call: &Call, own: &[usize]) {
         let end_of = |work: &mut usize| self.events.work[*work].time.end;
         while self.queue.pop_front_if(|work| end_of(work) <= call.time.start).is_some() {}
-        let is_full = self.queue.len() as u64 >= QUEUE_LENGTH / 2;
+        // A blocking copy outlasts the queue for a reason of its own.
+        let is_full = self.queue.len() as u64 >= QUEUE_LENGTH / 2 && self.events.blocking_copy(call).is_none();
         let room = std::iter::from_fn(|| self.queue.pop_front_if(|work| end_of(work) <= call.time.end)).last();
         self.order.of_calls.extend(room.filter(|_| is_full).map(|work| (index, WaitKind::FullQueue, work)));
         self.queue.extend(own);

@@ -160,6 +160,7 @@ impl Places {
     fn completed(&self, mut own: Place, thread: i64, main: i64, time: Interval) -> Place {
         if thread != main && (own.phase.is_none() || own.code.is_none()) {
             let outer = self.at(main, main, time);
+            own.is_phase_borrowed = own.phase.is_none() && outer.phase.is_some();
             (own.phase, own.code) = (own.phase.or(outer.phase), own.code.or(outer.code));
         }
         Place { code: own.code.or_else(|| self.sampled(thread, time)), ..own }

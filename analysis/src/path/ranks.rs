@@ -53,7 +53,9 @@ impl Delays<'_> {
     }
 }
 
-pub fn join(Model { graph, labels, steps, collectives, mpi_calls, straggler, .. }: &mut Model) {
+pub fn join(Model { graph, labels, steps, collectives, mpi_calls, straggler, .. }: &mut Model, lacks_ranks: bool) {
+    // For all that the trace shows, a collective waits for the ranks that are not there.
+    let for_absent = labels.plain(What::Delay(DelayKind::Possible));
     let (mut all, mut delays) = (Vec::from_iter(collectives.iter()), Delays { steps, sums: BTreeMap::new() });
     mpi::join(mpi_calls, graph, labels, &mut delays);
     for_each_group(
@@ -63,13 +65,16 @@ pub fn join(Model { graph, labels, steps, collectives, mpi_calls, straggler, .. 
             let Some(last) = group.iter().min_by_key(|member| member.collective.time.duration()) else { return };
             if group.len() == 1 {
                 graph.link(last.start, last.start + 1, last.label);
-                // For all that the trace shows, it waits for the other ranks.
-                graph.link(last.start, last.start + 1, labels.plain(What::Delay(DelayKind::Possible)));
+                graph.link(last.start, last.start + 1, for_absent);
                 return;
             }
             let (time, lane) = (last.collective.time, graph.lanes[last.start as usize]);
             let [met, done] = [time.start, time.end].map(|time| graph.node(time, lane));
             graph.link(met, done, last.label);
+            let ranks = last.collective.identity.and_then(|it| it.ranks).filter(|_| !last.is_hand_over);
+            if ranks.map_or(lacks_ranks, |ranks| group.len() < ranks as usize) {
+                graph.link(met, done, for_absent);
+            }
             for Member { gpu, collective, start, .. } in group {
                 // Their ends are one moment, whatever their clocks say.
                 let ahead = collective.time.end - time.end;

@@ -20,6 +20,8 @@ pub struct StepNodes {
     pub before: Option<NodeId>,
     /// The host's nodes for `before`, or else `start`, and for `end`. It may be far ahead of those.
     pub on_host: Option<[NodeId; 2]>,
+    /// Its range in [`Model::main_work`].
+    pub main_work: [usize; 2],
     /// When the host began it, or the gap before it. That may be long before its start.
     since: i64,
 }
@@ -100,6 +102,17 @@ fn wait_for_earlier_work(model: &mut Model, events: &Events, launches: Interval)
     ends_of_work(events, is_earlier)
 }
 
+fn add_main_work(model: &mut Model, events: &Events, launches: Interval) -> [usize; 2] {
+    let first = model.main_work.len();
+    if let Some(stream) = events.streams.iter().max_by_key(|stream| stream.len()).filter(|_| model.has_steps) {
+        let given = |time: i64| stream.partition_point(|&at| events.work[at].issued < time);
+        model
+            .main_work
+            .extend(stream[given(launches.start)..given(launches.end)].iter().map(|&at| events.work[at].node));
+    }
+    [first, model.main_work.len()]
+}
+
 /// `copies` are what [`super::gpu::add`] gave.
 pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks, copies: &[(i64, NodeId)]) {
     let (lane, mut before, mut last_work) = (events.lane(None), None, vec![Vec::new(); part.steps.len()]);
@@ -151,7 +164,8 @@ pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks
             let on_host = host_start.zip(host_end).map(Into::into).filter(|_| model.has_steps);
             let (before, own) = (before.filter(|_| step.follows), step.launches.start.min(model.graph.time(start)));
             let since = before.map_or(own, |before| own.min(launched_until).min(model.graph.time(before)));
-            let nodes = StepNodes { process: events.index, start, end, before, on_host, since };
+            let main_work = add_main_work(model, events, step.launches);
+            let nodes = StepNodes { process: events.index, start, end, before, on_host, main_work, since };
             if let Some([node, _]) = on_host.filter(|_| model.steps.last().is_none_or(|last| !nodes.follows(last))) {
                 add_no_head_start(model, events, marks, node);
             }
@@ -176,8 +190,13 @@ pub fn join_processes(model: &mut Model) {
     let (lane, end_time) = (graph.lanes[last.end as usize], graph.time(last.end));
     let mut starts = Vec::from_iter(all.iter().filter_map(|step| step.before));
     let start_time = starts.iter().map(|&start| graph.time(start)).max().or(first).unwrap_or_default();
+    let first_edge = graph.edges.len();
     let start = join(model, lane, start_time, &mut starts);
     let end = join(model, lane, end_time, &mut Vec::from_iter(all.iter().map(|step| step.end)));
+    let Model { graph, labels, .. } = model;
+    for edge in &mut graph.edges[first_edge..] {
+        edge.label = labels.plain(What::Arrival(graph.lanes[edge.from as usize].process));
+    }
     model.steps.push(StepNodes { start, end, before: None, ..last });
 }
 

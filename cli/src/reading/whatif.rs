@@ -89,7 +89,9 @@ fn why_unmatched(change: &Change) -> &'static str {
     match change {
         Change::Scale(Target::Kernel(_), _) => "no kernel has such a name. `report --section kernels` lists them",
         Change::Scale(Target::Class(_), _) => "no work of that class ran",
-        Change::Scale(Target::Phase(_), _) => "no phase has such a name. `report --section phases` lists them",
+        Change::Scale(Target::Phase(_), _) => {
+            "no thread that uses the GPU is in a phase of such a name. `report --section phases` lists them"
+        }
         Change::Scale(Target::Host(_), _) => {
             "no phase, operator or line has such a name. Lines need `record --host-stacks`"
         }

@@ -7,13 +7,13 @@ use cuflow_analysis::usage::Usage;
 use cuflow_format::{NoteKind, Number, Value};
 use cuflow_timeline::Process;
 
-use crate::overview::{absent_ranks, gpus};
+use crate::overview::gpus;
 use crate::words::cut;
 
 pub fn differences(runs: &[Run; 2]) -> Vec<String> {
     let ranks = |Run(facts): &Run| {
         let here = BTreeSet::from_iter(facts.get::<Usage>().gpus.keys().map(|id| id.process)).len();
-        absent_ranks(facts.view()).map_or(here.to_string(), |(here, all)| format!("{here} of {all}"))
+        facts.view().absent_ranks().map_or(here.to_string(), |(here, all)| format!("{here} of {all}"))
     };
     let [old, new] = runs.each_ref().map(|Run(facts)| BTreeSet::from_iter(facts.view().processes().flat_map(versions)));
     let only_in =

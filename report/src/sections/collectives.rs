@@ -8,7 +8,6 @@ use cuflow_analysis::mpi::Mpi;
 use cuflow_analysis::stragglers::Waits;
 use cuflow_analysis::usage::Usage;
 
-use crate::overview::absent_ranks;
 use crate::words::number;
 use crate::{Section, Table, Unit};
 
@@ -49,7 +48,7 @@ impl Row<'_> {
 }
 
 fn table(facts: &Facts) -> Table {
-    let (usage, mpi, is_whole) = (facts.get::<Usage>(), facts.get::<Mpi>(), absent_ranks(facts.view()).is_none());
+    let (usage, mpi, is_whole) = (facts.get::<Usage>(), facts.get::<Mpi>(), facts.view().absent_ranks().is_none());
     let Waits { totals, mut notes, .. } = Waits::of(usage);
     let on_gpus = totals.into_iter().map(|(key, CollectiveTotals { count, time, exposed, wait, most_gpus, .. })| {
         // Where the trace does not give a group's size, the GPUs that met in it do, if no rank is missing.

@@ -4,6 +4,7 @@ pub(crate) mod counts;
 pub(crate) mod filter;
 pub(crate) mod off_timeline;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use cuflow_format::{Batch, Call, Correlation, Event, Flow, Interval, Kind, Span};
@@ -189,6 +190,13 @@ impl<'t> View<'t> {
     /// The selected time on the host, within the trace. Untimed if there is none.
     pub fn span(&self) -> Interval {
         self.process_indexes().map(|index| self.span_of(index)).fold(Interval::EMPTY, Interval::cover)
+    }
+
+    /// How many of the job's ranks it has, and how many there are, if it lacks some.
+    pub fn absent_ranks(&self) -> Option<(u32, u32)> {
+        let here = BTreeSet::from_iter(self.processes().filter_map(|process| process.rank)).len() as u32;
+        let all = self.processes().filter_map(|process| process.world_size).max()?;
+        (0 < here && here < all).then_some((here, all))
     }
 
     /// [`View::span`] for one process.

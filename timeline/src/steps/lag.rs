@@ -30,17 +30,22 @@ pub(super) fn end_with_work(search: &StepSearch, steps: &mut [Step]) -> bool {
     if search.lacks_calls || !lags(search, &chunks, steps) {
         return false;
     }
-    let mut done = vec![i64::MIN; steps.len()];
+    let mut done = vec![(i64::MIN, Interval::at(i64::MIN)); steps.len()];
     launches::for_each(search, &chunks, |launch| {
-        if let Some(done) = index_of(&launch, steps).map(|index| &mut done[index]) {
-            // A step ends with its last kernel or the work after it. An earlier copy may be a prefetch, on a stream
-            // that does not lag.
-            *done = if launch.kind == LaunchKind::Kernel { launch.done } else { launch.done.max(*done) };
+        if let Some((done, last_begun)) = index_of(&launch, steps).map(|index| &mut done[index]) {
+            // A step ends with the kernels that are launched last and begin last, or the work after them. An earlier copy
+            // may be a prefetch, and an earlier kernel may run beside many steps.
+            let start = launch.done.saturating_sub(1000 * i64::from(launch.work_microseconds));
+            let is_kernel = launch.kind == LaunchKind::Kernel;
+            if is_kernel && start > last_begun.start {
+                *last_begun = Interval::new(start, launch.done);
+            }
+            *done = launch.done.max(if is_kernel { last_begun.end } else { *done });
         }
         launch.start < until
     });
     let mut earliest = i64::MIN;
-    for (step, done) in steps.iter_mut().zip(done) {
+    for (step, (done, _)) in steps.iter_mut().zip(done) {
         let start = step.time.start.max(earliest);
         step.time = Interval::new(start, step.time.end.max(done).max(start.saturating_add(1)));
         earliest = step.time.end;

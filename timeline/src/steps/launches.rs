@@ -25,6 +25,8 @@ pub(super) struct Launch {
     pub end: i64,
     /// When both the call and its work had ended.
     pub done: i64,
+    /// Of the work that ended last.
+    pub work_microseconds: u32,
     pub thread: i64,
     pub token: Token,
     pub kind: LaunchKind,
@@ -163,7 +165,9 @@ impl Launch {
     /// Adds more work of the same call. The token is a sum, since the nodes of a graph may run in any order.
     fn join(&mut self, other: &Self) {
         self.token = self.token.wrapping_add(if self.is_whole_graph { 0 } else { other.token });
-        (self.done, self.kind) = (self.done.max(other.done), self.kind.max(other.kind));
+        (self.done, self.work_microseconds) =
+            (self.done, self.work_microseconds).max((other.done, other.work_microseconds));
+        self.kind = self.kind.max(other.kind);
     }
 }
 
@@ -204,8 +208,9 @@ fn launches_in(search: &StepSearch, plan: &SlicePlan) -> Vec<Launch> {
             WorkKind::Copy | WorkKind::GraphRun => of_row(time_slice.work_event(position).row),
         };
         if call.overlaps(search.window) {
-            let done = work.time.end.max(call.end);
-            launches.push(Launch { start: call.start, end: call.end, done, thread, token, kind, is_whole_graph });
+            let (Interval { start, end }, done) = (call, work.time.end.max(call.end));
+            let work_microseconds = (work.time.duration() / 1000).try_into().unwrap_or(u32::MAX);
+            launches.push(Launch { start, end, done, work_microseconds, thread, token, kind, is_whole_graph });
         }
     }
     sort_nearly_sorted(&mut launches, Launch::call);

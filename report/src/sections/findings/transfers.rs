@@ -10,7 +10,6 @@ use cuflow_meaning::KernelClass;
 use cuflow_timeline::ProcessIndex;
 
 use super::{Evidence, Finding};
-use crate::overview::absent_ranks;
 use crate::words::{self, count, counted, share, time};
 
 /// Of the steady state. Nearly every program copies a little, and hiding that gains little.
@@ -65,7 +64,7 @@ pub fn communication(Evidence { usage, view, processes, threshold, budget, .. }:
     let delayed: f64 = waits.parts.iter().map(|part| part.steady_delayed as f64).sum();
     let when =
         if waits.parts.iter().all(|part| part.steady_delayed == part.delayed) { "" } else { " during steady steps" };
-    let absent = absent_ranks(view);
+    let absent = view.absent_ranks();
     for (index, part) in waits.parts.iter().enumerate() {
         let (own, wasted) = (part.steady_delayed as f64 / delayed, part.wasted);
         let waste = Waste {
@@ -99,8 +98,8 @@ pub fn communication(Evidence { usage, view, processes, threshold, budget, .. }:
     }
     let comm: f64 = usage.gpus.values().map(|gpu| gpu.comm.total as f64).sum();
     let rest = match () {
-        () if !findings.is_empty() => " Waits for a straggler are counted apart.",
         () if absent.is_some() || ranks == 0.0 => " That includes waiting for other ranks.",
+        () if !findings.is_empty() => " Waits for a straggler are counted apart.",
         () => "",
     };
     findings.push(Finding {
