@@ -3,6 +3,7 @@
 // In each turn, both forms are timed with no tracer attached, and the first is recorded.
 #include <cuda_runtime.h>
 #include <cuflow.h>
+#include <semaphore.h>
 
 #include <chrono>
 #include <cstdio>
@@ -10,6 +11,7 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <thread>
 
 #define MUST(call) \
   if (cudaError_t error = (call)) fprintf(stderr, "%s: %s\n", #call, cudaGetErrorName(error)), exit(1)
@@ -144,6 +146,20 @@ Step relay(double side_us) {
   };
 }
 
+// Two threads, with a stream each.
+Step taking_turns(double solve_us) {
+  auto turn = [=](cudaStream_t stream) {
+    launch(prepare, 200, stream), launch(solve, solve_us, stream);
+    MUST(cudaStreamSynchronize(stream));
+  };
+  sem_t *go = new sem_t, *done = new sem_t;
+  sem_init(go, 0, 0), sem_init(done, 0, 0);
+  std::thread([=, stream = new_stream()] {
+    while (!sem_wait(go)) turn(stream), sem_post(done);
+  }).detach();
+  return [=, stream = new_stream()] { turn(stream), sem_post(go), sem_wait(done); };
+}
+
 const std::map<std::string, std::function<Step(bool)>> PAIRS = {
     {"gpu-bound",
      [](bool after) {
@@ -187,6 +203,7 @@ const std::map<std::string, std::function<Step(bool)>> PAIRS = {
          launch(finish, 300);
        };
      }},
+    {"taking-turns", [](bool after) { return taking_turns(after ? 2000 : 4000); }},
     {"pageable-copy", uploads},
     {"download", [](bool after) { return downloads(2500, after, after); }},
     {"copy-bound", [](bool after) { return downloads(after ? 500 : 1000, true, true); }},

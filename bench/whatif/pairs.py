@@ -7,6 +7,7 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import cuflow
@@ -150,6 +151,19 @@ def two_streams(after: bool) -> Step:
         target[:16].sum().item()
 
     return step
+
+
+def delegating(after: bool) -> Step:
+    """As a server does, it hands each request to a thread that has a stream of its own."""
+    square, stream, pool = on_gpu(4096, 4096), torch.cuda.Stream(), ThreadPoolExecutor(1)
+
+    def serve(request: Any) -> Any:
+        with torch.cuda.stream(stream):
+            for _ in range(16 if after else 32):
+                answer = request @ square
+            return answer.sum().item()
+
+    return lambda: (host_work(0.5), pool.submit(serve, square.tanh()).result())
 
 
 def encoder_graph(after: bool) -> Step:
@@ -379,6 +393,7 @@ PAIRS: dict[str, Callable[[bool], Step]] = {
     "upload-rows": lambda after: uploading(after, normalizing, 4096, 768),
     "vit-graph": vit_graph,
     "mixer-item": mixer_item,
+    "delegating": delegating,
     "upload-convnext": lambda after: uploading(after, classifier("convnext_tiny"), 64, 3, 224, 224),
     "upload-lstm": lambda after: uploading(after, language_model(), 32, 256, 1024),
     "upload-spectra": lambda after: uploading(after, spectra, 2048, 4096),

@@ -82,6 +82,8 @@ CHANGES = {
     "cuda-polling": "--scale kernel:solve=0.5",
     "torch-vit-graph": "--fix graph",
     "torch-mixer-item": "--fix sync",
+    "cuda-taking-turns": "--scale kernel:solve=0.5",
+    "torch-delegating": "--scale class:matrix=0.5",
     "torch-upload-clustering": "--fix copies",
     "torch-upload-deit": "--fix copies",
     "torch-upload-outliers": "--fix copies",

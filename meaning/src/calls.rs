@@ -40,6 +40,12 @@ pub fn omits_waits(producer: &str) -> bool {
     ["XLA", "torch_npu", "ONNX Runtime"].iter().any(|name| producer.starts_with(name))
 }
 
+/// Whether a function of the C library waits for another thread.
+pub fn waits_for_a_thread(function: &str) -> bool {
+    let is_of_threads = ["pthread_", "sem_", "futex"].iter().any(|prefix| function.starts_with(prefix));
+    is_of_threads && has_any(function, "wait _lock rdlock wrlock join futex")
+}
+
 impl CallKind {
     pub fn of(function: &str) -> Self {
         let Some(name) = without_library(function) else { return Self::Other };

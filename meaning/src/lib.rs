@@ -31,7 +31,7 @@ pub mod xla;
 pub use author::{Author, file_name, is_python_binary, is_static_cuda_runtime};
 pub use calls::{
     CallKind, SMALL_COPY_BYTES, dependency_kind, does_work_or_waits, frees_and_waits, has_any, launches_kernel,
-    omits_waits, overhead_role, polls,
+    omits_waits, overhead_role, polls, waits_for_a_thread,
 };
 pub use duration::parse_duration;
 pub use host_work::HostWork;

@@ -13,13 +13,15 @@ const PARTS_SHOWN: usize = 8;
 const NOTABLE: f64 = 0.01;
 
 const CACHES: &str = "host code is taken to run faster once no copy empties its caches";
-const DOUBTS: [(Doubt, &str); 6] = [
+const WAITS: &str = "the trace does not show all that streams, threads and ranks wait for";
+const DOUBTS: [(Doubt, &str); 7] = [
     (Doubt::ColdCaches, CACHES),
     (Doubt::WarmCaches, CACHES),
     (Doubt::OwnCode, "some code between launches is so long that it may be work which a graph leaves"),
     (Doubt::LoaderPace, "the trace does not show how much faster the loader's workers could go"),
     (Doubt::LoaderStock, "the first steps use up batches that the loader had in stock"),
-    (Doubt::HiddenWaits, "the trace does not show all that streams, threads and ranks wait for"),
+    (Doubt::HiddenWaits, WAITS),
+    (Doubt::Sleeps, WAITS),
 ];
 
 /// What [`report`] needs a study of. Those that are likely to come to the same are neighbours.
@@ -28,7 +30,12 @@ pub fn scenarios(changes: Vec<Change>) -> Vec<Scenario> {
     let changed = Scenario { changes, ..untraced.clone() };
     let doubts = DOUBTS.map(|(doubt, _)| Scenario { doubt: Some(doubt), has_details: false, ..changed.clone() });
     let usual = Scenario { has_usual_delays: true, ..Scenario::default() };
-    [Scenario::default(), usual, untraced, changed].into_iter().chain(doubts).collect()
+    // With no synchronise, the host may wait in a large copy instead.
+    let mut with_copies = Scenario { has_details: false, ..changed.clone() };
+    if changed.changes.iter().any(|change| matches!(change, Change::RemoveSyncs(None))) {
+        with_copies.changes.push(Change::OverlapCopies);
+    }
+    [Scenario::default(), usual, untraced, changed].into_iter().chain(doubts).chain([with_copies]).collect()
 }
 
 /// Of a study of [`scenarios`].
@@ -37,7 +44,7 @@ pub fn before_and_after(study: &Study) -> [&Outcome; 2] {
     [before, after]
 }
 
-fn outcomes(study: &Study) -> &[Outcome; 4 + DOUBTS.len()] {
+fn outcomes(study: &Study) -> &[Outcome; 5 + DOUBTS.len()] {
     study.outcomes.as_array().expect("there is one for each scenario")
 }
 
@@ -76,7 +83,7 @@ impl Range {
 
 /// With every part of the path, or with the longest.
 pub fn report(study: &Study, changes: &[Change], is_brief: bool) -> Report {
-    let [replayed, usual, before, after, doubted @ ..] = outcomes(study);
+    let [replayed, usual, before, after, doubted @ .., with_copies] = outcomes(study);
     let (measured, has_changes) = (study.measured, !changes.is_empty());
     let is_notable = |part: i64| part.abs() as f64 > measured as f64 * NOTABLE;
     let Range { least, most, doubts } = Range::of(changes, [before, after], doubted);
@@ -103,8 +110,8 @@ pub fn report(study: &Study, changes: &[Change], is_brief: bool) -> Report {
                 ([before, after].map(|it| time(it.period())), difference(before.period(), after.period()));
             headline.push(format!("With the time between steps, {from} would become {to}: {gain}."));
         }
-        if after.waits_for_copies && changes.iter().any(|change| matches!(change, Change::RemoveSyncs(None))) {
-            headline.push("Large copies would still wait for the GPU. Add --fix copies to remove that too.".into());
+        if is_notable((after.step - with_copies.step).max(0)) {
+            headline.push(format!("With --fix copies too, it would take {}.", time(with_copies.step)));
         }
     }
     let error =

@@ -308,26 +308,6 @@ def test_with_no_sync_the_host_goes_on_beside_work_from_before_the_trace(save):
     assert whatif(save(app), "--fix sync")["predicted_ns"] == pytest.approx(10 * MS, rel=0.03)
 
 
-def two_threads(solve, is_locked):
-    """Each thread has a stream, and code of its own after its kernel. They may hold a lock from the launch to the wait."""
-    cuda, ready = Cuda(), {101: 0, 102: 6 * MS}
-    for turn in range(40):
-        cuda.thread = 101 + turn % 2
-        cuda.now = max(ready[cuda.thread], cuda.now + 50 * US if is_locked else 0)
-        cuda.launch("solve", solve, cuda.thread), cuda.sync(cuda.thread)
-        ready[cuda.thread] = cuda.now + (MS if is_locked else 12 * MS + turn % 7 * MS)
-    return cuda
-
-
-@pytest.mark.parametrize("is_locked", [True, False])
-def test_a_thread_goes_on_when_another_has_stopped_waiting_only_if_it_always_does(save, is_locked):
-    before, after = (save(two_threads(it * MS, is_locked), name=f"run{it}") for it in (10, 5))
-    said = whatif(before, HALF)
-    assert said["predicted_ns"] == pytest.approx(whatif(after)["measured_ns"], rel=0.02)
-    assert (said["inferred_waits"] > 0) == is_locked
-    assert (report("path", before)[0]["share"] > 0.98) == is_locked
-
-
 def test_a_sync_that_would_only_move_to_a_large_copy_is_said_to(save):
     def step(cuda):
         cuda.launch("solve", 3 * MS), cuda.sync(7), cuda.upload(MS, is_pinned=False), cuda.work(2 * MS)
@@ -335,7 +315,9 @@ def test_a_sync_that_would_only_move_to_a_large_copy_is_said_to(save):
     path = save(Cuda().loop(step))
     alone, both = (whatif(path, f"--fix sync {more}") for more in ("", "--fix copies"))
     assert alone["gain_ns"] < 20 * US and both["gain_ns"] > 2 * MS
-    assert ["Add --fix copies" in it["summary"][-1] for it in (alone, both)] == [True, False]
+    assert ["With --fix copies too" in it["summary"][-1] for it in (alone, both)] == [True, False]
+    path = save(Cuda().loop(lambda cuda: (cuda.upload(10 * US, is_pinned=False), gpu_bound(cuda, False))), name="brief")
+    assert "copies" not in str(whatif(path, "--fix sync")["summary"])
 
 
 def test_the_range_reaches_a_loaders_pace_once_its_stock_is_used_up(save):
@@ -351,7 +333,7 @@ def test_no_change_makes_a_step_shorter_than_the_work_on_its_stream(save):
     cuda = Cuda()
     with cuda.phase("ProfilerStep#1"):
         for _ in range(100):
-            cuda.work(MS), cuda.launch("solve", 500 * US)
+            cuda.work(MS), cuda.launch("solve", 500 * US), cuda.launch("side", US, 20), cuda.launch("side", US, 20)
         cuda.launch("finish", 8 * MS)
     assert whatif(save(cuda), "--scale host:.=0")["predicted_ns"] == pytest.approx(58 * MS, rel=0.01)
 
@@ -645,11 +627,16 @@ def test_a_collective_without_all_its_ranks_may_be_all_waiting(save, chosen, pre
     assert [said["predicted_ns"], said["most_ns"]] == pytest.approx([predicted * MS, most * MS], abs=20 * US)
 
 
-def test_with_no_steps_the_end_does_not_wait_for_a_straggler_either(save):
+@pytest.mark.parametrize("later", [0, 100])
+def test_with_no_steps_a_straggler_loses_its_lateness_and_keeps_its_later_work(save, later):
     apps = [Process(rank=rank, pid=rank + 1) for rank in range(2)]
     for app, arrival in zip(apps, [0, 160 * MS], strict=True):
         app.launch(arrival, 1, arrival + 10 * US, 180 * MS, "ncclDevKernel_AllGather")
-    assert whatif(save(*apps), "--fix straggler")["predicted_ns"] == pytest.approx(20 * MS, rel=0.01)
+    apps[1].launch(161 * MS, 2, 180 * MS, (181 + later) * MS, "finish")
+    assert whatif(save(*apps), "--fix straggler")["predicted_ns"] == pytest.approx((21 + later) * MS, rel=0.01)
+    assert ("until a process or thread first calls CUDA", 160 * MS) in [
+        (row["name"], row["path_ns"]) for row in report("path", save(*apps))
+    ]
 
 
 def overlapping(host, solve, syncs=False, steps=100, cuda=None):

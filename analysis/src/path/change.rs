@@ -57,6 +57,8 @@ pub enum Doubt {
     LoaderStock,
     /// Every wait between streams that the trace does not rule out is there, and each guessed wait is host code.
     HiddenWaits,
+    /// Each pause that may be a wait for another thread is all waiting.
+    Sleeps,
 }
 
 #[derive(Clone, Default)]
@@ -204,7 +206,10 @@ impl Change {
             (Self::OverlapCopies, Call { pace: Pace::Copying, .. } | Delay(DelayKind::CopyLaunch)) => {
                 Some((AtMost(COPY_LAUNCH), false))
             }
-            (Self::RemoveStraggler, Arrival(process)) => main(Remove).filter(|_| model.straggler == Some(process)),
+            (Self::RemoveStraggler, Arrival(process)) => {
+                main(Remove).filter(|_| model.straggler.is_some_and(|it| it.process == process))
+            }
+            (Self::RemoveStraggler, Delay(DelayKind::StragglersRest)) => Some((Include, false)),
             _ => None,
         }
     }
@@ -289,7 +294,8 @@ impl Model {
     fn timing(&self, scenario: &Scenario) -> (Timing, Vec<bool>, Vec<bool>) {
         let unchanged = |label: &Label| {
             let is_left_out = match label.what {
-                What::OverlappedCopy(_) | What::Delay(DelayKind::NoHeadStart) => true,
+                What::OverlappedCopy(_) | What::Delay(DelayKind::NoHeadStart | DelayKind::StragglersRest) => true,
+                What::Delay(DelayKind::PossibleSleep) => scenario.doubt != Some(Doubt::Sleeps),
                 What::Delay(DelayKind::Possible | DelayKind::PossibleCode) => {
                     scenario.doubt != Some(Doubt::HiddenWaits)
                 }
@@ -297,7 +303,9 @@ impl Model {
                 What::Delay(DelayKind::NoStock) => scenario.doubt != Some(Doubt::LoaderStock),
                 _ => false,
             };
-            let factor = if label.what == What::Inspection && scenario.is_untraced { 0.0 } else { 1.0 };
+            let takes_no_time = label.what == What::Inspection && scenario.is_untraced
+                || label.place.may_sleep && scenario.doubt == Some(Doubt::Sleeps);
+            let factor = if takes_no_time { 0.0 } else { 1.0 };
             Effects { factor, most: i64::MAX, is_left_out }
         };
         let mut all = Vec::from_iter(self.labels.all().iter().map(unchanged));
@@ -330,8 +338,10 @@ impl Model {
     fn outcome(&self, scenario: &Scenario, replay: &Replay) -> Outcome {
         // The straggler is taken to keep up with the others, so their steps stand for its own.
         let removes_straggler = scenario.changes.iter().any(|change| matches!(change, Change::RemoveStraggler));
-        let straggler =
-            self.straggler.filter(|&it| removes_straggler && self.steps.iter().any(|step| step.process != it));
+        let straggler = self
+            .straggler
+            .map(|it| it.process)
+            .filter(|&it| removes_straggler && self.steps.iter().any(|step| step.process != it));
         let steps = self.steps.iter().filter(|step| Some(step.process) != straggler).cycle().take(self.steps.len());
         let sum = |times: &mut dyn Iterator<Item = i64>| times.fold(0, i64::saturating_add);
         let mut outcome = Outcome {
@@ -344,10 +354,7 @@ impl Model {
             for (label, time) in path.into_iter().enumerate().filter(|it| it.1 > 0) {
                 let sum = outcome.path.entry(self.labels.part(label)).or_default();
                 *sum = sum.saturating_add(time);
-                outcome.waits_for_copies |= matches!(self.labels.all()[label].what, What::Copy { is_large: true, .. });
             }
-            let is_blocking = |label: &Label| matches!(label.what, What::Wait { kind: WaitKind::LargeCopy, .. });
-            outcome.waits_for_copies &= self.labels.all().iter().any(is_blocking);
             outcome.overlap = self.overlap(replay);
         }
         outcome

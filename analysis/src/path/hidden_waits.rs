@@ -9,9 +9,9 @@ use super::label::Labels;
 use crate::idle::stalls::REPEATS;
 use crate::strings::StringId;
 
-const SHORTEST: i64 = 200_000;
+pub const SHORTEST: i64 = 200_000;
 /// A host that polls goes on within this part of its wait from the end of the work. Host code is seldom so exact.
-pub const POLL_ERROR_PART: i64 = 32;
+const POLL_ERROR_PART: i64 = 32;
 
 pub fn add(events: &mut Events, labels: &mut Labels) {
     events.calls.sort_by_key(|call| call.time.start);
@@ -95,15 +95,22 @@ pub fn is_a_habit(fits: u64, pauses: u64) -> bool {
     fits >= REPEATS && 4 * fits >= 3 * pauses
 }
 
-/// What comes before the last phase in a pause is the program's own work.
-pub fn start_of_last_phase(events: &Events, thread: i64, time: Interval) -> i64 {
-    let (mut start, mut phase) = (time.start, None);
-    events.places.during(thread, thread, time, |part, place| {
-        if phase.replace(place.phase) != Some(place.phase) {
-            start = part.start;
+/// Cuts `time` wherever the thread's phase changes.
+pub fn phases_in(events: &Events, thread: i64, time: Interval) -> Vec<Interval> {
+    let (mut parts, mut phase) = (Vec::<Interval>::new(), None);
+    events.places.during(thread, thread, time, |part, place| match parts.last_mut() {
+        Some(last) if phase == place.phase => last.end = part.end,
+        _ => {
+            phase = place.phase;
+            parts.push(part);
         }
     });
-    start
+    parts
+}
+
+/// What comes before the last phase in a pause is the program's own work.
+pub fn start_of_last_phase(events: &Events, thread: i64, time: Interval) -> i64 {
+    phases_in(events, thread, time).last().unwrap_or(&time).start
 }
 
 /// So is what comes before the last unbroken run of polls in `calls`.

@@ -9,10 +9,10 @@ use super::Model;
 use super::cold_caches::{ColdCaches, Saving};
 use super::events::{Call, Events};
 use super::graph::NodeId;
-use super::label::{DelayKind, LabelId, Pace, What};
+use super::label::{DelayKind, LabelId, Pace, Place, What};
 use super::paces::{Paces, is_capturable};
+use super::sleeps::{self, Signal, Sleep};
 use super::stretches::StretchPart;
-use super::wake_ups::{self, WakeUp};
 
 /// Threads take turns if at most one call in this many overlaps one of the other's.
 const OVERLAPS_ONE_IN: usize = 50;
@@ -33,7 +33,7 @@ struct Team {
     launches: usize,
 }
 
-/// The moments of the team that launches most, in order.
+/// The moments of a team, in order.
 #[derive(Default)]
 pub struct Marks {
     nodes: Vec<(i64, NodeId)>,
@@ -56,13 +56,11 @@ impl Marks {
 }
 
 /// Gives calls their nodes. The edge from a call's start to its end depends on the GPU, and is added with that.
+/// Returns the moments of the team that launches most.
 pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart) -> Marks {
-    let (teams, mut marks) = (teams(events), Marks::default());
-    let (paces, mut woken) = (Paces::new(events, part.steady), Vec::new());
-    // A thread's own waits end before its pauses begin, so they need not be left out.
-    let several = teams.iter().filter(|_| teams.len() > 1);
-    let mut waits = Vec::from_iter(several.flat_map(|team| wake_ups::long_waits(events, &team.calls)));
-    waits.sort_by_key(|&call| events.calls[call].time.end);
+    let (teams, paces) = (teams(events), Paces::new(events, part.steady));
+    let signals = sleeps::signals(events, teams.iter().map(|team| &team.calls[..]));
+    let (mut marks, mut wake_ups) = (Vec::<Marks>::new(), Vec::new());
     for (index, team) in teams.iter().enumerate() {
         let times = Vec::from_iter(team.calls.iter().map(|&call| events.calls[call].time));
         team.threads.iter().for_each(|&thread| events.places.sort_samples(thread, &times));
@@ -75,19 +73,18 @@ pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart) -> Marks 
             cuts.extend(team.threads.iter().filter_map(|it| events.thread_ends.get(it)).max().filter(|_| index == 0));
             cuts.sort_unstable();
         }
-        let wake_ups = if follows { Vec::new() } else { wake_ups::find(events, &team.calls, &waits) };
-        model.evidence.inferred += wake_ups.len() as u64;
-        let mut chain =
-            Chain { model, team, paces: &paces, last: None, nodes: Vec::new(), wake_ups: &wake_ups, woken: &mut woken };
-        chain.add_calls(events, &cuts, follows.then_some(&marks));
-        if index == 0 {
-            marks.nodes = chain.nodes;
-        }
+        let sleeps = if follows { Vec::new() } else { sleeps::find(events, index, &team.calls, &signals) };
+        model.evidence.inferred += sleeps.iter().filter(|sleep| sleep.likely_from.is_some()).count() as u64;
+        let (nodes, wake_ups) = (Vec::new(), &mut wake_ups);
+        let mut chain = Chain { model, team, paces: &paces, last: None, nodes, sleeps: &sleeps, wake_ups };
+        chain.add_calls(events, &cuts, marks.first().filter(|_| follows));
+        marks.push(Marks { nodes: chain.nodes });
     }
-    for (cause, node) in woken.into_iter().filter_map(|(cause, node)| Some((events.calls[cause].node?, node))) {
-        model.graph.link(cause + 1, node, LabelId::NOTHING);
+    for (Signal { time, team }, node, label) in wake_ups {
+        let signal = marks[team].last_within(Interval::new(i64::MIN, time));
+        signal.into_iter().for_each(|signal| _ = model.graph.link(signal, node, label));
     }
-    marks
+    marks.into_iter().next().unwrap_or_default()
 }
 
 /// The one that launches most comes first. Threads that neither launch nor wait are in none.
@@ -143,11 +140,12 @@ fn take_turns(calls: &[Call], many: &[usize], few: &[usize]) -> bool {
     few.iter().filter(overlaps).count() * OVERLAPS_ONE_IN <= few.len()
 }
 
-/// Of some host code, for the fields of [`super::graph::Edge`].
+/// Of some host code, for its [`super::graph::Edge`] and its label.
 #[derive(Clone, Copy, Default)]
 struct Shares {
     tracer: f64,
     cold: Saving<f32>,
+    may_sleep: bool,
 }
 
 struct Chain<'a> {
@@ -157,9 +155,9 @@ struct Chain<'a> {
     last: Option<NodeId>,
     nodes: Vec<(i64, NodeId)>,
     /// Those still to come.
-    wake_ups: &'a [WakeUp],
-    /// Each call that wakes a thread, with the node at which it does.
-    woken: &'a mut Vec<(usize, NodeId)>,
+    sleeps: &'a [Sleep],
+    /// The nodes that follow signals. They are linked once every team has its own.
+    wake_ups: &'a mut Vec<(Signal, NodeId, LabelId)>,
 }
 
 impl Chain<'_> {
@@ -189,7 +187,7 @@ impl Chain<'_> {
             let tracer = if has_cost { TRACER_SHARE.min(MAX_TRACER_COST / gap.duration().max(1) as f64) } else { 0.0 };
             let code = self.last.map_or(0, |it| time.start - self.model.graph.time(it));
             let [cold, cold_call] = caches.shares(events, at, code);
-            self.advance(events, thread, time.start, pace, Shares { tracer, cold });
+            self.advance(events, thread, time.start, pace, Shares { tracer, cold, may_sleep: false });
             let start = self.start_at(events, time.start);
             if let Some(own_last) = own_last.filter(|_| hand_off.is_some()) {
                 let time = self.model.graph.between(own_last, start).min(0);
@@ -231,23 +229,31 @@ impl Chain<'_> {
 
     /// Adds the code that `thread` ran up to `time`.
     fn advance(&mut self, events: &Events, thread: i64, time: i64, pace: Pace, shares: Shares) {
-        // A cut in a sleep keeps its distance from the nearer end.
-        if let Some(wake_up) = self.wake_ups.first().filter(|it| it.time.start.midpoint(it.time.end) <= time) {
-            self.sleep(events, thread, wake_up, time.min(wake_up.time.end), pace);
-            self.wake_ups = &self.wake_ups[usize::from(wake_up.time.end <= time)..];
+        if let Some(sleep) = self.sleeps.first().filter(|sleep| sleep.time.start <= time) {
+            self.last.is_some().then(|| self.add_time(events, thread, sleep.time.start, pace, shares));
+            self.add_sleep(events, thread, sleep, time.min(sleep.time.end), pace, shares);
+            self.sleeps = &self.sleeps[usize::from(sleep.time.end <= time)..];
         }
         self.add_time(events, thread, time, pace, shares);
     }
 
-    fn sleep(&mut self, events: &Events, thread: i64, wake_up: &WakeUp, until: i64, pace: Pace) {
-        self.last.is_some().then(|| self.add_time(events, thread, wake_up.time.start, pace, Shares::default()));
+    /// It stops short of the signal only for a cut, which keeps its distance from the nearer end.
+    fn add_sleep(&mut self, events: &Events, thread: i64, sleep: &Sleep, until: i64, pace: Pace, shares: Shares) {
+        let signal = Signal { time: sleep.time.end, team: sleep.waker };
+        let Some(from) = sleep.likely_from.filter(|_| sleep.time.start.midpoint(signal.time) <= until) else {
+            self.add_time(events, thread, until, pace, Shares { may_sleep: true, ..shares });
+            let label = self.model.labels.plain(What::Delay(DelayKind::PossibleSleep));
+            return self.wake_ups.extend(self.last.filter(|_| until == signal.time).map(|end| (signal, end, label)));
+        };
         let (start, end) = (self.last, self.push(events, until));
+        self.wake_ups.push((signal, end, LabelId::NOTHING));
         if let Some(start) = start {
-            let place = events.places.at(thread, self.team.main, wake_up.time);
-            self.model.graph.edge(start, end, LabelId::NOTHING, 0);
-            self.model.graph.link(start, end, self.model.labels.id(What::Delay(DelayKind::PossibleCode), place));
+            let (place, Model { graph, labels, .. }) =
+                (events.places.at(thread, self.team.main, sleep.time), &mut *self.model);
+            let own = labels.id(What::Host(pace), Place { may_sleep: true, ..place });
+            graph.edge(start, end, own, (from - graph.time(start)).max(0));
+            graph.link(start, end, labels.id(What::Delay(DelayKind::PossibleCode), place));
         }
-        self.woken.push((wake_up.cause, end));
     }
 
     /// As [`Self::advance`], for a time with no sleep in it.
@@ -272,6 +278,7 @@ impl Chain<'_> {
         let Some(mut last) = self.last.filter(|&last| self.model.graph.time(last) < time) else { return };
         let gap = Interval::new(self.model.graph.time(last), time);
         events.places.during(thread, self.team.main, gap, |part, place| {
+            let place = Place { may_sleep: shares.may_sleep, ..place };
             let (node, label) = (self.push(events, part.end), self.model.labels.id(What::Host(pace), place));
             let edge = self.model.graph.link(std::mem::replace(&mut last, node), node, label);
             edge.tracer = (edge.time as f64 * if place.is_in_profiler { 1.0 } else { shares.tracer }) as i32;

@@ -16,6 +16,7 @@ impl LabelId {
     pub const NOTHING: Self = Self(0);
     /// The edge only converts between the clocks of two ranks.
     pub const OTHER_CLOCK: Self = Self(1);
+    pub const LATE_START: Self = Self(2);
 
     pub fn index(self) -> usize {
         self.0 as usize
@@ -96,12 +97,18 @@ pub enum DelayKind {
     Possible,
     /// The host code that a guessed wait may have been.
     PossibleCode,
+    /// The wait for another thread that host code may have been.
+    PossibleSleep,
     /// The slowest pace that a loader's workers can have.
     PossibleLoader,
     /// Their pace in a long loop, for a batch that they had in stock.
     NoStock,
     /// Holds the host back at the start of the measured steps, until the earlier work has ended.
     NoHeadStart,
+    /// What a straggler does after the last collective that it is late for, in a trace with no steps.
+    StragglersRest,
+    /// The time before a thread's first call.
+    LateStart,
 }
 
 /// A phase or a frame, under those around it.
@@ -126,6 +133,8 @@ pub struct Place {
     /// The outermost one.
     pub operator: Option<StringId>,
     pub is_in_profiler: bool,
+    /// What seems host code may be a wait for another thread.
+    pub may_sleep: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -195,7 +204,9 @@ impl Default for Labels {
     fn default() -> Self {
         let (scopes, labels) = (Interner::new(), Interner::new());
         let mut new = Self { strings: StringTable::local(), kernels: Vec::new(), scopes, labels };
-        [What::Nothing, What::OtherClock].into_iter().for_each(|what| _ = new.plain(what));
+        [What::Nothing, What::OtherClock, What::Delay(DelayKind::LateStart)]
+            .into_iter()
+            .for_each(|what| _ = new.plain(what));
         new
     }
 }
@@ -251,7 +262,11 @@ impl Labels {
             What::Delay(DelayKind::Gap | DelayKind::Possible | DelayKind::NoHeadStart) => {
                 (PartKind::Delay, "between GPU operations")
             }
-            What::Nothing | What::OtherClock | What::Arrival(_) => (PartKind::Host, "host code"),
+            What::Delay(DelayKind::StragglersRest) => (PartKind::Delay, "the straggler's later work"),
+            What::Delay(DelayKind::LateStart) => (PartKind::Delay, "until a process or thread first calls CUDA"),
+            What::Nothing | What::OtherClock | What::Arrival(_) | What::Delay(DelayKind::PossibleSleep) => {
+                (PartKind::Host, "host code")
+            }
         };
         Part { kind, name: name.into(), full_name: None }
     }

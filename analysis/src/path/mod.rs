@@ -20,9 +20,9 @@ mod paces;
 mod places;
 mod ranks;
 mod sample;
+mod sleeps;
 mod steps;
 mod stretches;
-mod wake_ups;
 mod walk;
 
 use std::collections::BTreeMap;
@@ -54,8 +54,6 @@ pub struct Outcome {
     pub overlap: i64,
     /// It adds up to `step`. Empty unless the scenario wants details.
     pub path: BTreeMap<Part, i64>,
-    /// Large copies are on that path, and some hold up their threads.
-    pub waits_for_copies: bool,
     /// How much of the unchanged path the changes act on.
     pub changed_path: i64,
     /// For each change, whether anything was there to change.
@@ -121,8 +119,7 @@ struct Model {
     evidence: Evidence,
     collectives: Vec<ranks::Member>,
     mpi_calls: Vec<mpi::Member>,
-    /// The process that the others waited for most.
-    straggler: Option<ProcessIndex>,
+    straggler: Option<ranks::Straggler>,
     /// Each compute kernel's first node, by GPU.
     kernels: BTreeMap<(ProcessIndex, u32), Vec<graph::NodeId>>,
     waits: Vec<(ProcessIndex, StreamWait)>,
@@ -233,7 +230,6 @@ impl Outcome {
         self.step = self.step.saturating_add(more.step);
         self.between_steps = self.between_steps.saturating_add(more.between_steps);
         self.overlap = self.overlap.saturating_add(more.overlap);
-        self.waits_for_copies |= more.waits_for_copies;
         self.changed_path = self.changed_path.saturating_add(more.changed_path);
         for (part, time) in more.path {
             let sum = self.path.entry(part).or_default();

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use cuflow_format::{Interval, Role, Sample, Text};
 use cuflow_meaning::torch::waits_for_workers;
+use cuflow_meaning::waits_for_a_thread;
 use cuflow_timeline::{Author, Event, Process, Row, StackFrame};
 
 use super::events::STALL;
@@ -18,6 +19,8 @@ const SAMPLE_REACH: i64 = 100_000_000;
 enum Kind {
     Span(SpanKind),
     Frame(Author),
+    /// A call that waits for another thread, as Nsight Systems records them.
+    Block,
 }
 
 #[derive(Default)]
@@ -27,6 +30,7 @@ struct Thread {
     samples: Vec<(i64, ScopeId)>,
     /// Those that fell in no long call and no stall.
     busy_samples: Vec<(i64, ScopeId)>,
+    blocks: Vec<Interval>,
 }
 
 #[derive(Default)]
@@ -63,11 +67,14 @@ impl Places {
             let frame = if let Row::Span(span) = event.row { event.chunk.frame(span) } else { None };
             match frame {
                 Some(frame) => Some((Kind::Frame(frame.author), labels.strings.intern(&frame.title()))),
+                None if matches!(event.row, Row::Span(_)) && waits_for_a_thread(event.chunk.text(name)) => {
+                    Some((Kind::Block, labels.strings.intern("")))
+                }
                 None => describe(process, event).map(|(kind, name)| (Kind::Span(kind), labels.strings.intern(&name))),
             }
         });
         let Some(((kind, name), thread)) = found.zip(event.row.thread()) else { return false };
-        let history = &mut self.threads.entry(thread).or_default().history;
+        let Thread { history, blocks, .. } = self.threads.entry(thread).or_default();
         let around = history.at(event.time().start);
         let inside = match kind {
             Kind::Frame(author) => Place { code: Some(labels.enter(around.code, name, Some(author))), ..around },
@@ -75,6 +82,10 @@ impl Places {
             Kind::Span(SpanKind::Operator) if around.operator.is_none() => Place { operator: Some(name), ..around },
             Kind::Span(SpanKind::Profiler) => Place { is_in_profiler: true, ..around },
             Kind::Span(_) => return true,
+            Kind::Block => {
+                blocks.push(event.time());
+                return false;
+            }
         };
         self.has_profiler_spans |= inside.is_in_profiler;
         history.enter(event.time(), inside);
@@ -126,6 +137,13 @@ impl Places {
         };
         thread.samples.sort_unstable();
         thread.busy_samples = thread.samples.iter().copied().filter(is_busy).collect();
+    }
+
+    /// The longest part of `time` for which a thread is known to have waited for another.
+    pub fn longest_block(&self, thread: i64, time: Interval) -> Option<Interval> {
+        let blocks = &self.threads.get(&thread)?.blocks;
+        let later = blocks[blocks.partition_point(|block| block.start < time.start)..].iter();
+        later.take_while(|block| block.end <= time.end).copied().max_by_key(|block| block.duration())
     }
 
     /// What `thread` does not say is taken from `main`, the thread that it works for.

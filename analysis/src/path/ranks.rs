@@ -37,18 +37,26 @@ impl Member {
     }
 }
 
+/// The process that the others waited for most.
+#[derive(Clone, Copy)]
+pub struct Straggler {
+    pub process: ProcessIndex,
+    /// The end of their last wait for it.
+    pub last_wait: NodeId,
+}
+
 /// How long each process kept the others waiting, in the measured steps.
 pub struct Delays<'a> {
     steps: &'a [StepNodes],
-    sums: BTreeMap<ProcessIndex, i64>,
+    sums: BTreeMap<ProcessIndex, (i64, NodeId)>,
 }
 
 impl Delays<'_> {
     /// `end` is that of the wait for `process`.
     pub fn add(&mut self, graph: &Graph, process: ProcessIndex, wait: i64, end: NodeId) {
         if is_within(self.steps, graph, end) {
-            let sum = self.sums.entry(process).or_default();
-            *sum = sum.saturating_add(wait);
+            let (sum, last) = self.sums.entry(process).or_insert((0, end));
+            (*sum, *last) = (sum.saturating_add(wait), std::cmp::max_by_key(*last, end, |&it| graph.time(it)));
         }
     }
 }
@@ -89,6 +97,6 @@ pub fn join(Model { graph, labels, steps, collectives, mpi_calls, straggler, .. 
             }
         },
     );
-    *straggler =
-        delays.sums.into_iter().filter(|(_, time)| *time > 0).max_by_key(|(_, time)| *time).map(|(process, _)| process);
+    let longest = delays.sums.into_iter().filter(|(_, (time, _))| *time > 0).max_by_key(|(_, (time, _))| *time);
+    *straggler = longest.map(|(process, (_, last_wait))| Straggler { process, last_wait });
 }

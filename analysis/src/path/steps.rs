@@ -10,6 +10,7 @@ use super::graph::{Graph, Lane, NodeId};
 use super::host::Marks;
 use super::label::{DelayKind, LabelId, Place, What};
 use super::stretches::{StepKind, StretchPart};
+use crate::operations::OperationKind;
 
 #[derive(Clone, Copy)]
 pub struct StepNodes {
@@ -102,9 +103,19 @@ fn wait_for_earlier_work(model: &mut Model, events: &Events, launches: Interval)
     ends_of_work(events, is_earlier)
 }
 
-fn add_main_work(model: &mut Model, events: &Events, launches: Interval) -> [usize; 2] {
+/// By its kernels but the longest, which may run beside many steps.
+fn busiest_stream<'e>(events: &'e Events) -> &'e [usize] {
+    let time = |stream: &&Vec<usize>| {
+        let times = stream.iter().map(|&at| &events.work[at]).filter(|it| it.kind == OperationKind::Compute);
+        let times = times.map(|work| work.time.duration());
+        times.clone().fold(0, i64::saturating_add) - times.max().unwrap_or(0)
+    };
+    events.streams.iter().max_by_key(time).map_or(&[], |stream| stream)
+}
+
+fn add_main_work(model: &mut Model, events: &Events, stream: &[usize], launches: Interval) -> [usize; 2] {
     let first = model.main_work.len();
-    if let Some(stream) = events.streams.iter().max_by_key(|stream| stream.len()).filter(|_| model.has_steps) {
+    if model.has_steps {
         let given = |time: i64| stream.partition_point(|&at| events.work[at].issued < time);
         model
             .main_work
@@ -127,6 +138,7 @@ pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks
             own[0].0.zip(last).into_iter().for_each(|(step, work)| last_work[step].push(work.node + 1));
         }
     }
+    let busiest = busiest_stream(events);
     let (mut ends, mut launched_until, mut host_before) = (Vec::new(), i64::MAX, None);
     for (step, mut causes) in part.steps.iter().zip(last_work) {
         let [start_mark, end_mark] = step.marks.map(|time| marks.at(time?));
@@ -164,7 +176,7 @@ pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks
             let on_host = host_start.zip(host_end).map(Into::into).filter(|_| model.has_steps);
             let (before, own) = (before.filter(|_| step.follows), step.launches.start.min(model.graph.time(start)));
             let since = before.map_or(own, |before| own.min(launched_until).min(model.graph.time(before)));
-            let main_work = add_main_work(model, events, step.launches);
+            let main_work = add_main_work(model, events, busiest, step.launches);
             let nodes = StepNodes { process: events.index, start, end, before, on_host, main_work, since };
             if let Some([node, _]) = on_host.filter(|_| model.steps.last().is_none_or(|last| !nodes.follows(last))) {
                 add_no_head_start(model, events, marks, node);
@@ -196,6 +208,13 @@ pub fn join_processes(model: &mut Model) {
     let Model { graph, labels, .. } = model;
     for edge in &mut graph.edges[first_edge..] {
         edge.label = labels.plain(What::Arrival(graph.lanes[edge.from as usize].process));
+    }
+    if let Some((late, own)) =
+        model.straggler.and_then(|it| Some((it, all.iter().find(|own| own.process == it.process)?)))
+    {
+        let (label, time) =
+            (labels.plain(What::Delay(DelayKind::StragglersRest)), graph.between(late.last_wait, own.end));
+        graph.edge(late.last_wait, end, label, time);
     }
     model.steps.push(StepNodes { start, end, before: None, ..last });
 }

@@ -43,7 +43,7 @@ impl Model {
     pub(super) fn path_by_label(&self, replay: &Replay, steps: &[StepNodes]) -> Vec<i64> {
         let mut times = vec![0i64; self.labels.all().len()];
         self.walk(replay, steps, |_, edge, time| {
-            let sum = &mut times[edge.map_or(LabelId::NOTHING, |edge| edge.label).index()];
+            let sum = &mut times[edge.map_or(LabelId::LATE_START, |edge| edge.label).index()];
             *sum = sum.saturating_add(time);
         });
         times

@@ -1,0 +1,93 @@
+//! Threads that wait for each other, as for a lock, a queue or a barrier. No call of CUDA shows it, but one goes on just
+//! after another has finished something.
+
+use cuflow_format::Interval;
+
+use super::events::{Call, Events, STALL};
+use super::hidden_waits::{SHORTEST, is_a_habit, phases_in, start_of_last_phase};
+use crate::operations::HostCopy;
+
+/// A thread that has been woken makes its next call within this part of its pause.
+const WAKE_UP_PART: i64 = 12;
+
+/// A team has finished a long call, a long phase or a burst of calls.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Signal {
+    pub time: i64,
+    pub team: usize,
+}
+
+/// A part of a pause that may be a wait for a signal.
+pub struct Sleep {
+    /// It ends with the signal.
+    pub time: Interval,
+    /// The team that gives it.
+    pub waker: usize,
+    /// If it is likely, up to when the thread is taken to run code of its own.
+    pub likely_from: Option<i64>,
+}
+
+/// Each of a team's calls, with the next and the time between them.
+fn pauses<'e>(events: &'e Events, calls: &'e [usize]) -> impl Iterator<Item = (&'e Call, &'e Call, Interval)> {
+    let pairs = calls.array_windows().map(|pair| pair.map(|call| &events.calls[call]));
+    pairs.map(|[last, next]| (last, next, Interval::new(last.time.end, next.time.start)))
+}
+
+/// In order. Each team is known by its calls.
+pub fn signals<'e>(events: &'e Events, teams: impl ExactSizeIterator<Item = &'e [usize]>) -> Vec<Signal> {
+    let (mut all, has_others) = (Vec::new(), teams.len() > 1);
+    for (team, calls) in teams.enumerate().filter(|_| has_others) {
+        let mut add = |time| all.push(Signal { time, team });
+        for (last, next, pause) in pauses(events, calls) {
+            (last.time.duration().max(pause.duration()) >= SHORTEST).then(|| add(pause.start));
+            if pause.duration() >= SHORTEST {
+                let phases = phases_in(events, next.thread, pause);
+                phases.iter().filter(|it| it.duration() >= SHORTEST && it.end < pause.end).for_each(|it| add(it.end));
+            }
+        }
+        calls.last().into_iter().for_each(|&last| add(events.calls[last].time.end));
+    }
+    all.sort_unstable();
+    all
+}
+
+/// For one team, in order. A sleep is likely if the thread blocked until just after the signal, or if the pauses between
+/// two such calls have a habit of showing either.
+pub fn find(events: &Events, team: usize, calls: &[usize], signals: &[Signal]) -> Vec<Sleep> {
+    let last_signal = |time: Interval| {
+        let earlier = signals[..signals.partition_point(|it| it.time <= time.end)].iter().rev();
+        earlier.take_while(|it| it.time > time.start).find(|it| it.team != team)
+    };
+    let (mut found, mut sites) = (Vec::new(), foldhash::HashMap::<_, (u64, u64)>::default());
+    for (last, next, pause) in pauses(events, calls).filter(|it| it.2.duration() >= SHORTEST && !signals.is_empty()) {
+        let is_at_end = |time: i64| pause.end - time <= (pause.duration() / WAKE_UP_PART).min(STALL);
+        let is_the_wait =
+            |it: &Interval| it.duration() > pause.duration() / 2 || it.duration() >= SHORTEST && is_at_end(it.end);
+        let blocked = events.places.longest_block(next.thread, pause).filter(is_the_wait);
+        let site = [last.name, next.name];
+        let (fits, all) = sites.entry(site).or_default();
+        *all += 1;
+        let since = blocked.map_or(pause.start.midpoint(pause.end), |it| it.start);
+        let Some(signal) = last_signal(Interval::new(since, pause.end)) else { continue };
+        let phase = || start_of_last_phase(events, next.thread, Interval::new(pause.start, signal.time));
+        let time = Interval::new(blocked.map_or_else(phase, |it| it.start), signal.time);
+        // A thread that goes on to upload has prepared that data. Where nothing shows for how long, a half is the least wrong.
+        let is_shown = blocked.is_some() || time.start - pause.start >= SHORTEST;
+        let uploads = events.work_of(next).any(|work| work.copy.is_some_and(|it| it.direction == HostCopy::Upload));
+        let from = if uploads && !is_shown { time.start.midpoint(time.end) } else { time.start };
+        let likely_from = (is_at_end(signal.time) || blocked.is_some()).then_some(from);
+        *fits += u64::from(likely_from.is_some());
+        let is_sure = is_at_end(signal.time) && blocked.is_some();
+        found.push((site, is_sure, Sleep { time, waker: signal.team, likely_from }));
+    }
+    sites.retain(|_, &mut (fits, all)| is_a_habit(fits, all));
+    for (site, is_sure, sleep) in &mut found {
+        sleep.likely_from.take_if(|_| !*is_sure && !sites.contains_key(site));
+    }
+    // The pause before its first call is not seen, and is taken to be like the later ones.
+    let first = &events.calls[calls[0]];
+    let first = last_signal(Interval::new(first.time.start - STALL, first.time.start))
+        .filter(|_| found.iter().any(|([_, next], _, sleep)| *next == first.name && sleep.likely_from.is_some()))
+        .map(|it| Sleep { time: Interval::at(it.time), waker: it.team, likely_from: Some(it.time) });
+    first.into_iter().chain(found.into_iter().map(|(.., sleep)| sleep)).collect()
+}

@@ -1,0 +1,103 @@
+"""`whatif` on threads that wait for each other. Each prediction is held against a run of the changed program."""
+
+import pytest
+from simulated import MS, US, Cuda
+from support import report
+from synthetic import SPAN, write
+from test_whatif import HALF, whatif
+
+
+@pytest.fixture
+def predict(tmp_path):
+    def predicted(program, options):
+        before, after = (write(tmp_path / f"{it}.cuflow", program(it).trace) for it in (False, True))
+        said, truth = whatif(before, options), whatif(after)["measured_ns"]
+        assert said["replayed_ns"] == pytest.approx(said["measured_ns"], rel=0.001)
+        assert 0.98 * said["least_ns"] <= truth <= 1.02 * said["most_ns"]
+        return said["predicted_ns"] / truth - 1, said
+
+    return predicted
+
+
+def taking_turns(solve, release=50 * US, code=lambda _: 100 * US, shows_blocks=False):
+    """Each thread has a stream, and code of its own. They hold a lock until `release` after their wait, if it is given."""
+
+    def program(after):
+        cuda, ready = Cuda(), {101: 0, 102: solve // 2}
+        for turn in range(60):
+            cuda.thread = 101 + turn % 2
+            cuda.now = max(ready[cuda.thread], cuda.now + release if release else 0)
+            if shows_blocks and turn > 1:
+                cuda.trace.event(SPAN, ready[cuda.thread], cuda.now - US, None, {3: cuda.thread, 6: "sem_wait"})
+            cuda.launch("solve", solve / (1 + after), cuda.thread), cuda.sync(cuda.thread)
+            ready[cuda.thread] = cuda.now + code(turn)
+        return cuda
+
+    return program
+
+
+@pytest.mark.parametrize(("solve", "release"), [(10 * MS, 50 * US), (10 * MS, 600 * US), (900 * US, 50 * US)])
+def test_threads_take_turns_under_a_lock(predict, tmp_path, solve, release):
+    assert abs(predict(taking_turns(solve, release), HALF)[0]) < 0.02
+    assert report("path", tmp_path / "False.cuflow")[0]["share"] > 0.9
+
+
+def test_a_lock_that_is_released_long_after_a_wait_is_in_the_range(predict):
+    assert predict(taking_turns(10 * MS, 3 * MS), HALF)[1]["inferred_waits"] == 0
+
+
+@pytest.mark.parametrize(("solve", "release", "code"), [(13 * MS, 50 * US, 8 * MS), (20 * MS, 3 * MS, 100 * US)])
+def test_a_recorded_block_shows_how_much_of_a_pause_is_waiting(predict, solve, release, code):
+    assert abs(predict(taking_turns(solve, release, lambda _: code, shows_blocks=True), HALF)[0]) < 0.03
+
+
+def test_threads_that_only_sometimes_go_on_together_are_independent(predict):
+    error, said = predict(taking_turns(10 * MS, None, lambda turn: (12 + turn % 7) * MS), HALF)
+    assert abs(error) < 0.05 and said["inferred_waits"] == 0
+
+
+def test_workers_wait_for_the_main_thread(predict):
+    def step(cuda, after):
+        with cuda.phase("prepare"):
+            cuda.work(5 * MS if after else 30 * MS)
+        for _ in range(20):
+            cuda.launch("route", 20 * US)
+        cuda.sync(7)
+        start = cuda.now + 50 * US
+        for worker in 101, 102:
+            cuda.thread, cuda.now = worker, start
+            for _ in range(15):
+                cuda.launch("expert", 300 * US, worker)
+        cuda.thread = None
+        cuda.sync()
+
+    error, _ = predict(lambda after: Cuda().loop(lambda cuda: step(cuda, after)), "--scale host:prepare=0.16667")
+    assert abs(error) < 0.02
+
+
+def producing(decode, solve, is_marked):
+    """One thread decodes a batch, waits for one of two buffers, and uploads it for the other."""
+
+    def program(after):
+        cuda, uploaded, solved = Cuda(), 0, [0, 0]
+        for _ in range(100):
+            cuda.thread, decoded = 102, uploaded + decode[after] * MS
+            is_marked and cuda.trace.range(uploaded, decoded, "decode", thread=102)
+            cuda.now = max(decoded, solved[-2] + 50 * US)
+            cuda.upload(500 * US, 20), cuda.sync(20)
+            cuda.thread, uploaded, cuda.now = 101, cuda.now, max(solved[-1], cuda.now + 50 * US)
+            cuda.launch("solve", solve[after] * MS), cuda.sync(7)
+            solved.append(cuda.now)
+        return cuda
+
+    return program
+
+
+def test_a_consumer_waits_for_its_producer(predict):
+    assert abs(predict(producing([20, 10], [10, 10], True), "--scale host:decode=0.5")[0]) < 0.02
+
+
+def test_a_producer_keeps_its_own_work_or_else_half_of_its_pause(predict):
+    options = "--scale kernel:solve=0.2"
+    assert abs(predict(producing([8, 8], [10, 2], True), options)[0]) < 0.02
+    assert predict(producing([8, 8], [10, 2], False), options)[1]["predicted_ns"] == pytest.approx(5.3 * MS, rel=0.03)
