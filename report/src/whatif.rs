@@ -35,12 +35,12 @@ pub fn scenarios(changes: Vec<Change>) -> Vec<Scenario> {
     if changed.changes.iter().any(|change| matches!(change, Change::RemoveSyncs(None))) {
         with_copies.changes.push(Change::OverlapCopies);
     }
-    [Scenario::default(), usual, untraced, changed].into_iter().chain(doubts).chain([with_copies]).collect()
+    [Scenario::default(), usual, untraced, with_copies, changed].into_iter().chain(doubts).collect()
 }
 
 /// Of a study of [`scenarios`].
 pub fn before_and_after(study: &Study) -> [&Outcome; 2] {
-    let [_, _, before, after, ..] = outcomes(study);
+    let [_, _, before, _, after, ..] = outcomes(study);
     [before, after]
 }
 
@@ -83,7 +83,7 @@ impl Range {
 
 /// With every part of the path, or with the longest.
 pub fn report(study: &Study, changes: &[Change], is_brief: bool) -> Report {
-    let [replayed, usual, before, after, doubted @ .., with_copies] = outcomes(study);
+    let [replayed, usual, before, with_copies, after, doubted @ ..] = outcomes(study);
     let (measured, has_changes) = (study.measured, !changes.is_empty());
     let is_notable = |part: i64| part.abs() as f64 > measured as f64 * NOTABLE;
     let Range { least, most, doubts } = Range::of(changes, [before, after], doubted);
