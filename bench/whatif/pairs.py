@@ -4,7 +4,9 @@ In each turn, both forms are timed with no tracer attached, and the first is rec
 """
 
 import functools
+import queue
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -164,6 +166,22 @@ def delegating(after: bool) -> Step:
             return answer.sum().item()
 
     return lambda: (host_work(0.5), pool.submit(serve, square.tanh()).result())
+
+
+def prefetching(after: bool) -> Step:
+    """A thread of its own reads each batch, and uploads it."""
+    train, host, stream = trainer(1024), on_gpu(1024, 1024).cpu().pin_memory(), torch.cuda.Stream()
+    batches: queue.Queue[Any] = queue.Queue(2)
+
+    def prefetch() -> None:
+        with torch.cuda.stream(stream):
+            while True:
+                with cuflow.phase("read"):
+                    time.sleep(0.008 if after else 0.016)
+                batches.put(host.cuda())
+
+    threading.Thread(target=prefetch, daemon=True).start()
+    return lambda: train(batches.get()).item()
 
 
 def encoder_graph(after: bool) -> Step:
@@ -394,6 +412,7 @@ PAIRS: dict[str, Callable[[bool], Step]] = {
     "vit-graph": vit_graph,
     "mixer-item": mixer_item,
     "delegating": delegating,
+    "prefetching": prefetching,
     "upload-convnext": lambda after: uploading(after, classifier("convnext_tiny"), 64, 3, 224, 224),
     "upload-lstm": lambda after: uploading(after, language_model(), 32, 256, 1024),
     "upload-spectra": lambda after: uploading(after, spectra, 2048, 4096),

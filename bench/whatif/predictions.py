@@ -84,6 +84,7 @@ CHANGES = {
     "torch-mixer-item": "--fix sync",
     "cuda-taking-turns": "--scale kernel:solve=0.5",
     "torch-delegating": "--scale class:matrix=0.5",
+    "torch-prefetching": "--scale host:read=0.5",
     "torch-upload-clustering": "--fix copies",
     "torch-upload-deit": "--fix copies",
     "torch-upload-outliers": "--fix copies",

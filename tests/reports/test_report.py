@@ -236,6 +236,19 @@ def test_a_step_ends_with_its_queue_and_not_with_a_kernel_beside_it(save):
     assert report("ranks", save(app))[0]["median_step_ns"] == 1_000_000
 
 
+def test_a_rare_job_on_another_stream_does_not_end_its_step(save):
+    app = Process()
+    for step in range(20):
+        at = step * 1_000_000
+        app.range(at, at + 1_000_000, "step")
+        for part in range(20 * (step % 10 == 0)):
+            app.launch(
+                at + 10 * part, 1000 + at + part, at + 400_000 * part + 500, at + 400_000 * (part + 1), stream=20
+            )
+        app.launch(at + 1000, step + 1, at + 2000, at + 900_000)
+    assert report("ranks", save(app))[0]["median_step_ns"] == 1_000_000
+
+
 def test_the_overview_of_many_ranks_shows_the_one_that_is_waited_for(save):
     ranks = [Process(rank=rank) for rank in range(20)]
     for rank, app in enumerate(ranks):

@@ -322,11 +322,23 @@ def test_a_sync_that_would_only_move_to_a_large_copy_is_said_to(save):
 
 def test_the_range_reaches_a_loaders_pace_once_its_stock_is_used_up(save):
     cuda = Cuda()
-    cuda.work(100 * MS)
+    with cuda.phase("step 0"):
+        cuda.batch(10 * MS), cuda.launch("solve", 2 * MS), cuda.work(100 * MS)
     cuda.loop(lambda cuda: (cuda.batch(10 * MS, ahead=8), cuda.launch("solve", 2 * MS), cuda.sync(7)), 30)
     said = whatif(save(cuda), "--scale loader=0.5")
     assert said["predicted_ns"] < 4.5 * MS and said["most_ns"] == pytest.approx(5 * MS, rel=0.05)
     assert "in stock" in said["summary"][-1]
+
+
+def test_a_loader_that_slows_down_had_no_stock(save):
+    numbers = itertools.count()
+
+    def step(cuda, after):
+        cuda.now = max(cuda.now, 10 * MS)
+        cuda.batch((2 if next(numbers) % 60 < 28 else 30) * MS)
+        cuda.launch("solve", 10 * MS / (1 + after)), cuda.sync(7)
+
+    assert "stock" not in str(assert_predicts(save, step, HALF, steps=60)["summary"])
 
 
 def test_no_change_makes_a_step_shorter_than_the_work_on_its_stream(save):

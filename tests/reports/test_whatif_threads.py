@@ -1,5 +1,7 @@
 """`whatif` on threads that wait for each other. Each prediction is held against a run of the changed program."""
 
+import random
+
 import pytest
 from simulated import MS, US, Cuda
 from support import report
@@ -101,3 +103,62 @@ def test_a_producer_keeps_its_own_work_or_else_half_of_its_pause(predict):
     options = "--scale kernel:solve=0.2"
     assert abs(predict(producing([8, 8], [10, 2], True), options)[0]) < 0.02
     assert predict(producing([8, 8], [10, 2], False), options)[1]["predicted_ns"] == pytest.approx(5.3 * MS, rel=0.03)
+
+
+def test_a_thread_that_prefetches_keeps_the_work_that_it_names(predict):
+    def program(after):
+        cuda, read, trained = Cuda(), 0, 0
+        for step in range(40):
+            cuda.thread, cuda.now = 102, read + (8 if after else 16) * MS
+            cuda.trace.range(read + 50 * US, cuda.now - 10 * US, "read", thread=102)
+            cuda.upload(50 * US, 20), cuda.sync(20)
+            cuda.thread, read = None, cuda.now
+            for _ in range(40):
+                cuda.work(100 * US), cuda.launch("train", 10 * US)
+            cuda.sync(7), cuda.trace.range(trained, cuda.now, f"step {step}")
+            trained = cuda.now
+        return cuda
+
+    assert abs(predict(program, "--scale host:read=0.5")[0]) < 0.02
+
+
+@pytest.mark.parametrize("name", [None, "prepare"])
+def test_among_many_workers_a_pause_ends_with_anothers_wait_by_chance(predict, name):
+    def program(after):
+        cuda, choices = Cuda(), random.Random(1)
+        for cuda.thread in range(101, 133):
+            cuda.now = choices.randrange(10 * MS)
+            for step in range(40):
+                start = cuda.now
+                cuda.work(choices.uniform(7, 9) * MS)
+                name and cuda.trace.range(start, cuda.now, name, thread=cuda.thread)
+                cuda.launch("solve", 2 * MS / (1 + after), cuda.thread), cuda.sync(cuda.thread)
+                cuda.trace.range(start, cuda.now, f"step {step}", thread=cuda.thread)
+        return cuda
+
+    error, said = predict(program, HALF)
+    assert abs(error) < 0.03 and said["inferred_waits"] == 0
+
+
+@pytest.mark.parametrize(("options", "load", "serve"), [("host:load=0.25", 5, 400), ("kernel:serve=0.25", 20, 100)])
+def test_a_busy_thread_beside_the_steps_neither_wakes_nor_holds_them(predict, options, load, serve):
+    def program(after):
+        cuda = Cuda()
+
+        def step(cuda):
+            with cuda.phase("load"):
+                cuda.work((load if after else 20) * MS)
+            for _ in range(200):
+                cuda.launch("train", 50 * US)
+            cuda.sync(7)
+
+        end = cuda.loop(step, 30).now
+        cuda.thread, cuda.now = 102, 0
+        while cuda.now < end:
+            cuda.work(400 * US), cuda.launch("serve", (serve if after else 400) * US, 20)
+            for _ in range(2):
+                cuda.launch("answer", US, 20)
+            cuda.sync(20)
+        return cuda
+
+    assert abs(predict(program, f"--scale {options}")[0]) < 0.02

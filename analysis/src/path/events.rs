@@ -39,6 +39,8 @@ pub struct Call {
     pub node: Option<NodeId>,
     pub place: Place,
     pub label: Option<What>,
+    /// Its thread marks no steps, and runs beside the one that launches most.
+    pub is_aside: bool,
     /// How long the profiler held it up.
     pub in_profiler: i64,
     pub cold: Saving<f32>,
@@ -361,6 +363,7 @@ impl Call {
             is_free,
             is_poll,
             is_guessed: false,
+            is_aside: false,
             work,
             node,
             place,

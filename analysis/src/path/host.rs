@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use cuflow_format::Interval;
+use cuflow_meaning::names_a_step;
 
 use super::Model;
 use super::cold_caches::{ColdCaches, Saving};
 use super::events::{Call, Events};
 use super::graph::NodeId;
-use super::label::{DelayKind, LabelId, Pace, Place, What};
+use super::label::{DelayKind, LabelId, Labels, Pace, Place, What};
 use super::paces::{Paces, is_capturable};
 use super::sleeps::{self, Signal, Sleep};
 use super::stretches::StretchPart;
@@ -37,6 +38,8 @@ struct Team {
 #[derive(Default)]
 pub struct Marks {
     nodes: Vec<(i64, NodeId)>,
+    /// Those that it sleeps through, in order. They follow what wakes it, so no other thread may follow them.
+    asleep: Vec<NodeId>,
 }
 
 impl Marks {
@@ -50,8 +53,11 @@ impl Marks {
     }
 
     fn last_within(&self, time: Interval) -> Option<NodeId> {
-        let before = self.nodes[..self.nodes.partition_point(|node| node.0 <= time.end)].last();
-        before.filter(|node| node.0 > time.start).map(|node| node.1)
+        let before = self.nodes[..self.nodes.partition_point(|node| node.0 <= time.end)].iter().rev();
+        before
+            .take_while(|node| node.0 > time.start)
+            .map(|node| node.1)
+            .find(|it| self.asleep.binary_search(it).is_err())
     }
 }
 
@@ -73,18 +79,28 @@ pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart) -> Marks 
             cuts.extend(team.threads.iter().filter_map(|it| events.thread_ends.get(it)).max().filter(|_| index == 0));
             cuts.sort_unstable();
         }
-        let sleeps = if follows { Vec::new() } else { sleeps::find(events, index, &team.calls, &signals) };
+        let sleeps =
+            if follows { Vec::new() } else { sleeps::find(events, &model.labels, index, &team.calls, &signals) };
         model.evidence.inferred += sleeps.iter().filter(|sleep| sleep.likely_from.is_some()).count() as u64;
-        let (nodes, wake_ups) = (Vec::new(), &mut wake_ups);
-        let mut chain = Chain { model, team, paces: &paces, last: None, nodes, sleeps: &sleeps, wake_ups };
+        let wake_ups = &mut wake_ups;
+        let mut chain =
+            Chain { model, team, paces: &paces, last: None, marks: Marks::default(), sleeps: &sleeps, wake_ups };
         chain.add_calls(events, &cuts, marks.first().filter(|_| follows));
-        marks.push(Marks { nodes: chain.nodes });
+        marks.push(chain.marks);
+        if index > 0 && !marks_steps(events, &model.labels, team) {
+            team.calls.iter().for_each(|&call| events.calls[call].is_aside = true);
+        }
     }
     for (Signal { time, team }, node, label) in wake_ups {
         let signal = marks[team].last_within(Interval::new(i64::MIN, time));
         signal.into_iter().for_each(|signal| _ = model.graph.link(signal, node, label));
     }
     marks.into_iter().next().unwrap_or_default()
+}
+
+fn marks_steps(events: &Events, labels: &Labels, team: &Team) -> bool {
+    let place = events.calls[team.calls[team.calls.len() / 2]].place;
+    labels.phases_around(place).any(|phase| names_a_step(labels.strings.text(labels.scope(phase).name)))
 }
 
 /// The one that launches most comes first. Threads that neither launch nor wait are in none.
@@ -153,7 +169,7 @@ struct Chain<'a> {
     team: &'a Team,
     paces: &'a Paces,
     last: Option<NodeId>,
-    nodes: Vec<(i64, NodeId)>,
+    marks: Marks,
     /// Those still to come.
     sleeps: &'a [Sleep],
     /// The nodes that follow signals. They are linked once every team has its own.
@@ -170,10 +186,7 @@ impl Chain<'_> {
             let Call { time, thread, name, .. } = events.calls[index];
             let gap = Interval::new(idle_since.or(cuts.peek().copied()).unwrap_or(time.start), time.start);
             let call_pace = self.paces.of_call(events, &events.calls[index], pace);
-            let own_last = self.last;
-            let hand_off =
-                leader.and_then(|it| it.last_within(Interval::new(idle_since.unwrap_or(i64::MIN), time.start)));
-            self.last = hand_off.or(own_last);
+            leader.inspect(|leader| self.follow(events, leader, at, pace));
             // A graph of the whole step also replaces the code after its last launch, and that before its first.
             let at_edge = |is_launch| if is_launch && pace == Pace::Plain { Pace::Dispatch } else { pace };
             let (mut is_first, launches) = (false, is_capturable(events, &events.calls[index]));
@@ -189,10 +202,6 @@ impl Chain<'_> {
             let [cold, cold_call] = caches.shares(events, at, code);
             self.advance(events, thread, time.start, pace, Shares { tracer, cold, may_sleep: false });
             let start = self.start_at(events, time.start);
-            if let Some(own_last) = own_last.filter(|_| hand_off.is_some()) {
-                let time = self.model.graph.between(own_last, start).min(0);
-                self.model.graph.edge(own_last, start, LabelId::NOTHING, time);
-            }
             self.push(events, time.end);
             idle_since = Some(time.end);
 
@@ -208,9 +217,29 @@ impl Chain<'_> {
         cuts.for_each(|cut| self.advance(events, team.main, cut, last_pace, Shares::default()));
     }
 
+    /// The code before one of its calls begins at the leader's last moment in its idle time, if there is one.
+    fn follow(&mut self, events: &Events, leader: &Marks, at: usize, pace: Pace) {
+        let call = |at: usize| &events.calls[self.team.calls[at]];
+        let (next, last) = (call(at), at.checked_sub(1).map(call));
+        let gap = Interval::new(last.map_or(i64::MIN, |last| last.time.end), next.time.start);
+        let (Some(last), Some(_)) = (last, leader.last_within(gap)) else {
+            self.last = leader.last_within(gap).or(self.last);
+            return;
+        };
+        let idle = sleeps::idle_part(events, &self.model.labels, [last, next]);
+        if let Some(hand_off) = leader.last_within(idle) {
+            self.add_time(events, next.thread, idle.start, pace, Shares::default());
+            let (own, node) = (self.last, self.push(events, self.model.graph.time(hand_off)));
+            [hand_off]
+                .into_iter()
+                .chain(own)
+                .for_each(|from| _ = self.model.graph.edge(from, node, LabelId::NOTHING, 0));
+        }
+    }
+
     fn push(&mut self, events: &Events, time: i64) -> NodeId {
         let node = self.model.graph.node(time, events.lane(None));
-        self.nodes.push((time, node));
+        self.marks.nodes.push((time, node));
         *self.last.insert(node)
     }
 
@@ -247,6 +276,7 @@ impl Chain<'_> {
         };
         let (start, end) = (self.last, self.push(events, until));
         self.wake_ups.push((signal, end, LabelId::NOTHING));
+        self.marks.asleep.extend((until < signal.time).then_some(end));
         if let Some(start) = start {
             let (place, Model { graph, labels, .. }) =
                 (events.places.at(thread, self.team.main, sleep.time), &mut *self.model);
@@ -259,7 +289,9 @@ impl Chain<'_> {
     /// As [`Self::advance`], for a time with no sleep in it.
     fn add_time(&mut self, events: &Events, thread: i64, time: i64, pace: Pace, shares: Shares) {
         let Some(last) = self.last else {
-            self.push(events, time);
+            // Only a node with no edges keeps its own time, and the first may get some.
+            let (root, first) = (self.model.graph.node(time, events.lane(None)), self.push(events, time));
+            self.model.graph.link(root, first, LabelId::NOTHING);
             return;
         };
         let gap = Interval::new(self.model.graph.time(last), time);

@@ -282,6 +282,11 @@ impl Labels {
             .unwrap_or((PartKind::Host, "host code"))
     }
 
+    /// From the innermost out.
+    pub fn phases_around(&self, place: Place) -> impl Iterator<Item = ScopeId> {
+        std::iter::successors(place.phase, |&inner| self.scope(inner).parent)
+    }
+
     /// Of the innermost phase.
     pub fn phase_name(&self, place: Place) -> Option<&str> {
         place.phase.map(|phase| self.strings.text(self.scope(phase).name))

@@ -24,7 +24,7 @@ pub fn add(Model { graph, labels, .. }: &mut Model, events: &Events) {
     let is_late = |call: &Call| call.time.duration() > own + BATCH_WAIT.max(period.unwrap_or(0) / BATCH_WAIT_PART);
     let in_a_row = batches.windows(2).filter(|pair| is_late(pair[0]) && is_late(pair[1]));
     let pace = median(in_a_row.map(|pair| pair[1].time.end - pair[0].time.end).collect()).unwrap_or(i64::MAX);
-    let (stock, later_pace) = stock(&batches, is_late).unwrap_or_default();
+    let (stock, later_pace) = stock(events, &batches, is_late).unwrap_or_default();
     let (mut last_late, mut last) = (BTreeMap::new(), BTreeMap::new());
     for (number, call) in batches.into_iter().enumerate() {
         let Some((start, what)) = call.node.zip(call.label) else { continue };
@@ -56,11 +56,13 @@ pub fn add(Model { graph, labels, .. }: &mut Model, events: &Events) {
 }
 
 /// How many batches come before the workers are waited for, if far more than ever after, and their pace from then on.
-fn stock(batches: &[&Call], is_late: impl Fn(&Call) -> bool) -> Option<(usize, i64)> {
+fn stock(events: &Events, batches: &[&Call], is_late: impl Fn(&Call) -> bool) -> Option<(usize, i64)> {
     // The very first may be waited for while the workers start.
     let late = Vec::from_iter((1..batches.len()).filter(|&at| is_late(batches[at])));
     let (&first, &last) = late.first().zip(late.last()).filter(|_| late.len() as u64 >= REPEATS)?;
     let longest = late.windows(2).map(|pair| pair[1] - pair[0]).chain([batches.len() - last]).max()?;
     let pace = (batches[last].time.end - batches[first].time.end) / (last - first) as i64;
-    (first > 2 * longest).then_some((first, pace))
+    // Otherwise the workers have slowed down.
+    let had_time = (batches[first].time.end - events.calls[0].time.start) / first as i64 >= pace / 4 * 3;
+    (first > 2 * longest && had_time).then_some((first, pace))
 }

@@ -5,10 +5,13 @@ use cuflow_format::Interval;
 
 use super::events::{Call, Events, STALL};
 use super::hidden_waits::{SHORTEST, is_a_habit, phases_in, start_of_last_phase};
+use super::label::Labels;
 use crate::operations::HostCopy;
 
 /// A thread that has been woken makes its next call within this part of its pause.
 const WAKE_UP_PART: i64 = 12;
+/// Where signals are many, one comes just before any moment. It must be closer than it would be at one moment in this many.
+const CHANCE_ONE_IN: i64 = 4;
 
 /// A team has finished a long call, a long phase or a burst of calls.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,31 +54,55 @@ pub fn signals<'e>(events: &'e Events, teams: impl ExactSizeIterator<Item = &'e 
     all
 }
 
+/// Some of `signals`, after the start of `time` and before its end.
+fn within(signals: &[Signal], time: Interval) -> &[Signal] {
+    let later = &signals[signals.partition_point(|it| it.time <= time.start)..];
+    &later[..later.partition_point(|it| it.time < time.end)]
+}
+
+/// Whether a thread is in a phase that holds neither of two calls. Such a phase names work of its own.
+fn is_at_work(events: &Events, labels: &Labels, [last, next]: [&Call; 2], time: i64) -> bool {
+    let place = |time: i64| events.places.at(next.thread, next.thread, Interval::at(time));
+    let mut around = [last, next].into_iter().flat_map(|call| labels.phases_around(place(call.time.start)));
+    place(time).phase.is_some_and(|own| around.all(|it| it != own))
+}
+
+/// The longest part of the pause between two calls in which the thread does no work that has a name.
+pub fn idle_part(events: &Events, labels: &Labels, [last, next]: [&Call; 2]) -> Interval {
+    let mut parts = phases_in(events, next.thread, Interval::new(last.time.end, next.time.start));
+    parts.retain(|part| !is_at_work(events, labels, [last, next], part.start));
+    parts.dedup_by(|next, part| (part.end == next.start).then(|| part.end = next.end).is_some());
+    parts.into_iter().max_by_key(|part| part.duration()).unwrap_or(Interval::at(last.time.end))
+}
+
 /// For one team, in order. A sleep is likely if the thread blocked until just after the signal, or if the pauses between
 /// two such calls have a habit of showing either.
-pub fn find(events: &Events, team: usize, calls: &[usize], signals: &[Signal]) -> Vec<Sleep> {
-    let last_signal = |time: Interval| {
-        let earlier = signals[..signals.partition_point(|it| it.time <= time.end)].iter().rev();
-        earlier.take_while(|it| it.time > time.start).find(|it| it.team != team)
-    };
+pub fn find(events: &Events, labels: &Labels, team: usize, calls: &[usize], signals: &[Signal]) -> Vec<Sleep> {
+    let last_signal = |time: Interval| within(signals, time).iter().rfind(|it| it.team != team);
     let (mut found, mut sites) = (Vec::new(), foldhash::HashMap::<_, (u64, u64)>::default());
     for (last, next, pause) in pauses(events, calls).filter(|it| it.2.duration() >= SHORTEST && !signals.is_empty()) {
         let is_at_end = |time: i64| pause.end - time <= (pause.duration() / WAKE_UP_PART).min(STALL);
         let is_the_wait =
             |it: &Interval| it.duration() > pause.duration() / 2 || it.duration() >= SHORTEST && is_at_end(it.end);
         let blocked = events.places.longest_block(next.thread, pause).filter(is_the_wait);
-        let site = [last.name, next.name];
+        let site = (last.name, next.name, pause.duration() >= STALL);
         let (fits, all) = sites.entry(site).or_default();
         *all += 1;
         let since = blocked.map_or(pause.start.midpoint(pause.end), |it| it.start);
         let Some(signal) = last_signal(Interval::new(since, pause.end)) else { continue };
+        let delay = blocked.unwrap_or(pause).end - signal.time;
+        if delay.saturating_mul(within(signals, pause).len() as i64 - 1) > pause.duration() / CHANCE_ONE_IN {
+            continue;
+        }
         let phase = || start_of_last_phase(events, next.thread, Interval::new(pause.start, signal.time));
         let time = Interval::new(blocked.map_or_else(phase, |it| it.start), signal.time);
         // A thread that goes on to upload has prepared that data. Where nothing shows for how long, a half is the least wrong.
         let is_shown = blocked.is_some() || time.start - pause.start >= SHORTEST;
         let uploads = events.work_of(next).any(|work| work.copy.is_some_and(|it| it.direction == HostCopy::Upload));
         let from = if uploads && !is_shown { time.start.midpoint(time.end) } else { time.start };
-        let likely_from = (is_at_end(signal.time) || blocked.is_some()).then_some(from);
+
+        let seems_to_wait = || is_at_end(signal.time) && !is_at_work(events, labels, [last, next], signal.time - 1);
+        let likely_from = (blocked.is_some() || seems_to_wait()).then_some(from);
         *fits += u64::from(likely_from.is_some());
         let is_sure = is_at_end(signal.time) && blocked.is_some();
         found.push((site, is_sure, Sleep { time, waker: signal.team, likely_from }));
@@ -87,7 +114,7 @@ pub fn find(events: &Events, team: usize, calls: &[usize], signals: &[Signal]) -
     // The pause before its first call is not seen, and is taken to be like the later ones.
     let first = &events.calls[calls[0]];
     let first = last_signal(Interval::new(first.time.start - STALL, first.time.start))
-        .filter(|_| found.iter().any(|([_, next], _, sleep)| *next == first.name && sleep.likely_from.is_some()))
+        .filter(|_| found.iter().any(|((_, next, _), _, sleep)| *next == first.name && sleep.likely_from.is_some()))
         .map(|it| Sleep { time: Interval::at(it.time), waker: it.team, likely_from: Some(it.time) });
     first.into_iter().chain(found.into_iter().map(|(.., sleep)| sleep)).collect()
 }

@@ -77,13 +77,8 @@ fn has_returned(events: &Events, work: &Work, time: i64) -> bool {
 }
 
 /// Lets a replay take away the host's [head start](super::head_start) at one of its nodes.
-fn add_no_head_start(model: &mut Model, events: &Events, marks: &Marks, node: NodeId) {
+fn add_no_head_start(model: &mut Model, events: &Events, node: NodeId) {
     let (time, label) = (model.graph.time(node), model.labels.plain(What::Delay(DelayKind::NoHeadStart)));
-    if marks.at(i64::MIN) == Some(node) {
-        // Only a node with no edges keeps its own time.
-        let root = model.graph.node(time, events.lane(None));
-        model.graph.link(root, node, LabelId::NOTHING);
-    }
     for end in ends_of_work(events, |work| has_returned(events, work, time)) {
         model.graph.edge(end, node, label, 0);
     }
@@ -103,25 +98,22 @@ fn wait_for_earlier_work(model: &mut Model, events: &Events, launches: Interval)
     ends_of_work(events, is_earlier)
 }
 
-/// By its kernels but the longest, which may run beside many steps.
-fn busiest_stream<'e>(events: &'e Events) -> &'e [usize] {
+/// The part of a stream's work that was launched in some time.
+fn launched_in<'s>(events: &Events, stream: &'s [usize], time: Interval) -> &'s [usize] {
+    let given = |time: i64| stream.partition_point(|&at| events.work[at].issued < time);
+    &stream[given(time.start)..given(time.end)]
+}
+
+/// A rare job, or a stream's longest kernel, may run beside many steps. So those do not make it the busiest.
+fn busiest_stream<'e>(events: &'e Events, part: &StretchPart) -> &'e [usize] {
     let time = |stream: &&Vec<usize>| {
         let times = stream.iter().map(|&at| &events.work[at]).filter(|it| it.kind == OperationKind::Compute);
         let times = times.map(|work| work.time.duration());
         times.clone().fold(0, i64::saturating_add) - times.max().unwrap_or(0)
     };
-    events.streams.iter().max_by_key(time).map_or(&[], |stream| stream)
-}
-
-fn add_main_work(model: &mut Model, events: &Events, stream: &[usize], launches: Interval) -> [usize; 2] {
-    let first = model.main_work.len();
-    if model.has_steps {
-        let given = |time: i64| stream.partition_point(|&at| events.work[at].issued < time);
-        model
-            .main_work
-            .extend(stream[given(launches.start)..given(launches.end)].iter().map(|&at| events.work[at].node));
-    }
-    [first, model.main_work.len()]
+    let is_always_used =
+        |stream: &&Vec<usize>| part.steps.iter().all(|step| !launched_in(events, stream, step.launches).is_empty());
+    events.streams.iter().filter(is_always_used).max_by_key(time).map_or(&[], |stream| stream)
 }
 
 /// `copies` are what [`super::gpu::add`] gave.
@@ -134,11 +126,17 @@ pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks
     for stream in &events.streams {
         let all = Vec::from_iter(stream.iter().map(|&at| (step_at(events.work[at].issued), &events.work[at])));
         for own in all.chunk_by(|a, b| a.0 == b.0) {
-            let last = own.iter().map(|(_, work)| work).max_by_key(|work| work.time.end);
+            // A step that ends on the host waits for another thread's work only as far as its own thread does.
+            let ends_on_host = own[0].0.map(|at| &part.steps[at]).is_some_and(|step| match step.kind {
+                StepKind::Step(time) => step.marks[1] == Some(time.end),
+                StepKind::Tile => false,
+            });
+            let counts = |work: &&Work| !ends_on_host || work.call.is_none_or(|call| !events.calls[call].is_aside);
+            let last = own.iter().map(|(_, work)| *work).filter(counts).max_by_key(|work| work.time.end);
             own[0].0.zip(last).into_iter().for_each(|(step, work)| last_work[step].push(work.node + 1));
         }
     }
-    let busiest = busiest_stream(events);
+    let busiest = if model.has_steps { busiest_stream(events, part) } else { &[] };
     let (mut ends, mut launched_until, mut host_before) = (Vec::new(), i64::MAX, None);
     for (step, mut causes) in part.steps.iter().zip(last_work) {
         let [start_mark, end_mark] = step.marks.map(|time| marks.at(time?));
@@ -176,10 +174,12 @@ pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks
             let on_host = host_start.zip(host_end).map(Into::into).filter(|_| model.has_steps);
             let (before, own) = (before.filter(|_| step.follows), step.launches.start.min(model.graph.time(start)));
             let since = before.map_or(own, |before| own.min(launched_until).min(model.graph.time(before)));
-            let main_work = add_main_work(model, events, busiest, step.launches);
+            let first_work = model.main_work.len();
+            model.main_work.extend(launched_in(events, busiest, step.launches).iter().map(|&at| events.work[at].node));
+            let main_work = [first_work, model.main_work.len()];
             let nodes = StepNodes { process: events.index, start, end, before, on_host, main_work, since };
             if let Some([node, _]) = on_host.filter(|_| model.steps.last().is_none_or(|last| !nodes.follows(last))) {
-                add_no_head_start(model, events, marks, node);
+                add_no_head_start(model, events, node);
             }
             model.steps.push(nodes);
         }

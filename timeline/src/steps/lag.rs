@@ -30,22 +30,26 @@ pub(super) fn end_with_work(search: &StepSearch, steps: &mut [Step]) -> bool {
     if search.lacks_calls || !lags(search, &chunks, steps) {
         return false;
     }
-    let mut done = vec![(i64::MIN, Interval::at(i64::MIN)); steps.len()];
+    let mut ends = vec![(i64::MIN, Interval::at(i64::MIN)); steps.len()];
     launches::for_each(search, &chunks, |launch| {
-        if let Some((done, last_begun)) = index_of(&launch, steps).map(|index| &mut done[index]) {
-            // A step ends with the kernels that are launched last and begin last, or the work after them. An earlier copy
-            // may be a prefetch, and an earlier kernel may run beside many steps.
-            let start = launch.done.saturating_sub(1000 * i64::from(launch.work_microseconds));
+        if let Some((done, last_begun)) = index_of(&launch, steps).map(|index| &mut ends[index]) {
+            // A step ends with its last kernel or the work after it. An earlier copy may be a prefetch, on a stream
+            // that does not lag.
             let is_kernel = launch.kind == LaunchKind::Kernel;
+            *done = if is_kernel { launch.done } else { launch.done.max(*done) };
+            let start = launch.done.saturating_sub(1000 * i64::from(launch.work_microseconds));
             if is_kernel && start > last_begun.start {
                 *last_begun = Interval::new(start, launch.done);
             }
-            *done = launch.done.max(if is_kernel { last_begun.end } else { *done });
         }
         launch.start < until
     });
+    // If that is the rule, the last launch is beside the main queue. Otherwise a job runs beside the steps.
+    let queue_ends_later = 2 * ends.iter().filter(|(done, last_begun)| last_begun.end > *done).count() > ends.len();
+    let done =
+        ends.into_iter().map(|(done, last_begun)| if queue_ends_later { done.max(last_begun.end) } else { done });
     let mut earliest = i64::MIN;
-    for (step, (done, _)) in steps.iter_mut().zip(done) {
+    for (step, done) in steps.iter_mut().zip(done) {
         let start = step.time.start.max(earliest);
         step.time = Interval::new(start, step.time.end.max(done).max(start.saturating_add(1)));
         earliest = step.time.end;
