@@ -162,3 +162,13 @@ def test_a_busy_thread_beside_the_steps_neither_wakes_nor_holds_them(predict, op
         return cuda
 
     assert abs(predict(program, f"--scale {options}")[0]) < 0.02
+
+
+def test_a_thread_that_overtakes_another_makes_no_step_longer(tmp_path):
+    cuda = Cuda()
+    for turn in range(80):
+        cuda.thread, cuda.now = 101 + turn % 2, turn * MS + turn % 7 * 50 * US
+        turn % 2 and cuda.trace.range(cuda.now - 1500 * US, cuda.now, "prepare", thread=102)
+        cuda.launch("solve", 100 * US, cuda.thread)
+    said = whatif(write(tmp_path / "run.cuflow", cuda.trace), "--scale host:prepare=0")
+    assert said["steps"] > 70 and said["predicted_ns"] <= 1.02 * said["untraced_ns"]

@@ -155,7 +155,8 @@ pub fn add(model: &mut Model, events: &Events, part: &StretchPart, marks: &Marks
                 }
                 causes.splice(..0, end_mark);
                 let start = join(model, lane, time.start, &mut first);
-                causes.extend(causes.is_empty().then_some(start));
+                // A change may let one thread's work overtake another's from the step before.
+                causes.push(start);
                 (start, join(model, lane, time.end, &mut causes))
             }
             StepKind::Tile => {
