@@ -195,6 +195,11 @@ impl<'t> Events<'t> {
         self.launched[call.work.clone()].iter().map(|&position| &self.work[position])
     }
 
+    /// How much of a stream's work was launched before `time`.
+    pub fn given(&self, stream: &[usize], time: i64) -> usize {
+        stream.partition_point(|&work| self.work[work].issued < time)
+    }
+
     /// The last of a stream's work that `is_earlier` holds for.
     pub fn last_of(&self, stream: &[usize], is_earlier: impl Fn(&Work) -> bool) -> Option<usize> {
         stream[..stream.partition_point(|&at| is_earlier(&self.work[at]))].last().copied()

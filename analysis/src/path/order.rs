@@ -113,11 +113,6 @@ impl Order {
 }
 
 impl Finder<'_> {
-    /// How much of a stream's work was launched before `time`.
-    fn given(&self, stream: &[usize], time: i64) -> usize {
-        stream.partition_point(|&work| self.events.work[work].issued < time)
-    }
-
     fn last_of(&self, stream: &[usize], time: i64) -> Option<usize> {
         self.events.last_of(stream, |work| work.issued < time)
     }
@@ -134,7 +129,7 @@ impl Finder<'_> {
     /// What must end before a stream reaches the point at which it stands at `time`.
     fn frontier(&self, id: u32, time: i64) -> Vec<usize> {
         let stream = self.stream(id);
-        let pending = self.pending.get(&id).filter(|(given, _)| *given == self.given(stream, time));
+        let pending = self.pending.get(&id).filter(|(given, _)| *given == self.events.given(stream, time));
         pending.into_iter().flat_map(|(_, all)| all.iter().copied()).chain(self.last_of(stream, time)).collect()
     }
 
@@ -144,7 +139,7 @@ impl Finder<'_> {
 
     /// The next work of a stream waits for `others`.
     fn hold_stream(&mut self, id: u32, time: i64, link: Link, mut others: Vec<usize>) {
-        let given = self.given(self.stream(id), time);
+        let given = self.events.given(self.stream(id), time);
         if let Some(&next) = self.stream(id).get(given) {
             let (count, start) = (others.len(), self.events.work[next].time.start);
             others.retain(|&other| self.ends_by(other, start));
@@ -229,7 +224,7 @@ impl Finder<'_> {
     fn infer_sync(&self, call: &Call, kind: DependencyKind, last_launch: Option<usize>) -> Vec<usize> {
         let (work, now) = (&self.events.work, call.time.start);
         let last_ended = |stream: &Vec<usize>| {
-            let given = &stream[..self.given(stream, now)];
+            let given = &stream[..self.events.given(stream, now)];
             let ended = given.partition_point(|&it| self.ends_by(it, call.time.end));
             // Only an event can stand in the middle of a stream.
             given[..ended].last().copied().filter(|_| ended == given.len() || kind != DependencyKind::StreamSync)

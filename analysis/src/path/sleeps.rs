@@ -10,7 +10,7 @@ use crate::operations::HostCopy;
 
 /// A thread that has been woken makes its next call within this part of its pause.
 const WAKE_UP_PART: i64 = 12;
-/// Where signals are many, one comes just before any moment. It must be closer than it would be at one moment in this many.
+/// Where signals are many, one comes just before any moment. The chance of that must be under one in this many.
 const CHANCE_ONE_IN: i64 = 4;
 
 /// A team has finished a long call, a long phase or a burst of calls.

@@ -100,8 +100,7 @@ fn wait_for_earlier_work(model: &mut Model, events: &Events, launches: Interval)
 
 /// The part of a stream's work that was launched in some time.
 fn launched_in<'s>(events: &Events, stream: &'s [usize], time: Interval) -> &'s [usize] {
-    let given = |time: i64| stream.partition_point(|&at| events.work[at].issued < time);
-    &stream[given(time.start)..given(time.end)]
+    &stream[events.given(stream, time.start)..events.given(stream, time.end)]
 }
 
 /// A rare job, or a stream's longest kernel, may run beside many steps. So those do not make it the busiest.
@@ -207,6 +206,7 @@ pub fn join_processes(model: &mut Model) {
     let start = join(model, lane, start_time, &mut starts);
     let end = join(model, lane, end_time, &mut Vec::from_iter(all.iter().map(|step| step.end)));
     let Model { graph, labels, .. } = model;
+    // With no straggler, the end waits only for what that process does after the others' last wait for it.
     for edge in &mut graph.edges[first_edge..] {
         edge.label = labels.plain(What::Arrival(graph.lanes[edge.from as usize].process));
     }

@@ -44,7 +44,8 @@ pub(super) fn end_with_work(search: &StepSearch, steps: &mut [Step]) -> bool {
         }
         launch.start < until
     });
-    // If that is the rule, the last launch is beside the main queue. Otherwise a job runs beside the steps.
+    // The last launch may be on an idle stream beside the main queue. A queue that ends later only now and then is a
+    // job that runs beside the steps.
     let queue_ends_later = 2 * ends.iter().filter(|(done, last_begun)| last_begun.end > *done).count() > ends.len();
     let done =
         ends.into_iter().map(|(done, last_begun)| if queue_ends_later { done.max(last_begun.end) } else { done });
