@@ -22,7 +22,7 @@ def predict(tmp_path):
 
 
 def taking_turns(solve, release=50 * US, code=lambda _: 100 * US, shows_blocks=False):
-    """Each thread has a stream, and code of its own. They hold a lock until `release` after their wait, if it is given."""
+    """Each has a stream, and code of its own. With a `release`, it holds a lock that long after its wait."""
 
     def program(after):
         cuda, ready = Cuda(), {101: 0, 102: solve // 2}
