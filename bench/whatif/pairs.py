@@ -165,7 +165,11 @@ def delegating(after: bool) -> Step:
                 answer = request @ square
             return answer.sum().item()
 
-    return lambda: (host_work(0.5), pool.submit(serve, square.tanh()).result())
+    def step() -> None:
+        host_work(0.5)
+        pool.submit(serve, square.tanh()).result()
+
+    return step
 
 
 def prefetching(after: bool) -> Step:
