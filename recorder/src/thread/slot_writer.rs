@@ -27,20 +27,8 @@ impl SlotWriter {
     /// False if the event was dropped, and counted.
     #[inline(always)]
     pub fn write(&mut self, slot: Slot) -> bool {
-        self.prefetch();
-        self.try_write(&slot) || self.write_slowly(slot)
-    }
-
-    /// False, with nothing changed, if it takes more than a copy into the current block.
-    #[inline(always)]
-    pub fn try_write(&mut self, slot: &Slot) -> bool {
-        self.is_current() && self.cursor.try_write(slot)
-    }
-
-    /// Call once for each cache line that is written, or more often.
-    #[inline(always)]
-    pub fn prefetch(&self) {
         prefetch_for_write(self.cursor.next_address().wrapping_add(PREFETCH_BYTES));
+        self.is_current() && self.cursor.try_write(&slot) || self.write_slowly(slot)
     }
 
     #[inline(always)]
