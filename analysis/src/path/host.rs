@@ -222,18 +222,17 @@ impl Chain<'_> {
         let call = |at: usize| &events.calls[self.team.calls[at]];
         let (next, last) = (call(at), at.checked_sub(1).map(call));
         let gap = Interval::new(last.map_or(i64::MIN, |last| last.time.end), next.time.start);
-        let (Some(last), Some(_)) = (last, leader.last_within(gap)) else {
-            self.last = leader.last_within(gap).or(self.last);
+        let Some(latest) = leader.last_within(gap) else { return };
+        let Some(last) = last else {
+            self.last = Some(latest);
             return;
         };
         let idle = sleeps::idle_part(events, &self.model.labels, [last, next]);
-        if let Some(hand_off) = leader.last_within(idle) {
-            self.add_time(events, next.thread, idle.start, pace, Shares::default());
-            let (own, node) = (self.last, self.push(events, self.model.graph.time(hand_off)));
-            [hand_off]
-                .into_iter()
-                .chain(own)
-                .for_each(|from| _ = self.model.graph.edge(from, node, LabelId::NOTHING, 0));
+        let Some(hand_off) = leader.last_within(idle) else { return };
+        self.add_time(events, next.thread, idle.start, pace, Shares::default());
+        let (own, node) = (self.last, self.push(events, self.model.graph.time(hand_off)));
+        for from in [hand_off].into_iter().chain(own) {
+            self.model.graph.edge(from, node, LabelId::NOTHING, 0);
         }
     }
 
