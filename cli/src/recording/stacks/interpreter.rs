@@ -93,6 +93,18 @@ impl Interpreter {
     fn offset_of_pid(&self, trace: &StackTrace) -> Option<u64> {
         let mut bytes = [0; THREAD_BYTES];
         self.memory.read_at(&mut bytes, trace.thread_id).ok()?;
-        bytes.as_chunks().0.iter().position(|word| *word == self.pid.to_ne_bytes()).map(|word| 4 * word as u64)
+        offset_of_id(&bytes, self.pid)
     }
+}
+
+/// An id starts where a pointer could. Elsewhere it may be the upper half of an address, which all threads share.
+fn offset_of_id(thread: &[u8], id: u32) -> Option<u64> {
+    let word = size_of::<usize>();
+    thread.chunks(word).position(|bytes| bytes.starts_with(&id.to_ne_bytes())).map(|at| (at * word) as u64)
+}
+
+#[test]
+fn half_of_an_address_is_no_thread_id() {
+    let thread = [0x7efc_1234_5740_u64, 0, 0x7efc].map(u64::to_le_bytes);
+    assert_eq!(offset_of_id(thread.as_flattened(), 0x7efc), Some(16));
 }
