@@ -1,6 +1,7 @@
 """Programs of transformers, torch.compile and Triton before and after a change. predictions.py says what each is."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import cuflow
@@ -85,6 +86,30 @@ def training_graph(after: bool) -> Step:
     return lambda: (train(), torch.cuda.synchronize())
 
 
+def adam_graph(model: Any, loss_of: Callable[[], Any], after: bool, **options: bool) -> Step:
+    optimizer = torch.optim.AdamW(model.parameters(), 0, capturable=True, **options)
+    train = optimizing(optimizer, lambda _: loss_of())
+    step = captured(lambda: train(None)) if after else lambda: train(None)
+    return lambda: (step(), torch.cuda.synchronize())
+
+
+def vision_graph(name: str, after: bool, **options: bool) -> Step:
+    model, images = vision_model(name), on_gpu(4, 3, 224, 224)
+    return adam_graph(model, lambda: model(images).square().mean(), after, **options)
+
+
+def encoder_graph(after: bool) -> Step:
+    layer = torch.nn.TransformerEncoderLayer(512, 8, dropout=0, batch_first=True)
+    model, batch = torch.nn.TransformerEncoder(layer, 24).cuda().bfloat16(), on_gpu(4, 128, 512)
+    return adam_graph(model, lambda: model(batch).square().mean(), after, fused=True)
+
+
+def fed_graph(after: bool) -> Step:
+    train, batch = vision_graph("resnet50", after, fused=True), on_gpu(4, 3, 224, 224)
+    pinned = batch.cpu().pin_memory()
+    return lambda: (host_work(2), batch.copy_(pinned, non_blocking=True), train())
+
+
 def large_graph(after: bool) -> Step:
     train = captured(vit_training())
 
@@ -124,6 +149,11 @@ PAIRS = {
     "compiled-graph": compiled_graph,
     "efficientnet-graph": efficientnet_graph,
     "training-graph": training_graph,
+    "convnext-graph": lambda after: vision_graph("convnext_tiny", after, fused=True),
+    "densenet-graph": lambda after: vision_graph("densenet121", after, fused=True),
+    "mobilenet-graph": lambda after: vision_graph("mobilenetv3_large_100", after, foreach=True),
+    "encoder-graph": encoder_graph,
+    "fed-graph": fed_graph,
     "large-graph": large_graph,
     "triton-kernel": triton_kernel,
 }

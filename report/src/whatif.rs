@@ -14,10 +14,11 @@ const NOTABLE: f64 = 0.01;
 
 const CACHES: &str = "host code is taken to run faster once no copy empties its caches";
 const WAITS: &str = "the trace does not show all that streams, threads and ranks wait for";
-const DOUBTS: [(Doubt, &str); 7] = [
+const DOUBTS: [(Doubt, &str); 8] = [
     (Doubt::ColdCaches, CACHES),
     (Doubt::WarmCaches, CACHES),
     (Doubt::OwnCode, "some code between launches is so long that it may be work which a graph leaves"),
+    (Doubt::CleanUp, "the code after a step's last wait may only free what its backward pass used"),
     (Doubt::LoaderPace, "the trace does not show how much faster the loader's workers could go"),
     (Doubt::LoaderStock, "the first steps use up batches that the loader had in stock"),
     (Doubt::HiddenWaits, WAITS),

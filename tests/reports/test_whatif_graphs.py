@@ -1,7 +1,7 @@
 """What `whatif` takes a graph's nodes to cost. The times are those of an H100."""
 
 import pytest
-from simulated import US, Cuda
+from simulated import MS, US, Cuda
 from synthetic import KERNEL, MEMSET, write
 from test_whatif import whatif
 
@@ -47,7 +47,7 @@ def test_small_memsets_in_a_graph_keep_a_gap_on_either_side(tmp_path, change):
 
 
 @pytest.mark.parametrize(
-    ("producer", "size", "gaps"), [(RECORDER, 1 << 20, 0), (RECORDER, 4, 1200), ("", 1 << 20, 400), ("", 4, 1200)]
+    ("producer", "size", "gaps"), [(RECORDER, 4097, 0), (RECORDER, 4096, 1200), ("", 1 << 20, 400), ("", 4, 1200)]
 )
 def test_captured_work_runs_with_the_gaps_of_a_graph(tmp_path, producer, size, gaps):
     def step(cuda):
@@ -68,3 +68,55 @@ def test_another_profilers_graph_keeps_its_gaps_however_long_its_launch(tmp_path
 
     said = whatif(trace(tmp_path, step, ""), change)
     assert said["predicted_ns"] == pytest.approx(100 * (7 * US + kernel) + 20 * US, abs=15 * US)
+
+
+def launches(cuda, count):
+    for _ in range(count):
+        cuda.launch("solve", US), cuda.work(25 * US)
+
+
+@pytest.mark.parametrize(
+    ("stalls", "kept"),
+    [
+        ([0, 900], 0),
+        ([0, 1100], 0),
+        ([1500, 2000], 0),
+        ([1500, 8000], 8000),
+        ([8000, 1500], 8000),
+        ([3500, 3000], 3500),
+    ],
+)
+def test_a_graph_replaces_stalls_that_are_brief_beside_the_launches(tmp_path, stalls, kept):
+    def step(cuda):
+        cuda.work(stalls[0] * US), launches(cuda, 10)
+        cuda.work(stalls[1] * US), launches(cuda, 790)
+        cuda.sync()
+
+    said = whatif(trace(tmp_path, step), "--fix graph")
+    expected = [(it + 820) * US for it in (kept, sum(stalls))]
+    assert [said["predicted_ns"], said["most_ns"]] == pytest.approx(expected, abs=50 * US)
+
+
+@pytest.mark.parametrize("where", ["before an upload", "after a wait"])
+def test_a_graph_leaves_a_brief_stall_that_makes_or_uses_data(tmp_path, where):
+    def step(cuda):
+        if where == "before an upload":
+            cuda.work(2 * MS), cuda.upload(US)
+        launches(cuda, 800), cuda.sync()
+        if where == "after a wait":
+            cuda.work(2 * MS)
+
+    assert whatif(trace(tmp_path, step), "--fix graph")["least_ns"] == pytest.approx(2820 * US, abs=50 * US)
+
+
+@pytest.mark.parametrize(("backward_thread", "doubt"), [(None, 0), (101, 400 * US)])
+def test_a_graph_may_replace_the_clean_up_after_a_backward_pass(tmp_path, backward_thread, doubt):
+    def step(cuda):
+        cuda.work(US), launches(cuda, 100)
+        cuda.thread = backward_thread
+        launches(cuda, 200)
+        cuda.thread = None
+        launches(cuda, 100), cuda.sync(), cuda.work(400 * US)
+
+    said = whatif(trace(tmp_path, step), "--fix graph")
+    assert [said["predicted_ns"], said["least_ns"] + doubt] == pytest.approx([820 * US] * 2, abs=30 * US)

@@ -49,6 +49,8 @@ pub enum Doubt {
     WarmCaches,
     /// A graph leaves the long stretches of code between launches.
     OwnCode,
+    /// It also replaces the code after a training step's last wait.
+    CleanUp,
     /// A loader's workers only just keep up.
     LoaderPace,
     /// The loop goes on for so long that the batches which they had ready at its start do not count.
@@ -179,9 +181,11 @@ impl Change {
                 // Findings know a wait by its own thread's phase.
                 main(Remove).filter(|_| if place.is_phase_borrowed { phase.is_none() } else { is_in(phase) })
             }
-            (Self::RemoveStallsIn(phase, worst), Host(Pace::Stall(size)) | Call { pace: Pace::Stall(size), .. }) => {
-                main(Times(0.0)).filter(|_| is_in(phase) && !size.dwarfs(*worst))
-            }
+            (
+                Self::RemoveStallsIn(phase, worst),
+                Host(Pace::Stall(size) | Pace::DispatchStall(size))
+                | Call { pace: Pace::Stall(size) | Pace::DispatchStall(size), .. },
+            ) => main(Times(0.0)).filter(|_| is_in(phase) && !size.dwarfs(*worst)),
             (Self::RemoveStallsIn(phase, _), Loader) => main(Times(0.0)).filter(|_| is_in(phase)),
             (Self::RemoveAllocations(_), Wait { kind: WaitKind::Free, .. }) => main(Remove),
             (Self::RemoveAllocations(worst), Call { pace: Pace::SlowAllocation(size), .. }) if size.dwarfs(*worst) => {
@@ -190,10 +194,16 @@ impl Change {
             (Self::RemoveAllocations(_), Call { name, .. }) => {
                 main(Times(0.0)).filter(|_| CallKind::of(labels.strings.text(name)) == CallKind::Allocation)
             }
-            (Self::CaptureGraph, Host(Pace::LongDispatch)) if doubt == Some(Doubt::OwnCode) || loads_or_saves() => None,
-            (Self::CaptureGraph, Host(Pace::Dispatch | Pace::LongDispatch) | Call { pace: Pace::Dispatch, .. }) => {
-                main(Times(0.0))
-            }
+            (Self::CaptureGraph, Host(pace) | Call { pace, .. }) => match pace {
+                Pace::LongDispatch | Pace::DispatchStall(_) if doubt == Some(Doubt::OwnCode) || loads_or_saves() => {
+                    None
+                }
+                Pace::Dispatch | Pace::LongDispatch | Pace::DispatchStall(_) => main(Times(0.0)),
+                _ if place.may_clean_up && doubt == Some(Doubt::CleanUp) && !loads_or_saves() => {
+                    Some((Times(0.0), false))
+                }
+                _ => None,
+            },
             (Self::CaptureGraph, Delay(DelayKind::Gap(Some(captured)))) => Some((AtMost(captured.into()), false)),
             (Self::CaptureGraph, Wait { kind: WaitKind::FullQueue, .. }) => Some((Remove, false)),
             (Self::OverlapCopies, Copy { is_large: true, .. }) => main(Times(0.0)),

@@ -18,6 +18,8 @@ use crate::operations::{HostCopy, Operation, OperationKind, Operations};
 use crate::strings::StringId;
 use crate::usage::collective_kind;
 
+const SMALL_MEMSET_BYTES: u64 = 4096;
+
 /// A call of CUDA that is inside no other, one of MPI, or a wait for a data loader's workers.
 pub struct Call {
     pub time: Interval,
@@ -277,7 +279,7 @@ impl<'t> Events<'t> {
             issued: operation.launch.map_or(operation.time.start, |launch| launch.start),
             graph_node: event.row.node(),
             copy,
-            is_small_memset: matches!(event.row, Row::Memset(row) if row.bytes <= SMALL_COPY_BYTES),
+            is_small_memset: matches!(event.row, Row::Memset(row) if row.bytes <= SMALL_MEMSET_BYTES),
             collective,
             node: 0,
         });

@@ -163,6 +163,7 @@ struct Shares {
     tracer: f64,
     cold: Saving<f32>,
     may_sleep: bool,
+    may_clean_up: bool,
 }
 
 struct Chain<'a> {
@@ -189,19 +190,29 @@ impl Chain<'_> {
             let call_pace = self.paces.of_call(events, &events.calls[index], pace);
             leader.inspect(|leader| self.follow(events, leader, at, pace));
             // A graph of the whole step also replaces the code after its last launch, and that before its first.
-            let at_edge = |is_launch| if is_launch && pace == Pace::Plain { Pace::Dispatch } else { pace };
+            let at_edge = |is_launch| match pace {
+                Pace::Plain if is_launch => Pace::Dispatch,
+                Pace::DispatchStall(size) if !is_launch => Pace::Stall(size),
+                _ => pace,
+            };
             let (mut is_first, launches) = (false, is_capturable(events, &events.calls[index]));
             while let Some(cut) = cuts.next_if(|&cut| cut < time.start) {
-                self.advance(events, team.main, cut, at_edge(follows_launch && !is_first), Shares::default());
+                let may_clean_up = !is_first && team.threads.len() > 1 && !matches!(pace, Pace::Stall(_));
+                let shares = Shares { may_clean_up, ..Shares::default() };
+                self.advance(events, team.main, cut, at_edge(follows_launch && !is_first), shares);
                 is_first = true;
             }
-            let pace = at_edge(is_first && launches);
+            let pace = match () {
+                () if is_first && launches => at_edge(true),
+                () if !is_first && cuts.peek() == Some(&time.start) => at_edge(follows_launch),
+                () => pace,
+            };
             follows_launch = launches;
             let has_cost = pace == Pace::Dispatch && events.has_known_cost;
             let tracer = if has_cost { TRACER_SHARE.min(MAX_TRACER_COST / gap.duration().max(1) as f64) } else { 0.0 };
             let code = self.last.map_or(0, |it| time.start - self.model.graph.time(it));
             let [cold, cold_call] = caches.shares(events, at, code);
-            self.advance(events, thread, time.start, pace, Shares { tracer, cold, may_sleep: false });
+            self.advance(events, thread, time.start, pace, Shares { tracer, cold, ..Shares::default() });
             let start = self.start_at(events, time.start);
             self.push(events, time.end);
             idle_since = Some(time.end);
@@ -310,7 +321,7 @@ impl Chain<'_> {
         let Some(mut last) = self.last.filter(|&last| self.model.graph.time(last) < time) else { return };
         let gap = Interval::new(self.model.graph.time(last), time);
         events.places.during(thread, self.team.main, gap, |part, place| {
-            let place = Place { may_sleep: shares.may_sleep, ..place };
+            let place = Place { may_sleep: shares.may_sleep, may_clean_up: shares.may_clean_up, ..place };
             let (node, label) = (self.push(events, part.end), self.model.labels.id(What::Host(pace), place));
             let edge = self.model.graph.link(std::mem::replace(&mut last, node), node, label);
             edge.tracer = (edge.time as f64 * if place.is_in_profiler { 1.0 } else { shares.tracer }) as i32;

@@ -67,6 +67,8 @@ pub enum Pace {
     /// The same, but so long that it may be the program's own work.
     LongDispatch,
     Stall(Size),
+    /// A stall that is brief beside the run of launches that it lies in, so a graph most likely replaces it too.
+    DispatchStall(Size),
     /// A call that allocates or frees, and is as long as a stall.
     SlowAllocation(Size),
     /// A large copy holds its thread.
@@ -135,6 +137,8 @@ pub struct Place {
     pub is_in_profiler: bool,
     /// What seems host code may be a wait for another thread.
     pub may_sleep: bool,
+    /// It ends a step with a backward pass, and may only free what that used.
+    pub may_clean_up: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

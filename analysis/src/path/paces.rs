@@ -1,11 +1,18 @@
 //! Tells the host's stalls, and its runs of launches, from the rest of its time.
 
+use std::ops::Range;
+
 use cuflow_format::Interval;
 use cuflow_meaning::CallKind;
 
 use super::events::{Call, Events, STALL};
 use super::label::Pace;
 use crate::idle::stalls::Size;
+use crate::operations::HostCopy;
+
+/// A framework's own stalls, as an optimizer's pass over its parameters, grow with the launches around them. They come to
+/// at most one part in this many of the other code between those.
+const DISPATCH_STALLS_ONE_IN: i64 = 5;
 
 pub struct Paces {
     /// For each of [`Events::work`], when it and all that started before it had ended.
@@ -26,32 +33,38 @@ impl Paces {
     /// The pace of the code before each of `calls`, and of that after the last.
     ///
     /// A stall lasts from a launch or a wait to the next, whatever other calls lie in it. A graph would replace the code
-    /// from after the first launch of a run to its last. A wait, a stall or one of `cuts` ends a run.
+    /// from after the first launch of a run to its last, but for most stalls. A wait or one of `cuts` ends a run.
     pub fn of_code(&self, events: &Events, calls: &[usize], cuts: &[i64]) -> (Vec<Pace>, Pace) {
         let calls = || calls.iter().map(|&call| &events.calls[call]);
-        let pace_of = |time: Interval, allocating: i64| match time
-            .duration()
-            .saturating_sub(allocating)
-            .saturating_sub(events.pauses.within(time))
-        {
-            STALL.. => Pace::Stall(self.size(events, time)),
-            _ => Pace::Plain,
+        let code_in = |time: Interval, allocating: i64| {
+            time.duration().saturating_sub(allocating).saturating_sub(events.pauses.within(time))
         };
+        let pace_of = |time, code| if code >= STALL { Pace::Stall(self.size(events, time)) } else { Pace::Plain };
         let mut since = cuts.first().copied().or(calls().next().map(|call| call.time.start)).unwrap_or_default();
-        let (mut paces, mut later_cuts, mut is_run, mut allocating) = (Vec::new(), cuts.iter().peekable(), false, 0i64);
+        let (mut paces, mut later_cuts, mut allocating) = (Vec::new(), cuts.iter().peekable(), 0i64);
+        let (mut run, mut follows_launch, mut follows_cut) = (Run::default(), false, false);
         for (at, call) in calls().enumerate() {
-            is_run &= std::iter::from_fn(|| later_cuts.next_if(|&&cut| cut <= call.time.start)).count() == 0;
+            follows_cut |= std::iter::from_fn(|| later_cuts.next_if(|&&cut| cut <= call.time.start)).count() > 0;
             if !call.work.is_empty() || call.kind == CallKind::GraphLaunch || waits(events, call) {
-                let (pace, launches) =
-                    (pace_of(Interval::new(since, call.time.start), allocating), is_capturable(events, call));
-                paces.resize(at + 1, if is_run && launches && pace == Pace::Plain { Pace::Dispatch } else { pace });
-                (since, is_run, allocating) = (call.time.end, launches, 0);
+                let (time, launches) = (Interval::new(since, call.time.start), is_capturable(events, call));
+                let (code, is_run) = (code_in(time, allocating), launches && follows_launch && !follows_cut);
+                let mut pace = pace_of(time, code);
+                (!is_run).then(|| run.end(&mut paces));
+                if is_run && pace == Pace::Plain {
+                    (pace, run.dispatch) = (Pace::Dispatch, run.dispatch.saturating_add(code));
+                } else if (is_run || launches && follows_cut) && code >= STALL && !uploads(events, call) {
+                    run.stalls.push((code, paces.len()..at + 1));
+                }
+                paces.resize(at + 1, pace);
+                (since, follows_launch, follows_cut, allocating) = (call.time.end, launches, false, 0);
             } else if call.kind == CallKind::Allocation {
                 allocating = allocating.saturating_add(call.time.duration());
             }
         }
+        run.end(&mut paces);
         let end = cuts.last().copied().max(calls().next_back().map(|call| call.time.end));
-        let last = pace_of(Interval::new(since, end.unwrap_or(since)), allocating);
+        let rest = Interval::new(since, end.unwrap_or(since));
+        let last = pace_of(rest, code_in(rest, allocating));
         paces.resize(calls().len(), last);
         (paces, last)
     }
@@ -63,7 +76,7 @@ impl Paces {
             _ if events.blocking_copy(call).is_some_and(|(_, copy)| copy.is_large()) => Pace::Copying,
             _ if is_long && allocates => Pace::SlowAllocation(self.size(events, call.time)),
             _ if waits(events, call) => Pace::Plain,
-            Pace::Stall(_) if call.work.is_empty() && !allocates => code,
+            Pace::Stall(_) | Pace::DispatchStall(_) if call.work.is_empty() && !allocates => code,
             _ if is_long => Pace::Stall(self.size(events, call.time)),
             Pace::Dispatch => code,
             _ => Pace::Plain,
@@ -82,6 +95,34 @@ impl Paces {
         let idle = Interval::new(last.map_or(time.start, |last| self.busy_until[last].max(time.start)), time.end);
         Size::of(idle.duration().saturating_sub(events.pauses.within(idle)))
     }
+}
+
+/// Launches with no wait or cut between them.
+#[derive(Default)]
+struct Run {
+    /// The code between them, without the stalls.
+    dispatch: i64,
+    /// The length of each, and the positions of its paces.
+    stalls: Vec<(i64, Range<usize>)>,
+}
+
+impl Run {
+    fn end(&mut self, paces: &mut [Pace]) {
+        let mut allowed = std::mem::take(&mut self.dispatch) / DISPATCH_STALLS_ONE_IN;
+        self.stalls.sort_by_key(|stall| stall.0);
+        for (length, positions) in self.stalls.drain(..) {
+            allowed = allowed.saturating_sub(length);
+            if let (0.., Pace::Stall(size)) = (allowed, paces[positions.start]) {
+                paces[positions].fill(Pace::DispatchStall(size));
+            }
+        }
+    }
+}
+
+/// The code before it has most likely made the data.
+fn uploads(events: &Events, call: &Call) -> bool {
+    let mut copies = events.launched[call.work.clone()].iter().filter_map(|&at| events.work[at].copy);
+    copies.any(|copy| copy.direction == HostCopy::Upload && copy.is_large())
 }
 
 fn waits(events: &Events, call: &Call) -> bool {
