@@ -179,8 +179,21 @@ for step in range(1000):
 """
 
 
-def test_work_that_waits_for_another_stream_is_not_placed_beside_it(tmp_path):
-    record(tmp_path / "run", sys.executable, "-c", HAND_OVERS, options=LIGHT)
+DEFAULT_TURNS = """
+import cupy
+values, streams = cupy.ones(32 << 20, "f"), [cupy.cuda.Stream.null, cupy.cuda.Stream()]
+for step in range(1000):
+    for turn in range(12):
+        with streams[turn % 2]:
+            (cupy.sin if turn % 2 else cupy.cos)(values, out=values)
+    cupy.cuda.Device().synchronize()
+"""
+
+
+@pytest.mark.parametrize("code", [HAND_OVERS, DEFAULT_TURNS], ids=["events", "default stream"])
+def test_work_that_waits_for_another_stream_is_not_placed_beside_it(tmp_path, code):
+    pytest.importorskip(code.split()[1])
+    record(tmp_path / "run", sys.executable, "-c", code, options=LIGHT)
     kernels = sum(row["total_ns"] for row in report("kernels", tmp_path / "run"))
     assert report("gpu", tmp_path / "run")[0]["busy_ns"] > 0.95 * kernels
 

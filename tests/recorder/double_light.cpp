@@ -22,7 +22,7 @@ using Lock = std::lock_guard<std::recursive_mutex>;
 // Of the times that it comes right after an event, each third reads longer by `delay`.
 struct Kernel { const char* name; long nanoseconds, parameters, delay, pairs; };
 static std::atomic<long> streams{7};
-struct Stream { long free = 0, id = streams++; bool is_capturing = false, is_destroyed = false, is_copying = false, is_after_event = false; };
+struct Stream { long free = 0, id = streams++; bool is_capturing = false, is_destroyed = false, is_copying = false, is_after_event = false, is_blocking = false; };
 struct Event { long time = 0; int context; };
 struct Config { unsigned shape[7]; Stream* stream; };
 
@@ -31,6 +31,7 @@ static Stream legacy;
 static thread_local Stream own;
 static thread_local int capture_mode;
 static int captures, references, context = 1;
+static long blocking_free;
 
 static long now() {
     timespec time;
@@ -57,11 +58,18 @@ static void spend(long nanoseconds) {
     for (long end = nanoseconds ? now() + nanoseconds : 0; end && now() < end;) {}
 }
 
+// Puts something on a stream, no sooner than `gap` after what it must follow, and `latency` from now.
+static void add(Stream& stream, long gap, long latency, long nanoseconds) {
+    long after = std::max(stream.free, &stream == &legacy ? blocking_free : stream.is_blocking ? legacy.free : 0);
+    stream.free = std::max(after + gap, now() + latency) + nanoseconds;
+    if (stream.is_blocking) blocking_free = std::max(blocking_free, stream.free);
+}
+
 static int queue(Stream& stream, long nanoseconds, bool is_for_copy_engine = false) {
     spend(call_nanoseconds);
     if (Lock held(mutex); !stream.is_capturing) {
         long to_switch = std::exchange(stream.is_copying, is_for_copy_engine) == is_for_copy_engine ? 0 : 3700;
-        stream.free = std::max(stream.free + 1000, now() + 2000) + to_switch + nanoseconds;
+        add(stream, 1000, 2000, to_switch + nanoseconds);
     }
     return spend(return_nanoseconds), 0;
 }
@@ -128,7 +136,8 @@ int cuKernelGetParamInfo(Kernel* kernel, long index, long* offset, long* size) {
     return *offset = 8 * index, *size = 8, index >= kernel->parameters;
 }
 
-int cuStreamCreate(Stream** stream, unsigned) { return *stream = new Stream, 0; }
+int cuStreamCreate(Stream** stream, unsigned flags) { return *stream = new Stream, (*stream)->is_blocking = !flags, 0; }
+int cuStreamGetFlags(Stream* stream, unsigned* flags) { Lock held(mutex); return *flags = !named(stream).is_blocking, 0; }
 int cuStreamDestroy_v2(Stream* stream) { Lock held(mutex); return named(stream).is_destroyed = true, 0; }
 int cuStreamGetCtx(Stream*, long* handle) { return *handle = 100, 0; }
 int cuStreamIsCapturing(Stream* stream, int* status) { Lock held(mutex); return *status = named(stream).is_capturing, 0; }
@@ -153,7 +162,7 @@ int cuEventRecord(Event* event, Stream* handle) {
     Stream& stream = named(handle);
     stream.is_after_event = true;
     need(!stream.is_capturing, "an event in a capture"), need(event->context == context, "a dead event");
-    event->time = stream.free = std::max(stream.free + 1400, now() + 1000);
+    add(stream, 1400, 1000, 0), event->time = stream.free;
     return 0;
 }
 int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) { Lock held(mutex); return named(stream).free = std::max(named(stream).free, event->time), 0; }
@@ -168,7 +177,7 @@ int cuStreamBatchMemOp_v2(Stream* handle, unsigned count, unsigned (*operations)
     Stream& stream = named(handle);
     need(!stream.is_capturing, "barriers in a capture"), need(count < 256 && !flags, "a valid batch");
     for (unsigned at = 0; at < count; at++) need(operations[at][0] == 6 && operations[at][1] <= 1, "only barriers");
-    return stream.free = std::max(stream.free, now() + 1000) + 490 * count, paddings++, 0;
+    return add(stream, 0, 1000, 490 * count), paddings++, 0;
 }
 double clock_rate = 1;
 int cuEventQuery(Event* event) { Lock held(mutex); return check_query(event), now() < event->time ? 600 : 0; }

@@ -29,6 +29,7 @@ int cuMemcpyHtoDAsync_v2(long, void*, size_t, void*), cuMemcpyDtoDAsync_v2(long,
 int cuMemcpyDtoHAsync_v2(void*, long, size_t, void*), cuMemcpy(long, long, size_t), cuMemsetD32Async(long, unsigned, size_t, void*);
 }
 
+constexpr unsigned BLOCKING = 0, NON_BLOCKING = 1;
 static Kernel tick{"tick", 3000}, scale{"scale", 30000}, gemm{"gemm", 200000}, graph{"", 900000};
 static Kernel spin{"spin", 1000000000000}, reduce{"ncclDevKernel_AllReduce", 1000000000000};
 
@@ -73,7 +74,7 @@ static void slow_pairs() {
     for (int i = 0; i < 4; i++) {
         threads.emplace_back([] {
             void* stream;
-            cuStreamCreate(&stream, 0), launch(empty, stream, 25000), cuStreamSynchronize(stream);
+            cuStreamCreate(&stream, NON_BLOCKING), launch(empty, stream, 25000), cuStreamSynchronize(stream);
         });
     }
     for (auto& thread : threads) thread.join();
@@ -136,7 +137,7 @@ static void sparse() {
 
 static void lifetimes() {
     void *captured, *other;
-    cuStreamCreate(&captured, 0), cuStreamCreate(&other, 0);
+    cuStreamCreate(&captured, NON_BLOCKING), cuStreamCreate(&other, NON_BLOCKING);
     launch(tick, captured, 200), launch(gemm, other, 2000);
     cuStreamBeginCapture_v2(captured, 0), launch(scale, captured, 500), usleep(600000), cuStreamEndCapture(captured, nullptr);
     launch(tick, captured, 200), cuStreamDestroy_v2(captured), usleep(600000);
@@ -162,7 +163,7 @@ static void numbered(const char* name, void* stream, int first, int count, int s
 
 static void without_locks() {
     void* streams[4];
-    for (auto& stream : streams) cuStreamCreate(&stream, 0);
+    for (auto& stream : streams) cuStreamCreate(&stream, NON_BLOCKING);
     auto on_threads = [](auto body) {
         std::vector<std::thread> threads;
         for (int i = 0; i < 4; i++) threads.emplace_back(body, i);
@@ -200,7 +201,7 @@ static void make_familiar(Kernel& kernel, void* stream, decltype(&cuLaunchKernel
 // One stream has finished its kernels, and waits for the other.
 static void hang_behind_an_event(bool is_collective_stuck) {
     void *compute, *network, *event;
-    cuStreamCreate(&compute, 0), cuStreamCreate(&network, 0), cuEventCreate(&event, 0);
+    cuStreamCreate(&compute, NON_BLOCKING), cuStreamCreate(&network, NON_BLOCKING), cuEventCreate(&event, 0);
     make_familiar(tick, compute);
     if (is_collective_stuck) {
         launch(tick, compute, 5), launch(reduce, network), cuEventRecord(event, network);
@@ -229,7 +230,7 @@ static void uneven_steps(bool has_new_grids) {
 // Each kernel waits for the one before it, on the next of the streams.
 static void hand_overs(int waits_every) {
     void *streams[3], *event;
-    for (auto& stream : streams) cuStreamCreate(&stream, 0);
+    for (auto& stream : streams) cuStreamCreate(&stream, NON_BLOCKING);
     cuEventCreate(&event, 0), scale.nanoseconds = 100000;
     for (int step = 1; step <= 400; step++) {
         for (int i = 0; i < 12; i++) {
@@ -240,6 +241,33 @@ static void hand_overs(int waits_every) {
     }
 }
 
+// Two streams run side by side, and take turns with the default one if they are blocking.
+static void default_turns(unsigned flags, int waits_every) {
+    void* streams[2];
+    for (auto& stream : streams) cuStreamCreate(&stream, flags);
+    scale.nanoseconds = 100000;
+    for (int step = 1; step <= 300; step++) {
+        for (int i = 0; i < 6; i++) launch(scale, streams[0], 2), launch(scale, streams[1]), launch(gemm);
+        if (step % waits_every == 0) cuStreamSynchronize(nullptr), cuStreamSynchronize(streams[0]);
+    }
+}
+
+// Threads share the default stream, a blocking one and an event, in no order.
+static void tangle() {
+    void *streams[2] = {}, *event;
+    cuStreamCreate(&streams[1], BLOCKING), cuEventCreate(&event, 0);
+    std::vector<std::thread> threads;
+    for (unsigned seed = 0; seed < 4; seed++) threads.emplace_back([&, seed]() mutable {
+        for (int i = 0; i < 20000; i++) {
+            void* stream = streams[rand_r(&seed) % 2];
+            launch(tick, stream);
+            if (i % 3 == 0) rand_r(&seed) % 2 ? cuEventRecord(event, stream) : cuStreamWaitEvent(stream, event, 0);
+        }
+    });
+    for (auto& thread : threads) thread.join();
+    cuStreamSynchronize(streams[0]), cuStreamSynchronize(streams[1]), sleep(2), raise(SIGKILL);
+}
+
 static void order(void* first, void* then) {
     static void* event = (cuEventCreate(&event, 0), event);
     cuEventRecord(event, first), cuStreamWaitEvent(then, event, 0);
@@ -248,7 +276,7 @@ static void order(void* first, void* then) {
 // Prints the time of each step's kernels. Each layer waits for a collective, or for a stream that has long been idle.
 static void layers(bool has_collectives) {
     void *compute, *network;
-    cuStreamCreate(&compute, 0), cuStreamCreate(&network, 0), reduce.nanoseconds = 100000, launch(reduce, network);
+    cuStreamCreate(&compute, NON_BLOCKING), cuStreamCreate(&network, NON_BLOCKING), reduce.nanoseconds = 100000, launch(reduce, network);
     for (int step = 0; step < 120; step++) {
         gemm.nanoseconds = 30000 + 240000 * drand48();
         for (int layer = 0; layer < 12; layer++) {
@@ -262,7 +290,7 @@ static void layers(bool has_collectives) {
 // The thread waits for an event, after which the stream waits for a collective.
 static void wait_for_earlier_event() {
     void *compute, *network, *event;
-    cuStreamCreate(&compute, 0), cuStreamCreate(&network, 0), cuEventCreate(&event, 0), reduce.nanoseconds = 3000000;
+    cuStreamCreate(&compute, NON_BLOCKING), cuStreamCreate(&network, NON_BLOCKING), cuEventCreate(&event, 0), reduce.nanoseconds = 3000000;
     for (int step = 0; step < 200; step++) {
         launch(gemm, compute, 10), order(compute, network), cuEventRecord(event, compute);
         launch(reduce, network), order(network, compute), cuEventSynchronize(event);
@@ -273,7 +301,7 @@ static void wait_for_earlier_event() {
 // The thread waits for an event, before which the stream waits for a collective.
 static void wait_for_later_event() {
     void *compute, *network, *event;
-    cuStreamCreate(&compute, 0), cuStreamCreate(&network, 0), cuEventCreate(&event, 0), reduce.nanoseconds = 2400000;
+    cuStreamCreate(&compute, NON_BLOCKING), cuStreamCreate(&network, NON_BLOCKING), cuEventCreate(&event, 0), reduce.nanoseconds = 2400000;
     for (int step = 0; step < 400; step++) {
         launch(reduce, network), launch(gemm, compute, 10), order(network, compute);
         cuEventRecord(event, compute), cuEventSynchronize(event);
@@ -283,7 +311,7 @@ static void wait_for_later_event() {
 // The default stream has had work, and from then on only records events or only waits for them.
 static void bystander(bool waits) {
     void *stream, *events[2];
-    cuStreamCreate(&stream, 0), cuEventCreate(&events[0], 0), cuEventCreate(&events[1], 0);
+    cuStreamCreate(&stream, NON_BLOCKING), cuEventCreate(&events[0], 0), cuEventCreate(&events[1], 0);
     launch(scale, nullptr, 500), tick.nanoseconds = 20000;
     for (int step = 0; step < 250; step++) {
         for (int i = 0; i < 400; i++) {
@@ -323,6 +351,12 @@ int main(int, char** arguments) {
     cuInit(0);
     if (scenario == "each way") each_way();
     if (scenario == "hand-overs") hand_overs(atoi(arguments[2]));
+    if (scenario == "default turns") default_turns(atoi(arguments[2]), atoi(arguments[3]));
+    if (scenario == "tangle") tangle();
+    if (void* stream; scenario == "backlog") {
+        cuStreamCreate(&stream, NON_BLOCKING), launch(tick, stream), launch(gemm, nullptr, 15000), order(nullptr, stream);
+        launch(tick, stream), cuStreamSynchronize(stream);
+    }
     if (scenario == "sharded" || scenario == "prefetched") layers(scenario == "sharded");
     if (scenario == "earlier event") wait_for_earlier_event();
     if (scenario == "later event") wait_for_later_event();
@@ -335,14 +369,14 @@ int main(int, char** arguments) {
         if (step % 2) cuStreamSynchronize(nullptr);
     }
     if (void *streams[2], *event; scenario == "shared event") {
-        cuStreamCreate(&streams[0], 0), cuStreamCreate(&streams[1], 0), cuEventCreate(&event, 0);
+        cuStreamCreate(&streams[0], NON_BLOCKING), cuStreamCreate(&streams[1], NON_BLOCKING), cuEventCreate(&event, 0);
         for (int step = 0; step < 100; step++) {
             launch(gemm, streams[0], 40), cuEventRecord(event, streams[0]);
             std::thread(cuEventRecord, event, streams[1]).join(), cuEventSynchronize(event), usleep(10000);
         }
     }
     if (void* stream; scenario == "side by side") {
-        cuStreamCreate(&stream, 0);
+        cuStreamCreate(&stream, NON_BLOCKING);
         for (int step = 0; step < 100; step++) launch(gemm, nullptr, 10), launch(scale, stream, 30), cuStreamSynchronize(nullptr);
     }
     for (long gpu = 1; scenario == "peers" && gpu <= 2; gpu++) cuMemcpyDtoDAsync_v2(1L << 48, gpu << 48, 4 << 20, nullptr);

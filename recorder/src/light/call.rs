@@ -224,7 +224,10 @@ impl Light {
         if let Some(id) = key.thread() {
             thread::with(|thread| _ = thread.owner.get_or_insert_with(|| self.owners.add(id)));
         }
-        let new = || Some(Stream { key, id: driver.stream_id(key.0)?, context: driver.context_of(key.0)? });
+        let new = || {
+            let (id, context) = (driver.stream_id(key.0)?, driver.context_of(key.0)?);
+            Some(Stream { key, id, context, is_blocking: driver.is_blocking(key.0) })
+        };
         let (stream, mut launches) = (known.or_else(new)?, self.launches.begin_using(key));
         if !self.has_room(&launches) {
             process::count_dropped();

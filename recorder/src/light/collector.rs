@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use cuflow_format::{Context, Interval, Queue};
 
-use super::Light;
 use super::driver::{Driver, Handle, LEGACY_STREAM};
 use super::items::Timing;
 use super::lane::Lane;
 use super::pairs::ClockOffset;
+use super::{Light, default_order};
 use crate::os::clock::{self, Calibration};
 use crate::os::isolation::lock;
 use crate::session::Session;
@@ -71,6 +71,7 @@ impl Collector {
             lane.add(items, |ticks| rate.time_of(ticks as u64));
         }
         self.streams.values_mut().filter(|_| !failed.is_empty()).for_each(|lane| lane.take_back(&failed));
+        default_order::add_waits(self.streams.values_mut());
         self.write_lanes(light, session, round);
         let tables = Vec::from_iter(light.launches.each().filter_map(|launches| launches.table()));
         tables.iter().for_each(|table| table.update_weights());

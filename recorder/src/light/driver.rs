@@ -62,6 +62,7 @@ functions! {
     cuDeviceGetName(*mut c_char, c_int, c_int);
     cuDeviceGetAttribute(&mut c_int, c_int, c_int);
     cuStreamGetCtx(Handle, &mut Handle);
+    cuStreamGetFlags(Handle, &mut c_uint);
     cuStreamIsCapturing(Handle, &mut c_int);
     cuStreamQuery(Handle);
     cuStreamBatchMemOp_v2(Handle, c_uint, *mut MemoryOperation, c_uint);
@@ -149,6 +150,13 @@ impl Driver {
     pub fn stream_id(&self, stream: Handle) -> Option<u32> {
         // SAFETY: the stream is live.
         output(|id| unsafe { (self.cuStreamGetId)(stream, id) }).map(|id| id as u32)
+    }
+
+    pub fn is_blocking(&self, stream: Handle) -> bool {
+        const NON_BLOCKING: c_uint = 1;
+        // SAFETY: the stream is live.
+        let flags = || output(|flags| unsafe { (self.cuStreamGetFlags)(stream, flags) });
+        stream <= PER_THREAD_STREAM || flags().is_some_and(|flags| flags & NON_BLOCKING == 0)
     }
 
     pub fn memory_at(&self, address: usize) -> Memory {

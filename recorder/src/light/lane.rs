@@ -12,7 +12,7 @@ use super::driver::Driver;
 use super::functions::Shape;
 use super::items::{Item, Operation, Timing, Waiting};
 use super::launches::Stream;
-use super::pairs::{Ahead, LATENCY, Measured, Pair, between_events};
+use super::pairs::{Ahead, ENGINE_SWITCH, LATENCY, Measured, Pair, between_events};
 use super::placement::{Hold, Limit, Untimed, lay_out};
 use super::times::Estimate;
 use super::waits::Record;
@@ -37,6 +37,8 @@ const LONG_MISS: i64 = 10_000_000;
 pub struct Lane {
     pub stream: Stream,
     items: VecDeque<Item>,
+    /// How many of them are from earlier rounds.
+    old: usize,
     /// How many of them [`Self::advance`] has passed, and when the stream most likely got that far.
     passed: usize,
     likely: i64,
@@ -68,6 +70,7 @@ impl Lane {
         Self {
             stream,
             items: VecDeque::new(),
+            old: 0,
             passed: 0,
             likely: 0,
             spare: Vec::new(),
@@ -118,6 +121,26 @@ impl Lane {
         (self.passed, self.likely) = (0, self.free);
     }
 
+    /// Each goes before the item that is now at its position. A record goes before a wait.
+    pub fn insert(&mut self, mut added: Vec<(usize, Item)>) {
+        added.sort_by_key(|(at, item)| (*at, matches!(item, Item::Waits(..))));
+        let mut added = added.into_iter().peekable();
+        for (at, item) in std::mem::take(&mut self.items).into_iter().enumerate() {
+            self.items.extend(std::iter::from_fn(|| added.next_if(|it| it.0 == at)).map(|it| it.1));
+            self.items.push_back(item);
+        }
+        self.items.extend(added.map(|it| it.1));
+        (self.passed, self.likely) = (0, self.free);
+    }
+
+    pub fn items(&self) -> impl Iterator<Item = &Item> {
+        self.items.iter()
+    }
+
+    pub fn is_new(&self, item: usize) -> bool {
+        item >= self.old
+    }
+
     pub fn len(&self) -> usize {
         self.items.len()
     }
@@ -130,8 +153,9 @@ impl Lane {
         if self.has_work() { i64::MAX } else { self.free }
     }
 
+    /// One that waits for another is stalled only if that is.
     pub fn stalled_since(&self) -> Option<i64> {
-        (self.stalled_rounds > 1).then_some(self.stalled_since)
+        (self.stalled_rounds > 1 && !self.is_waiting()).then_some(self.stalled_since)
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -177,6 +201,7 @@ impl Lane {
             let suspects = self.suspects(&light.driver);
             self.report_stall(suspects, &mut session.packer().events, queue);
         }
+        self.old = self.items.len();
     }
 
     /// Writes all that lies before the last mark that the GPU has passed, and says when it reached the program's events.
@@ -286,7 +311,7 @@ impl Lane {
             && was_queued
             && events.start > self.free + REAL_WAIT
         {
-            _ = point.seen.set(events.start);
+            _ = point.seen.set(events.start - if shape.uses_copy_engine() { ENGINE_SWITCH } else { 0 });
         }
         self.seen_busy = if was_queued { events.start } else { self.seen_busy };
         // Work that is squeezed to nothing must still start first, to keep its place in the order.
@@ -327,12 +352,14 @@ impl Lane {
     /// The estimated time of each operation, and its error. Each may be `slack` longer than its like has ever been.
     fn lay_out(&self, items: Range<usize>, free: i64, limit: Limit, slack: i64) -> (Vec<Interval>, Vec<i64>) {
         let (mut wanted, mut errors, mut hold) = (Vec::new(), Vec::new(), None);
+        let mut is_copying = self.is_copying_after(items.start);
         for item in self.items.range(items) {
             hold = hold.max(item.hold());
             if let Item::Operation(Operation { kind, call, .. }) = item {
                 let Estimate { duration, longest, error } = kind.estimate();
                 let (hold, longest) = (hold.take(), longest + slack);
-                wanted.push(Untimed { launched: call.start, hold, duration, longest });
+                let switches_engine = std::mem::replace(&mut is_copying, kind.shape.uses_copy_engine()) != is_copying;
+                wanted.push(Untimed { launched: call.start, hold, duration, longest, switches_engine });
                 errors.push(error);
             }
         }

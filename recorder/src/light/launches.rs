@@ -68,6 +68,8 @@ pub struct Stream {
     pub key: StreamKey,
     pub id: u32,
     pub context: Handle,
+    /// It is the legacy default stream, or takes turns with that.
+    pub is_blocking: bool,
 }
 
 struct StreamState {

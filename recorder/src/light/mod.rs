@@ -7,6 +7,7 @@ mod call;
 mod call_slots;
 mod collector;
 mod copies;
+mod default_order;
 mod driver;
 mod events;
 mod functions;

@@ -12,7 +12,7 @@ pub const SHORTEST: i64 = 500;
 pub const PAIR_EXCESS: i64 = 2_400;
 pub const MEMSET_EXCESS: i64 = 1_150;
 /// It also holds a stream's move to or from a copy engine, which takes from nothing to twice this.
-const ENGINE_SWITCH: i64 = 3_700;
+pub const ENGINE_SWITCH: i64 = 3_700;
 /// A stream that is this far behind the host needs no padding, and would lose the time of it.
 const FAR_BEHIND: i64 = 100_000;
 /// A call hands over a launch or an event in about this time, or more on a slow host or with cold caches.

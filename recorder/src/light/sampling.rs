@@ -35,6 +35,9 @@ const LARGE_COPY_BYTES: u64 = 1 << 20;
 const GUESS: i64 = 2_000;
 const BUS_RATE: u64 = 25;
 const MEMORY_RATE: u64 = 2_000;
+/// A GPU runs about this many of a kernel's threads at once. With more, the kernel takes longer in proportion.
+const THREADS_AT_ONCE: f64 = 250_000.0;
+const MOST_WAVES: f64 = 1_000.0;
 
 /// Until the driver refuses.
 pub static CAN_PAD: AtomicBool = AtomicBool::new(true);
@@ -44,7 +47,7 @@ pub static CAN_PAD: AtomicBool = AtomicBool::new(true);
 pub struct Family {
     /// Of a kernel. Set once it has been launched.
     pub facts: OnceLock<KernelFacts>,
-    /// Its latest and its longest time at any shape, beyond the guess for that.
+    /// Its latest and its longest time at any shape, beyond the guess for that, for each of [`Kind::waves`].
     latest: AtomicI64,
     longest: AtomicI64,
     skips_padding: AtomicBool,
@@ -106,7 +109,7 @@ impl Kind {
         drop(times);
         self.skips_padding.store(skips_padding, Relaxed);
         if let Some(family) = &self.family {
-            let beyond_guess = measured.time.duration() - self.guess();
+            let beyond_guess = ((measured.time.duration() - self.guess()) as f64 / self.waves()) as i64;
             family.latest.store(beyond_guess, Relaxed);
             family.longest.fetch_max(beyond_guess, Relaxed);
             family.skips_padding.store(skips_padding, Relaxed);
@@ -119,9 +122,15 @@ impl Kind {
         GUESS + (self.shape.bytes().unwrap_or(0) / if crosses_bus { BUS_RATE } else { MEMORY_RATE }) as i64
     }
 
+    fn waves(&self) -> f64 {
+        let Shape::Kernel { grid, block, .. } = self.shape else { return 1.0 };
+        let threads = grid.into_iter().chain(block).map(f64::from).product::<f64>();
+        (threads / THREADS_AT_ONCE).clamp(1.0, MOST_WAVES)
+    }
+
     pub fn estimate(&self) -> Estimate {
         let like = self.family.as_ref().map_or([0; 2], |it| [&it.latest, &it.longest].map(|time| time.load(Relaxed)));
-        let [duration, longest] = like.map(|beyond_guess| (self.guess() + beyond_guess).max(SHORTEST));
+        let [duration, longest] = like.map(|it| (self.guess() + (it as f64 * self.waves()) as i64).max(SHORTEST));
         lock(&self.times).estimate(duration, longest)
     }
 
@@ -221,6 +230,15 @@ mod tests {
             Kind::new(shape(1), 0, Some(family.clone())).add_pair(pair(2_000, was_far_behind));
             assert_eq!(Kind::new(shape(2), 0, Some(family.clone())).needs_padding(), !was_far_behind);
         }
+    }
+
+    #[test]
+    fn a_new_shape_takes_longer_by_its_threads_once_they_fill_the_gpu() {
+        let family = Arc::new(Family::default());
+        let shape = |x| Shape::Kernel { function: 64, grid: [x, 2, 1], block: [125, 1, 1], shared_bytes: 0 };
+        let kind = |x| Kind::new(shape(x), 0, Some(family.clone()));
+        kind(10_000).add_pair(pair(22_000, false));
+        assert_eq!([30_000, 5_000, 1_000, 1].map(|x| kind(x).estimate().duration), [62_000, 12_000, 4_000, 4_000]);
     }
 
     #[test]

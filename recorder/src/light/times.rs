@@ -27,6 +27,11 @@ const SWITCH_ERROR: i64 = 2_000;
 const WINDOW: f64 = 64.0;
 const FADE: f64 = 20e9;
 const FORGOTTEN: i64 = 3 * FADE as i64;
+/// Work has changed, as with a new batch size, if two times in a row are alike and far from the mean: by this many standard
+/// deviations, by one part in this many of it, and by more than a pair is ever delayed.
+const FAR_DEVIATIONS: f64 = 4.0;
+const FAR_ONE_IN: f64 = 16.0;
+const FAR_BY: f64 = 6_000.0;
 
 pub struct Estimate {
     pub duration: i64,
@@ -44,9 +49,11 @@ pub struct Times {
     /// What the pairs that seem delayed would add to `exact`. The work may really vary so.
     taken_off: f64,
     latest: Measured,
+    /// What `all` was before that.
+    earlier: Mean,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Mean {
     count: f64,
     mean: f64,
@@ -57,8 +64,12 @@ struct Mean {
 
 impl Times {
     pub fn add(&mut self, measured: Measured, parameter_bytes: usize) {
+        if self.earlier.has_changed_to([self.latest.time, measured.time]) {
+            self.all = Mean { longest: self.all.longest, ..Mean::of([self.latest.time].into_iter()) };
+            self.latest_exact.retain(|time| *time == self.latest.time);
+        }
         self.keep_if_exact(measured);
-        self.latest = measured;
+        (self.latest, self.earlier) = (measured, self.all);
         self.all.add(measured.time);
         self.average_exact(parameter_bytes);
     }
@@ -127,6 +138,12 @@ impl Mean {
         self.mean += weight * change;
         self.longest = self.longest.max(duration);
         self.variance = (1.0 - weight) * (self.variance + weight * change * change);
+    }
+
+    fn has_changed_to(&self, times: [Interval; 2]) -> bool {
+        let far = (FAR_DEVIATIONS * self.variance.sqrt()).max(self.mean / FAR_ONE_IN).max(FAR_BY);
+        let [first, second] = times.map(|time| time.duration() as f64 - self.mean);
+        self.count >= 2.0 && first.abs().min(second.abs()) > far.max(2.0 * (first - second).abs())
     }
 
     fn is_short(&self) -> bool {
@@ -220,6 +237,22 @@ mod tests {
         let (mut times, start) = (times(&[(5_000, true)]), 300_000_000_000);
         times.add(Measured { time: Interval::new(start, start + 9_000), ..Measured::default() }, 0);
         assert!(times.estimate(0, 0).duration > 8_900);
+    }
+
+    #[test]
+    fn two_like_times_far_from_the_mean_replace_it() {
+        let after = |old: i64, new: &[i64]| {
+            let all = [[old - 500, old + 500].repeat(10).as_slice(), new].concat();
+            let mut times = Times::default();
+            for (start, duration) in (0..).zip(all) {
+                let time = Interval::new(start, start + duration);
+                times.add(Measured { time, is_exact: true, ..Measured::default() }, 0);
+            }
+            (times.estimate(0, 0).duration + 500) / 1000
+        };
+        assert_eq!([after(94_000, &[124_000, 126_000]), after(30_000, &[15_000; 2])], [125, 15]);
+        assert_eq!([after(94_000, &[125_000]), after(94_000, &[125_000, 63_000])], [95, 94]);
+        assert_eq!([after(94_000, &[105_000, 303_000]), after(94_000, &[98_000; 2])], [104, 94]);
     }
 
     #[test]

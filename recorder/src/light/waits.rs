@@ -11,6 +11,7 @@ use super::driver::Handle;
 use super::items::Item;
 use super::launches::StreamKey;
 use super::placement::Hold;
+use crate::os::clock;
 use crate::os::isolation::lock;
 
 /// Their destruction is not seen, so all are forgotten once there are this many.
@@ -66,7 +67,8 @@ impl Light {
 
     pub fn add_stream_wait(&self, stream: StreamKey, event: Handle, call: Interval) {
         if let Some(RecordedEvent { point, .. }) = self.recorded_event(event) {
-            self.add_to_stream(stream, Item::Waits(point, call));
+            // So that it ends after all the work that it waits for was launched, even if another thread has just recorded it.
+            self.add_to_stream(stream, Item::Waits(point, Interval::new(call.start, clock::ticks() as i64)));
         }
     }
 

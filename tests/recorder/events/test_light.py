@@ -351,6 +351,19 @@ def test_waits_between_streams_are_followed(run, program, waits_every):
     assert report("gpu", run)[0]["busy_ns"] == pytest.approx(2400 * 300_000, rel=0.03)
 
 
+@pytest.mark.parametrize(("flags", "waits_every", "busy"), [(0, 1, 400_000), (0, 300, 400_000), (1, 1, 200_000)])
+def test_the_default_stream_takes_turns_with_blocking_ones(run, program, flags, waits_every, busy):
+    record(run, program, "default turns", flags, waits_every, options=["--light"])
+    means = {row["name"]: row["mean_ns"] for row in report("kernels", run)}
+    assert means == pytest.approx({"gemm": 200_000, "scale": 100_000}, rel=0.03)
+    assert report("gpu", run)[0]["busy_ns"] == pytest.approx(1800 * busy, rel=0.05)
+
+
+def test_threads_that_share_streams_and_an_event_leave_none_waiting(run, program):
+    assert record(run, program, "tangle", options=["--light"], status=-9).counts("kernels", "dropped") == (80_000, 0)
+    assert "Hang" not in cuflow("check", run, status=None).stdout
+
+
 @pytest.mark.parametrize("scenario", ["sharded", "prefetched"])
 def test_kernels_that_vary_are_fitted_between_waits(run, program, scenario):
     steps = sorted(fitted_steps(run, program, scenario, 48))
@@ -464,8 +477,9 @@ def test_a_dump_that_nobody_ordered_is_of_a_fault(run, tmp_path, program):
     assert not list((run / ".cuflow-dumps").iterdir())
 
 
-def test_a_job_that_gets_on_is_not_dumped(run, program):
-    job = "sh", "-c", f"(sleep 0.4; {CUFLOW} ctl {run} dump) & {program} steps; echo $?; wait"
+@pytest.mark.parametrize("scenario", ["steps", "backlog"])
+def test_a_job_that_gets_on_is_not_dumped(run, program, scenario):
+    job = "sh", "-c", f"(sleep 0.4; {CUFLOW} ctl {run} dump) & {program} {scenario}; echo $?; wait"
     done = record(run, *job, options=["--light", "--gpu-dumps", "--end-hang", "300ms"]).done
     assert (done.stdout, "none was ended" in done.stderr) == ("0\n", True)
 
