@@ -33,6 +33,18 @@ def test_launching_on_another_gpu_is_no_stall(tmp_path, load):
     assert not load or "3.01 ms each" in found["host_stall"]["evidence"]
 
 
+@pytest.mark.parametrize(("kernel", "rules"), [(60 * US, set()), (2 * US, {"launch_bound"})])
+def test_a_gpu_with_little_work_beside_a_busy_one_is_not_launch_bound(tmp_path, kernel, rules):
+    def step(cuda):
+        for _ in range(500):
+            cuda.work(20 * US), cuda.launch_on(0, kernel)
+        cuda.launch_on(1, 50 * US), cuda.sync()
+
+    found = findings(tmp_path, step)
+    assert {rule: it["device"] for rule, it in found.items()} == {"other_idle": 1} | dict.fromkeys(rules, 0)
+    assert "little work: GPU 1 is busy for" in found["other_idle"]["evidence"]
+
+
 def test_the_threads_of_each_gpu_wait_for_a_stall_of_the_one_that_feeds_them(tmp_path):
     def side_by_side(cuda, first_thread):
         start = cuda.now

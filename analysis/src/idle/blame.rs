@@ -440,7 +440,8 @@ impl Blame {
     }
 
     fn end_gap_run(&mut self, gpu: GpuId, GapRun { time, gaps, idle, steady_idle }: GapRun) {
-        if gaps >= RUN_GAPS && idle >= time.duration() / RUN_IDLE_ONE_IN {
+        // Longer gaps are those of a GPU that is given little work while the host feeds another.
+        if gaps >= RUN_GAPS && idle >= time.duration() / RUN_IDLE_ONE_IN && idle / gaps as i64 <= STALL {
             // A run can reach from warm-up far into the steady state.
             let at = Occurrence { gpu, time, is_steady: steady_idle > 0 };
             let (steady_time, steady_most) = (steady_idle, steady_idle);
