@@ -97,11 +97,14 @@ def test_a_graph_replaces_stalls_that_are_brief_beside_the_launches(tmp_path, st
     assert [said["predicted_ns"], said["most_ns"]] == pytest.approx(expected, abs=50 * US)
 
 
-@pytest.mark.parametrize("where", ["before an upload", "after a wait"])
-def test_a_graph_leaves_a_brief_stall_that_makes_or_uses_data(tmp_path, where):
+@pytest.mark.parametrize("where", ["before an upload", "in a phase", "after a wait"])
+def test_a_graph_leaves_a_brief_stall_that_is_the_programs_own(tmp_path, where):
     def step(cuda):
         if where == "before an upload":
-            cuda.work(2 * MS), cuda.upload(US)
+            cuda.work(2 * MS), cuda.launch("fill", US), cuda.upload(US)
+        if where == "in a phase":
+            with cuda.phase("tokenize"):
+                cuda.work(2 * MS)
         launches(cuda, 800), cuda.sync()
         if where == "after a wait":
             cuda.work(2 * MS)

@@ -181,7 +181,8 @@ struct Chain<'a> {
 impl Chain<'_> {
     /// `cuts` are moments that need a node, in order.
     fn add_calls(&mut self, events: &mut Events, cuts: &[i64], leader: Option<&Marks>) {
-        let (team, (paces, last_pace)) = (self.team, self.paces.of_code(events, &self.team.calls, cuts));
+        let (team, (paces, last_pace)) =
+            (self.team, self.paces.of_code(events, &self.model.labels, &self.team.calls, cuts));
         let (mut cuts, mut idle_since) = (cuts.iter().copied().peekable(), None);
         let (mut follows_launch, mut caches) = (false, ColdCaches::new(&team.calls));
         for (at, (&index, pace)) in team.calls.iter().zip(paces).enumerate() {

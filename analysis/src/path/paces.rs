@@ -6,13 +6,17 @@ use cuflow_format::Interval;
 use cuflow_meaning::CallKind;
 
 use super::events::{Call, Events, STALL};
-use super::label::Pace;
+use super::hidden_waits::phases_in;
+use super::label::{Labels, Pace};
+use super::sleeps::is_at_work;
 use crate::idle::stalls::Size;
 use crate::operations::HostCopy;
 
 /// A framework's own stalls, as an optimizer's pass over its parameters, grow with the launches around them. They come to
 /// at most one part in this many of the other code between those.
 const DISPATCH_STALLS_ONE_IN: i64 = 5;
+/// A stall has most likely made the data of an upload that is among this many launches after it.
+const LAUNCHES_BEFORE_UPLOAD: usize = 4;
 
 pub struct Paces {
     /// For each of [`Events::work`], when it and all that started before it had ended.
@@ -34,8 +38,8 @@ impl Paces {
     ///
     /// A stall lasts from a launch or a wait to the next, whatever other calls lie in it. A graph would replace the code
     /// from after the first launch of a run to its last, but for most stalls. A wait or one of `cuts` ends a run.
-    pub fn of_code(&self, events: &Events, calls: &[usize], cuts: &[i64]) -> (Vec<Pace>, Pace) {
-        let calls = || calls.iter().map(|&call| &events.calls[call]);
+    pub fn of_code(&self, events: &Events, labels: &Labels, own: &[usize], cuts: &[i64]) -> (Vec<Pace>, Pace) {
+        let calls = || own.iter().map(|&call| &events.calls[call]);
         let code_in = |time: Interval, allocating: i64| {
             time.duration().saturating_sub(allocating).saturating_sub(events.pauses.within(time))
         };
@@ -52,7 +56,10 @@ impl Paces {
                 (!is_run).then(|| run.end(&mut paces));
                 if is_run && pace == Pace::Plain {
                     (pace, run.dispatch) = (Pace::Dispatch, run.dispatch.saturating_add(code));
-                } else if (is_run || launches && follows_cut) && code >= STALL && !uploads(events, call) {
+                } else if (is_run || launches && follows_cut)
+                    && code >= STALL
+                    && !is_own_work(events, labels, own, paces.len()..at + 1, time)
+                {
                     run.stalls.push((code, paces.len()..at + 1));
                 }
                 paces.resize(at + 1, pace);
@@ -119,10 +126,16 @@ impl Run {
     }
 }
 
-/// The code before it has most likely made the data.
-fn uploads(events: &Events, call: &Call) -> bool {
-    let mut copies = events.launched[call.work.clone()].iter().filter_map(|&at| events.work[at].copy);
-    copies.any(|copy| copy.direction == HostCopy::Upload && copy.is_large())
+/// Whether the stall before some of `calls`, of which the last launches, makes data, or is long enough by phases
+/// that hold no call.
+fn is_own_work(events: &Events, labels: &Labels, calls: &[usize], stall: Range<usize>, time: Interval) -> bool {
+    let call = |&at: &usize| &events.calls[at];
+    let mut later = calls[stall.end - 1..].iter().flat_map(|at| events.work_of(call(at))).take(LAUNCHES_BEFORE_UPLOAD);
+    let [last, next] = [stall.start.saturating_sub(1), stall.end - 1].map(|at| call(&calls[at]));
+    let phases = phases_in(events, next.thread, time);
+    let named = phases.iter().filter(|part| is_at_work(events, labels, [last, next], part.start));
+    later.any(|work| work.copy.is_some_and(|copy| copy.direction == HostCopy::Upload))
+        || named.map(|part| part.duration()).sum::<i64>() >= STALL
 }
 
 fn waits(events: &Events, call: &Call) -> bool {

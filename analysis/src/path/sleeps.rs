@@ -80,7 +80,7 @@ fn within(signals: &[Signal], time: Interval) -> &[Signal] {
 }
 
 /// Whether a thread is in a phase that holds neither of two calls. Such a phase names work of its own.
-fn is_at_work(events: &Events, labels: &Labels, [last, next]: [&Call; 2], time: i64) -> bool {
+pub fn is_at_work(events: &Events, labels: &Labels, [last, next]: [&Call; 2], time: i64) -> bool {
     let place = |time: i64| events.places.at(next.thread, next.thread, Interval::at(time));
     let mut around = [last, next].into_iter().flat_map(|call| labels.phases_around(place(call.time.start)));
     place(time).phase.is_some_and(|own| around.all(|it| it != own))
