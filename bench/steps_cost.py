@@ -24,7 +24,7 @@ from typing import Any
 import tracers
 
 ROUNDS = {"launch-bound": 45, "GPU-bound": 6, "decoding": 8, "generate": 30}
-ROUNDS |= {"compiled-launch-bound": 45, "compiled-generate": 15}
+ROUNDS |= {"compiled-launch-bound": 45, "compiled-generate": 15, "sharded": 30}
 MANY_ROUNDS = 30
 # Ends the name of a second process with the same tracer.
 TWIN = " again"

@@ -20,6 +20,7 @@ WORKLOADS = {"launch-bound": (workloads.launch_bound, 16), "GPU-bound": (workloa
 WORKLOADS |= {"decoding": (workloads.decoding, 40), "generate": (workloads.generating, 8)}
 WORKLOADS["compiled-launch-bound"] = (workloads.compiled_launch_bound, 16)
 WORKLOADS["compiled-generate"] = (workloads.compiled_generating, 6)
+WORKLOADS["sharded"] = (workloads.sharded, 8)
 # The recorder stays attached this long after a stop, in case of another start.
 LINGER_SECONDS = 1.05
 # The first steps after CUPTI attaches are slower than the rest.

@@ -8,12 +8,21 @@ from torch import nn
 Step = Callable[[], None]
 
 
-def training(width: int, layers: int, sequences: int, tokens: int, is_compiled: bool = False) -> Step:
+def training(
+    width: int,
+    layers: int,
+    sequences: int,
+    tokens: int,
+    is_compiled: bool = False,
+    wrap: Callable[[nn.Module], object] = lambda _: None,
+) -> Step:
     layer = nn.TransformerEncoderLayer(width, 8, 4 * width, batch_first=True, device="cuda", dtype=torch.bfloat16)
     model = nn.TransformerEncoder(layer, layers)
     if is_compiled:
         layer.compile()
         model.layers = nn.ModuleList([layer] * layers)
+    for module in *model.layers, model:
+        wrap(module)
     # A model that learns its one batch soon has moments near zero, which some kernels take twice as long over.
     optimizer = torch.optim.AdamW(model.parameters(), lr=0)
     batch = torch.randn(sequences, tokens, width, device="cuda", dtype=torch.bfloat16)
@@ -35,6 +44,14 @@ def compiled_launch_bound() -> Step:
     step = launch_bound(is_compiled=True)
     step()
     return step
+
+
+def sharded() -> Step:
+    """Launch-bound training under FSDP, whose one rank copies each parameter and orders several streams."""
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    return training(width=1024, layers=6, sequences=8, tokens=64, wrap=fully_shard)
 
 
 def classifying() -> Step:

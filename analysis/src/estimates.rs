@@ -5,9 +5,13 @@ use std::sync::Arc;
 
 use cuflow_timeline::{Event, Process};
 
+use crate::gpus::overlap;
 use crate::kernels::{Kernel, KernelKey};
-use crate::operations::{Operation, OperationKind};
+use crate::operations::{HostCopy, Operation, OperationKind};
 use crate::{Accumulator, Context, Mapper, SliceFacts};
+
+/// While an upload fills the bus, a pair of events reads long by up to this.
+const UPLOAD_DELAY: i64 = 7_000;
 
 #[derive(Clone, Copy, Default)]
 pub struct Estimated {
@@ -32,6 +36,8 @@ pub(crate) fn of_work<'a>(
     &SliceFacts { time_slice, operations, .. }: &SliceFacts<'a>,
 ) -> impl Iterator<Item = (Event<'a>, Estimated)> {
     let (is_light, mut computes_until) = (time_slice.process().is_light(), BTreeMap::new());
+    let uploads = operations.iter().take_while(|_| is_light).filter(|it| it.host_copy == Some(HostCopy::Upload));
+    let uploads = BTreeMap::from_iter(uploads.map(|it| ((it.device, it.time.start), it.time)));
     time_slice.work_events().zip(operations).map(move |(event, &Operation { time, device, kind, .. })| {
         if !(is_light && event.is_from_light()) {
             return (event, Estimated::default());
@@ -43,6 +49,8 @@ pub(crate) fn of_work<'a>(
             let until = computes_until.entry(device).or_insert(i64::MIN);
             error = error.max(time.end.min(*until).saturating_sub(time.start));
             *until = time.end.max(*until);
+            let upload = uploads.range((device, i64::MIN)..(device, time.end)).next_back();
+            error = error.max(upload.map_or(0, |(_, &upload)| overlap(upload, time)).min(UPLOAD_DELAY));
         }
         (event, Estimated { count: own.is_some().into(), error })
     })

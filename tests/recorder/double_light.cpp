@@ -180,7 +180,12 @@ int cuStreamBatchMemOp_v2(Stream* handle, unsigned count, unsigned (*operations)
     return add(stream, 0, 1000, 490 * count), paddings++, 0;
 }
 double clock_rate = 1;
-int cuEventQuery(Event* event) { Lock held(mutex); return check_query(event), now() < event->time ? 600 : 0; }
+int query_microseconds;
+int cuEventQuery(Event* event) {
+    if (query_microseconds) usleep(query_microseconds);
+    Lock held(mutex);
+    return check_query(event), now() < event->time ? 600 : 0;
+}
 int cuEventElapsedTime(float* milliseconds, Event* from, Event* to) {
     Lock held(mutex);
     return *milliseconds = (to->time - from->time) * clock_rate / 1e6, cuEventQuery(from) | cuEventQuery(to);

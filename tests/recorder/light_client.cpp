@@ -352,6 +352,35 @@ int main(int, char** arguments) {
     if (scenario == "each way") each_way();
     if (scenario == "hand-overs") hand_overs(atoi(arguments[2]));
     if (scenario == "default turns") default_turns(atoi(arguments[2]), atoi(arguments[3]));
+    for (int i = 0; scenario == "large copies" && i < 400; i++) {
+        launch(gemm), cuMemcpyHtoDAsync_v2(1L << 48, (void*)1, 1 << 20, nullptr);
+        for (size_t mebibytes : {1, 64}) cuMemcpyDtoDAsync_v2(1L << 48, 1L << 48, mebibytes << 20, nullptr);
+        if (i == 399) cuStreamSynchronize(nullptr);
+    }
+    if (void* stream; scenario == "beside an upload") {
+        cuStreamCreate(&stream, NON_BLOCKING);
+        for (int step = 0; step < 100; step++) {
+            cuMemcpyHtoDAsync_v2(1L << 48, (void*)1, 64 << 20, stream), launch(scale, nullptr, 30), cuStreamSynchronize(stream);
+            launch(gemm, nullptr, 10), cuStreamSynchronize(nullptr);
+        }
+    }
+    if (scenario == "many streams") {
+        std::vector<void*> streams(500);
+        for (auto& stream : streams) cuStreamCreate(&stream, BLOCKING);
+        for (int i = 0; i < 100000; i++) launch(tick, streams[i % 500]), launch(tick);
+        cuStreamSynchronize(nullptr);
+    }
+    if (void* stream; scenario == "unmarked backlog" || scenario == "spin and launch") {
+        cuStreamCreate(&stream, BLOCKING), gemm.nanoseconds = scale.nanoseconds = 1500000;
+        if (scenario == "spin and launch") launch(gemm), launch(spin, stream);
+        for (int i = 0; i < 800; i++) launch(scale), launch(gemm, stream), usleep(scenario == "spin and launch" ? 40000 : 0);
+        cuStreamSynchronize(nullptr), cuStreamSynchronize(stream);
+    }
+    if (scenario == "slow queries") {
+        graph.nanoseconds = 10000;
+        for (int i = 0; i < 300; i++) cuGraphLaunch(&graph, nullptr);
+        cuStreamSynchronize(nullptr), of_double<int>("query_microseconds") = atoi(arguments[2]);
+    }
     if (scenario == "tangle") tangle();
     if (void* stream; scenario == "backlog") {
         cuStreamCreate(&stream, NON_BLOCKING), launch(tick, stream), launch(gemm, nullptr, 15000), order(nullptr, stream);

@@ -69,6 +69,7 @@ impl Collector {
         for (stream, items) in taken {
             let lane = self.streams.entry(stream.id).or_insert_with(|| Lane::new(stream));
             lane.add(items, |ticks| rate.time_of(ticks as u64));
+            light.note_progress();
         }
         self.streams.values_mut().filter(|_| !failed.is_empty()).for_each(|lane| lane.take_back(&failed));
         default_order::add_waits(self.streams.values_mut());
@@ -104,19 +105,18 @@ impl Collector {
         let mut lanes = Vec::from_iter(self.streams.values_mut().filter(|lane| lane.len() > 0));
         lanes.iter_mut().for_each(|lane| lane.begin_round(others_until));
         // A lane stops where it waits for another, and goes on once that has got there.
-        let mut ready = Vec::from_iter(0..lanes.len());
-        let mut waiting = Vec::new();
-        while !ready.is_empty() {
-            for at in ready {
-                let gpu = Gpu::enter(&mut self.contexts, lanes[at], light, session);
-                lanes[at].advance(&light.driver, gpu, session);
-                waiting.extend(lanes[at].is_waiting().then_some(at));
-            }
-            ready = waiting.extract_if(.., |&mut at| !lanes[at].is_waiting()).collect();
+        let (mut ready, mut reached) = (Vec::from_iter((0..lanes.len()).rev()), Vec::new());
+        let mut waiting = foldhash::HashMap::<_, Vec<usize>>::default();
+        while let Some(at) = ready.pop() {
+            let gpu = Gpu::enter(&mut self.contexts, lanes[at], light, session);
+            lanes[at].advance(light, gpu, session, &mut reached);
+            ready.extend(reached.drain(..).filter_map(|point| waiting.remove(&point)).flatten());
+            lanes[at].awaited().into_iter().for_each(|point| waiting.entry(point).or_default().push(at));
         }
         for lane in lanes {
             let gpu = Gpu::enter(&mut self.contexts, lane, light, session);
             lane.end_round(light, gpu, session, round);
+            light.note_progress();
         }
     }
 }

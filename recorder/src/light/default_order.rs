@@ -27,11 +27,12 @@ pub fn add_waits<'a>(lanes: impl Iterator<Item = &'a mut Lane>) {
     for lanes in contexts.values_mut().filter(|lanes| lanes.len() > 1) {
         let Some(default) = lanes.iter().position(|lane| lane.stream.key.0 == LEGACY_STREAM) else { continue };
         let mut added = Vec::from_iter(lanes.iter().map(|_| Vec::new()));
+        let mut points = BTreeMap::<Position, Arc<Point>>::new();
         for (first, then) in orders(lanes, default).into_iter().filter(|(_, it)| lanes[it.lane].is_new(it.item)) {
-            let point = Arc::<Point>::default();
-            added[then.lane].push((then.item, Item::Waits(point.clone(), Interval::at(then.launched))));
-            added[first.lane].push((first.item + 1, Item::Recorded(Record(point))));
+            let point = points.entry(first).or_default().clone();
+            added[then.lane].push((then.item, Item::Waits(point, Interval::at(then.launched))));
         }
+        points.into_iter().for_each(|(at, point)| added[at.lane].push((at.item + 1, Item::Recorded(Record(point)))));
         lanes.iter_mut().zip(added).filter(|it| !it.1.is_empty()).for_each(|(lane, added)| lane.insert(added));
     }
 }

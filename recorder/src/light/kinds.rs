@@ -5,8 +5,9 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::driver::Handle;
+use super::family::Family;
 use super::functions::Shape;
-use super::sampling::{Family, Kind};
+use super::sampling::Kind;
 use super::table::{self, Key, Table};
 
 /// Shards share this, though each may have an eighth of it.

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cuflow_format::{Correlation, Encoder, Interval, Pending, Queue, Work};
@@ -15,7 +16,7 @@ use super::launches::Stream;
 use super::pairs::{Ahead, ENGINE_SWITCH, LATENCY, Measured, Pair, between_events};
 use super::placement::{Hold, Limit, Untimed, lay_out};
 use super::times::Estimate;
-use super::waits::Record;
+use super::waits::{PointId, Record};
 use crate::control::gate;
 use crate::os::clock;
 use crate::os::isolation::lock;
@@ -51,11 +52,13 @@ pub struct Lane {
     /// It stopped at a mark that the GPU has yet to pass, or at a wait for a stream that did.
     is_held_up: bool,
     has_news: bool,
-    /// Some were written in this round, or a wait was passed.
+    /// Some were written in this round, or a wait was passed for the first time.
     has_moved: bool,
+    /// The end of the call of the latest wait that has been passed.
+    last_wait: i64,
     /// For how many rounds the oldest item has been known to be unfinished.
     stalled_rounds: u32,
-    /// The first of those.
+    /// The first of those, or when the untimed work that nothing shows the progress of should end.
     stalled_since: i64,
     /// For a per-thread stream, the call that its thread was last found in.
     owners_call: Option<u64>,
@@ -79,6 +82,7 @@ impl Lane {
             is_held_up: false,
             has_news: false,
             has_moved: false,
+            last_wait: 0,
             stalled_rounds: 0,
             stalled_since: 0,
             owners_call: None,
@@ -158,8 +162,14 @@ impl Lane {
         (self.stalled_rounds > 1 && !self.is_waiting()).then_some(self.stalled_since)
     }
 
-    pub fn is_waiting(&self) -> bool {
-        matches!(self.items.get(self.passed), Some(Item::Waits(point, _)) if point.likely.get().is_none())
+    /// The point of another stream that it has stopped for.
+    pub fn awaited(&self) -> Option<PointId> {
+        let Item::Waits(point, _) = self.items.get(self.passed)? else { return None };
+        point.likely.get().is_none().then_some(Arc::as_ptr(point))
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.awaited().is_some()
     }
 
     pub fn begin_round(&mut self, others_until: i64) {
@@ -184,7 +194,8 @@ impl Lane {
             _ => 0,
         };
         if self.stalled_rounds == 1 {
-            self.stalled_since = clock::now();
+            let unmarked = if self.is_held_up { self.passed } else { self.items.len() };
+            self.stalled_since = clock::now().max(self.likely_at(unmarked));
         }
         if is_final {
             let timings = self.operations(self.items.len()).filter_map(|operation| operation.timing.as_ref());
@@ -204,19 +215,21 @@ impl Lane {
         self.old = self.items.len();
     }
 
-    /// Writes all that lies before the last mark that the GPU has passed, and says when it reached the program's events.
-    pub fn advance(&mut self, driver: &Driver, gpu: &mut Gpu, session: &Session) {
+    /// Writes all that lies before the last mark that the GPU has passed, and says when it reached the program's events,
+    /// which it adds to `reached`.
+    pub fn advance(&mut self, light: &Light, gpu: &mut Gpu, session: &Session, reached: &mut Vec<PointId>) {
         let queue = Queue { stream: self.stream.id, ..gpu.queue };
         self.is_held_up = true;
         let is_stop = |item: &Item| !matches!(item, Item::Operation(Operation { timing: None, .. }));
         while let Some(untimed) = self.items.range(self.passed..).position(is_stop) {
+            light.note_progress();
             let at = self.passed + untimed;
-            let (times, _) = self.lay_out(self.passed..at, self.likely, Limit::NONE, 0);
-            (self.passed, self.likely) = (at, times.last().map_or(self.likely, |last| last.end));
+            (self.passed, self.likely) = (at, self.likely_at(at));
             match &self.items[at] {
                 _ if self.is_waiting() => return,
                 Item::Recorded(Record(point)) => {
                     _ = point.likely.set(Hold { until: self.likely, is_measured: at == 0 });
+                    reached.push(Arc::as_ptr(point));
                     // Once its point has been seen, it is a mark for the work just before it.
                     let follows_work =
                         self.items.range(at.saturating_sub(KEPT_RECORDS)..at).any(|it| !it.only_orders());
@@ -232,13 +245,18 @@ impl Lane {
                     self.estimate(at + 1, self.limit_of(wait), session, queue)
                 }
                 Item::Operation(_) => {
-                    if !self.pass_pair(driver, gpu, session, queue) {
+                    if !self.pass_pair(&light.driver, gpu, session, queue) {
                         return;
                     }
                 }
             }
         }
         self.is_held_up = false;
+    }
+
+    /// When the stream most likely gets to an item that has not been passed.
+    fn likely_at(&self, item: usize) -> i64 {
+        self.lay_out(self.passed..item, self.likely, Limit::NONE, 0).0.last().map_or(self.likely, |last| last.end)
     }
 
     /// Moves past the next item, or drops it.
@@ -258,7 +276,8 @@ impl Lane {
             self.pass(false);
         }
         // A stream that is busy with one wait after another may have long finished its own work.
-        (self.likely, self.has_moved) = (self.likely.max(until), true);
+        self.has_moved |= call.end > self.last_wait;
+        (self.likely, self.last_wait) = (self.likely.max(until), self.last_wait.max(call.end));
         self.pass(holds);
     }
 

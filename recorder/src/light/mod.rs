@@ -10,6 +10,7 @@ mod copies;
 mod default_order;
 mod driver;
 mod events;
+mod family;
 mod functions;
 mod items;
 mod kinds;
@@ -56,7 +57,7 @@ use crate::os::clock;
 use crate::os::isolation::lock;
 use crate::session::{Session, process};
 
-/// How long anyone waits for the collector, which may be stuck in the driver behind a kernel that never ends.
+/// How long anyone waits for a collector that does not get on. It may be stuck in the driver behind a kernel that never ends.
 const TIMEOUT: Duration = Duration::from_millis(500);
 /// How long an exit waits for work in flight.
 const LAST_WAIT: Duration = Duration::from_millis(25);
@@ -89,6 +90,8 @@ pub struct Light {
     stream_queries: Mutex<()>,
     collector: Mutex<Collector>,
     worker: Worker,
+    /// It changes as long as the collector gets on.
+    progress: Alone<AtomicU64>,
     last_correlation: Alone<AtomicU64>,
     /// See [`sampling::rest_after`].
     rests_until: AtomicI64,
@@ -128,6 +131,7 @@ impl Light {
                 stream_queries: Mutex::default(),
                 collector: Collector::new().into(),
                 worker: Worker::default(),
+                progress: Alone(0.into()),
                 last_correlation: Alone(Correlation::FIRST_OF_LIGHT.0.into()),
                 rests_until: 0.into(),
                 stalled_since: 0.into(),
@@ -179,7 +183,7 @@ impl Light {
         while self.run(session, Round::Eager).is_some_and(|left| left > 0) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));
         }
-        if self.run(session, Round::Last).is_none() {
+        if !self.run_last_round(session) {
             session.note(
                 NoteKind::Incomplete,
                 0,
@@ -187,6 +191,24 @@ impl Light {
             );
         }
         self.shut_down();
+    }
+
+    /// A backlog, or a busy host, may take longer than the timeout.
+    fn run_last_round(&'static self, session: &'static Session) -> bool {
+        let mut seen = (self.progress.0.load(Relaxed), Instant::now());
+        while self.run(session, Round::Last).is_none() {
+            match self.progress.0.load(Relaxed) {
+                progress if progress != seen.0 => seen = (progress, Instant::now()),
+                _ if seen.1.elapsed() >= TIMEOUT => return false,
+                _ => std::thread::sleep(Duration::from_millis(1)),
+            }
+        }
+        true
+    }
+
+    /// Only for the collector.
+    fn note_progress(&self) {
+        self.progress.0.store(self.progress.0.load(Relaxed) + 1, Relaxed);
     }
 
     pub fn shut_down(&self) {

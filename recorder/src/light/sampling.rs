@@ -2,13 +2,15 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
-use cuflow_format::Interval;
+use cuflow_format::{Interval, Memory};
 
+use super::copies::Transfer;
 use super::driver::KernelFacts;
+use super::family::Family;
 use super::functions::Shape;
-use super::pairs::{Manner, Measured, SHORTEST};
+use super::pairs::{Manner, Measured};
 use super::times::{Estimate, Times};
 use crate::os::isolation::lock;
 
@@ -30,28 +32,12 @@ const RARER_BY: i64 = 4;
 /// can wait do so for as long as keeps within the budget.
 const SLOW_PAIR: i64 = 50_000;
 const LONGEST_REST: i64 = 50_000_000;
+/// A copy of so much takes about 40 us: over a bus, and within a GPU.
 const LARGE_COPY_BYTES: u64 = 1 << 20;
-/// For an operation of which nothing is known. Bytes add to it, at so many a nanosecond over the bus and within a GPU.
-const GUESS: i64 = 2_000;
-const BUS_RATE: u64 = 25;
-const MEMORY_RATE: u64 = 2_000;
-/// A GPU runs about this many of a kernel's threads at once. With more, the kernel takes longer in proportion.
-const THREADS_AT_ONCE: f64 = 250_000.0;
-const MOST_WAVES: f64 = 1_000.0;
+const LARGE_WITHIN_GPU: u64 = 64 << 20;
 
 /// Until the driver refuses.
 pub static CAN_PAD: AtomicBool = AtomicBool::new(true);
-
-/// What the kinds of one [`Shape::family`] share.
-#[derive(Default)]
-pub struct Family {
-    /// Of a kernel. Set once it has been launched.
-    pub facts: OnceLock<KernelFacts>,
-    /// Its latest and its longest time at any shape, beyond the guess for that, for each of [`Kind::waves`].
-    latest: AtomicI64,
-    longest: AtomicI64,
-    skips_padding: AtomicBool,
-}
 
 pub struct Kind {
     /// Its mean time over its cost, or more if it is always timed. For the program's threads, which take no lock for it.
@@ -109,28 +95,14 @@ impl Kind {
         drop(times);
         self.skips_padding.store(skips_padding, Relaxed);
         if let Some(family) = &self.family {
-            let beyond_guess = ((measured.time.duration() - self.guess()) as f64 / self.waves()) as i64;
-            family.latest.store(beyond_guess, Relaxed);
-            family.longest.fetch_max(beyond_guess, Relaxed);
+            family.add(&self.shape, measured.time.duration());
             family.skips_padding.store(skips_padding, Relaxed);
         }
         self.weigh();
     }
 
-    fn guess(&self) -> i64 {
-        let crosses_bus = matches!(self.shape, Shape::Copy(transfer) if !transfer.is_within_gpu());
-        GUESS + (self.shape.bytes().unwrap_or(0) / if crosses_bus { BUS_RATE } else { MEMORY_RATE }) as i64
-    }
-
-    fn waves(&self) -> f64 {
-        let Shape::Kernel { grid, block, .. } = self.shape else { return 1.0 };
-        let threads = grid.into_iter().chain(block).map(f64::from).product::<f64>();
-        (threads / THREADS_AT_ONCE).clamp(1.0, MOST_WAVES)
-    }
-
     pub fn estimate(&self) -> Estimate {
-        let like = self.family.as_ref().map_or([0; 2], |it| [&it.latest, &it.longest].map(|time| time.load(Relaxed)));
-        let [duration, longest] = like.map(|it| (self.guess() + (it as f64 * self.waves()) as i64).max(SHORTEST));
+        let [duration, longest] = self.family.as_deref().unwrap_or(&Family::default()).guess(&self.shape);
         lock(&self.times).estimate(duration, longest)
     }
 
@@ -153,6 +125,9 @@ impl Kind {
     fn is_always_timed(&self) -> bool {
         match self.shape {
             Shape::Graph(_) => true,
+            Shape::Copy(Transfer { from: Memory::Device, to: Memory::Device, gpus: None, bytes, .. }) => {
+                bytes >= LARGE_WITHIN_GPU
+            }
             Shape::Copy(transfer) => transfer.bytes >= LARGE_COPY_BYTES,
             Shape::Kernel { .. } => self.facts().is_none_or(|facts| facts.communicates),
             Shape::Memset(_) => false,
@@ -224,21 +199,13 @@ mod tests {
 
     #[test]
     fn a_new_shape_is_not_padded_where_its_function_finds_the_gpu_busy() {
-        let family = Arc::new(Family { facts: KernelFacts::default().into(), ..Family::default() });
+        let family = Arc::new(Family::default());
+        family.facts.get_or_init(KernelFacts::default);
         let shape = |x| Shape::Kernel { function: 64, grid: [x, 1, 1], block: [1; 3], shared_bytes: 0 };
         for was_far_behind in [true, false] {
             Kind::new(shape(1), 0, Some(family.clone())).add_pair(pair(2_000, was_far_behind));
             assert_eq!(Kind::new(shape(2), 0, Some(family.clone())).needs_padding(), !was_far_behind);
         }
-    }
-
-    #[test]
-    fn a_new_shape_takes_longer_by_its_threads_once_they_fill_the_gpu() {
-        let family = Arc::new(Family::default());
-        let shape = |x| Shape::Kernel { function: 64, grid: [x, 2, 1], block: [125, 1, 1], shared_bytes: 0 };
-        let kind = |x| Kind::new(shape(x), 0, Some(family.clone()));
-        kind(10_000).add_pair(pair(22_000, false));
-        assert_eq!([30_000, 5_000, 1_000, 1].map(|x| kind(x).estimate().duration), [62_000, 12_000, 4_000, 4_000]);
     }
 
     #[test]

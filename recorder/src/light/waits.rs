@@ -26,6 +26,9 @@ pub struct Point {
     pub seen: OnceLock<i64>,
 }
 
+/// Its address, which stays its own while a stream waits for it.
+pub type PointId = *const Point;
+
 /// An event's place in its stream. Others wait for its point, so that is set even if it is dropped.
 pub struct Record(pub Arc<Point>);
 

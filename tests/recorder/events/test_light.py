@@ -359,6 +359,18 @@ def test_the_default_stream_takes_turns_with_blocking_ones(run, program, flags, 
     assert report("gpu", run)[0]["busy_ns"] == pytest.approx(1800 * busy, rel=0.05)
 
 
+def test_hundreds_of_blocking_streams_lose_nothing(run, program):
+    assert record(run, program, "many streams", options=["--light"]).counts("kernels", "dropped") == (200_000, 0)
+
+
+def test_an_exit_waits_for_a_slow_collector(run, program):
+    assert record(run, program, "slow queries", 1000, options=["--light"]).counts("graph_runs") == (300,)
+
+
+def test_an_exit_does_not_wait_for_a_driver_that_never_answers(run, program):
+    assert "did not answer at the exit" in record(run, program, "slow queries", 10**9, options=["--light"]).done.stderr
+
+
 def test_threads_that_share_streams_and_an_event_leave_none_waiting(run, program):
     assert record(run, program, "tangle", options=["--light"], status=-9).counts("kernels", "dropped") == (80_000, 0)
     assert "Hang" not in cuflow("check", run, status=None).stdout
@@ -393,6 +405,20 @@ def test_a_kernel_beside_another_may_have_waited_for_room(run, program):
     errors = {row["name"]: row["error_ns"] / row["total_ns"] for row in report("kernels", run)}
     assert errors["gemm"] < 0.2 and errors["scale"] > 0.7
     assert re.search(r" us +([7-9]\d|10\d)\.\d% .* scale\n", cuflow("report", run).stdout)
+
+
+def test_a_kernel_beside_an_upload_may_read_long(run, program):
+    record(run, program, "beside an upload", options=["--light"])
+    errors = {row["name"]: row["error_ns"] / row["count"] for row in report("kernels", run)}
+    assert errors["gemm"] < 4000 < 6000 < errors["scale"]
+
+
+def test_a_copy_within_a_gpu_must_be_larger_to_be_always_timed(run, program):
+    record(run, program, "large copies", options=["--light"])
+    timed = Counter(
+        (it["name"][7:11], it["args"]["bytes"]) for it in events(run, "gpu_memcpy") if ERROR not in it["args"]
+    )
+    assert timed["DtoD", 1 << 20] < 20 and min(timed["DtoD", 64 << 20], timed["HtoD", 1 << 20]) > 390
 
 
 def test_copies_and_memsets_of_new_sizes_go_by_their_like(run, program):
@@ -468,6 +494,13 @@ def test_a_dump_ends_a_hung_job_and_only_its_places_are_kept(run, tmp_path, prog
     assert not [file for file in run.rglob("*") if file.is_file() and SECRET in file.read_bytes()]
 
 
+def test_a_hang_is_ended_while_the_host_goes_on_launching(run, tmp_path, program):
+    job, options = ("sh", "-c", f"{program} 'spin and launch'; echo $?"), ["--light", "--gpu-dumps", "--end-hang", "1s"]
+    recording = record(run, *job, options=options, DOUBLE_DUMP=Program(tmp_path).hang())
+    assert (recording.done.stdout, recording.counts("api_calls", status=1)[0] < 800) == ("134\n", True)
+    assert "waits in spin" in cuflow("check", run, status=1).stdout
+
+
 def test_a_dump_that_nobody_ordered_is_of_a_fault(run, tmp_path, program):
     job = "sh", "-c", f"{program} spin & sleep 1; echo >$(ls {run}/.cuflow-dumps/*.pipe); wait"
     dump = (built := Program(tmp_path)).dump({}, error_address=built.at(STORE), lost_exception=14)
@@ -477,7 +510,7 @@ def test_a_dump_that_nobody_ordered_is_of_a_fault(run, tmp_path, program):
     assert not list((run / ".cuflow-dumps").iterdir())
 
 
-@pytest.mark.parametrize("scenario", ["steps", "backlog"])
+@pytest.mark.parametrize("scenario", ["steps", "backlog", "'unmarked backlog'"])
 def test_a_job_that_gets_on_is_not_dumped(run, program, scenario):
     job = "sh", "-c", f"(sleep 0.4; {CUFLOW} ctl {run} dump) & {program} {scenario}; echo $?; wait"
     done = record(run, *job, options=["--light", "--gpu-dumps", "--end-hang", "300ms"]).done
