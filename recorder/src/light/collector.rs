@@ -62,7 +62,7 @@ impl Collector {
             failed.extend(launches.failed.drain(..));
             is_final.then(|| launches.forget_contexts());
         }
-        light.launches.first_turns.earn_until(clock::now());
+        light.launches.turns.earn_until(clock::now());
         is_final.then(|| light.launches.forget_graphs());
         let spare = is_final.then(|| lock(&light.events).forget_contexts());
         let rate = self.calibration.rate();

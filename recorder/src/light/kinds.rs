@@ -70,7 +70,7 @@ impl Kinds {
 
 #[cfg(test)]
 mod tests {
-    use super::super::sampling::{FirstTurns, Random};
+    use super::super::sampling::{Random, Turns};
     use super::*;
 
     #[test]
@@ -88,7 +88,7 @@ mod tests {
 
     #[test]
     fn the_table_follows_a_kind_that_was_forgotten_and_found_again() {
-        let (mut kinds, turns, hot) = (Kinds::default(), FirstTurns::default(), Shape::Memset(0));
+        let (mut kinds, turns, hot) = (Kinds::default(), Turns::default(), Shape::Memset(0));
         turns.earn_until(i64::MAX / 2);
         for _ in 0..2 {
             let kind = kinds.find(hot, History::NONE, |_| 0);

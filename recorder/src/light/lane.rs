@@ -14,7 +14,7 @@ use super::functions::Shape;
 use super::items::{Item, Operation, Timing, Waiting};
 use super::launches::Stream;
 use super::pairs::{Ahead, ENGINE_SWITCH, LATENCY, Measured, Pair, between_events};
-use super::placement::{Hold, Limit, Untimed, lay_out};
+use super::placement::{HAND_OVER, Hold, Limit, Untimed, lay_out};
 use super::times::Estimate;
 use super::waits::{PointId, Record};
 use crate::control::gate;
@@ -330,7 +330,7 @@ impl Lane {
             && was_queued
             && events.start > self.free + REAL_WAIT
         {
-            _ = point.seen.set(events.start - if shape.uses_copy_engine() { ENGINE_SWITCH } else { 0 });
+            _ = point.seen.set(events.start - if shape.uses_copy_engine() { HAND_OVER + ENGINE_SWITCH } else { 0 });
         }
         self.seen_busy = if was_queued { events.start } else { self.seen_busy };
         // Work that is squeezed to nothing must still start first, to keep its place in the order.

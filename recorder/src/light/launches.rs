@@ -15,7 +15,7 @@ use super::kinds::Kinds;
 use super::launcher::Launcher;
 use super::pairs::Ahead;
 use super::run::{Part, Run};
-use super::sampling::{FirstTurns, Kind, MOST_UNTIMED};
+use super::sampling::{Kind, MOST_UNTIMED, Turns};
 use super::table::Table;
 use crate::control::gate::{self, Generation};
 use crate::os::ffi::thread_id;
@@ -130,7 +130,7 @@ pub struct Shards {
     in_use: AtomicU64,
     /// Each graph's number, and the last that was given. Locked after a shard.
     graphs: Mutex<(HashMap<Handle, u32>, u32)>,
-    pub first_turns: FirstTurns,
+    pub turns: Turns,
 }
 
 #[derive(Default)]
@@ -143,9 +143,9 @@ impl Shards {
             all: Box::new(std::array::from_fn(|_| Shard::default())),
             in_use: 0.into(),
             graphs: Mutex::default(),
-            first_turns: FirstTurns::default(),
+            turns: Turns::default(),
         };
-        shards.first_turns.earn_until(now);
+        shards.turns.earn_until(now);
         shards
     }
 
@@ -279,7 +279,7 @@ impl Launches {
             || state.period != launch.period
             || state.unfinished.is_none() && !state.has_checked_clock;
         let random = launcher.random;
-        let begun = if is_due || random.chooses(kind.weight()) || shards.first_turns.take(&kind, random) {
+        let begun = if is_due || random.chooses(kind.weight()) || shards.turns.take(&kind, random) {
             // A padded pair does not show how the clocks stand, so it is no substitute for one that is due.
             let is_padded = !is_due && kind.needs_padding();
             state.countdown = if is_padded { state.countdown - 1 } else { MOST_UNTIMED };

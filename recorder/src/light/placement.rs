@@ -7,7 +7,7 @@ use super::pairs::{ENGINE_SWITCH, LATENCY, SHORTEST};
 /// From one operation to the next, in nanoseconds.
 const GAP: i64 = 1_000;
 /// The same from one stream to another.
-const HAND_OVER: i64 = 3_000;
+pub const HAND_OVER: i64 = 3_000;
 /// Any estimate may be short by one part in this many.
 const SLACK_ONE_IN: i64 = 4;
 

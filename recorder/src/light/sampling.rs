@@ -35,6 +35,8 @@ const LONGEST_REST: i64 = 50_000_000;
 /// A copy of so much takes about 40 us: over a bus, and within a GPU.
 const LARGE_COPY_BYTES: u64 = 1 << 20;
 const LARGE_WITHIN_GPU: u64 = 64 << 20;
+/// Such copies are timed from a budget of their own, but always if they are this many times as large.
+const ALWAYS_TIMED_TIMES: u64 = 16;
 
 /// Until the driver refuses.
 pub static CAN_PAD: AtomicBool = AtomicBool::new(true);
@@ -65,7 +67,7 @@ impl Kind {
         self.weight.load(Relaxed)
     }
 
-    /// Its weight for a turn from [`FirstTurns`].
+    /// Its weight for a turn from [`Turns`].
     pub fn turn_weight(&self) -> i64 {
         EARNED_IN / RARER_BY.saturating_pow((self.turns.load(Relaxed) + 1).saturating_sub(FIRST_TURNS))
     }
@@ -75,12 +77,12 @@ impl Kind {
         self.weight.store(weight, Relaxed);
     }
 
-    /// What is always timed would be held up too often.
+    /// What is usually timed would be held up too often.
     pub fn needs_padding(&self) -> bool {
         CAN_PAD.load(Relaxed)
             && !self.skips_padding.load(Relaxed)
             && self.shape.manner() == Manner::Queues
-            && !self.is_always_timed()
+            && !self.is_usually_timed()
     }
 
     /// Of timing it, in plain pairs.
@@ -119,16 +121,28 @@ impl Kind {
     }
 
     pub fn may_go_untimed(&self) -> bool {
-        !self.is_always_timed() && self.turns.load(Relaxed) >= FIRST_TURNS
+        !self.is_usually_timed() && self.turns.load(Relaxed) >= FIRST_TURNS
+    }
+
+    fn is_usually_timed(&self) -> bool {
+        self.is_always_timed() || self.times_large() > 0
+    }
+
+    /// How many large copies it comes to.
+    fn times_large(&self) -> u64 {
+        match self.shape {
+            Shape::Copy(Transfer { from: Memory::Device, to: Memory::Device, gpus: None, bytes, .. }) => {
+                bytes / LARGE_WITHIN_GPU
+            }
+            Shape::Copy(transfer) => transfer.bytes / LARGE_COPY_BYTES,
+            _ => 0,
+        }
     }
 
     fn is_always_timed(&self) -> bool {
         match self.shape {
             Shape::Graph(_) => true,
-            Shape::Copy(Transfer { from: Memory::Device, to: Memory::Device, gpus: None, bytes, .. }) => {
-                bytes >= LARGE_WITHIN_GPU
-            }
-            Shape::Copy(transfer) => transfer.bytes >= LARGE_COPY_BYTES,
+            Shape::Copy(_) => self.times_large() >= ALWAYS_TIMED_TIMES,
             Shape::Kernel { .. } => self.facts().is_none_or(|facts| facts.communicates),
             Shape::Memset(_) => false,
         }
@@ -159,16 +173,17 @@ impl Random {
     }
 }
 
-/// The budget for the first turns of new kinds, on all streams.
+/// The budgets for the first turns of new kinds and for large copies, on all streams.
 #[derive(Default)]
-pub struct FirstTurns {
+pub struct Turns {
     /// As of the collector's last round.
     now: AtomicI64,
-    /// It has been used up to this time.
+    /// Each has been used up to this time.
     spent_until: AtomicI64,
+    spent_on_copies: AtomicI64,
 }
 
-impl FirstTurns {
+impl Turns {
     pub fn earn_until(&self, now: i64) {
         self.now.store(now, Relaxed);
     }
@@ -180,6 +195,9 @@ impl FirstTurns {
             let after = spent_until.max(now - SAVED_PAIRS * EARNED_IN) + EARNED_IN * kind.cost();
             (spent_until + kept_for_new_kinds <= now).then_some(after)
         };
+        if kind.times_large() > 0 {
+            return self.spent_on_copies.fetch_update(Relaxed, Relaxed, spend).is_ok();
+        }
         let has_turn =
             random.chooses(kind.turn_weight()) && self.spent_until.fetch_update(Relaxed, Relaxed, spend).is_ok();
         has_turn.then(|| kind.turns.fetch_add(1, Relaxed));
@@ -225,7 +243,7 @@ mod tests {
     }
 
     /// At which of its launches a new kind gets a turn.
-    fn turns_of_new_kind(turns: &FirstTurns, seed: u32) -> Vec<i32> {
+    fn turns_of_new_kind(turns: &Turns, seed: u32) -> Vec<i32> {
         let (kind, mut random) = (Kind::new(Shape::Memset(1), 0, None), Random::new(seed));
         let is_timed = |_: &i32| {
             random.advance();
@@ -236,7 +254,7 @@ mod tests {
 
     #[test]
     fn a_kind_gets_its_first_turns_at_once_and_then_ever_fewer() {
-        let turns = FirstTurns { now: (10 * SECOND).into(), ..FirstTurns::default() };
+        let turns = Turns { now: (10 * SECOND).into(), ..Turns::default() };
         for timed in (0..20).map(|seed| turns_of_new_kind(&turns, seed)) {
             assert!(timed.starts_with(&[0, 1, 2]) && (7..=11).contains(&timed.len()), "{timed:?}");
         }
@@ -244,13 +262,24 @@ mod tests {
 
     #[test]
     fn later_turns_leave_half_of_the_budget_to_new_kinds() {
-        let turns = FirstTurns { now: (SAVED_PAIRS / 2 * EARNED_IN).into(), ..FirstTurns::default() };
+        let turns = Turns { now: (SAVED_PAIRS / 2 * EARNED_IN).into(), ..Turns::default() };
         assert_eq!(turns_of_new_kind(&turns, 1), [0, 1, 2]);
     }
 
     #[test]
+    fn a_flood_of_large_copies_stays_within_a_budget_of_its_own() {
+        let turns = Turns { now: (10 * SECOND).into(), ..Turns::default() };
+        let (direction, from, to) = (cuflow_format::Direction::HostToDevice, Memory::Pinned, Memory::Device);
+        let transfer = |bytes| Transfer { direction, from, to, bytes, gpus: None, runs_in_call: false };
+        let [large, huge] = [2 << 20, 16 << 20].map(|bytes| Kind::new(Shape::Copy(transfer(bytes)), 0, None));
+        let timed = (0..10_000).filter(|_| turns.take(&large, Random::new(1))).count() as i64;
+        assert_eq!((timed - 1, large.weight() < EARNED_IN / 10, huge.weight()), (SAVED_PAIRS, true, EARNED_IN));
+        assert!(turns_of_new_kind(&turns, 1).starts_with(&[0, 1, 2]));
+    }
+
+    #[test]
     fn shapes_that_never_repeat_stay_within_the_budget() {
-        let turns = FirstTurns::default();
+        let turns = Turns::default();
         let is_timed = |&at: &i64| {
             turns.earn_until(10 * SECOND + 10_000 * at);
             turns.take(&Kind::new(Shape::Memset(1), 0, None), Random::new(1))
