@@ -42,7 +42,15 @@ def test_a_gpu_with_little_work_beside_a_busy_one_is_not_launch_bound(tmp_path, 
 
     found = findings(tmp_path, step)
     assert {rule: it["device"] for rule, it in found.items()} == {"other_idle": 1} | dict.fromkeys(rules, 0)
-    assert "little work: GPU 1 is busy for" in found["other_idle"]["evidence"]
+    assert "little work: GPU 1 computes for" in found["other_idle"]["evidence"]
+
+
+def test_many_gpus_that_one_thread_feeds_in_turn_are_launch_bound(tmp_path):
+    def step(cuda):
+        for launch in range(800):
+            cuda.work(60 * US), cuda.launch_on(launch % 20, 5 * US)
+
+    assert set(findings(tmp_path, step)) == {"launch_bound"}
 
 
 def test_the_threads_of_each_gpu_wait_for_a_stall_of_the_one_that_feeds_them(tmp_path):

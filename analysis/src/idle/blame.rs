@@ -29,6 +29,8 @@ pub const STALL: i64 = 1_000_000;
 const RUN_GAPS: u64 = 16;
 const RUN_BREAK: i64 = 2 * STALL;
 const RUN_IDLE_ONE_IN: i64 = 5;
+/// A GPU gets its share of launches if it has one for this many of any other's.
+const FED_ONE_IN: u64 = 4;
 /// One queued kernel follows another within a few microseconds.
 const LONG_QUEUED: i64 = 50_000;
 /// Limits on memory, for a trace with endless waits or phases.
@@ -440,8 +442,13 @@ impl Blame {
     }
 
     fn end_gap_run(&mut self, gpu: GpuId, GapRun { time, gaps, idle, steady_idle }: GapRun) {
-        // Longer gaps are those of a GPU that is given little work while the host feeds another.
-        if gaps >= RUN_GAPS && idle >= time.duration() / RUN_IDLE_ONE_IN && idle / gaps as i64 <= STALL {
+        // Long gaps are for want of launches only if the host spreads those over its GPUs.
+        let is_fed = || {
+            let operations = self.gpus.entries().iter().map(|(_, it)| it.operations);
+            let own = self.gpus.find(gpu).map_or(0, |index| self.gpus[index].operations);
+            idle / gaps as i64 <= STALL || Some(own * FED_ONE_IN) >= operations.max()
+        };
+        if gaps >= RUN_GAPS && idle >= time.duration() / RUN_IDLE_ONE_IN && is_fed() {
             // A run can reach from warm-up far into the steady state.
             let at = Occurrence { gpu, time, is_steady: steady_idle > 0 };
             let (steady_time, steady_most) = (steady_idle, steady_idle);
@@ -463,9 +470,9 @@ impl Blame {
         for index in 0..self.gpus.entries().len() {
             let id = self.gpus.entries()[index].0;
             self.gpus[index].blamed.take().into_iter().for_each(|blamed| self.finish_wait(id, blamed));
+            self.end_gap_run(id, self.gpus[index].gap_run);
         }
-        for (id, gpu) in std::mem::take(&mut self.gpus).into_entries() {
-            self.end_gap_run(id, gpu.gap_run);
+        for (_, gpu) in std::mem::take(&mut self.gpus).into_entries() {
             if gpu.allocation.iter().all(|third| third.count > 0) {
                 self.allocation.merge(gpu.allocation.into_iter().sum());
             }

@@ -14,7 +14,7 @@ const LEAST_SHARE: f64 = 0.4;
 const MENTIONED_SHARE: f64 = 0.05;
 /// A gap with this share of the time is named.
 const NOTABLE: f64 = 0.1;
-/// A GPU is little used if another of its process is busy for this many times as long.
+/// A GPU is little used if another of its process computes for this many times as long.
 const LITTLE_USED_BY: i64 = 4;
 
 /// The idle time of the steady state that is in none of `findings`, nor in those about copies or the slowest step.
@@ -44,11 +44,11 @@ pub fn find(left: i64, evidence @ Evidence { budget, usage, idle, .. }: &Evidenc
         let why = "Most of it has no cause on the host: the work was already queued. The GPU waited for another stream \
                    or GPU, or ran work that is not in the trace.";
         (why.into(), "", queued.steady_worst)
-    } else if let Some((why, worst)) = little_used(left, evidence) {
-        (why, "Spread the work evenly over the GPUs, or use fewer.", worst)
     } else if longest.steady_most as f64 >= left as f64 / usage.gpus.len() as f64 * NOTABLE {
         let (why, cure) = describe(longest.steady_worst, evidence);
         (why, cure, longest.steady_worst)
+    } else if let Some((why, worst)) = little_used(left, evidence) {
+        (why, "Spread the work evenly over the GPUs, or use fewer.", worst)
     } else {
         let whole = Occurrence { gpu, time: Interval::new(own.start, own.busy.end), is_steady: true };
         ("It is in many short gaps; --section idle says what the host did in them.".into(), "", whole)
@@ -74,7 +74,7 @@ fn is_mostly_profiler(left: i64, evidence: &Evidence) -> bool {
 /// None unless such GPUs have most of the idle time that is `left`.
 fn little_used(left: i64, Evidence { usage, processes, .. }: &Evidence) -> Option<(String, Occurrence)> {
     let judged = usage.gpus.keys().filter(|id| usage.steady[id.process.0].is_judged());
-    let all = judged.map(|&id| (id, Budget::of(usage, id))).map(|(id, it)| (it.total() - it.idle, id, it.idle));
+    let all = judged.map(|&id| (id, Budget::of(usage, id))).map(|(id, it)| (it.compute, id, it.idle));
     let (all, mut found, mut idle) = (Vec::from_iter(all), None, 0);
     for own in all.chunk_by(|a, b| a.1.process == b.1.process) {
         let busiest = own.iter().max()?;
@@ -85,7 +85,7 @@ fn little_used(left: i64, Evidence { usage, processes, .. }: &Evidence) -> Optio
     let (&(little, gpu, _), &(most, busiest, _)) = found.filter(|_| idle >= left / 2)?;
     let [name, other] = [gpu, busiest].map(|id| processes.gpu_label(id));
     let part = share(little as f64 / most as f64);
-    let why = format!("Most of it is on GPUs that get little work: {name} is busy for {part} as long as {other}.");
+    let why = format!("Most of it is on GPUs that get little work: {name} computes for {part} as long as {other}.");
     let time = Interval::new(usage.gpus[&busiest].start, usage.gpus[&busiest].busy.end);
     Some((why, Occurrence { gpu, time, is_steady: true }))
 }
