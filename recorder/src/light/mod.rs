@@ -54,7 +54,7 @@ pub use self::preload::check_preload;
 use self::waits::RecordedEvents;
 use crate::cupti::Worker;
 use crate::os::clock;
-use crate::os::isolation::lock;
+use crate::os::isolation::{catch_panic, lock};
 use crate::session::{Session, process};
 
 /// How long anyone waits for a collector that does not get on. It may be stuck in the driver behind a kernel that never ends.
@@ -196,14 +196,18 @@ impl Light {
     /// A backlog, or a busy host, may take longer than the timeout.
     fn run_last_round(&'static self, session: &'static Session) -> bool {
         let mut seen = (self.progress.0.load(Relaxed), Instant::now());
-        while self.run(session, Round::Last).is_none() {
+        loop {
+            // One that panics is not tried again.
+            let job = move || catch_panic(|| Some(lock(&self.collector).collect(self, session, Round::Last)));
+            if let Some(left) = self.worker.run(TIMEOUT, job) {
+                return left.is_some();
+            }
             match self.progress.0.load(Relaxed) {
                 progress if progress != seen.0 => seen = (progress, Instant::now()),
                 _ if seen.1.elapsed() >= TIMEOUT => return false,
                 _ => std::thread::sleep(Duration::from_millis(1)),
             }
         }
-        true
     }
 
     /// Only for the collector.

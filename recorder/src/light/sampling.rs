@@ -142,6 +142,8 @@ impl Kind {
     fn is_always_timed(&self) -> bool {
         match self.shape {
             Shape::Graph(_) => true,
+            // One that holds its thread varies with the host, and is long beside its pair.
+            Shape::Copy(Transfer { runs_in_call: true, .. }) => self.times_large() > 0,
             Shape::Copy(_) => self.times_large() >= ALWAYS_TIMED_TIMES,
             Shape::Kernel { .. } => self.facts().is_none_or(|facts| facts.communicates),
             Shape::Memset(_) => false,
@@ -275,6 +277,8 @@ mod tests {
         let timed = (0..10_000).filter(|_| turns.take(&large, Random::new(1))).count() as i64;
         assert_eq!((timed - 1, large.weight() < EARNED_IN / 10, huge.weight()), (SAVED_PAIRS, true, EARNED_IN));
         assert!(turns_of_new_kind(&turns, 1).starts_with(&[0, 1, 2]));
+        let blocking = Transfer { runs_in_call: true, ..transfer(1 << 20) };
+        assert_eq!(Kind::new(Shape::Copy(blocking), 0, None).weight(), EARNED_IN);
     }
 
     #[test]
