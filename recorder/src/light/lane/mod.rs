@@ -1,30 +1,24 @@
 //! One stream's operations, each of which is written once it is known to have ended.
 
-use std::collections::VecDeque;
-use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+mod estimates;
+mod stalls;
 
-use cuflow_format::{Correlation, Encoder, Interval, Pending, Queue, Work};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use cuflow_format::{Interval, Queue};
 
 use super::Light;
-use super::collector::{Gpu, Round};
+use super::collector::Gpu;
 use super::driver::Driver;
 use super::functions::Shape;
 use super::items::{Item, Operation, Timing, Waiting};
 use super::launches::Stream;
 use super::pairs::{Ahead, ENGINE_SWITCH, LATENCY, Measured, Pair, between_events};
-use super::placement::{HAND_OVER, Hold, Limit, Untimed, lay_out};
-use super::times::Estimate;
+use super::placement::{HAND_OVER, Hold, Limit};
 use super::waits::{PointId, Record};
-use crate::control::gate;
-use crate::os::clock;
-use crate::os::isolation::lock;
 use crate::session::Session;
 
-/// After this many rounds, the oldest unfinished work has been waiting for at least half a second.
-const ROUNDS_OF_STALL: u32 = 3;
-const MAX_REPORTED: usize = 4096;
 /// A wait that took this long ended with the work that it waited for, and this much after it.
 const REAL_WAIT: i64 = 20_000;
 const WAKE_UP: i64 = 2_000;
@@ -157,11 +151,6 @@ impl Lane {
         if self.has_work() { i64::MAX } else { self.free }
     }
 
-    /// One that waits for another is stalled only if that is.
-    pub fn stalled_since(&self) -> Option<i64> {
-        (self.stalled_rounds > 1 && !self.is_waiting()).then_some(self.stalled_since)
-    }
-
     /// The point of another stream that it has stopped for.
     pub fn awaited(&self) -> Option<PointId> {
         let Item::Waits(point, _) = self.items.get(self.passed)? else { return None };
@@ -174,45 +163,6 @@ impl Lane {
 
     pub fn begin_round(&mut self, others_until: i64) {
         (self.is_alone, self.has_moved) = (others_until <= self.free, false);
-    }
-
-    pub fn end_round(&mut self, light: &Light, gpu: &mut Gpu, session: &Session, round: Round) {
-        let queue = Queue { stream: self.stream.id, ..gpu.queue };
-        let is_quiet = !std::mem::take(&mut self.has_news) || round == Round::Eager;
-        let is_final = matches!(round, Round::Forget | Round::Last);
-        let is_running = match () {
-            () if round == Round::Forget => Some(false),
-            // A wait that is not over holds up the work that comes next.
-            () if !self.has_work() => (is_final || !self.is_waiting() && self.likely <= clock::now()).then_some(false),
-            () if self.is_held_up => Some(true),
-            () if is_final => Some(self.stalled_rounds > 0),
-            () => is_quiet.then(|| self.is_running(light)),
-        };
-        self.stalled_rounds = match is_running {
-            Some(true) if !self.has_moved => self.stalled_rounds + 1,
-            Some(true) => 1,
-            _ => 0,
-        };
-        if self.stalled_rounds == 1 {
-            let unmarked = if self.is_held_up { self.passed } else { self.items.len() };
-            self.stalled_since = clock::now().max(self.likely_at(unmarked));
-        }
-        if is_final {
-            let timings = self.operations(self.items.len()).filter_map(|operation| operation.timing.as_ref());
-            gpu.used_events.extend(timings.flat_map(|timing| timing.events));
-        }
-        if is_running == Some(false) {
-            self.estimate(self.items.len(), Limit { time: clock::now(), is_tight: false }, session, queue);
-        } else if is_final {
-            let events = &mut session.packer().events;
-            self.operations(self.items.len()).for_each(|it| it.write(Interval::measured(0, 0), None, queue, events));
-        } else if self.stalled_rounds == ROUNDS_OF_STALL
-            || self.stalled_rounds > ROUNDS_OF_STALL && round == Round::Repeat
-        {
-            let suspects = self.suspects(&light.driver);
-            self.report_stall(suspects, &mut session.packer().events, queue);
-        }
-        self.old = self.items.len();
     }
 
     /// Writes all that lies before the last mark that the GPU has passed, and says when it reached the program's events,
@@ -252,11 +202,6 @@ impl Lane {
             }
         }
         self.is_held_up = false;
-    }
-
-    /// When the stream most likely gets to an item that has not been passed.
-    fn likely_at(&self, item: usize) -> i64 {
-        self.lay_out(self.passed..item, self.likely, Limit::NONE, 0).0.last().map_or(self.likely, |last| last.end)
     }
 
     /// Moves past the next item, or drops it.
@@ -340,84 +285,8 @@ impl Lane {
         true
     }
 
-    /// A stream that cannot be asked is taken to have finished, unless it is a thread's own and that stays in one call.
-    fn is_running(&mut self, light: &Light) -> bool {
-        let _no_capture_or_destruction = lock(&light.stream_queries);
-        let mut launches = light.launches.of(self.stream.key);
-        let is_live = launches.stream(self.stream.key).is_some_and(|stream| stream.id == self.stream.id);
-        // What has been launched since would pass for this.
-        let has_more = is_live && launches.has_news(self.stream.key);
-        drop(launches);
-        // While recording is off or left to CUPTI, the stream may be busy with work that is not known here.
-        let is_known = is_live && gate::is_open() && !gate::DETAIL.is_open();
-        match self.stream.key.thread() {
-            _ if has_more || !is_known => has_more,
-            Some(thread) => {
-                let earlier = std::mem::replace(&mut self.owners_call, light.owners.call_of(thread));
-                self.owners_call.is_some() && (self.stalled_rounds == 0 || self.owners_call == earlier)
-            }
-            None => {
-                let is_busy = !light.has_captures.load(Relaxed) && !light.driver.is_stream_done(self.stream.key.0);
-                self.seen_busy = if is_busy { clock::now() } else { self.seen_busy };
-                is_busy
-            }
-        }
-    }
-
     fn operations(&self, items: usize) -> impl DoubleEndedIterator<Item = &Operation> {
         self.items.range(..items).filter_map(|item| if let Item::Operation(it) = item { Some(it) } else { None })
-    }
-
-    /// The estimated time of each operation, and its error. Each may be `slack` longer than its like has ever been.
-    fn lay_out(&self, items: Range<usize>, free: i64, limit: Limit, slack: i64) -> (Vec<Interval>, Vec<i64>) {
-        let (mut wanted, mut errors, mut hold) = (Vec::new(), Vec::new(), None);
-        let mut is_copying = self.is_copying_after(items.start);
-        for item in self.items.range(items) {
-            hold = hold.max(item.hold());
-            if let Item::Operation(Operation { kind, call, .. }) = item {
-                let Estimate { duration, longest, error } = kind.estimate();
-                let (hold, longest) = (hold.take(), longest + slack);
-                let switches_engine = std::mem::replace(&mut is_copying, kind.shape.uses_copy_engine()) != is_copying;
-                wanted.push(Untimed { launched: call.start, hold, duration, longest, switches_engine });
-                errors.push(error);
-            }
-        }
-        (lay_out(&wanted, free, Limit { is_tight: limit.is_tight && hold.is_none(), ..limit }), errors)
-    }
-
-    fn estimate(&mut self, items: usize, limit: Limit, session: &Session, queue: Queue) {
-        let left = self.write_seen(items, limit, session, queue);
-        self.write_estimates(left, limit, session, queue);
-    }
-
-    /// Writes those of the first `items` that another stream has shown to have ended. Returns how many of them are left.
-    fn write_seen(&mut self, mut items: usize, limit: Limit, session: &Session, queue: Queue) -> usize {
-        let seen = |(at, item): (usize, &Item)| Some((at + 1, item.seen()?.min(limit.time)));
-        while let Some((part, time)) = self.items.range(..items).enumerate().find_map(seen) {
-            self.write_estimates(part, Limit { time, is_tight: true }, session, queue);
-            items -= part;
-        }
-        items
-    }
-
-    fn write_estimates(&mut self, items: usize, limit: Limit, session: &Session, queue: Queue) {
-        let (mut times, mut errors) = self.lay_out(0..items, self.free, limit, 0);
-        let end = times.last().map_or(limit.time, |last| last.end);
-        let is_alone = || self.is_alone && self.items.range(..items).all(|item| item.hold().is_none());
-        if limit.is_tight && limit.time - end >= LONG_MISS && is_alone() {
-            // Any one of them may have taken that long. Unless the GPU showed it, so may the thread have to wake up.
-            let (missed, mut seen) = (limit.time - end, foldhash::HashSet::default());
-            let firsts = self.operations(items).zip(&mut errors).filter(|(it, _)| seen.insert(it.kind.shape.code()));
-            firsts.for_each(|(_, error)| *error += missed);
-            if self.seen_busy.min(limit.time) - end >= LONG_MISS {
-                (times, _) = self.lay_out(0..items, self.free, limit, missed);
-            }
-        }
-        let events = &mut session.packer().events;
-        for ((operation, &time), error) in self.operations(items).zip(&times).zip(errors) {
-            operation.write(time, Some(error), queue, events);
-        }
-        self.remove(items, times.last().map_or(self.free, |last| last.end));
     }
 
     fn is_copying_after(&self, items: usize) -> bool {
@@ -429,29 +298,6 @@ impl Lane {
         (self.free, self.is_copying) = (free, self.is_copying_after(items));
         (self.passed, self.likely, self.has_moved) = (0, free, true);
         self.items.drain(..items);
-    }
-
-    /// How many operations may or may not be the one that runs. It is none if an event shows that the first has begun.
-    fn suspects(&self, driver: &Driver) -> usize {
-        match self.operations(self.items.len()).next().and_then(|first| first.timing.as_ref()) {
-            Some(timing) => usize::from(!driver.is_done(timing.events[0])),
-            None => self.operations(self.items.iter().take_while(|item| !item.is_mark()).count()).count(),
-        }
-    }
-
-    fn report_stall(&self, suspects: usize, events: &mut Encoder, queue: Queue) {
-        let time = Interval::at(clock::now());
-        for (index, operation) in self.operations(self.items.len()).take(MAX_REPORTED).enumerate() {
-            let (work, graph) = match operation.kind.shape {
-                Shape::Kernel { .. } => (Work::Kernel, 0),
-                Shape::Graph(_) => (Work::GraphRun, operation.kind.number),
-                Shape::Copy(..) => (Work::Memcpy, 0),
-                Shape::Memset(_) => (Work::Memset, 0),
-            };
-            let name = operation.name().map(|name| events.symbol(name)).unwrap_or_default();
-            let (correlation, queue) = (Some(Correlation(operation.correlation)), Queue { graph, ..queue });
-            events.push(Pending { time, correlation, queue, node: 0, name, work, may_be_first: index < suspects });
-        }
     }
 }
 
