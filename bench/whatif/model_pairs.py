@@ -107,7 +107,13 @@ def encoder_graph(after: bool) -> Step:
 def fed_graph(after: bool) -> Step:
     train, batch = vision_graph("resnet50", after, fused=True), on_gpu(4, 3, 224, 224)
     pinned = batch.cpu().pin_memory()
-    return lambda: (host_work(2), batch.copy_(pinned, non_blocking=True), train())
+
+    def step() -> object:
+        host_work(2)
+        batch.copy_(pinned, non_blocking=True)
+        return train()
+
+    return step
 
 
 def large_graph(after: bool) -> Step:
