@@ -75,10 +75,15 @@ impl Budget {
         }
     }
 
+    /// Of each GPU that is judged, in order.
+    pub fn of_each(usage: &Usage) -> impl Iterator<Item = (GpuId, Self)> + Clone {
+        let judged = usage.gpus.keys().filter(|id| usage.steady[id.process.0].is_judged());
+        judged.map(|&id| (id, Self::of(usage, id)))
+    }
+
     /// Summed over the GPUs that are judged, so that [`Budget::per_step`] gives the mean of one GPU.
     pub fn of_all(usage: &Usage) -> Self {
-        let judged = usage.gpus.keys().filter(|id| usage.steady[id.process.0].is_judged());
-        judged.map(|&id| Self::of(usage, id)).fold(Self::default(), |a, b| {
+        Self::of_each(usage).fold(Self::default(), |a, (_, b)| {
             let sum = |part: fn(&Self) -> i64| part(&a).saturating_add(part(&b));
             Self {
                 steps: sum(|it| it.steps),

@@ -194,10 +194,7 @@ fn budget_table(facts: &Facts, budget: &Budget, has_steps: bool) -> Table {
     let (usage, processes) = (facts.get::<Usage>(), Processes::of(facts.view()));
     let (rows, step) = (budget::PARTS.into_iter().zip(budget.parts()), budget.per_step(budget.total()) as f64);
     let rows = Vec::from_iter(rows.filter(|&(_, time)| time > 0));
-    let judged = usage.gpus.keys().filter(|id| usage.steady[id.process.0].is_judged());
-    let computing = judged
-        .map(|&id| (Budget::of(usage, id), id))
-        .map(|(it, id)| (it.compute as f64 / it.total().max(1) as f64, id));
+    let computing = Budget::of_each(usage).map(|(id, it)| (it.compute as f64 / it.total().max(1) as f64, id));
     let [least, most] =
         [computing.clone().min_by(|a, b| a.0.total_cmp(&b.0)), computing.max_by(|a, b| a.0.total_cmp(&b.0))];
     let uneven = least.zip(most).filter(|(least, most)| most.0 - least.0 > NOTABLE).map(|(least, most)| {

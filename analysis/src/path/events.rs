@@ -69,6 +69,12 @@ pub struct Work {
     pub node: NodeId,
 }
 
+impl Work {
+    pub fn is_upload(&self) -> bool {
+        self.copy.is_some_and(|copy| copy.direction == HostCopy::Upload)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Copy {
     pub direction: HostCopy,

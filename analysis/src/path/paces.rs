@@ -5,12 +5,11 @@ use std::ops::Range;
 use cuflow_format::Interval;
 use cuflow_meaning::CallKind;
 
-use super::events::{Call, Events, STALL};
+use super::events::{Call, Events, STALL, Work};
 use super::hidden_waits::phases_in;
 use super::label::{Labels, Pace};
 use super::sleeps::is_at_work;
 use crate::idle::stalls::Size;
-use crate::operations::HostCopy;
 
 /// A framework's own stalls, as an optimizer's pass over its parameters, grow with the launches around them. They come to
 /// at most one part in this many of the other code between those.
@@ -134,8 +133,7 @@ fn is_own_work(events: &Events, labels: &Labels, calls: &[usize], stall: Range<u
     let [last, next] = [stall.start.saturating_sub(1), stall.end - 1].map(|at| call(&calls[at]));
     let phases = phases_in(events, next.thread, time);
     let named = phases.iter().filter(|part| is_at_work(events, labels, [last, next], part.start));
-    later.any(|work| work.copy.is_some_and(|copy| copy.direction == HostCopy::Upload))
-        || named.map(|part| part.duration()).sum::<i64>() >= STALL
+    later.any(Work::is_upload) || named.map(|part| part.duration()).sum::<i64>() >= STALL
 }
 
 fn waits(events: &Events, call: &Call) -> bool {

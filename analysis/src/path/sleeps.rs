@@ -3,10 +3,9 @@
 
 use cuflow_format::Interval;
 
-use super::events::{Call, Events, STALL};
+use super::events::{Call, Events, STALL, Work};
 use super::hidden_waits::{SHORTEST, is_a_habit, phases_in, start_of_last_phase};
 use super::label::Labels;
-use crate::operations::HostCopy;
 
 /// A thread that has been woken makes its next call within this part of its pause.
 const WAKE_UP_PART: i64 = 12;
@@ -123,7 +122,7 @@ pub fn find(events: &Events, labels: &Labels, team: usize, calls: &[usize], all_
         let time = Interval::new(blocked.map_or_else(phase, |it| it.start), signal.time);
         // A thread that goes on to upload has prepared that data. Where nothing shows for how long, a half is the least wrong.
         let is_shown = blocked.is_some() || time.start - pause.start >= SHORTEST;
-        let uploads = events.work_of(next).any(|work| work.copy.is_some_and(|it| it.direction == HostCopy::Upload));
+        let uploads = events.work_of(next).any(Work::is_upload);
         let from = if uploads && !is_shown { time.start.midpoint(time.end) } else { time.start };
 
         let seems_to_wait = || is_at_end(signal.time) && !is_at_work(events, labels, [last, next], signal.time - 1);

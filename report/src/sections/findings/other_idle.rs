@@ -73,9 +73,8 @@ fn is_mostly_profiler(left: i64, evidence: &Evidence) -> bool {
 
 /// None unless such GPUs have most of the idle time that is `left`.
 fn little_used(left: i64, Evidence { usage, processes, .. }: &Evidence) -> Option<(String, Occurrence)> {
-    let judged = usage.gpus.keys().filter(|id| usage.steady[id.process.0].is_judged());
-    let all = judged.map(|&id| (id, Budget::of(usage, id))).map(|(id, it)| (it.compute, id, it.idle));
-    let (all, mut found, mut idle) = (Vec::from_iter(all), None, 0);
+    let all = Vec::from_iter(Budget::of_each(usage).map(|(id, it)| (it.compute, id, it.idle)));
+    let (mut found, mut idle) = (None, 0);
     for own in all.chunk_by(|a, b| a.1.process == b.1.process) {
         let busiest = own.iter().max()?;
         for gpu in own.iter().filter(|gpu| gpu.0 < busiest.0 / LITTLE_USED_BY) {
