@@ -187,6 +187,13 @@ static void without_locks() {
     for (auto stream : streams) cuStreamSynchronize(stream);
 }
 
+// The first event is held up, so the GPU's clock is taken to be early, and there seems to be no time for the work.
+static void squeezed() {
+    of_double<int>("record_microseconds") = 20000, numbered("turns", nullptr, 0, 1), of_double<int>("record_microseconds") = 0;
+    for (int burst = 0; burst < 200; burst++) numbered("turns", nullptr, 1 + 50 * burst, 50), usleep(burst % 2 * 200);
+    cuStreamSynchronize(nullptr);
+}
+
 static void die_soon() {
     std::thread([] { sleep(3), raise(SIGKILL); }).detach();
 }
@@ -438,6 +445,7 @@ int main(int, char** arguments) {
     }
     for (int i = 0; scenario == "managed" && i < 5; i++) cuMemcpy(4096, 4096, 20000000);
     if (scenario == "without locks") without_locks();
+    if (scenario == "squeezed") squeezed();
     if (scenario == "stuck collective" || scenario == "waiting collective") hang_behind_an_event(scenario[0] == 's');
     if (scenario == "event waits" || scenario == "new grids") uneven_steps(scenario[0] == 'n');
     if (scenario == "per-thread spin") {

@@ -191,6 +191,13 @@ def test_launches_that_take_no_lock_keep_their_shapes_and_their_order(run, progr
     assert recording.counts("unlinked", "findings") == (0, [])
 
 
+def test_work_that_there_seems_to_be_no_time_for_keeps_its_order(run, program):
+    record(run, program, "squeezed", options=["--light"])
+    kernels = events(run, "kernel")
+    assert len({kernel["start_ns"] for kernel in kernels}) == len(kernels)
+    assert [kernel["args"]["grid"][0] - 1 for kernel in kernels] == [at % 7 for at in range(10_001)]
+
+
 def test_one_kernel_at_two_sizes_of_problem_is_not_averaged(run, program):
     record(run, program, "two sizes", options=["--light"])
     assert {row["name"]: row["gpu_ns"] / 400 for row in report("phases", run)} == pytest.approx(

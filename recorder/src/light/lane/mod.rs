@@ -43,6 +43,7 @@ pub struct Lane {
     free: i64,
     /// Whether it used a copy engine.
     is_copying: bool,
+    last_start: LastStart,
     /// It stopped at a mark that the GPU has yet to pass, or at a wait for a stream that did.
     is_held_up: bool,
     has_news: bool,
@@ -62,6 +63,16 @@ pub struct Lane {
     seen_busy: i64,
 }
 
+/// Readers know a stream's order only from its starts, so those must rise, however far off the estimates or the clocks are.
+struct LastStart(i64);
+
+impl LastStart {
+    fn follow(&mut self, time: Interval) -> Interval {
+        self.0 = time.start.max(self.0 + 1);
+        Interval::new(self.0, self.0 + time.duration())
+    }
+}
+
 impl Lane {
     pub fn new(stream: Stream) -> Self {
         Self {
@@ -73,6 +84,7 @@ impl Lane {
             spare: Vec::new(),
             free: 0,
             is_copying: false,
+            last_start: LastStart(0),
             is_held_up: false,
             has_news: false,
             has_moved: false,
@@ -278,8 +290,8 @@ impl Lane {
             _ = point.seen.set(events.start - if shape.uses_copy_engine() { HAND_OVER + ENGINE_SWITCH } else { 0 });
         }
         self.seen_busy = if was_queued { events.start } else { self.seen_busy };
-        // Work that is squeezed to nothing must still start first, to keep its place in the order.
-        self.estimate(at, Limit { time: events.start.min(time.start - 1), is_tight: was_queued }, session, queue);
+        self.estimate(at, Limit { time: events.start.min(time.start), is_tight: was_queued }, session, queue);
+        let time = self.last_start.follow(time);
         self.operations(1).for_each(|it| it.write(time, None, queue, &mut session.packer().events));
         self.remove(1, events.end);
         true
