@@ -46,10 +46,10 @@ class Cuda:
         self.call("cudaLaunchKernel", max(self.now + in_call, self.ends[-QUEUE] if len(self.ends) >= QUEUE else 0))
         self.trace.kernel(*self.queue(stream, length), name, stream)
 
-    def launch_on(self, gpu, length):
+    def launch_on(self, gpu, length, name="solve"):
         """On its stream 20 + `gpu`."""
         self.call("cudaLaunchKernel")
-        self.trace.work(KERNEL, *self.queue(20 + gpu, length), 20 + gpu, {3: gpu, 6: self.trace.symbol("solve")})
+        self.trace.work(KERNEL, *self.queue(20 + gpu, length), 20 + gpu, {3: gpu, 6: self.trace.symbol(name)})
 
     def upload(self, length, stream=DEFAULT, is_pinned=True):
         start = max(self.now + CALL + LAUNCH, self.free[stream] + GAP)

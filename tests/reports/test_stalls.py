@@ -45,6 +45,25 @@ def test_a_gpu_with_little_work_beside_a_busy_one_is_not_launch_bound(tmp_path, 
     assert "little work: GPU 1 computes for" in found["other_idle"]["evidence"]
 
 
+def test_a_long_stall_is_named_before_a_gpu_with_little_work(tmp_path):
+    stalls = iter([0] * 9 + [3000 * MS, 0, 0, 3000 * MS] + [0] * 7)
+
+    def step(cuda):
+        cuda.launch_on(0, 4 * MS), cuda.launch_on(1, 500 * US), cuda.sync()
+        with cuda.phase("checkpoint"):
+            cuda.work(next(stalls))
+
+    assert "longest wait is 3.00 s, mostly in checkpoint" in findings(tmp_path, step)["other_idle"]["evidence"]
+
+
+def test_time_in_a_collective_is_not_a_gpus_work(tmp_path):
+    def step(cuda):
+        cuda.launch_on(0, 20 * MS), cuda.launch_on(1, MS), cuda.launch_on(1, 5 * MS, "ncclDevKernel_SendRecv")
+        cuda.launch_on(2, MS), cuda.sync()
+
+    assert "GPU 1 computes for 5.0% as long as GPU 0" in findings(tmp_path, step)["other_idle"]["evidence"]
+
+
 def test_many_gpus_that_one_thread_feeds_in_turn_are_launch_bound(tmp_path):
     def step(cuda):
         for launch in range(800):

@@ -70,6 +70,11 @@ impl Stalls {
         self.by_size.into_iter().sum()
     }
 
+    /// How many are of about the size of the longest.
+    pub fn like_the_longest(&self) -> u64 {
+        self.by_size.iter().map(|it| it.count).rfind(|&count| count > 0).unwrap_or(0)
+    }
+
     /// The few largest, if they take most of the time. The mean is then no fair summary.
     pub fn dominant(&self) -> Option<Waste> {
         let (all, mut largest) = (self.all(), Waste::default());

@@ -36,7 +36,8 @@ struct Tally {
     host: Interval,
     times: Times,
     operations: u64,
-    busy: IntervalUnion,
+    /// By device.
+    busy: BTreeMap<u32, IntervalUnion>,
 }
 
 impl Accumulator for Tally {
@@ -59,7 +60,7 @@ impl Accumulator for Tally {
             }
         }
         self.operations += operations.len() as u64;
-        operations.iter().for_each(|operation| _ = self.busy.add(operation.time));
+        operations.iter().for_each(|operation| _ = self.busy.entry(operation.device).or_default().add(operation.time));
     }
 }
 
@@ -86,23 +87,41 @@ fn times_by_name(facts: &SliceFacts, step: Interval) -> Times {
     times.into_iter().map(|((kind, name), time)| ((kind, strings.text(name).into()), time)).collect()
 }
 
+pub fn the_gpus(count: i64) -> &'static str {
+    if count > 1 { "the GPUs" } else { "the GPU" }
+}
+
 /// What one step launched, and where its time went.
 pub struct StepContents {
     times: Times,
     operations: u64,
+    gpus: i64,
+    by_device: BTreeMap<u32, IntervalUnion>,
     pub busy: i64,
     /// When its last work ended.
     pub done: i64,
 }
 
 impl StepContents {
-    pub fn of(view: &View, process: ProcessIndex, step: &Step) -> Self {
+    pub fn of(view: &View, process: ProcessIndex, step: &Step, gpus: i64) -> Self {
         let view = view.of_step(process, step);
         let mut pass = Pass::new(&view);
         pass.need_with(|_| Tally { host: step.launches, ..Tally::default() });
         let facts = pass.run(&view.plan(&|_| {}), &|_| {});
-        let Tally { times, operations, busy, .. } = facts.get();
-        Self { times: times.clone(), operations: *operations, busy: busy.total, done: busy.end }
+        let Tally { times, operations, busy: by_device, .. } = facts.get();
+        let busy = by_device.values().map(|it| it.total).fold(0, i64::saturating_add);
+        let done = by_device.values().map(|it| it.end).max().unwrap_or(0);
+        Self { times: times.clone(), operations: *operations, gpus, by_device: by_device.clone(), busy, done }
+    }
+
+    pub fn most_growth_on_a_gpu(&self, usual: &Self) -> i64 {
+        let before = |device| usual.by_device.get(device).map_or(0, |it| it.total);
+        self.by_device.iter().map(|(device, now)| now.total - before(device)).max().unwrap_or(0)
+    }
+
+    /// A sum over several GPUs may be longer than the step.
+    fn gpu_time(&self, sum: i64) -> String {
+        time(sum) + if self.gpus > 1 { " in all" } else { "" }
     }
 
     /// Such as `gemm (4.00 ms instead of 1.00 ms)`, for what grew most, if that is notable beside `excess`.
@@ -118,7 +137,8 @@ impl StepContents {
         let (name, now, before) =
             changes.filter(|(_, now, before)| (now - before) as f64 >= least).min_by_key(|it| it.1)?;
         let before = if before == 0 { "none".into() } else { time(before) };
-        Some(format!("{} ({} instead of {before})", cut(name, NAME_WIDTH), time(now)))
+        let now = if kind == Kind::Work { self.gpu_time(now) } else { time(now) };
+        Some(format!("{} ({now} instead of {before})", cut(name, NAME_WIDTH)))
     }
 
     pub fn grown_work(&self, usual: &Self, excess: i64) -> Option<String> {
@@ -132,9 +152,10 @@ impl StepContents {
             more if self.operations > usual.operations => counted(more, "more operation", "more operations"),
             fewer => counted(fewer, "operation fewer", "operations fewer"),
         };
-        let busy = match (time(self.busy), time(usual.busy)) {
-            (now, before) if now == before => format!("kept the GPU busy for as long ({now})"),
-            (now, before) => format!("kept the GPU busy for {now} instead of {before}"),
+        let (gpus, now) = (the_gpus(self.gpus), self.gpu_time(self.busy));
+        let busy = match time(usual.busy) {
+            before if before == time(self.busy) => format!("kept {gpus} busy for as long ({now})"),
+            before => format!("kept {gpus} busy for {now} instead of {before}"),
         };
         let grown = Vec::from_iter([Kind::Work, Kind::Range, Kind::Call].map(|kind| self.grown(usual, kind, excess)));
         let grown = Vec::from_iter(grown.into_iter().flatten()).join(", ");

@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use cuflow_format::Interval;
 use cuflow_timeline::{ProcessIndex, Step, View};
 
-use super::contrast::StepContents;
+use super::contrast::{StepContents, the_gpus};
 use super::{MeasuredStep, Spread, StepWork};
 use crate::gpus::{Pauses, Processes, overlap};
 use crate::idle::{BlamedSite, blamed_sites_within};
@@ -21,6 +21,7 @@ pub struct SlowStep {
     pub process: ProcessIndex,
     pub time: Interval,
     pub is_outlier: bool,
+    pub loss: Loss,
     pub headline: String,
     /// How it differs from the median step.
     pub contrast: String,
@@ -30,6 +31,29 @@ pub struct SlowStep {
     pub is_on_gpu: bool,
     /// The GPU waited on the host, and stacks would have said on which line.
     pub wants_stacks: bool,
+}
+
+/// GPU time beyond a median step's, over all the ranks that were slow at the time.
+#[derive(Clone, Copy, Default)]
+pub struct Loss {
+    pub time: i64,
+    /// The part in which they were idle, and how many of them mostly were.
+    pub idle: i64,
+    pub idle_gpus: i64,
+}
+
+impl Loss {
+    fn add(self, step: MeasuredStep, work: &StepWork) -> Self {
+        let steady = work.measured_in(step.process).filter(|it| it.is_steady());
+        let (gpus, usual_idle) = (step.main_loop.gpus, Spread::of(steady.map(|it| it.work().idle)).median);
+        let time = (step.wall() - step.main_loop.spread.median).saturating_mul(gpus);
+        let idle = (step.work().idle - usual_idle).min(time).max(0);
+        Self {
+            time: self.time.saturating_add(time),
+            idle: self.idle.saturating_add(idle),
+            idle_gpus: self.idle_gpus + if idle > time / 2 { gpus } else { 0 },
+        }
+    }
 }
 
 impl SlowStep {
@@ -48,8 +72,9 @@ impl SlowStep {
             overlap(it.step().time, slowest.step().time) > (slowest.wall() - slowest.main_loop.spread.median) / 2
                 || (is_afar && it.step().number == slowest.step().number)
         };
-        let peers = steady.filter(|it| it.is_outlier() && is_peer(it));
-        let slowest = peers.filter(|_| slowest.is_outlier()).max_by_key(|it| it.work().idle).unwrap_or(slowest);
+        let peers = steady.filter(|it| slowest.is_outlier() && it.is_outlier() && is_peer(it));
+        let loss = peers.clone().filter(|it| it.main_loop.has_work).fold(Loss::default(), |sum, it| sum.add(it, work));
+        let slowest = peers.max_by_key(|it| it.work().idle).unwrap_or(slowest);
         let MeasuredStep { process, main_loop, .. } = slowest;
         let (step, median) = (slowest.step(), main_loop.spread.median);
         let others = main_loop.selected.steady().filter(|other| *other != step);
@@ -57,7 +82,7 @@ impl SlowStep {
 
         let excess = slowest.wall() - median;
         let [now, before] = [step, usual].map(|step| {
-            let mut contents = StepContents::of(view, process, step);
+            let mut contents = StepContents::of(view, process, step, main_loop.gpus);
             let in_table = work.measured_in(process).find(|it| it.step() == step);
             contents.busy = in_table.map_or(contents.busy, |it| it.work().busy);
             contents
@@ -65,11 +90,13 @@ impl SlowStep {
         let sites = |step: &Step, contents: &StepContents| {
             blamed_sites_within(view, process, Interval::new(step.time.start, step.time.end.max(contents.done)))
         };
-        let is_on_gpu = now.busy - before.busy >= excess / 2;
+        // A little more work on each of many GPUs adds up, but does not make a step much longer.
+        let longer = (now.busy - before.busy).min(now.most_growth_on_a_gpu(&before));
+        let (is_on_gpu, gpus) = (longer >= excess / 2, main_loop.gpus);
         let (cause, culprit) = match now.grown_work(&before, excess) {
-            Some(work) if is_on_gpu => (Some(format!("the GPU spent longer on {work}")), None),
-            None if is_on_gpu => (Some(format!("the GPU worked for {} longer", time(now.busy - before.busy))), None),
-            _ => waiting(sites(step, &now), &sites(usual, &before), excess),
+            Some(work) if is_on_gpu => (Some(format!("{} spent longer on {work}", the_gpus(gpus))), None),
+            None if is_on_gpu => (Some(format!("{} worked for {} longer", the_gpus(gpus), time(longer))), None),
+            _ => waiting(sites(step, &now), &sites(usual, &before), excess, gpus),
         };
         let owner = if work.loops.iter().filter(|it| !it.selected.whole.is_empty()).count() > 1 {
             format!(" of {}", processes.label(process))
@@ -83,6 +110,7 @@ impl SlowStep {
             process,
             time: step.time,
             is_outlier: slowest.is_outlier(),
+            loss,
             headline: format!(
                 "Step {}{owner} took {} instead of {}{cause}",
                 step.number,
@@ -97,23 +125,23 @@ impl SlowStep {
     }
 }
 
-/// Describes what the GPU waited for longer than usual. Also returns the site, if mainly one is to blame.
-fn waiting(now: Vec<BlamedSite>, usual: &[BlamedSite], excess: i64) -> (Option<String>, Option<BlamedSite>) {
+/// Describes what the GPUs waited for longer than usual, on average. Also returns the site, if mainly one is to blame.
+fn waiting(now: Vec<BlamedSite>, usual: &[BlamedSite], excess: i64, gpus: i64) -> (Option<String>, Option<BlamedSite>) {
     let total = |sites: &[BlamedSite]| sites.iter().map(|site| site.idle).fold(0, i64::saturating_add);
-    let longer = total(&now) - total(usual);
+    let (longer, subject) = ((total(&now) - total(usual)) / gpus, the_gpus(gpus));
     let usually = |site: &BlamedSite| {
         let is_same = |it: &&BlamedSite| (&it.function, &it.file, it.line) == (&site.function, &site.file, site.line);
         usual.iter().find(is_same).map_or(0, |it| it.idle)
     };
-    let most = now.into_iter().map(|site| (site.idle - usually(&site), site)).max_by_key(|(more, _)| *more);
+    let most = now.into_iter().map(|site| ((site.idle - usually(&site)) / gpus, site)).max_by_key(|(more, _)| *more);
     match most.filter(|_| longer > 0 && longer >= excess / 4) {
         None => (None, None),
         Some((more, site)) if more as f64 >= longer as f64 * MAIN_CAUSE => {
             let on = site.brief();
             let on = on.strip_prefix('(').and_then(|on| on.strip_suffix(')')).unwrap_or(&on);
-            (Some(format!("the GPU waited {} on {on}", time(more))), Some(site))
+            (Some(format!("{subject} waited {} on {on}", time(more))), Some(site))
         }
-        Some(_) => (Some(format!("the GPU waited {} longer, all over the host's code", time(longer))), None),
+        Some(_) => (Some(format!("{subject} waited {} longer, all over the host's code", time(longer))), None),
     }
 }
 
@@ -131,7 +159,8 @@ pub fn stall_between_steps(work: &StepWork, view: &View) -> Option<String> {
         };
     let (after, gap, usual) =
         view.process_indexes().zip(view.processes()).filter_map(stall_of).max_by_key(|it| it.1.duration())?;
-    let (cause, _) = waiting(blamed_sites_within(view, after.process, gap), &[], gap.duration() - usual);
+    let sites = blamed_sites_within(view, after.process, gap);
+    let (cause, _) = waiting(sites, &[], gap.duration() - usual, after.main_loop.gpus);
     let cause = cause.map(|cause| format!("; {cause}")).unwrap_or_default();
     let (number, length) = (after.step().number, time(gap.duration()));
     Some(format!("Before step {number}, {length} passed outside any step instead of {}{cause}.", time(usual)))

@@ -4,6 +4,7 @@ use cuflow_analysis::idle::Idle;
 use cuflow_analysis::idle::blame::{StallKey, Syncs, WasteKind};
 use cuflow_analysis::idle::stalls::{REPEATS, Size, Stalls};
 use cuflow_analysis::path::Change;
+use cuflow_analysis::steps::slowest::Loss;
 use cuflow_analysis::waste::Waste;
 use cuflow_meaning::HostWork;
 
@@ -81,15 +82,18 @@ fn stalls_in(
     Evidence { idle, strings, slow_step, .. }: &Evidence,
 ) -> Finding {
     let mut waste = stalls.all();
-    let is_worst =
-        |slow: &Waste| slow.worst.gpu.process == waste.worst.gpu.process && slow.worst.time.overlaps(waste.worst.time);
-    let in_slow_step =
-        slow_step.filter(is_worst).map(|slow| slow.time.min(waste.most)).filter(|&time| 2 * time > waste.most);
+    // It may hold a stall of each of several GPUs.
+    let in_slow_step = slow_step.filter(|slow| slow.time.overlaps(waste.worst.time)).and_then(|slow| {
+        let Loss { idle, idle_gpus, .. } = slow.loss;
+        let each = idle.checked_div(idle_gpus)?.min(waste.most);
+        let count = stalls.like_the_longest().min(idle_gpus as u64).min(waste.count - 1);
+        (2 * each > waste.most).then_some((count, (each * count as i64).min(waste.time)))
+    });
     let rest = match (in_slow_step, stalls.dominant()) {
-        (Some(counted), _) => {
+        (Some((count, counted)), _) => {
             (waste.time, waste.steady_time, waste.count) =
-                (waste.time - counted, (waste.steady_time - counted).max(0), waste.count - 1);
-            format!("{} each on average. That leaves out the one in the slowest step", mean(waste))
+                (waste.time - counted, (waste.steady_time - counted).max(0), waste.count - count);
+            format!("{} each on average. That leaves out the slowest step", mean(waste))
         }
         (_, Some(few)) => {
             format!("{} in all. The {} longest took {} of that", time(waste.time), count(few.count), time(few.time))

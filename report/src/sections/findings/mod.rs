@@ -18,6 +18,7 @@ use cuflow_analysis::idle::blame::WasteKind;
 use cuflow_analysis::paging::UnifiedMemory;
 use cuflow_analysis::path::Change;
 use cuflow_analysis::steps::StepWork;
+use cuflow_analysis::steps::slowest::SlowStep;
 use cuflow_analysis::strings::StringTable;
 use cuflow_analysis::usage::Usage;
 use cuflow_analysis::waste::{Occurrence, Waste};
@@ -71,8 +72,8 @@ struct Evidence<'a> {
     strings: &'a StringTable,
     processes: Processes<'a>,
     budget: Budget,
-    /// The waste of the finding about the slowest step, which no other may count again.
-    slow_step: Option<Waste>,
+    /// The slowest step, if it is a finding. No other may count its idle time again.
+    slow_step: Option<&'a SlowStep>,
     /// The least waste that is a finding.
     threshold: i64,
 }
@@ -158,7 +159,7 @@ impl Findings {
             threshold: ((settled * OF_RECORDED).min(busy * OF_BUSY) as i64).max(1),
         };
         let slow_step = slow_step::find(&evidence);
-        evidence.slow_step = slow_step.as_ref().map(|finding| finding.waste);
+        evidence.slow_step = evidence.steps.slow_step(evidence.view).filter(|_| slow_step.is_some());
         let mut all = Vec::from_iter(RULES.iter().flat_map(|rule| rule(&evidence)));
         all.retain(|finding| finding.waste.time >= evidence.threshold || finding.matters_in(&evidence.budget));
         let mut other_idle = other_idle::find(other_idle::time_left_by(&all, &evidence), &evidence);
@@ -205,7 +206,7 @@ fn table(facts: &Facts) -> Table {
         .column("window", "", Unit::Text, |finding| window(finding.waste.worst.time))
         .process(|finding| processes.get(finding.waste.worst.gpu.process))
         .column("device", "", Unit::Id, |finding| finding.waste.worst.gpu.device)
-        .notes(rare_stalls(facts))
+        .notes(rare_stalls(facts, &rows))
         .always_shown()
         .if_empty(if usage.gpus.is_empty() { "There is no GPU work to judge." } else { NONE })
 }
@@ -229,9 +230,11 @@ pub(crate) fn sentences<'r>(
         .column("", "Worst", Unit::Prose, |finding| place(worst(&finding.waste)))
 }
 
-fn rare_stalls(facts: &Facts) -> Option<String> {
+fn rare_stalls(facts: &Facts, findings: &[Finding]) -> Option<String> {
     let (blame, usage) = (&facts.get::<Idle>().blame, facts.get::<Usage>());
-    let lost = blame.rare_stalls.time;
+    let is_listed = findings.iter().any(|finding| finding.rule == slow_step::RULE);
+    let listed = is_listed.then(|| facts.get::<StepWork>().slow_step(facts.view())).flatten();
+    let lost = blame.rare_stalls.time - listed.map_or(0, |step| step.loss.idle.min(blame.rare_stalls.steady_time));
     let hint = blame.warm_from.map(|end| format!(" Add --from {} to skip the warm-up.", seconds(end / 1000 + 1)));
     let note = format!("Host stalls that did not recur left another {} idle.{}", time(lost), hint.unwrap_or_default());
     // Nothing can recur in one step.

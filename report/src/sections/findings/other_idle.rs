@@ -18,15 +18,10 @@ const NOTABLE: f64 = 0.1;
 const LITTLE_USED_BY: i64 = 4;
 
 /// The idle time of the steady state that is in none of `findings`, nor in those about copies or the slowest step.
-pub fn time_left_by(findings: &[Finding], Evidence { budget, idle, slow_step, steps, view, .. }: &Evidence) -> i64 {
-    let slow_step = slow_step.filter(|_| steps.slow_step(view).is_some_and(|step| !step.is_on_gpu));
-    let wastes = findings
-        .iter()
-        .filter(|finding| finding.is_habit_of_host())
-        .map(|finding| finding.waste)
-        .chain(slow_step)
-        .chain([idle.blame.pageable]);
-    wastes.fold(budget.idle + budget.idle_between_steps, |left, waste| (left - waste.steady_time).max(0))
+pub fn time_left_by(findings: &[Finding], Evidence { budget, idle, slow_step, .. }: &Evidence) -> i64 {
+    let habits = findings.iter().filter(|finding| finding.is_habit_of_host()).map(|finding| finding.waste.steady_time);
+    let explained = habits.chain(slow_step.map(|step| step.loss.idle)).chain([idle.blame.pageable.steady_time]);
+    explained.fold(budget.idle + budget.idle_between_steps, |left, time| (left - time).max(0))
 }
 
 /// It explains `left`, which is what [`time_left_by`] gave. None if that is too little to mention.

@@ -21,14 +21,14 @@ pub fn find(Evidence { steps, view, usage, threshold, .. }: &Evidence) -> Option
     let median = steps.loops[slow_step.process.0].spread.median;
     let gpu = *usage.gpus.keys().find(|gpu| gpu.process == slow_step.process)?;
     // Other outliers may have other causes.
-    let mut waste = Waste::default();
-    waste.add(slow_step.time.duration() - median, Occurrence { gpu, time: slow_step.time, is_steady: true });
+    let (mut waste, own_excess) = (Waste::default(), slow_step.time.duration() - median);
+    waste.add(slow_step.loss.time, Occurrence { gpu, time: slow_step.time, is_steady: true });
     // One step of twice the time is news, however long the run.
-    if waste.time < LEAST_EXCESS || waste.time < median.min(*threshold) {
+    if own_excess < LEAST_EXCESS || own_excess < median && waste.time < *threshold {
         return None;
     }
     let excesses = steps.measured_in(slow_step.process).filter(|it| it.is_outlier()).map(|it| it.wall() - median);
-    if excesses.filter(|&excess| excess as f64 >= waste.time as f64 * AS_SLOW).count() as u64 >= REPEATS {
+    if excesses.filter(|&excess| excess as f64 >= own_excess as f64 * AS_SLOW).count() as u64 >= REPEATS {
         return None;
     }
     let site = slow_step.culprit.as_ref();

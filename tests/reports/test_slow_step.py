@@ -1,0 +1,69 @@
+"""A slow step costs each of several GPUs what it costs one."""
+
+import pytest
+from simulated import MS, Cuda
+from support import cuflow, report
+from synthetic import write
+
+LAYOUTS = pytest.mark.parametrize(("ranks", "gpus"), [(1, 1), (1, 4), (4, 1), (2, 8)])
+
+
+def job(folder, ranks, gpus, stall=0, kernels=(), load=0, outside=0):
+    """Step 11 of 20 has the `stall`, and `kernels` of these lengths on its first GPUs. Time `outside` follows it."""
+    for rank in range(ranks):
+        cuda = Cuda(pid=100 + rank, rank=rank)
+        for step in range(20):
+            lengths = dict(enumerate(kernels if step == 11 else ()))
+            with cuda.phase(f"step {step}"):
+                with cuda.phase("load"):
+                    cuda.work(load + (stall if step == 11 else 0))
+                for gpu in range(gpus):
+                    cuda.launch_on(gpu, lengths.get(gpu, 20 * MS))
+                cuda.work(max(lengths.values(), default=20 * MS))
+            if outside and step == 11:
+                with cuda.phase("save"):
+                    cuda.work(outside)
+        write(folder / f"{rank}.cuflow", cuda.trace)
+    return folder
+
+
+def costs(run):
+    return {it["rule"]: it["per_step_ns"] for it in report("findings", run)}
+
+
+def screen(run):
+    return " ".join(cuflow("report", run).stdout.split())
+
+
+@LAYOUTS
+def test_one_long_stall_is_one_finding_at_its_whole_cost(tmp_path, ranks, gpus):
+    run = job(tmp_path, ranks, gpus, stall=3000 * MS)
+    assert costs(run) == pytest.approx({"slow_step": 150 * MS}, rel=0.01)
+    assert f"the GPU{'s' * (gpus > 1)} waited 3.00 s on load" in screen(run)
+    assert "did not recur" not in cuflow("report", run, "--section", "findings").stdout
+
+
+@LAYOUTS
+def test_a_habit_leaves_out_the_stalls_of_the_slow_step(tmp_path, ranks, gpus):
+    run = job(tmp_path, ranks, gpus, stall=40 * MS, load=10 * MS)
+    assert costs(run) == pytest.approx({"host_stall": 9.5 * MS, "slow_step": 2 * MS}, rel=0.06)
+    assert f"{18 * ranks * gpus} host stalls" in screen(run)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("slow_gpus", [1, 8])
+def test_longer_kernels_cost_the_gpus_that_wait_for_them_too(tmp_path, ranks, gpus, slow_gpus):
+    run = job(tmp_path, ranks, gpus, kernels=[220 * MS] * slow_gpus)
+    assert costs(run) == pytest.approx({"slow_step": 10 * MS}, rel=0.01)
+    assert "spent longer on solve" in screen(run) and "in no finding" not in screen(run)
+    assert ("s in all instead of" in screen(run)) == (gpus > 1)
+
+
+@LAYOUTS
+def test_a_little_more_work_on_each_gpu_does_not_hide_a_stall(tmp_path, ranks, gpus):
+    assert "waited 100 ms on load" in screen(job(tmp_path, ranks, gpus, stall=100 * MS, kernels=[40 * MS] * 8))
+
+
+@LAYOUTS
+def test_a_wait_between_steps_is_no_longer_than_the_time_between_them(tmp_path, ranks, gpus):
+    assert "waited 3.00 s on save" in screen(job(tmp_path, ranks, gpus, outside=3000 * MS))
