@@ -14,6 +14,7 @@ pub type Find = unsafe extern "C" fn(*const c_char) -> *mut c_void;
 
 pub const LEGACY_STREAM: Handle = 1;
 pub const PER_THREAD_STREAM: Handle = 2;
+pub const STREAM_NON_BLOCKING: c_uint = 1;
 const RELAXED_CAPTURE: c_int = 2;
 
 /// A `CUstreamBatchMemOpParams`.
@@ -153,10 +154,9 @@ impl Driver {
     }
 
     pub fn is_blocking(&self, stream: Handle) -> bool {
-        const NON_BLOCKING: c_uint = 1;
         // SAFETY: the stream is live.
         let flags = || output(|flags| unsafe { (self.cuStreamGetFlags)(stream, flags) });
-        stream <= PER_THREAD_STREAM || flags().is_some_and(|flags| flags & NON_BLOCKING == 0)
+        stream <= PER_THREAD_STREAM || flags().is_some_and(|flags| flags & STREAM_NON_BLOCKING == 0)
     }
 
     pub fn memory_at(&self, address: usize) -> Memory {

@@ -43,7 +43,7 @@ use foldhash::{HashMap, HashSet};
 use self::collector::{Collector, Round};
 pub use self::copies::Form;
 use self::driver::Driver;
-pub use self::driver::{GetAttributes, gpu_at};
+pub use self::driver::{GetAttributes, LEGACY_STREAM, PER_THREAD_STREAM, STREAM_NON_BLOCKING, gpu_at};
 use self::events::Events;
 pub use self::launcher::Launcher;
 use self::launches::{Launches, Shards, StreamKey};

@@ -6,14 +6,11 @@ use cuflow_job::live::RowWords;
 use super::roles::{self, Role};
 use crate::cupti::abi::{CallbackData, SUCCESS};
 use crate::cupti::library::{Cupti, Handle};
+use crate::light::{LEGACY_STREAM, PER_THREAD_STREAM, STREAM_NON_BLOCKING};
 use crate::os::clock::ticks;
 use crate::os::isolation::preserving_errno;
 use crate::session::{Session, process};
 use crate::thread::slot_writer::SlotWriter;
-
-const STREAM_LEGACY: usize = 1;
-const STREAM_PER_THREAD: usize = 2;
-const STREAM_NON_BLOCKING: u32 = 1;
 
 /// # Safety
 /// `data` must be what CUPTI passed at the exit of a call with this role that has succeeded, so that its handles are valid.
@@ -41,7 +38,7 @@ pub unsafe fn write(slots: &mut SlotWriter, cupti: &Cupti, role: Role, data: &Ca
     let is_per_thread = role & roles::IS_PER_THREAD != 0;
     let id_of = |stream: Handle| match (process::current().and_then(Session::light), stream.addr()) {
         (None, _) => stream_id(cupti, data.context, stream, is_per_thread),
-        (Some(light), 0) => light.stream_id(if is_per_thread { STREAM_PER_THREAD } else { STREAM_LEGACY }),
+        (Some(light), 0) => light.stream_id(if is_per_thread { PER_THREAD_STREAM } else { LEGACY_STREAM }),
         (Some(light), stream) => light.stream_id(stream),
     };
     let row = Dependency {
@@ -58,7 +55,7 @@ pub fn stream_id(cupti: &Cupti, current: Handle, stream: Handle, is_per_thread: 
     // A default stream is that of the current context. Any other may belong to another GPU's.
     let (context, stream, is_per_thread) = match stream.addr() {
         0 => (current, stream, is_per_thread),
-        STREAM_LEGACY | STREAM_PER_THREAD => (current, Handle::default(), stream.addr() == STREAM_PER_THREAD),
+        LEGACY_STREAM | PER_THREAD_STREAM => (current, Handle::default(), stream.addr() == PER_THREAD_STREAM),
         _ => (Handle::default(), stream, false),
     };
     let mut id = 0;
