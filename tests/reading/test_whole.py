@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from support import ROOT, check, corpus, cuflow
+from support import ROOT, check, corpus, cuflow, report
 from synthetic import CALL, DROPPED, GAP, GRAPH_RUN, LAST_SEEN, SKIPPED, Process, write
 
 US, MS, S = 10**3, 10**6, 10**9
@@ -317,6 +317,21 @@ def test_an_export_has_the_findings_of_its_source(tmp_path, make):
             line.endswith(original) for line, original in zip(export["findings"], source["findings"], strict=True)
         )
         assert export["dropped"] == source["dropped"]
+
+
+@pytest.mark.parametrize("suffix", ["json", "pftrace"])
+@pytest.mark.parametrize("name", ["paused", "replay", "metrics"])
+def test_a_pause_is_no_idle_time_in_an_export(tmp_path, name, suffix):
+    source = ROOT / f"tests/fixtures/{name}.cuflow"
+    if name == "paused":
+        app = steps(RECORDER)
+        app.note(GAP, "recording was switched off", start=41 * MS, end=9 * S)
+        app.call(9 * S, 9 * S + 5, 99), app.kernel(9 * S + 10, 9 * S + MS, 99)
+        source = write(tmp_path / "run.cuflow", app)
+    idle = report("gpu", source)[0]["idle_ns"]
+    for output in tmp_path / f"first.{suffix}", tmp_path / f"second.{suffix}":
+        cuflow("convert", source, "-o", output)
+        assert report("gpu", source := output)[0]["idle_ns"] == pytest.approx(idle, rel=0.01)
 
 
 def test_an_export_says_what_was_left_out_and_a_selection_is_no_loss(tmp_path):

@@ -16,7 +16,7 @@ mod tracks;
 use std::sync::Arc;
 
 use cuflow_analysis::path::{Effort, Modeller, Overlay};
-use cuflow_format::{Interval, NoteKind, Number, PagingKind, RangeStyle, SpanStyle};
+use cuflow_format::{Interval, Note, NoteKind, Number, PagingKind, RangeStyle, SpanStyle};
 use cuflow_timeline::{
     Attribution, Event, EventIndex, PhaseInstance, Process, Row, SelectedSteps, SlicePlan, TimeSlice, View,
 };
@@ -234,7 +234,7 @@ impl<'v> Layout<'v> {
         let process = plan.process();
         let tracks = Tracks::new(process, plan.process_index().0, self.next_uuid);
         let mut canvas = Canvas { tracks, slice_layout: SliceLayout::default(), earlier_events: 0, undrawn: 0 };
-        if self.view.shows_category(NOTE_CATEGORY) {
+        if self.view.shows_category(Note::CATEGORY) {
             draw_notes(process, self.span, &mut canvas);
         }
         if let Some(Some(found)) = self.steps.get(plan.process_index().0) {
@@ -365,21 +365,19 @@ pub fn is_instant(row: Row) -> bool {
     }
 }
 
-const NOTE_CATEGORY: &str = "recording";
-
 /// Shows where events are missing or distorted, so that an empty stretch is not taken for an idle one.
 fn draw_notes(process: &Process, span: Interval, canvas: &mut Canvas) {
     let missing = (process.notes.iter()).filter(|note| {
         matches!(note.kind, NoteKind::Gap | NoteKind::Dropped | NoteKind::Incomplete | NoteKind::Detail)
     });
     let mut notes: Vec<_> = missing.filter_map(|note| Some((process.time_of(note)?, note.text.clone()))).collect();
-    notes.extend(process.inspections().map(|(time, cause)| (time, format!("times are distorted by {cause}"))));
+    notes.extend(process.inspections().map(|(time, cause)| (time, format!("{}{cause}", Note::DISTORTED_BY))));
     notes.sort_by_key(|(time, _)| time.start);
     for (time, text) in notes.into_iter().filter(|(time, _)| time.overlaps(span)) {
         let start = time.start.max(span.start);
         let time = Interval::new(start, time.end.min(span.end).max(start + 1));
         let track_id = canvas.tracks.choose_lane(TrackKey::Recording, |lanes| lanes.assign(OpenSlice::unsealed(time)));
-        canvas.draw(track_id, time.start, Payload::Begin { name: text, category: NOTE_CATEGORY });
+        canvas.draw(track_id, time.start, Payload::Begin { name: text, category: Note::CATEGORY });
         canvas.draw(track_id, time.end, Payload::End);
     }
 }

@@ -218,4 +218,12 @@ pub use tables::*;
 impl Note {
     /// How the text begins of a note that an export has brought along from its source.
     pub const INHERITED: &str = "its source: ";
+    /// An export draws notes as slices of this category, named by their text.
+    pub const CATEGORY: &str = "recording";
+    /// How the texts of pauses begin.
+    pub const SWITCHED_OFF: &str = "recording was switched off";
+    pub const MISSING_SEGMENT: &str = "a segment is missing";
+    pub const BETWEEN_CYCLES: &str = "the profiler was off between its cycles";
+    pub const DISTORTED_BY: &str = "times are distorted by ";
+    pub const PAUSES: [&str; 4] = [Self::SWITCHED_OFF, Self::MISSING_SEGMENT, Self::BETWEEN_CYCLES, Self::DISTORTED_BY];
 }

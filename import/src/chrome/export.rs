@@ -17,6 +17,12 @@ pub fn is_signature(event: &Event, args: &[Member]) -> bool {
     *event.name == *b"trace_source" && args.iter().any(|arg| arg.value.text() == Some(b"cuflow"))
 }
 
+/// The text of a slice that stands for a stretch in which the GPU is not known to be idle.
+pub fn pause<'a>(event: &'a Event) -> Option<&'a str> {
+    let text = (*event.category == *Note::CATEGORY.as_bytes()).then(|| str::from_utf8(&event.name).ok())??;
+    Note::PAUSES.iter().any(|start| text.starts_with(start)).then_some(text)
+}
+
 /// Takes what an export says of its source out of the top level, and makes notes of it.
 pub fn take_source(top: &mut Vec<Member<'static>>, spool: &mut Spool) {
     for source in top.extract_if(.., |member| *member.key == *b"cuflowSource") {

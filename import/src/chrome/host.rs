@@ -1,6 +1,6 @@
 //! Calls, counters and spans.
 
-use cuflow_format::{Api, Call, Correlation, Dependency, DependencyKind, Interval, Number, Role, Span};
+use cuflow_format::{Api, Call, Correlation, Dependency, DependencyKind, Interval, NoteKind, Number, Role, Span};
 use cuflow_meaning::torch::{SpanMeaning, gets_batch_from_workers, is_shapes_key};
 
 use super::layout::{Location, Side};
@@ -70,6 +70,10 @@ impl Importer {
             }
             _ => self.layout.locate(event, side, &mut self.spool)?,
         };
+        if let Some(text) = export::pause(event).filter(|_| self.layout.is_export) {
+            self.spool.process(location.process_index)?.note(NoteKind::Gap, time, 0, text);
+            return Ok(location);
+        }
         let correlation = args.correlation();
         let [category, name] = [&event.category, &event.name].map(|text| String::from_utf8_lossy(text));
         let SpanMeaning { role, subject, file, line } = SpanMeaning::of(&category, &name);

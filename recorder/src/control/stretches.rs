@@ -4,7 +4,7 @@
 
 use std::sync::Mutex;
 
-use cuflow_format::{Encoder, Interval, NoteKind};
+use cuflow_format::{Encoder, Interval, Note, NoteKind};
 
 use crate::os::isolation::lock;
 
@@ -26,7 +26,7 @@ impl Stretches {
     pub fn new() -> Self {
         let closed = |kind, count, text| Stretch { kind, count, text, written_until: Mutex::default() };
         Self {
-            gap: closed(NoteKind::Gap, 0, "recording was switched off"),
+            gap: closed(NoteKind::Gap, 0, Note::SWITCHED_OFF),
             detail: closed(NoteKind::Detail, 1, "CUPTI timed all GPU work"),
         }
     }

@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cuflow_format::{Call, Correlation, Event, NoteKind, Pending, Queue, Work};
+use cuflow_format::{Call, Correlation, Event, Note, NoteKind, Pending, Queue, Work};
 
 use super::{EndReader, SECOND, StreamState, Unfinished, tally};
 use crate::Row;
 use crate::chunks::decoded::{ById, is_gpu_work};
-use crate::open::gaps::MISSING_SEGMENT;
 
 /// Several times what the recorder writes of one stall.
 const PENDING_ROWS: u32 = 1 << 14;
@@ -189,7 +188,8 @@ impl<'t> EndReader<'t> {
     fn remove_unwatched(&self, operations: &mut Vec<Operation>) {
         let losses =
             self.notes(NoteKind::Incomplete).map(|time| time.start).filter(|&at| self.since(at) > STALL_TIMEOUT);
-        let holes = self.process.notes.iter().filter(|note| note.text == MISSING_SEGMENT).map(|note| note.time.start);
+        let holes =
+            self.process.notes.iter().filter(|note| note.text == Note::MISSING_SEGMENT).map(|note| note.time.start);
         let blind = losses.chain(holes).max();
         let blind_or_paused = blind.max(self.last_pause());
         operations.retain(|it| match it.last_seen {

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use cuflow_format::{Call, Correlation, Event, Flow, Interval, NAMED_THREADS, NoteKind, Subject, Symbol};
+use cuflow_format::{Call, Correlation, Event, Flow, Interval, NAMED_THREADS, Note, NoteKind, Subject, Symbol};
 
 use crate::catalog::ReadState;
 use crate::chunks::decoded::holds_annotations;
 use crate::{Input, Process, ProcessNote};
 
-const BETWEEN_CYCLES: &str = "the profiler was off between its cycles";
 /// If correlation ids start again after a longer pause than this, they belong to another run, whatever the step numbers
 /// say.
 const LONGEST_PAUSE: i128 = 3_600_000_000_000;
@@ -152,7 +151,7 @@ impl Joined {
             process.chunks.push(entry);
         }
         let time = Interval::new(process.extent.end, cycle.extent.start);
-        process.notes.push(ProcessNote { kind: NoteKind::Gap, count: 0, text: BETWEEN_CYCLES.into(), time });
+        process.notes.push(ProcessNote { kind: NoteKind::Gap, count: 0, text: Note::BETWEEN_CYCLES.into(), time });
         process.notes.extend(cycle.notes);
         process.cycle_ends.push(process.extent.end);
         process.extent.end = cycle.extent.end;

@@ -2,12 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use cuflow_format::{Interval, NoteKind};
+use cuflow_format::{Interval, Note, NoteKind};
 
 use crate::ProcessNote;
-
-/// The text of the gap note for a missing segment.
-pub(crate) const MISSING_SEGMENT: &str = "a segment is missing";
 
 /// A recorder notes a gap or a window of detail as it begins, and then in parts. This leaves one note for each.
 /// One that never ended lasts until `end`.
@@ -47,7 +44,7 @@ pub(crate) fn missing_segments(segments: &BTreeMap<u64, Interval>) -> Vec<Proces
             _ => format!("segments {} to {} are missing", before + 1, after - 1),
         };
         // It is also noted as a gap, so that the time is not taken for an idle GPU.
-        notes.push(note(NoteKind::Gap, Interval::new(earlier.end, later.start), MISSING_SEGMENT.into()));
+        notes.push(note(NoteKind::Gap, Interval::new(earlier.end, later.start), Note::MISSING_SEGMENT.into()));
         notes.push(note(NoteKind::Incomplete, Interval::EMPTY, text));
     }
     notes
