@@ -384,9 +384,9 @@ int main(int, char** arguments) {
         cuStreamSynchronize(nullptr), cuStreamSynchronize(stream);
     }
     if (scenario == "slow queries") {
-        graph.nanoseconds = 10000;
+        graph.nanoseconds = 10000, of_double<int>("query_microseconds") = atoi(arguments[2]);
         for (int i = 0; i < 300; i++) cuGraphLaunch(&graph, nullptr);
-        cuStreamSynchronize(nullptr), of_double<int>("query_microseconds") = atoi(arguments[2]);
+        cuStreamSynchronize(nullptr);
     }
     if (scenario == "tangle") tangle();
     if (void* stream; scenario == "backlog") {
@@ -452,9 +452,10 @@ int main(int, char** arguments) {
         make_familiar(tick, nullptr, cuLaunchKernel_ptsz), tick.nanoseconds = spin.nanoseconds;
         launch(tick, nullptr, 1, cuLaunchKernel_ptsz), die_soon(), cuStreamSynchronize_ptsz(nullptr);
     }
-    for (int step = 0; scenario == "brief" && step < 100; step++) {
+    // It never waits, since a thread that wakes late would add to the error.
+    if (scenario == "brief") {
         of_double<long>("call_nanoseconds") = 8000, tick.nanoseconds = atol(arguments[2]);
-        launch(tick, nullptr, 200), cuStreamSynchronize(nullptr);
+        launch(tick, nullptr, 20000);
     }
     if (scenario == "slow kernel") {
         make_familiar(tick, nullptr), tick.nanoseconds = 1200000000;
