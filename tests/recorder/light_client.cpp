@@ -446,6 +446,11 @@ int main(int, char** arguments) {
     for (int i = 0; scenario == "managed" && i < 5; i++) cuMemcpy(4096, 4096, 20000000);
     if (scenario == "without locks") without_locks();
     if (scenario == "squeezed") squeezed();
+    if (scenario == "launch during a copy") {
+        make_familiar(tick, nullptr);
+        std::thread copier(cuMemcpy, 4096, 4096, 8000000000);
+        usleep(300000), launch(tick, nullptr, 3), copier.join(), cuStreamSynchronize(nullptr);
+    }
     if (scenario == "stuck collective" || scenario == "waiting collective") hang_behind_an_event(scenario[0] == 's');
     if (scenario == "event waits" || scenario == "new grids") uneven_steps(scenario[0] == 'n');
     if (scenario == "per-thread spin") {

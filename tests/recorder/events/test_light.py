@@ -198,6 +198,12 @@ def test_work_that_there_seems_to_be_no_time_for_keeps_its_order(run, program):
     assert [kernel["args"]["grid"][0] - 1 for kernel in kernels] == [at % 7 for at in range(10_001)]
 
 
+def test_a_blocking_copy_stays_in_its_call_when_another_thread_launches_meanwhile(run, program):
+    record(run, program, "launch during a copy", options=["--light"])
+    [copy], [call] = events(run, "gpu_memcpy"), [it for it in events(run, "cuda_driver") if it["name"] == "cuMemcpy"]
+    assert copy["start_ns"] + copy["duration_ns"] < call["start_ns"] + call["duration_ns"] + 100_000
+
+
 def test_one_kernel_at_two_sizes_of_problem_is_not_averaged(run, program):
     record(run, program, "two sizes", options=["--light"])
     assert {row["name"]: row["gpu_ns"] / 400 for row in report("phases", run)} == pytest.approx(

@@ -61,7 +61,7 @@ impl Lane {
                 (times, _) = self.lay_out(0..items, self.free, limit, missed);
             }
         }
-        times.iter_mut().for_each(|time| *time = self.last_start.follow(*time));
+        times.iter_mut().for_each(|time| *time = self.last_start.follow(*time, i64::MAX));
         let events = &mut session.packer().events;
         for ((operation, &time), error) in self.operations(items).zip(&times).zip(errors) {
             operation.write(time, Some(error), queue, events);

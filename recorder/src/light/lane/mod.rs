@@ -28,6 +28,8 @@ const REAL_WAIT_ONE_IN: i64 = 16;
 const KEPT_RECORDS: usize = 4;
 /// Estimates that miss a mark by this much have missed something, and not only another process's turn on the GPU.
 const LONG_MISS: i64 = 10_000_000;
+/// A thread that is held up in a call can put the clocks out by about this.
+const MOST_MOVED: i64 = 25_000;
 
 pub struct Lane {
     pub stream: Stream,
@@ -63,13 +65,16 @@ pub struct Lane {
     seen_busy: i64,
 }
 
-/// Readers know a stream's order only from its starts, so those must rise, however far off the estimates or the clocks are.
+/// Readers know a stream's order only from its starts, so those must rise where estimates are squeezed or the clocks are
+/// corrected.
 struct LastStart(i64);
 
 impl LastStart {
-    fn follow(&mut self, time: Interval) -> Interval {
-        self.0 = time.start.max(self.0 + 1);
-        Interval::new(self.0, self.0 + time.duration())
+    /// Moves `time` after the last start, unless that takes more than `most`.
+    fn follow(&mut self, time: Interval, most: i64) -> Interval {
+        let delay = Some(self.0 + 1 - time.start).filter(|delay| (0..=most).contains(delay)).unwrap_or(0);
+        self.0 = self.0.max(time.start + delay);
+        Interval::new(time.start + delay, time.end + delay)
     }
 }
 
@@ -291,7 +296,8 @@ impl Lane {
         }
         self.seen_busy = if was_queued { events.start } else { self.seen_busy };
         self.estimate(at, Limit { time: events.start.min(time.start), is_tight: was_queued }, session, queue);
-        let time = self.last_start.follow(time);
+        // It joined the lane when its call returned, so another thread's later operation may be ahead of it.
+        let time = self.last_start.follow(time, MOST_MOVED);
         self.operations(1).for_each(|it| it.write(time, None, queue, &mut session.packer().events));
         self.remove(1, events.end);
         true
