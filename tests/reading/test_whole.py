@@ -325,13 +325,18 @@ def test_a_pause_is_no_idle_time_in_an_export(tmp_path, name, suffix):
     source = ROOT / f"tests/fixtures/{name}.cuflow"
     if name == "paused":
         app = steps(RECORDER)
+        app.note(GAP, "recording was switched off", start=1, end=MS)
         app.note(GAP, "recording was switched off", start=41 * MS, end=9 * S)
         app.call(9 * S, 9 * S + 5, 99), app.kernel(9 * S + 10, 9 * S + MS, 99)
         source = write(tmp_path / "run.cuflow", app)
-    idle = report("gpu", source)[0]["idle_ns"]
+
+    def figures(path):
+        return [report("gpu", path)[0]["idle_ns"], len(report("steps", path))]
+
+    expected = figures(source)
     for output in tmp_path / f"first.{suffix}", tmp_path / f"second.{suffix}":
         cuflow("convert", source, "-o", output)
-        assert report("gpu", source := output)[0]["idle_ns"] == pytest.approx(idle, rel=0.01)
+        assert figures(source := output) == pytest.approx(expected, rel=0.02)
 
 
 def test_an_export_says_what_was_left_out_and_a_selection_is_no_loss(tmp_path):

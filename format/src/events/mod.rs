@@ -220,10 +220,11 @@ impl Note {
     pub const INHERITED: &str = "its source: ";
     /// An export draws notes as slices of this category, named by their text.
     pub const CATEGORY: &str = "recording";
-    /// How the texts of pauses begin.
+    /// The texts of gaps.
     pub const SWITCHED_OFF: &str = "recording was switched off";
     pub const MISSING_SEGMENT: &str = "a segment is missing";
     pub const BETWEEN_CYCLES: &str = "the profiler was off between its cycles";
+    pub const GAPS: [&str; 3] = [Self::SWITCHED_OFF, Self::MISSING_SEGMENT, Self::BETWEEN_CYCLES];
+    /// An inspection is drawn as a note too, with its cause after this.
     pub const DISTORTED_BY: &str = "times are distorted by ";
-    pub const PAUSES: [&str; 4] = [Self::SWITCHED_OFF, Self::MISSING_SEGMENT, Self::BETWEEN_CYCLES, Self::DISTORTED_BY];
 }

@@ -2,7 +2,7 @@
 //!
 //! JSON has no groups and no lanes, so the export gives each lane a tid and says in its name what it belongs to.
 
-use cuflow_format::{Note, NoteKind};
+use cuflow_format::{Encoder, Inspection, Interval, Note, NoteKind};
 use foldhash::HashMap;
 
 use crate::common::{WHOLE_DEVICE, WHOLE_DEVICE_NAME};
@@ -17,10 +17,17 @@ pub fn is_signature(event: &Event, args: &[Member]) -> bool {
     *event.name == *b"trace_source" && args.iter().any(|arg| arg.value.text() == Some(b"cuflow"))
 }
 
-/// The text of a slice that stands for a stretch in which the GPU is not known to be idle.
-pub fn pause<'a>(event: &'a Event) -> Option<&'a str> {
-    let text = (*event.category == *Note::CATEGORY.as_bytes()).then(|| str::from_utf8(&event.name).ok())??;
-    Note::PAUSES.iter().any(|start| text.starts_with(start)).then_some(text)
+/// Writes the gap or the inspection that a slice stands for. False for any other slice.
+pub fn write_pause(event: &Event, time: Interval, events: &mut Encoder) -> bool {
+    // One that lay outside the trace is drawn a nanosecond long, at its edge.
+    let is_note = *event.category == *Note::CATEGORY.as_bytes() && time.duration() > 1;
+    let Some(text) = is_note.then(|| str::from_utf8(&event.name).ok()).flatten() else { return false };
+    match text.strip_prefix(Note::DISTORTED_BY) {
+        Some(cause) => events.push_with(|rows| Inspection { time, correlation: None, cause: rows.text(cause) }),
+        None if Note::GAPS.contains(&text) => events.note(NoteKind::Gap, time, 0, text),
+        None => return false,
+    }
+    true
 }
 
 /// Takes what an export says of its source out of the top level, and makes notes of it.

@@ -1,6 +1,6 @@
 //! Calls, counters and spans.
 
-use cuflow_format::{Api, Call, Correlation, Dependency, DependencyKind, Interval, NoteKind, Number, Role, Span};
+use cuflow_format::{Api, Call, Correlation, Dependency, DependencyKind, Interval, Number, Role, Span};
 use cuflow_meaning::torch::{SpanMeaning, gets_batch_from_workers, is_shapes_key};
 
 use super::layout::{Location, Side};
@@ -70,8 +70,7 @@ impl Importer {
             }
             _ => self.layout.locate(event, side, &mut self.spool)?,
         };
-        if let Some(text) = export::pause(event).filter(|_| self.layout.is_export) {
-            self.spool.process(location.process_index)?.note(NoteKind::Gap, time, 0, text);
+        if self.layout.is_export && export::write_pause(event, time, self.spool.process(location.process_index)?) {
             return Ok(location);
         }
         let correlation = args.correlation();
