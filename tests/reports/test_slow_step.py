@@ -1,5 +1,7 @@
 """A slow step costs each of several GPUs what it costs one."""
 
+import re
+
 import pytest
 from simulated import MS, Cuda
 from support import cuflow, report
@@ -67,3 +69,60 @@ def test_a_little_more_work_on_each_gpu_does_not_hide_a_stall(tmp_path, ranks, g
 @LAYOUTS
 def test_a_wait_between_steps_is_no_longer_than_the_time_between_them(tmp_path, ranks, gpus):
     assert "waited 3.00 s on save" in screen(job(tmp_path, ranks, gpus, outside=3000 * MS))
+
+
+def loop(cuda, stalls, phase="load", steps=20, after=lambda cuda, step: None):
+    for step in range(steps):
+        with cuda.phase(f"step {step}"):
+            with cuda.phase(phase):
+                cuda.work(stalls.get(step, 0))
+            cuda.launch_on(0, 20 * MS), cuda.work(20 * MS), after(cuda, step)
+    return cuda.trace
+
+
+def wasted(folder, *traces):
+    for number, trace in enumerate(traces):
+        write(folder / f"{number}.cuflow", trace)
+    rows = report("findings", folder)
+    assert sum(it["share"] for it in rows) <= 1
+    return {it["rule"]: it["wasted_ns"] for it in rows}
+
+
+def test_gpus_that_were_only_touched_at_the_start_lose_nothing(tmp_path):
+    cuda = Cuda()
+    for gpu in 1, 2, 3:
+        cuda.launch_on(gpu, MS)
+    cuda.work(5 * MS)
+    assert wasted(tmp_path, loop(cuda, {11: 300 * MS}))["slow_step"] == pytest.approx(300 * MS, rel=0.01)
+    assert int(re.search(r"waited (\d+) ms on load", screen(tmp_path))[1]) == pytest.approx(300, rel=0.02)
+
+
+def test_a_stall_after_the_last_operation_is_no_share_of_the_recorded_time(tmp_path):
+    def save(cuda, step):
+        with cuda.phase("save"):
+            cuda.work(1000 * MS * (step == 19))
+
+    assert wasted(tmp_path, loop(Cuda(), {}, after=save))["slow_step"] < MS
+    assert costs(tmp_path) == pytest.approx({"slow_step": 50 * MS}, rel=0.01)
+
+
+def test_waits_for_a_late_rank_count_once(tmp_path):
+    def rank(number):
+        def reduce(cuda, step):
+            length = MS + 1000 * MS * (step == 11 and number > 0)
+            cuda.launch_on(0, length, "ncclDevKernel_AllReduce"), cuda.work(length)
+
+        return loop(Cuda(pid=100 + number, rank=number), {11: 1000 * MS * (number == 0)}, after=reduce)
+
+    assert wasted(tmp_path, *map(rank, range(4)))["slow_step"] == pytest.approx(1000 * MS, rel=0.01)
+
+
+def test_a_process_that_is_no_rank_adds_nothing(tmp_path):
+    traces = loop(Cuda(pid=1), {11: 1000 * MS}), loop(Cuda(pid=2), {11: 800 * MS}, "save")
+    assert wasted(tmp_path, *traces)["slow_step"] == pytest.approx(1000 * MS, rel=0.01)
+
+
+def test_a_habit_loses_only_its_own_stall_to_the_slow_step(tmp_path):
+    once = loop(Cuda(pid=1, rank=0), {11: 1000 * MS}, steps=80)
+    often = loop(Cuda(pid=2, rank=1), {11: 900 * MS} | dict.fromkeys([30, 50, 70], 700 * MS), steps=80)
+    assert wasted(tmp_path, once, often) == pytest.approx({"slow_step": 1900 * MS, "host_stall": 2100 * MS}, rel=0.01)

@@ -47,6 +47,22 @@ impl BlamedSite {
     }
 }
 
+/// What a process's GPUs waited for in some time.
+pub struct Waits {
+    /// Their times are sums over the GPUs.
+    pub sites: Vec<BlamedSite>,
+    /// How many GPUs that comes to, by the one that waited longest.
+    pub gpus: f64,
+}
+
+impl Waits {
+    /// The sites, with their idle times scaled to the GPU that waited longest.
+    pub fn of_one_gpu(mut self) -> Vec<BlamedSite> {
+        self.sites.iter_mut().for_each(|site| site.idle = (site.idle as f64 / self.gpus) as i64);
+        self.sites
+    }
+}
+
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Owner<'a> {
     Code(&'a StackFrame),
@@ -117,10 +133,13 @@ pub fn blamed_sites(facts: &Facts) -> Vec<BlamedSite> {
 }
 
 /// [`blamed_sites`], for only the idle time within `time`.
-pub fn blamed_sites_within(view: &View, process: ProcessIndex, time: Interval) -> Vec<BlamedSite> {
+pub fn blamed_sites_within(view: &View, process: ProcessIndex, time: Interval) -> Waits {
     let margin = time.duration().max(MARGIN);
     let view = view.around(process, Interval::new(time.start.saturating_sub(margin), time.end.saturating_add(margin)));
     let mut pass = Pass::with_step_bounds(&view, StepBounds::at(time));
     pass.need_with(|context| Idle::within(context, Some(time)));
-    blamed_sites(&pass.run(&view.plan(&|_| {}), &|_| {}))
+    let facts = pass.run(&view.plan(&|_| {}), &|_| {});
+    let each = facts.get::<Idle>().gpus.values().map(|gpu| gpu.by_cause[..Cause::Queued as usize].iter().sum::<i64>());
+    let (all, most) = each.fold((0.0, 1.0), |(all, most), time| (all + time as f64, f64::max(most, time as f64)));
+    Waits { sites: blamed_sites(&facts), gpus: f64::max(all / most, 1.0) }
 }

@@ -18,7 +18,7 @@ use cuflow_timeline::{Launch, Process, ProcessIndex};
 
 use self::activity::{IdleGap, TimedActivity};
 use self::blame::{Blame, Gap, Wait};
-pub use self::blamed_sites::{BlamedSite, blamed_sites, blamed_sites_within};
+pub use self::blamed_sites::{BlamedSite, Waits, blamed_sites, blamed_sites_within};
 use self::code::Launcher;
 use self::lines::LineBlame;
 use self::map::{HostEvent, LastLaunch, Partial, Settings};

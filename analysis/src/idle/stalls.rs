@@ -33,6 +33,8 @@ pub struct Stalls {
     pub before_uploads: u64,
     /// The longest part of any of them, and the call or operator that it was spent in.
     pub longest: (i64, Option<StringId>),
+    /// The longest of each GPU whose stalls have been merged in.
+    pub worst_of_each: Vec<(i64, Occurrence)>,
 }
 
 impl Stalls {
@@ -45,6 +47,8 @@ impl Stalls {
     pub(super) fn merge(&mut self, other: &Self) {
         self.by_size.iter_mut().zip(other.by_size).for_each(|(own, more)| own.merge(more));
         self.before_uploads += other.before_uploads;
+        let Waste { most, worst, .. } = other.all();
+        self.worst_of_each.push((most, worst));
         self.longest = self.longest.max(other.longest);
     }
 
@@ -68,11 +72,6 @@ impl Stalls {
 
     pub fn all(&self) -> Waste {
         self.by_size.into_iter().sum()
-    }
-
-    /// How many are of about the size of the longest.
-    pub fn like_the_longest(&self) -> u64 {
-        self.by_size.iter().map(|it| it.count).rfind(|&count| count > 0).unwrap_or(0)
     }
 
     /// The few largest, if they take most of the time. The mean is then no fair summary.

@@ -87,7 +87,7 @@ fn times_by_name(facts: &SliceFacts, step: Interval) -> Times {
     times.into_iter().map(|((kind, name), time)| ((kind, strings.text(name).into()), time)).collect()
 }
 
-pub fn the_gpus(count: i64) -> &'static str {
+pub fn the_gpus(count: usize) -> &'static str {
     if count > 1 { "the GPUs" } else { "the GPU" }
 }
 
@@ -95,7 +95,6 @@ pub fn the_gpus(count: i64) -> &'static str {
 pub struct StepContents {
     times: Times,
     operations: u64,
-    gpus: i64,
     by_device: BTreeMap<u32, IntervalUnion>,
     pub busy: i64,
     /// When its last work ended.
@@ -103,7 +102,7 @@ pub struct StepContents {
 }
 
 impl StepContents {
-    pub fn of(view: &View, process: ProcessIndex, step: &Step, gpus: i64) -> Self {
+    pub fn of(view: &View, process: ProcessIndex, step: &Step) -> Self {
         let view = view.of_step(process, step);
         let mut pass = Pass::new(&view);
         pass.need_with(|_| Tally { host: step.launches, ..Tally::default() });
@@ -111,7 +110,11 @@ impl StepContents {
         let Tally { times, operations, busy: by_device, .. } = facts.get();
         let busy = by_device.values().map(|it| it.total).fold(0, i64::saturating_add);
         let done = by_device.values().map(|it| it.end).max().unwrap_or(0);
-        Self { times: times.clone(), operations: *operations, gpus, by_device: by_device.clone(), busy, done }
+        Self { times: times.clone(), operations: *operations, by_device: by_device.clone(), busy, done }
+    }
+
+    pub fn subject(&self) -> &'static str {
+        the_gpus(self.by_device.len())
     }
 
     pub fn most_growth_on_a_gpu(&self, usual: &Self) -> i64 {
@@ -121,7 +124,7 @@ impl StepContents {
 
     /// A sum over several GPUs may be longer than the step.
     fn gpu_time(&self, sum: i64) -> String {
-        time(sum) + if self.gpus > 1 { " in all" } else { "" }
+        time(sum) + if self.by_device.len() > 1 { " in all" } else { "" }
     }
 
     /// Such as `gemm (4.00 ms instead of 1.00 ms)`, for what grew most, if that is notable beside `excess`.
@@ -152,7 +155,7 @@ impl StepContents {
             more if self.operations > usual.operations => counted(more, "more operation", "more operations"),
             fewer => counted(fewer, "operation fewer", "operations fewer"),
         };
-        let (gpus, now) = (the_gpus(self.gpus), self.gpu_time(self.busy));
+        let (gpus, now) = (self.subject(), self.gpu_time(self.busy));
         let busy = match time(usual.busy) {
             before if before == time(self.busy) => format!("kept {gpus} busy for as long ({now})"),
             before => format!("kept {gpus} busy for {now} instead of {before}"),

@@ -46,6 +46,8 @@ pub struct Work {
     pub operations: u64,
     pub kernels: u64,
     pub busy: i64,
+    /// The part of that which communication kernels added.
+    pub communication: i64,
     /// The idle time within the step's time, whichever step's work ended the gap.
     pub idle: i64,
 }
@@ -236,7 +238,8 @@ impl Partial {
                 if holds(step) {
                     let is_kernel = matches!(operation.kind, OperationKind::Compute | OperationKind::Communication);
                     let busy = operation.added_busy_time().duration();
-                    work.add(Work { operations: 1, kernels: is_kernel.into(), busy, idle: 0 });
+                    let communication = if operation.kind == OperationKind::Communication { busy } else { 0 };
+                    work.add(Work { operations: 1, kernels: is_kernel.into(), busy, communication, idle: 0 });
                 }
             }
         }
@@ -250,6 +253,7 @@ impl Work {
     fn add(&mut self, more: Self) {
         (self.operations, self.kernels) = (self.operations + more.operations, self.kernels + more.kernels);
         (self.busy, self.idle) = (self.busy.saturating_add(more.busy), self.idle.saturating_add(more.idle));
+        self.communication = self.communication.saturating_add(more.communication);
     }
 }
 

@@ -7,9 +7,9 @@ use cuflow_format::Interval;
 use cuflow_timeline::{ProcessIndex, Step, View};
 
 use super::contrast::{StepContents, the_gpus};
-use super::{MeasuredStep, Spread, StepWork};
+use super::{MeasuredStep, Spread, StepWork, Work};
 use crate::gpus::{Pauses, Processes, overlap};
-use crate::idle::{BlamedSite, blamed_sites_within};
+use crate::idle::{BlamedSite, Waits, blamed_sites_within};
 use crate::words::time;
 
 /// A site is named as the cause if it has this share of the GPU's extra idle time.
@@ -21,7 +21,8 @@ pub struct SlowStep {
     pub process: ProcessIndex,
     pub time: Interval,
     pub is_outlier: bool,
-    pub loss: Loss,
+    /// Its own, and those of the other ranks that were slow at the time.
+    pub losses: Vec<Loss>,
     pub headline: String,
     /// How it differs from the median step.
     pub contrast: String,
@@ -33,26 +34,27 @@ pub struct SlowStep {
     pub wants_stacks: bool,
 }
 
-/// GPU time beyond a median step's, over all the ranks that were slow at the time.
-#[derive(Clone, Copy, Default)]
+/// What a step took beyond the median.
+#[derive(Clone, Copy)]
 pub struct Loss {
-    pub time: i64,
-    /// The part in which they were idle, and how many of them mostly were.
+    pub process: ProcessIndex,
+    pub step: Interval,
+    pub excess: i64,
+    /// These are sums over its GPUs.
     pub idle: i64,
-    pub idle_gpus: i64,
+    pub communication: i64,
 }
 
 impl Loss {
-    fn add(self, step: MeasuredStep, work: &StepWork) -> Self {
-        let steady = work.measured_in(step.process).filter(|it| it.is_steady());
-        let (gpus, usual_idle) = (step.main_loop.gpus, Spread::of(steady.map(|it| it.work().idle)).median);
-        let time = (step.wall() - step.main_loop.spread.median).saturating_mul(gpus);
-        let idle = (step.work().idle - usual_idle).min(time).max(0);
-        Self {
-            time: self.time.saturating_add(time),
-            idle: self.idle.saturating_add(idle),
-            idle_gpus: self.idle_gpus + if idle > time / 2 { gpus } else { 0 },
-        }
+    fn of(step: MeasuredStep, work: &StepWork) -> Self {
+        let excess = step.wall() - step.main_loop.spread.median;
+        let growth = |part: fn(Work) -> i64| {
+            let usual =
+                Spread::of(work.measured_in(step.process).filter(|it| it.is_steady()).map(|it| part(it.work())));
+            (part(step.work()) - usual.median).min(excess.saturating_mul(step.main_loop.gpus)).max(0)
+        };
+        let (idle, communication) = (growth(|it| it.idle), growth(|it| it.communication));
+        Self { process: step.process, step: step.step().time, excess, idle, communication }
     }
 }
 
@@ -73,8 +75,10 @@ impl SlowStep {
                 || (is_afar && it.step().number == slowest.step().number)
         };
         let peers = steady.filter(|it| slowest.is_outlier() && it.is_outlier() && is_peer(it));
-        let loss = peers.clone().filter(|it| it.main_loop.has_work).fold(Loss::default(), |sum, it| sum.add(it, work));
-        let slowest = peers.max_by_key(|it| it.work().idle).unwrap_or(slowest);
+        let slowest = peers.clone().max_by_key(|it| it.work().idle).unwrap_or(slowest);
+        let is_rank = |it: &MeasuredStep| processes.get(it.process).rank.is_some();
+        let ranks = peers.filter(|it| it.process != slowest.process && is_rank(it) && is_rank(&slowest));
+        let losses = Vec::from_iter([slowest].into_iter().chain(ranks).map(|it| Loss::of(it, work)));
         let MeasuredStep { process, main_loop, .. } = slowest;
         let (step, median) = (slowest.step(), main_loop.spread.median);
         let others = main_loop.selected.steady().filter(|other| *other != step);
@@ -82,7 +86,7 @@ impl SlowStep {
 
         let excess = slowest.wall() - median;
         let [now, before] = [step, usual].map(|step| {
-            let mut contents = StepContents::of(view, process, step, main_loop.gpus);
+            let mut contents = StepContents::of(view, process, step);
             let in_table = work.measured_in(process).find(|it| it.step() == step);
             contents.busy = in_table.map_or(contents.busy, |it| it.work().busy);
             contents
@@ -92,11 +96,11 @@ impl SlowStep {
         };
         // A little more work on each of many GPUs adds up, but does not make a step much longer.
         let longer = (now.busy - before.busy).min(now.most_growth_on_a_gpu(&before));
-        let (is_on_gpu, gpus) = (longer >= excess / 2, main_loop.gpus);
+        let (is_on_gpu, gpus) = (longer >= excess / 2, now.subject());
         let (cause, culprit) = match now.grown_work(&before, excess) {
-            Some(work) if is_on_gpu => (Some(format!("{} spent longer on {work}", the_gpus(gpus))), None),
-            None if is_on_gpu => (Some(format!("{} worked for {} longer", the_gpus(gpus), time(longer))), None),
-            _ => waiting(sites(step, &now), &sites(usual, &before), excess, gpus),
+            Some(work) if is_on_gpu => (Some(format!("{gpus} spent longer on {work}")), None),
+            None if is_on_gpu => (Some(format!("{gpus} worked for {} longer", time(longer))), None),
+            _ => waiting(sites(step, &now), &sites(usual, &before).of_one_gpu(), excess),
         };
         let owner = if work.loops.iter().filter(|it| !it.selected.whole.is_empty()).count() > 1 {
             format!(" of {}", processes.label(process))
@@ -110,7 +114,7 @@ impl SlowStep {
             process,
             time: step.time,
             is_outlier: slowest.is_outlier(),
-            loss,
+            losses,
             headline: format!(
                 "Step {}{owner} took {} instead of {}{cause}",
                 step.number,
@@ -125,15 +129,16 @@ impl SlowStep {
     }
 }
 
-/// Describes what the GPUs waited for longer than usual, on average. Also returns the site, if mainly one is to blame.
-fn waiting(now: Vec<BlamedSite>, usual: &[BlamedSite], excess: i64, gpus: i64) -> (Option<String>, Option<BlamedSite>) {
+/// Describes what a GPU waited for longer than usual. Also returns the site, if mainly one is to blame.
+fn waiting(now: Waits, usual: &[BlamedSite], excess: i64) -> (Option<String>, Option<BlamedSite>) {
     let total = |sites: &[BlamedSite]| sites.iter().map(|site| site.idle).fold(0, i64::saturating_add);
-    let (longer, subject) = ((total(&now) - total(usual)) / gpus, the_gpus(gpus));
+    let (subject, now) = (the_gpus(now.gpus.round() as usize), now.of_one_gpu());
+    let longer = total(&now) - total(usual);
     let usually = |site: &BlamedSite| {
         let is_same = |it: &&BlamedSite| (&it.function, &it.file, it.line) == (&site.function, &site.file, site.line);
         usual.iter().find(is_same).map_or(0, |it| it.idle)
     };
-    let most = now.into_iter().map(|site| ((site.idle - usually(&site)) / gpus, site)).max_by_key(|(more, _)| *more);
+    let most = now.into_iter().map(|site| (site.idle - usually(&site), site)).max_by_key(|(more, _)| *more);
     match most.filter(|_| longer > 0 && longer >= excess / 4) {
         None => (None, None),
         Some((more, site)) if more as f64 >= longer as f64 * MAIN_CAUSE => {
@@ -159,8 +164,7 @@ pub fn stall_between_steps(work: &StepWork, view: &View) -> Option<String> {
         };
     let (after, gap, usual) =
         view.process_indexes().zip(view.processes()).filter_map(stall_of).max_by_key(|it| it.1.duration())?;
-    let sites = blamed_sites_within(view, after.process, gap);
-    let (cause, _) = waiting(sites, &[], gap.duration() - usual, after.main_loop.gpus);
+    let (cause, _) = waiting(blamed_sites_within(view, after.process, gap), &[], gap.duration() - usual);
     let cause = cause.map(|cause| format!("; {cause}")).unwrap_or_default();
     let (number, length) = (after.step().number, time(gap.duration()));
     Some(format!("Before step {number}, {length} passed outside any step instead of {}{cause}.", time(usual)))

@@ -5,7 +5,7 @@ use cuflow_analysis::idle::blame::{StallKey, Syncs, WasteKind};
 use cuflow_analysis::idle::stalls::{REPEATS, Size, Stalls};
 use cuflow_analysis::path::Change;
 use cuflow_analysis::steps::slowest::Loss;
-use cuflow_analysis::waste::Waste;
+use cuflow_analysis::waste::{Occurrence, Waste};
 use cuflow_meaning::HostWork;
 
 use super::{Evidence, Finding, mean, sentence};
@@ -82,15 +82,14 @@ fn stalls_in(
     Evidence { idle, strings, slow_step, .. }: &Evidence,
 ) -> Finding {
     let mut waste = stalls.all();
-    // It may hold a stall of each of several GPUs.
-    let in_slow_step = slow_step.filter(|slow| slow.time.overlaps(waste.worst.time)).and_then(|slow| {
-        let Loss { idle, idle_gpus, .. } = slow.loss;
-        let each = idle.checked_div(idle_gpus)?.min(waste.most);
-        let count = stalls.like_the_longest().min(idle_gpus as u64).min(waste.count - 1);
-        (2 * each > waste.most).then_some((count, (each * count as i64).min(waste.time)))
-    });
-    let rest = match (in_slow_step, stalls.dominant()) {
-        (Some((count, counted)), _) => {
+    let counted_by_slow_step = |&(stall, at): &(i64, Occurrence)| {
+        let holds = |loss: &&Loss| loss.process == at.gpu.process && loss.step.overlaps(at.time);
+        Some(slow_step.iter().find(holds)?.excess.min(stall)).filter(|&time| 2 * time > stall)
+    };
+    let in_slow_step = Vec::from_iter(stalls.worst_of_each.iter().filter_map(counted_by_slow_step));
+    let rest = match (in_slow_step.len() as u64, stalls.dominant()) {
+        (count @ 1.., _) => {
+            let counted = in_slow_step.iter().sum::<i64>();
             (waste.time, waste.steady_time, waste.count) =
                 (waste.time - counted, (waste.steady_time - counted).max(0), waste.count - count);
             format!("{} each on average. That leaves out the slowest step", mean(waste))

@@ -18,7 +18,7 @@ use cuflow_analysis::idle::blame::WasteKind;
 use cuflow_analysis::paging::UnifiedMemory;
 use cuflow_analysis::path::Change;
 use cuflow_analysis::steps::StepWork;
-use cuflow_analysis::steps::slowest::SlowStep;
+use cuflow_analysis::steps::slowest::Loss;
 use cuflow_analysis::strings::StringTable;
 use cuflow_analysis::usage::Usage;
 use cuflow_analysis::waste::{Occurrence, Waste};
@@ -72,8 +72,8 @@ struct Evidence<'a> {
     strings: &'a StringTable,
     processes: Processes<'a>,
     budget: Budget,
-    /// The slowest step, if it is a finding. No other may count its idle time again.
-    slow_step: Option<&'a SlowStep>,
+    /// What the finding about the slowest step counts, which no other may count again.
+    slow_step: &'a [Loss],
     /// The least waste that is a finding.
     threshold: i64,
 }
@@ -155,11 +155,11 @@ impl Findings {
             strings: facts.strings(),
             processes: Processes::of(facts.view()),
             budget: Budget::of_all(usage),
-            slow_step: None,
+            slow_step: &[],
             threshold: ((settled * OF_RECORDED).min(busy * OF_BUSY) as i64).max(1),
         };
         let slow_step = slow_step::find(&evidence);
-        evidence.slow_step = evidence.steps.slow_step(evidence.view).filter(|_| slow_step.is_some());
+        evidence.slow_step = slow_step::losses(slow_step.as_slice(), facts);
         let mut all = Vec::from_iter(RULES.iter().flat_map(|rule| rule(&evidence)));
         all.retain(|finding| finding.waste.time >= evidence.threshold || finding.matters_in(&evidence.budget));
         let mut other_idle = other_idle::find(other_idle::time_left_by(&all, &evidence), &evidence);
@@ -232,9 +232,8 @@ pub(crate) fn sentences<'r>(
 
 fn rare_stalls(facts: &Facts, findings: &[Finding]) -> Option<String> {
     let (blame, usage) = (&facts.get::<Idle>().blame, facts.get::<Usage>());
-    let is_listed = findings.iter().any(|finding| finding.rule == slow_step::RULE);
-    let listed = is_listed.then(|| facts.get::<StepWork>().slow_step(facts.view())).flatten();
-    let lost = blame.rare_stalls.time - listed.map_or(0, |step| step.loss.idle.min(blame.rare_stalls.steady_time));
+    let listed = slow_step::losses(findings, facts).iter().map(|loss| loss.idle).fold(0, i64::saturating_add);
+    let lost = blame.rare_stalls.time - listed.min(blame.rare_stalls.steady_time);
     let hint = blame.warm_from.map(|end| format!(" Add --from {} to skip the warm-up.", seconds(end / 1000 + 1)));
     let note = format!("Host stalls that did not recur left another {} idle.{}", time(lost), hint.unwrap_or_default());
     // Nothing can recur in one step.

@@ -20,7 +20,7 @@ const LITTLE_USED_BY: i64 = 4;
 /// The idle time of the steady state that is in none of `findings`, nor in those about copies or the slowest step.
 pub fn time_left_by(findings: &[Finding], Evidence { budget, idle, slow_step, .. }: &Evidence) -> i64 {
     let habits = findings.iter().filter(|finding| finding.is_habit_of_host()).map(|finding| finding.waste.steady_time);
-    let explained = habits.chain(slow_step.map(|step| step.loss.idle)).chain([idle.blame.pageable.steady_time]);
+    let explained = habits.chain(slow_step.iter().map(|loss| loss.idle)).chain([idle.blame.pageable.steady_time]);
     explained.fold(budget.idle + budget.idle_between_steps, |left, time| (left - time).max(0))
 }
 
@@ -88,7 +88,7 @@ fn describe(
     Occurrence { gpu, time: gap, .. }: Occurrence,
     Evidence { view, usage, processes, .. }: &Evidence,
 ) -> (String, &'static str) {
-    let site = blamed_sites_within(view, gpu.process, gap).into_iter().max_by_key(|site| site.idle);
+    let site = blamed_sites_within(view, gpu.process, gap).sites.into_iter().max_by_key(|site| site.idle);
     let site = site.filter(|site| 2 * site.idle > gap.duration() && !site.is_nameless());
     let place = site.as_ref().map(|site| format!(", mostly in {}", site.brief())).unwrap_or_default();
     let when = match &usage.gpus[&gpu] {

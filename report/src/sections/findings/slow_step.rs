@@ -1,7 +1,13 @@
 //! The slowest step, if it is an outlier and the trace says why.
 
+use cuflow_analysis::Facts;
+use cuflow_analysis::gpus::overlap;
 use cuflow_analysis::idle::stalls::REPEATS;
+use cuflow_analysis::steps::StepWork;
+use cuflow_analysis::steps::slowest::Loss;
+use cuflow_analysis::usage::Usage;
 use cuflow_analysis::waste::{Occurrence, Waste};
+use cuflow_format::Interval;
 use cuflow_meaning::HostWork;
 use cuflow_timeline::StackFrame;
 
@@ -22,9 +28,11 @@ pub fn find(Evidence { steps, view, usage, threshold, .. }: &Evidence) -> Option
     let gpu = *usage.gpus.keys().find(|gpu| gpu.process == slow_step.process)?;
     // Other outliers may have other causes.
     let (mut waste, own_excess) = (Waste::default(), slow_step.time.duration() - median);
-    waste.add(slow_step.loss.time, Occurrence { gpu, time: slow_step.time, is_steady: true });
+    let (lost, recorded) = gpu_time(&slow_step.losses, usage);
+    waste.add(lost, Occurrence { gpu, time: slow_step.time, is_steady: true });
+    waste.time = recorded;
     // One step of twice the time is news, however long the run.
-    if own_excess < LEAST_EXCESS || own_excess < median && waste.time < *threshold {
+    if own_excess < LEAST_EXCESS || own_excess < median && lost < *threshold {
         return None;
     }
     let excesses = steps.measured_in(slow_step.process).filter(|it| it.is_outlier()).map(|it| it.wall() - median);
@@ -48,4 +56,25 @@ pub fn find(Evidence { steps, view, usage, threshold, .. }: &Evidence) -> Option
         change: None,
         gain: None,
     })
+}
+
+/// None unless it is among `findings`.
+pub fn losses<'f>(findings: &[Finding], facts: &'f Facts) -> &'f [Loss] {
+    let is_listed = findings.iter().any(|finding| finding.rule == RULE);
+    is_listed.then(|| facts.get::<StepWork>().slow_step(facts.view())).flatten().map_or(&[], |step| &step.losses)
+}
+
+/// What the GPUs that were in use lost, and how much of that lies within their spans.
+fn gpu_time(losses: &[Loss], usage: &Usage) -> (i64, i64) {
+    let (mut lost, mut recorded) = (0i64, 0i64);
+    for (at, loss) in losses.iter().enumerate() {
+        let own = usage.gpus.iter().filter(|(id, _)| id.process == loss.process);
+        let parts = own.map(|(_, gpu)| overlap(Interval::new(gpu.start, gpu.busy.end), loss.step)).filter(|&it| it > 0);
+        let within = parts.clone().map(|part| (loss.excess - (loss.step.duration() - part)).max(0));
+        // The other ranks' waits in collectives are for other rules.
+        let less_waits = |time: i64| (time - if at > 0 { loss.communication } else { 0 }).max(0);
+        lost = lost.saturating_add(less_waits(loss.excess.saturating_mul(parts.count() as i64)));
+        recorded = recorded.saturating_add(less_waits(within.fold(0, i64::saturating_add)));
+    }
+    (lost, recorded)
 }
