@@ -1,6 +1,8 @@
 //! Finds the kind of an operation.
 
+use std::collections::hash_map::IntoValues;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
 
@@ -10,8 +12,8 @@ use super::functions::Shape;
 use super::sampling::Kind;
 use super::table::{self, Key, Table};
 
-/// Shards share this, though each may have an eighth of it.
-const MAX_KINDS: usize = 1 << 16;
+/// Shards share this, though each may have an eighth of it. One more would double the map.
+const MAX_KINDS: usize = 7 << 13;
 const MOST_SHARES: usize = 8;
 
 /// The code of the two operations that a thread launched last. One kernel and grid can serve problems of many sizes, as
@@ -32,6 +34,8 @@ impl History {
 #[derive(Default)]
 pub struct Kinds {
     all: HashMap<(Shape, History), Arc<Kind>>,
+    /// One is freed for each launch that takes the lock. All at once would hold a launch up for over 10 ms.
+    forgotten: Option<IntoValues<(Shape, History), Arc<Kind>>>,
     families: HashMap<Shape, Arc<Family>>,
     /// It is replaced once it is full.
     pub table: Option<Arc<Table>>,
@@ -41,8 +45,10 @@ pub struct Kinds {
 impl Kinds {
     /// Forgets all once it has more than its share.
     pub fn make_room(&mut self, shards_in_use: impl FnOnce() -> usize) {
+        self.forgotten.take_if(|kinds| kinds.next().is_none());
         if self.all.len() >= MAX_KINDS / MOST_SHARES && self.all.len() * shards_in_use() >= MAX_KINDS {
-            self.all.clear();
+            let empty = HashMap::with_capacity_and_hasher(self.all.len(), Default::default());
+            self.forgotten = Some(std::mem::replace(&mut self.all, empty).into_values());
             (self.table, self.in_table) = (None, 0);
         }
     }
@@ -53,14 +59,29 @@ impl Kinds {
             let family = shape.family().map(|family| self.families.entry(family).or_default().clone());
             Arc::new(Kind::new(shape, graph.map_or(0, graph_number), family))
         });
+        let kind = kind.clone();
         if kind.may_go_untimed() {
-            if self.in_table == table::MAX_KINDS {
-                (self.table, self.in_table) = (None, 0);
-            }
-            self.in_table +=
-                usize::from(self.table.get_or_insert_with(Table::new).insert(Key::of(&shape, history), kind));
+            self.put_in_table(Key::of(&shape, history), &kind);
         }
-        kind.clone()
+        kind
+    }
+
+    /// For a new kind that the budget had no turn for. None can come before the collector's next round.
+    pub fn pass_over(&mut self, kind: &Arc<Kind>, history: History) {
+        // One that never comes again would only fill the table.
+        if kind.was_passed_over.swap(true, Relaxed) {
+            let key = Key::of(&kind.shape, history);
+            self.put_in_table(key, kind).put_off_turns(key, kind);
+        }
+    }
+
+    fn put_in_table(&mut self, key: Key, kind: &Arc<Kind>) -> &Table {
+        if self.in_table == table::MAX_KINDS {
+            (self.table, self.in_table) = (None, 0);
+        }
+        let table = self.table.get_or_insert_with(Table::new);
+        self.in_table += usize::from(table.insert(key, kind));
+        table
     }
 
     pub fn forget_graph(&mut self, graph: Handle) {
@@ -101,6 +122,22 @@ mod tests {
             assert!(kinds.table.is_some());
             kinds.make_room(|| 8);
             assert!(kinds.all.is_empty());
+        }
+    }
+
+    #[test]
+    fn a_kind_that_was_passed_over_takes_no_lock_for_a_turn_until_the_next_round() {
+        let (mut kinds, shape) = (Kinds::default(), Shape::Memset(0));
+        let kind = kinds.find(shape, History::NONE, |_| 0);
+        kinds.pass_over(&kind, History::NONE);
+        assert!(kinds.table.is_none() && kind.awaits_first_turns());
+        for _ in 0..2 {
+            kinds.pass_over(&kind, History::NONE);
+            let table = kinds.table.as_ref().unwrap();
+            let weight = || table.find(Key::of(&shape, History::NONE)).unwrap().1;
+            assert_eq!(weight(), kind.weight());
+            table.update_weights();
+            assert!(weight() == kind.turn_weight() && weight() > 100 * kind.weight());
         }
     }
 

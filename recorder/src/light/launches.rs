@@ -286,6 +286,9 @@ impl Launches {
             Begun::Chosen(state.take_turn(kind, launch, self.era, is_padded))
         } else {
             state.countdown -= 1;
+            if kind.awaits_first_turns() {
+                self.kinds.pass_over(&kind, launcher.history);
+            }
             let call = Interval::at(launch.start_ticks as i64);
             state.add(Operation { kind, correlation: launch.correlation, call, timing: None });
             Begun::Added

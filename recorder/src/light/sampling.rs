@@ -45,6 +45,8 @@ pub struct Kind {
     /// Its mean time over its cost, or more if it is always timed. For the program's threads, which take no lock for it.
     weight: AtomicI64,
     turns: AtomicU32,
+    /// The budget has once had no first turn for it.
+    pub was_passed_over: AtomicBool,
     /// It is long, or its stream was far behind at its latest pair.
     skips_padding: AtomicBool,
     /// A graph's id.
@@ -57,8 +59,8 @@ pub struct Kind {
 impl Kind {
     pub fn new(shape: Shape, number: u32, family: Option<Arc<Family>>) -> Self {
         let skips_padding = family.as_ref().is_some_and(|family| family.skips_padding.load(Relaxed)).into();
-        let (turns, weight, times) = Default::default();
-        let kind = Self { shape, number, family, turns, skips_padding, weight, times };
+        let (turns, was_passed_over, weight, times) = Default::default();
+        let kind = Self { shape, number, family, turns, was_passed_over, skips_padding, weight, times };
         kind.weigh();
         kind
     }
@@ -122,6 +124,10 @@ impl Kind {
 
     pub fn may_go_untimed(&self) -> bool {
         !self.is_usually_timed() && self.turns.load(Relaxed) >= FIRST_TURNS
+    }
+
+    pub fn awaits_first_turns(&self) -> bool {
+        self.turns.load(Relaxed) < FIRST_TURNS && !self.is_usually_timed()
     }
 
     fn is_usually_timed(&self) -> bool {

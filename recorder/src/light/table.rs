@@ -96,8 +96,14 @@ impl Table {
     pub fn insert(&self, key: Key, kind: &Arc<Kind>) -> bool {
         let Err(index) = self.find(key) else { return false };
         self.kinds[index].get_or_init(|| kind.clone());
-        self.entries[index].weighted_key.store(with_weight(key.0, kind), Relaxed);
+        self.entries[index].weighted_key.store(with_turns(key.0, kind), Relaxed);
         true
+    }
+
+    /// Until [`Self::update_weights`].
+    pub fn put_off_turns(&self, key: Key, kind: &Kind) {
+        let Ok((index, _)) = self.find(key) else { return };
+        self.entries[index].weighted_key.store(with_weight(key.0, kind.weight()), Relaxed);
     }
 
     pub fn kind(&self, index: usize) -> &Arc<Kind> {
@@ -108,15 +114,19 @@ impl Table {
     pub fn update_weights(&self) {
         for (index, entry) in self.entries.iter().map(|it| &it.weighted_key).enumerate() {
             let old = entry.load(Relaxed);
-            if old != 0 && old != with_weight(old, self.kind(index)) {
-                entry.store(with_weight(old, self.kind(index)), Relaxed);
+            if old != 0 && old != with_turns(old, self.kind(index)) {
+                entry.store(with_turns(old, self.kind(index)), Relaxed);
             }
         }
     }
 }
 
-fn with_weight(entry: u64, kind: &Kind) -> u64 {
-    entry & !WEIGHT_MASK | (kind.weight().max(kind.turn_weight()) as u64).min(WEIGHT_MASK)
+fn with_weight(entry: u64, weight: i64) -> u64 {
+    entry & !WEIGHT_MASK | (weight as u64).min(WEIGHT_MASK)
+}
+
+fn with_turns(entry: u64, kind: &Kind) -> u64 {
+    with_weight(entry, kind.weight().max(kind.turn_weight()))
 }
 
 #[cfg(test)]
