@@ -48,10 +48,11 @@ pub struct Loss {
 impl Loss {
     fn of(step: MeasuredStep, work: &StepWork) -> Self {
         let excess = step.wall() - step.main_loop.spread.median;
+        // With only slow steps selected there are none, and all counts as growth.
+        let usual = work.measured_in(step.process).filter(|it| it.is_steady() && !it.is_outlier());
         let growth = |part: fn(Work) -> i64| {
-            let usual =
-                Spread::of(work.measured_in(step.process).filter(|it| it.is_steady()).map(|it| part(it.work())));
-            (part(step.work()) - usual.median).min(excess.saturating_mul(step.main_loop.gpus)).max(0)
+            let median = Spread::of(usual.clone().map(|it| part(it.work()))).median;
+            (part(step.work()) - median).min(excess.saturating_mul(step.main_loop.gpus)).max(0)
         };
         let (idle, communication) = (growth(|it| it.idle), growth(|it| it.communication));
         Self { process: step.process, step: step.step().time, excess, idle, communication }
