@@ -1,4 +1,4 @@
-//! What wastes the most GPU time, and the cure if the trace shows one. No moment of a GPU is in two findings.
+//! What wastes the most GPU time, and the cure if the trace shows one. No moment of a GPU is in two habits.
 
 mod gains;
 mod host;
@@ -72,7 +72,7 @@ struct Evidence<'a> {
     strings: &'a StringTable,
     processes: Processes<'a>,
     budget: Budget,
-    /// What the finding about the slowest step counts, which no other may count again.
+    /// What the finding about the slowest step counts, which stalls and other idle time leave out.
     slow_step: &'a [Loss],
     /// The least waste that is a finding.
     threshold: i64,
