@@ -62,7 +62,6 @@ impl Collector {
             failed.extend(launches.failed.drain(..));
             is_final.then(|| launches.forget_contexts());
         }
-        light.launches.turns.earn_until(clock::now());
         is_final.then(|| light.launches.forget_graphs());
         let spare = is_final.then(|| lock(&light.events).forget_contexts());
         let rate = self.calibration.rate();
@@ -75,6 +74,8 @@ impl Collector {
         default_order::add_waits(self.streams.values_mut());
         self.write_lanes(light, session, round);
         let tables = Vec::from_iter(light.launches.each().filter_map(|launches| launches.table()));
+        // Together, or shapes that are in no table would spend the budget before those that were passed over could.
+        light.launches.turns.earn_until(clock::now());
         tables.iter().for_each(|table| table.update_weights());
         for (&context, gpu) in &mut self.contexts {
             if is_final {
