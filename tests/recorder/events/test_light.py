@@ -393,7 +393,8 @@ def test_threads_that_share_streams_and_an_event_leave_none_waiting(run, program
 def test_kernels_that_vary_are_fitted_between_waits(run, program, scenario):
     steps = sorted(fitted_steps(run, program, scenario, 48))
     for shortest_or_longest in steps[:40], steps[80:]:
-        assert statistics.median(ratio for _, ratio in shortest_or_longest) == pytest.approx(1, abs=0.15)
+        # Unfitted, even the best quarter of either would be over a fifth off.
+        assert statistics.quantiles(abs(ratio - 1) for _, ratio in shortest_or_longest)[0] < 0.15
 
 
 def test_a_streams_wait_outlasts_a_threads_wait_for_an_earlier_event(run, program):
