@@ -126,3 +126,22 @@ def test_a_habit_loses_only_its_own_stall_to_the_slow_step(tmp_path):
     once = loop(Cuda(pid=1, rank=0), {11: 1000 * MS}, steps=80)
     often = loop(Cuda(pid=2, rank=1), {11: 900 * MS} | dict.fromkeys([30, 50, 70], 700 * MS), steps=80)
     assert wasted(tmp_path, once, often) == pytest.approx({"slow_step": 1900 * MS, "host_stall": 2100 * MS}, rel=0.01)
+
+
+def test_longer_kernels_on_gpus_that_take_turns_are_the_cause(tmp_path):
+    cuda = Cuda()
+    for step in range(20):
+        with cuda.phase(f"step {step}"):
+            for gpu in range(4):
+                cuda.launch_on(gpu, (110 if step == 11 else 10) * MS), cuda.sync()
+    assert "the GPUs spent longer on solve (440 ms in all" in screen(write(tmp_path / "run.cuflow", cuda.trace))
+
+
+def test_a_rare_stall_is_mentioned_beside_a_slow_step_of_a_habit(tmp_path):
+    def save(cuda, step):
+        with cuda.phase("save"):
+            cuda.work(700 * MS * (step == 33))
+
+    trace = loop(Cuda(), {11: 1000 * MS} | dict.fromkeys([20, 25, 30], 300 * MS), steps=40, after=save)
+    found = cuflow("report", write(tmp_path / "run.cuflow", trace), "--section", "findings").stdout
+    assert "Step 11 took" in found and "did not recur left another 700 ms" in found

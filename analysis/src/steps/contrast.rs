@@ -38,6 +38,7 @@ struct Tally {
     operations: u64,
     /// By device.
     busy: BTreeMap<u32, IntervalUnion>,
+    any_busy: IntervalUnion,
 }
 
 impl Accumulator for Tally {
@@ -61,6 +62,9 @@ impl Accumulator for Tally {
         }
         self.operations += operations.len() as u64;
         operations.iter().for_each(|operation| _ = self.busy.entry(operation.device).or_default().add(operation.time));
+        let mut times = Vec::from_iter(operations.iter().map(|operation| operation.time));
+        times.sort_by_key(|time| time.start);
+        times.into_iter().for_each(|time| _ = self.any_busy.add(time));
     }
 }
 
@@ -95,10 +99,10 @@ pub fn the_gpus(count: usize) -> &'static str {
 pub struct StepContents {
     times: Times,
     operations: u64,
-    by_device: BTreeMap<u32, IntervalUnion>,
+    gpus: usize,
+    /// Summed over them.
     pub busy: i64,
-    /// When its last work ended.
-    pub done: i64,
+    pub any_busy: IntervalUnion,
 }
 
 impl StepContents {
@@ -107,24 +111,18 @@ impl StepContents {
         let mut pass = Pass::new(&view);
         pass.need_with(|_| Tally { host: step.launches, ..Tally::default() });
         let facts = pass.run(&view.plan(&|_| {}), &|_| {});
-        let Tally { times, operations, busy: by_device, .. } = facts.get();
-        let busy = by_device.values().map(|it| it.total).fold(0, i64::saturating_add);
-        let done = by_device.values().map(|it| it.end).max().unwrap_or(0);
-        Self { times: times.clone(), operations: *operations, by_device: by_device.clone(), busy, done }
+        let Tally { times, operations, busy, any_busy, .. } = facts.get();
+        let (gpus, busy) = (busy.len(), busy.values().map(|it| it.total).fold(0, i64::saturating_add));
+        Self { times: times.clone(), operations: *operations, gpus, busy, any_busy: *any_busy }
     }
 
     pub fn subject(&self) -> &'static str {
-        the_gpus(self.by_device.len())
-    }
-
-    pub fn most_growth_on_a_gpu(&self, usual: &Self) -> i64 {
-        let before = |device| usual.by_device.get(device).map_or(0, |it| it.total);
-        self.by_device.iter().map(|(device, now)| now.total - before(device)).max().unwrap_or(0)
+        the_gpus(self.gpus)
     }
 
     /// A sum over several GPUs may be longer than the step.
     fn gpu_time(&self, sum: i64) -> String {
-        time(sum) + if self.by_device.len() > 1 { " in all" } else { "" }
+        time(sum) + if self.gpus > 1 { " in all" } else { "" }
     }
 
     /// Such as `gemm (4.00 ms instead of 1.00 ms)`, for what grew most, if that is notable beside `excess`.

@@ -10,6 +10,7 @@ use super::contrast::{StepContents, the_gpus};
 use super::{MeasuredStep, Spread, StepWork, Work};
 use crate::gpus::{Pauses, Processes, overlap};
 use crate::idle::{BlamedSite, Waits, blamed_sites_within};
+use crate::waste::Occurrence;
 use crate::words::time;
 
 /// A site is named as the cause if it has this share of the GPU's extra idle time.
@@ -46,6 +47,10 @@ pub struct Loss {
 }
 
 impl Loss {
+    pub fn holds(&self, at: Occurrence) -> bool {
+        self.process == at.gpu.process && self.step.overlaps(at.time)
+    }
+
     fn of(step: MeasuredStep, work: &StepWork) -> Self {
         let excess = step.wall() - step.main_loop.spread.median;
         // With only slow steps selected there are none, and all counts as growth.
@@ -93,10 +98,10 @@ impl SlowStep {
             contents
         });
         let sites = |step: &Step, contents: &StepContents| {
-            blamed_sites_within(view, process, Interval::new(step.time.start, step.time.end.max(contents.done)))
+            blamed_sites_within(view, process, Interval::new(step.time.start, step.time.end.max(contents.any_busy.end)))
         };
-        // A little more work on each of many GPUs adds up, but does not make a step much longer.
-        let longer = (now.busy - before.busy).min(now.most_growth_on_a_gpu(&before));
+        // A little more work on many GPUs at once adds up, but does not make a step much longer.
+        let longer = (now.busy - before.busy).min(now.any_busy.total - before.any_busy.total);
         let (is_on_gpu, gpus) = (longer >= excess / 2, now.subject());
         let (cause, culprit) = match now.grown_work(&before, excess) {
             Some(work) if is_on_gpu => (Some(format!("{gpus} spent longer on {work}")), None),
