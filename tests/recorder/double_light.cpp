@@ -180,9 +180,9 @@ int cuStreamBatchMemOp_v2(Stream* handle, unsigned count, unsigned (*operations)
     return add(stream, 0, 1000, 490 * count), paddings++, 0;
 }
 double clock_rate = 1;
-int query_microseconds;
+int query_microseconds, first_query_microseconds;
 int cuEventQuery(Event* event) {
-    if (query_microseconds) usleep(query_microseconds);
+    if (int delay = query_microseconds + std::exchange(first_query_microseconds, 0)) usleep(delay);
     Lock held(mutex);
     return check_query(event), now() < event->time ? 600 : 0;
 }

@@ -383,8 +383,9 @@ int main(int, char** arguments) {
         for (int i = 0; i < 800; i++) launch(scale), launch(gemm, stream), usleep(scenario == "spin and launch" ? 40000 : 0);
         cuStreamSynchronize(nullptr), cuStreamSynchronize(stream);
     }
-    if (scenario == "slow queries") {
-        graph.nanoseconds = 10000, of_double<int>("query_microseconds") = atoi(arguments[2]);
+    if (scenario == "slow queries" || scenario == "one slow query") {
+        graph.nanoseconds = 10000;
+        of_double<int>(scenario == "slow queries" ? "query_microseconds" : "first_query_microseconds") = atoi(arguments[2]);
         for (int i = 0; i < 300; i++) cuGraphLaunch(&graph, nullptr);
         cuStreamSynchronize(nullptr);
     }

@@ -57,7 +57,7 @@ use crate::os::clock;
 use crate::os::isolation::{catch_panic, lock};
 use crate::session::{Session, process};
 
-/// How long anyone waits for a collector that does not get on. It may be stuck in the driver behind a kernel that never ends.
+/// How long anyone waits for one round of the collector. It may be stuck in the driver behind a kernel that never ends.
 const TIMEOUT: Duration = Duration::from_millis(500);
 /// How long an exit waits for work in flight.
 const LAST_WAIT: Duration = Duration::from_millis(25);
@@ -175,7 +175,7 @@ impl Light {
     }
 
     /// No thread of ours calls the driver after this.
-    pub fn close(&'static self, session: &'static Session) {
+    pub fn close(&'static self, session: &'static Session, timeout: Duration) {
         if self.is_closed.swap(true, Relaxed) {
             return;
         }
@@ -183,7 +183,7 @@ impl Light {
         while self.run(session, Round::Eager).is_some_and(|left| left > 0) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));
         }
-        if !self.run_last_round(session) {
+        if !self.run_last_round(session, timeout) {
             session.note(
                 NoteKind::Incomplete,
                 0,
@@ -193,8 +193,8 @@ impl Light {
         self.shut_down();
     }
 
-    /// A backlog, or a busy host, may take longer than the timeout.
-    fn run_last_round(&'static self, session: &'static Session) -> bool {
+    /// It gives up after `timeout` with no progress. A backlog on a busy host may take longer in all.
+    fn run_last_round(&'static self, session: &'static Session, timeout: Duration) -> bool {
         let mut seen = (self.progress.0.load(Relaxed), Instant::now());
         loop {
             // One that panics is not tried again.
@@ -204,7 +204,7 @@ impl Light {
             }
             match self.progress.0.load(Relaxed) {
                 progress if progress != seen.0 => seen = (progress, Instant::now()),
-                _ if seen.1.elapsed() >= TIMEOUT => return false,
+                _ if seen.1.elapsed() >= timeout => return false,
                 _ => std::thread::sleep(Duration::from_millis(1)),
             }
         }

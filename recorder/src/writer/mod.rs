@@ -35,7 +35,7 @@ const ANCHOR_PERIOD: Duration = Duration::from_secs(60);
 /// How long the writer waits for a call into CUPTI before it carries on without the result.
 const CUPTI_TIMEOUT: Duration = Duration::from_millis(500);
 /// The same at the exit. It is shorter than the time that the exit waits for the writer.
-const CUPTI_TIMEOUT_AT_EXIT: Duration = Duration::from_secs(3);
+const GPU_TIMEOUT_AT_EXIT: Duration = Duration::from_secs(3);
 /// How soon the schedule is tried again while CUPTI is busy.
 const RETRY: Duration = Duration::from_millis(10);
 /// A call into CUPTI that has taken this long is worth a note.
@@ -172,11 +172,11 @@ impl WriterThread {
             if wanted > Stage::Running {
                 next_round = Instant::now() + PERIOD;
                 if let Some(gpu) = session.gpu.get().filter(|_| !std::mem::replace(&mut is_gpu_closed, true))
-                    && gpu.flusher.run(CUPTI_TIMEOUT_AT_EXIT, || gpu.close(session)).is_none()
+                    && gpu.flusher.run(GPU_TIMEOUT_AT_EXIT, || gpu.close(session)).is_none()
                 {
                     gpu.abandon(session);
                 }
-                session.light().inspect(|light| light.close(session));
+                session.light().inspect(|light| light.close(session, GPU_TIMEOUT_AT_EXIT));
                 session.reach(Stage::GpuClosed);
             }
             if self.last_anchor.elapsed() > ANCHOR_PERIOD {

@@ -376,8 +376,9 @@ def test_hundreds_of_blocking_streams_lose_nothing(run, program):
     assert record(run, program, "many streams", options=["--light"]).counts("kernels", "dropped") == (200_000, 0)
 
 
-def test_an_exit_waits_for_a_slow_collector(run, program):
-    assert record(run, program, "slow queries", 1000, options=["--light"]).counts("graph_runs") == (300,)
+@pytest.mark.parametrize("scenario", [("slow queries", 1000), ("one slow query", 1_500_000)], ids=["always", "once"])
+def test_an_exit_waits_for_a_slow_collector(run, program, scenario):
+    assert record(run, program, *scenario, options=["--light"]).counts("graph_runs") == (300,)
 
 
 def test_an_exit_does_not_wait_for_a_driver_that_never_answers(run, program):
