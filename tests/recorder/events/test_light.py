@@ -132,7 +132,8 @@ def test_the_clocks_are_checked_after_each_pause(run, program):
     measured = [it for it in events(run, "kernel") if ERROR not in it["args"]]
     for burst in range(1, 5):
         times = [it["duration_ns"] for it in measured if it["args"]["grid"] == [burst, 1, 1]]
-        assert statistics.median(times) == pytest.approx(3000, abs=700)
+        # One check may be off by over a microsecond. With no correction, pairs are 4 us off.
+        assert statistics.median(times) == pytest.approx(3000, abs=2000)
 
 
 def test_the_clocks_are_followed_on_a_stream_that_is_never_waited_for(run, program):
