@@ -328,6 +328,10 @@ impl Gpu {
         }
     }
 
+    pub fn time(&self) -> Interval {
+        Interval::new(self.start, self.busy.end)
+    }
+
     pub fn span(&self) -> i64 {
         self.busy.end - self.start
     }

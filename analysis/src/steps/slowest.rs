@@ -8,6 +8,7 @@ use cuflow_timeline::{ProcessIndex, Step, View};
 
 use super::contrast::{StepContents, the_gpus};
 use super::{MeasuredStep, Spread, StepWork, Work};
+use crate::distribution::Distribution;
 use crate::gpus::{Pauses, Processes, overlap};
 use crate::idle::{BlamedSite, Waits, blamed_sites_within};
 use crate::waste::Occurrence;
@@ -22,7 +23,7 @@ pub struct SlowStep {
     pub process: ProcessIndex,
     pub time: Interval,
     pub is_outlier: bool,
-    /// Its own, and those of the other ranks that were slow at the time.
+    /// Its own, and then those of the other ranks that were slow at the time.
     pub losses: Vec<Loss>,
     pub headline: String,
     /// How it differs from the median step.
@@ -56,7 +57,7 @@ impl Loss {
         // With only slow steps selected there are none, and all counts as growth.
         let usual = work.measured_in(step.process).filter(|it| it.is_steady() && !it.is_outlier());
         let growth = |part: fn(Work) -> i64| {
-            let median = Spread::of(usual.clone().map(|it| part(it.work()))).median;
+            let median = Distribution::of(usual.clone().map(|it| part(it.work()))).median().unwrap_or(0);
             (part(step.work()) - median).min(excess.saturating_mul(step.main_loop.gpus)).max(0)
         };
         let (idle, communication) = (growth(|it| it.idle), growth(|it| it.communication));
@@ -90,7 +91,7 @@ impl SlowStep {
         let others = main_loop.selected.steady().filter(|other| *other != step);
         let usual = others.min_by_key(|other| other.time.duration().abs_diff(median))?;
 
-        let excess = slowest.wall() - median;
+        let excess = losses[0].excess;
         let [now, before] = [step, usual].map(|step| {
             let mut contents = StepContents::of(view, process, step);
             let in_table = work.measured_in(process).find(|it| it.step() == step);

@@ -45,7 +45,7 @@ pub fn find(left: i64, evidence @ Evidence { budget, usage, idle, .. }: &Evidenc
     } else if let Some((why, worst)) = little_used(left, evidence) {
         (why, "Spread the work evenly over the GPUs, or use fewer.", worst)
     } else {
-        let whole = Occurrence { gpu, time: Interval::new(own.start, own.busy.end), is_steady: true };
+        let whole = Occurrence { gpu, time: own.time(), is_steady: true };
         ("It is in many short gaps; --section idle says what the host did in them.".into(), "", whole)
     };
     let mut waste = Waste::default();
@@ -80,8 +80,7 @@ fn little_used(left: i64, Evidence { usage, processes, .. }: &Evidence) -> Optio
     let [name, other] = [gpu, busiest].map(|id| processes.gpu_label(id));
     let part = share(little as f64 / most as f64);
     let why = format!("Most of it is on GPUs that get little work: {name} computes for {part} as long as {other}.");
-    let time = Interval::new(usage.gpus[&busiest].start, usage.gpus[&busiest].busy.end);
-    Some((why, Occurrence { gpu, time, is_steady: true }))
+    Some((why, Occurrence { gpu, time: usage.gpus[&busiest].time(), is_steady: true }))
 }
 
 fn describe(

@@ -7,7 +7,6 @@ use cuflow_analysis::steps::StepWork;
 use cuflow_analysis::steps::slowest::Loss;
 use cuflow_analysis::usage::Usage;
 use cuflow_analysis::waste::{Occurrence, Waste};
-use cuflow_format::Interval;
 use cuflow_meaning::HostWork;
 use cuflow_timeline::StackFrame;
 
@@ -27,7 +26,7 @@ pub fn find(Evidence { steps, view, usage, threshold, .. }: &Evidence) -> Option
     let median = steps.loops[slow_step.process.0].spread.median;
     let gpu = *usage.gpus.keys().find(|gpu| gpu.process == slow_step.process)?;
     // Other outliers may have other causes.
-    let (mut waste, own_excess) = (Waste::default(), slow_step.time.duration() - median);
+    let (mut waste, own_excess) = (Waste::default(), slow_step.losses[0].excess);
     let (lost, recorded) = gpu_time(&slow_step.losses, usage);
     waste.add(lost, Occurrence { gpu, time: slow_step.time, is_steady: true });
     waste.time = recorded;
@@ -58,7 +57,7 @@ pub fn find(Evidence { steps, view, usage, threshold, .. }: &Evidence) -> Option
     })
 }
 
-/// None unless it is among `findings`.
+/// Empty unless it is among `findings`.
 pub fn losses<'f>(findings: &[Finding], facts: &'f Facts) -> &'f [Loss] {
     let is_listed = findings.iter().any(|finding| finding.rule == RULE);
     is_listed.then(|| facts.get::<StepWork>().slow_step(facts.view())).flatten().map_or(&[], |step| &step.losses)
@@ -69,7 +68,7 @@ fn gpu_time(losses: &[Loss], usage: &Usage) -> (i64, i64) {
     let (mut lost, mut recorded) = (0i64, 0i64);
     for (at, loss) in losses.iter().enumerate() {
         let own = usage.gpus.iter().filter(|(id, _)| id.process == loss.process);
-        let parts = own.map(|(_, gpu)| overlap(Interval::new(gpu.start, gpu.busy.end), loss.step)).filter(|&it| it > 0);
+        let parts = own.map(|(_, gpu)| overlap(gpu.time(), loss.step)).filter(|&it| it > 0);
         let within = parts.clone().map(|part| (loss.excess - (loss.step.duration() - part)).max(0));
         // The other ranks' waits in collectives are for other rules.
         let less_waits = |time: i64| (time - if at > 0 { loss.communication } else { 0 }).max(0);
