@@ -1,5 +1,7 @@
 """Programs of transformers, torch.compile and Triton before and after a change. predictions.py says what each is."""
 
+import contextlib
+import json
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +11,7 @@ import torch
 import transformers
 import triton
 import triton.language as tl
-from torch_pairs import captured, finish, on_gpu, optimizing, vision_model
+from torch_pairs import captured, finish, on_gpu, optimizing, trainer, vision_model
 from turns import Step, host_work, take_turns
 
 
@@ -127,6 +129,51 @@ def large_graph(after: bool) -> Step:
     return step
 
 
+def served_graph(after: bool) -> Step:
+    model, text = made(transformers.BertModel, transformers.BertConfig()).eval().requires_grad_(False), tokens(1, 128)
+    mask, answer = torch.zeros(1, 1, 128, 128, device="cuda", dtype=torch.bfloat16), on_gpu(1, 768)
+
+    def encode() -> object:
+        return answer.copy_(model(text, mask).pooler_output)
+
+    forward = captured(encode) if after else encode
+    return lambda: (forward(), json.dumps(answer.tolist()))
+
+
+def logging_graph(name: str, after: bool, is_named: bool) -> Step:
+    """It uploads each batch, and writes a log once it has the loss."""
+    model, images, logged = vision_model(name), on_gpu(4, 3, 224, 224), on_gpu(1)
+    optimizer, host = torch.optim.AdamW(model.parameters(), 0, capturable=True, fused=True), images.cpu()
+    train = optimizing(optimizer, lambda batch: model(batch).square().mean())
+
+    def learn() -> object:
+        return logged.copy_(train(images).detach())
+
+    work = captured(learn) if after else learn
+
+    def step() -> None:
+        if is_named:
+            images.copy_(host)
+        work(), logged.item()
+        with cuflow.phase("log") if is_named else contextlib.nullcontext():
+            host_work(0.3)
+
+    return step
+
+
+def compiled_mixer_graph(after: bool) -> Step:
+    model, images = vision_model("mixer_s16_224").eval().requires_grad_(False), on_gpu(8, 3, 224, 224)
+    compiled = torch.compile(model, mode="reduce-overhead" if after else "default")
+    return lambda: (compiled(images), torch.cuda.synchronize())
+
+
+def agent_graph(after: bool) -> Step:
+    """A small policy learns after each move of a simulation on the host."""
+    learn, states = trainer(512, layers=6), on_gpu(512, 512)
+    work = captured(lambda: learn(states)) if after else lambda: learn(states)
+    return lambda: (host_work(0.4), work(), torch.cuda.synchronize())
+
+
 @triton.jit
 def iterate(values, rounds):  # type: ignore[no-untyped-def]
     places = values + tl.program_id(0) * 1024 + tl.arange(0, 1024)
@@ -160,6 +207,12 @@ PAIRS = {
     "mobilenet-graph": lambda after: vision_graph("mobilenetv3_large_100", after, foreach=True),
     "encoder-graph": encoder_graph,
     "fed-graph": fed_graph,
+    "served-graph": served_graph,
+    "logging-graph": lambda after: logging_graph("resnet34", after, is_named=True),
+    "printing-graph": lambda after: logging_graph("deit_small_patch16_224", after, is_named=False),
+    "compiled-mixer-graph": compiled_mixer_graph,
+    "agent-graph": agent_graph,
+    "unmarked-graph": lambda after: vision_graph("regnety_016", after, fused=True),
     "large-graph": large_graph,
     "triton-kernel": triton_kernel,
 }

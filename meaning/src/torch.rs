@@ -144,6 +144,11 @@ pub fn is_fused_kernel(name: &str) -> bool {
     name.starts_with("triton_") && name.contains("_fused")
 }
 
+/// Whether a range of this name is around an optimizer's `zero_grad`.
+pub fn clears_gradients(range: &str) -> bool {
+    range.contains("zero_grad")
+}
+
 /// Whether a thread of this name runs backward passes for other threads.
 pub fn is_autograd_thread(name: &str) -> bool {
     name.contains("pt_autograd")

@@ -18,7 +18,7 @@ const DOUBTS: [(Doubt, &str); 8] = [
     (Doubt::ColdCaches, CACHES),
     (Doubt::WarmCaches, CACHES),
     (Doubt::OwnCode, "some code between launches is so long that it may be work which a graph leaves"),
-    (Doubt::CleanUp, "the code after a step's last wait may only free what its backward pass used"),
+    (Doubt::FrameworkCode, "more of the code before the first launch may be the framework's, which a graph replaces"),
     (Doubt::LoaderPace, "the trace does not show how much faster the loader's workers could go"),
     (Doubt::LoaderStock, "the first steps use up batches that the loader had in stock"),
     (Doubt::HiddenWaits, WAITS),

@@ -440,9 +440,28 @@ def test_a_loader_that_keeps_up_may_be_the_next_limit(save):
 
 @pytest.mark.parametrize(("name", "kept"), [("load", 900 * US), ("prepare", 0)])
 def test_a_graph_leaves_loading_and_may_leave_other_long_code(save, name, kept):
-    path = save(Cuda().loop(lambda cuda: (host_phase(cuda, name, 900 * US), launch_bound(cuda, False))))
+    def step(cuda):
+        cuda.launch("first", US), host_phase(cuda, name, 900 * US), launch_bound(cuda, False)
+
+    path = save(Cuda().loop(step))
     said = whatif(path, "--fix graph")
     assert [said["predicted_ns"], said["most_ns"]] == pytest.approx([kept + 520 * US, 1420 * US], abs=30 * US)
+
+
+def test_a_removed_synchronise_takes_no_time(save):
+    def step(cuda, after):
+        for _ in range(20):
+            cuda.work(6 * US), cuda.launch("solve", 2 * US), after or cuda.sync(7)
+
+    assert_predicts(save, step, "--fix sync")
+
+
+def test_a_wait_for_work_that_is_not_in_the_trace_is_not_removed(save):
+    def step(cuda):
+        cuda.launch("solve", 100 * US), cuda.sync(7)
+        cuda.work(10 * US), cuda.call("cudaDeviceSynchronize", cuda.now + 3 * MS)
+
+    assert whatif(save(Cuda().loop(step)), "--fix sync")["predicted_ns"] == pytest.approx(3 * MS, rel=0.02)
 
 
 def test_the_default_stream_waits_for_blocking_ones(save):

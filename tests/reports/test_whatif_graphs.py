@@ -71,8 +71,8 @@ def test_another_profilers_graph_keeps_its_gaps_however_long_its_launch(tmp_path
 
 
 def launches(cuda, count):
-    for _ in range(count):
-        cuda.launch("solve", US), cuda.work(25 * US)
+    for number in range(count):
+        cuda.launch(f"solve{number}", US), cuda.work(25 * US)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def launches(cuda, count):
 )
 def test_a_graph_replaces_stalls_that_are_brief_beside_the_launches(tmp_path, stalls, kept):
     def step(cuda):
-        cuda.work(stalls[0] * US), launches(cuda, 10)
+        launches(cuda, 1), cuda.work(stalls[0] * US), launches(cuda, 9)
         cuda.work(stalls[1] * US), launches(cuda, 790)
         cuda.sync()
 
@@ -97,29 +97,85 @@ def test_a_graph_replaces_stalls_that_are_brief_beside_the_launches(tmp_path, st
     assert [said["predicted_ns"], said["most_ns"]] == pytest.approx(expected, abs=50 * US)
 
 
-@pytest.mark.parametrize("where", ["before an upload", "in a phase", "after a wait"])
-def test_a_graph_leaves_a_brief_stall_that_is_the_programs_own(tmp_path, where):
+@pytest.mark.parametrize("launched", [0, 1], ids=["before the run", "within it"])
+@pytest.mark.parametrize("where", ["before an upload", "in a phase"])
+def test_a_graph_leaves_a_brief_stall_that_is_the_programs_own(tmp_path, where, launched):
     def step(cuda):
+        launches(cuda, launched)
         if where == "before an upload":
             cuda.work(2 * MS), cuda.launch("fill", US), cuda.upload(US)
         if where == "in a phase":
             with cuda.phase("tokenize"):
                 cuda.work(2 * MS)
         launches(cuda, 800), cuda.sync()
-        if where == "after a wait":
-            cuda.work(2 * MS)
 
     assert whatif(trace(tmp_path, step), "--fix graph")["least_ns"] == pytest.approx(2820 * US, abs=50 * US)
 
 
-@pytest.mark.parametrize(("backward_thread", "doubt"), [(None, 0), (101, 400 * US)])
-def test_a_graph_may_replace_the_clean_up_after_a_backward_pass(tmp_path, backward_thread, doubt):
+def training(cuda, backward_thread=101):
+    cuda.launch("embed", US), launches(cuda, 100)
+    cuda.thread = backward_thread
+    launches(cuda, 200)
+    cuda.thread = None
+    launches(cuda, 100), cuda.sync()
+
+
+# The code between launches is 25 us each, and 10 ms a step. So 150 us enter a model, and 400 us clean up.
+@pytest.mark.parametrize("marks", ["", "--exclude nvtx"], ids=["marked", "inferred"])
+@pytest.mark.parametrize(
+    ("backward_thread", "head", "tail", "kept", "least_kept"),
+    [
+        (101, 300, 200, 0, 0),
+        (101, 0, 500, 0, 0),
+        (101, 800, 700, 950, 0),
+        (101, 3000, 0, 2450, 1350),
+        (None, 100, 0, 0, 0),
+        (None, 300, 200, 350, 50),
+        (None, 0, 2000, 1850, 1550),
+    ],
+)
+def test_a_graph_replaces_the_frameworks_share_of_the_code_between_steps(
+    tmp_path, marks, backward_thread, head, tail, kept, least_kept
+):
     def step(cuda):
-        cuda.work(US), launches(cuda, 100)
-        cuda.thread = backward_thread
-        launches(cuda, 200)
-        cuda.thread = None
-        launches(cuda, 100), cuda.sync(), cuda.work(400 * US)
+        cuda.work(head * US), training(cuda, backward_thread), cuda.work(tail * US)
+
+    said = whatif(trace(tmp_path, step), f"--fix graph {marks}")
+    expected = [(420 + it) * US for it in (kept, least_kept)]
+    # The first inferred step has no code before it.
+    assert [said["predicted_ns"], said["least_ns"]] == pytest.approx(expected, abs=40 * US, rel=0.03)
+
+
+@pytest.mark.parametrize(("name", "kept"), [("log", 300), ("Optimizer.zero_grad#SGD.zero_grad", 0)])
+def test_a_graph_leaves_a_phase_before_its_launches_unless_it_clears_gradients(tmp_path, name, kept):
+    def step(cuda):
+        with cuda.phase(name):
+            cuda.work(300 * US)
+        training(cuda)
 
     said = whatif(trace(tmp_path, step), "--fix graph")
-    assert [said["predicted_ns"], said["least_ns"] + doubt] == pytest.approx([820 * US] * 2, abs=30 * US)
+    assert [said["predicted_ns"], said["least_ns"]] == pytest.approx([(420 + kept) * US] * 2, abs=30 * US)
+
+
+def test_a_graph_replaces_the_code_between_a_blocking_upload_and_its_launches(tmp_path):
+    def step(cuda):
+        cuda.work(700 * US), cuda.upload(US), cuda.sync(), cuda.work(500 * US), training(cuda)
+
+    assert whatif(trace(tmp_path, step), "--fix graph")["predicted_ns"] == pytest.approx(1130 * US, abs=40 * US)
+
+
+def test_a_graph_replaces_the_code_before_a_steps_only_launch(tmp_path):
+    said = whatif(trace(tmp_path, lambda cuda: launches(cuda, 1)), "--fix graph")
+    assert said["untraced_ns"] > 25 * US and said["predicted_ns"] < 5 * US
+
+
+@pytest.mark.parametrize(("fused", "kept"), [(20, 100), (1, 0)], ids=["the model", "one operator"])
+def test_a_compiled_model_keeps_its_guards(tmp_path, fused, kept):
+    def step(cuda):
+        cuda.work(100 * US)
+        for number in range(fused):
+            cuda.launch(f"triton_poi_fused_add_{number}", US), cuda.work(25 * US)
+        launches(cuda, 40 - fused), cuda.sync()
+
+    said = whatif(trace(tmp_path, step), "--fix graph")
+    assert [said["predicted_ns"], said["least_ns"]] == pytest.approx([(50 + kept) * US, 50 * US], abs=10 * US)

@@ -105,7 +105,8 @@ def test_a_producer_keeps_its_own_work_or_else_half_of_its_pause(predict):
     assert predict(producing([8, 8], [10, 2], False), options)[1]["predicted_ns"] == pytest.approx(5.3 * MS, rel=0.03)
 
 
-def test_a_thread_that_prefetches_keeps_the_work_that_it_names(predict):
+@pytest.mark.parametrize("waking", [0, 2 * MS], ids=["at once", "slowly"])
+def test_a_thread_that_prefetches_keeps_the_work_that_it_names(predict, waking):
     def program(after):
         cuda, read, trained = Cuda(), 0, 0
         for step in range(40):
@@ -113,6 +114,7 @@ def test_a_thread_that_prefetches_keeps_the_work_that_it_names(predict):
             cuda.trace.range(read + 50 * US, cuda.now - 10 * US, "read", thread=102)
             cuda.upload(50 * US, 20), cuda.sync(20)
             cuda.thread, read = None, cuda.now
+            cuda.work(waking)
             for _ in range(40):
                 cuda.work(100 * US), cuda.launch("train", 10 * US)
             cuda.sync(7), cuda.trace.range(trained, cuda.now, f"step {step}")

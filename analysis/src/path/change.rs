@@ -49,8 +49,8 @@ pub enum Doubt {
     WarmCaches,
     /// A graph leaves the long stretches of code between launches.
     OwnCode,
-    /// It also replaces the code after a training step's last wait.
-    CleanUp,
+    /// It replaces more of the code before them.
+    FrameworkCode,
     /// A loader's workers only just keep up.
     LoaderPace,
     /// The loop goes on for so long that the batches which they had ready at its start do not count.
@@ -174,12 +174,19 @@ impl Change {
                 };
                 is_target.then_some((Times(*factor), true))
             }
-            (Self::RemoveSyncs(_), Wait { name, kind: WaitKind::Sync | WaitKind::SyncAfterCopy }) => {
-                main(Remove).filter(|_| matches.text(labels.strings.text(name)) || matches.place(place))
-            }
-            (Self::RemoveSyncsIn(phase), Wait { kind: WaitKind::Sync | WaitKind::SyncAfterCopy, .. }) => {
-                // Findings know a wait by its own thread's phase.
-                main(Remove).filter(|_| if place.is_phase_borrowed { phase.is_none() } else { is_in(phase) })
+            (Self::RemoveSyncs(_) | Self::RemoveSyncsIn(_), Wait { name, .. } | Call { name, .. }) => {
+                let name = labels.strings.text(name);
+                let effect = match what {
+                    Wait { kind: WaitKind::Sync | WaitKind::SyncAfterCopy, .. } => (Remove, true),
+                    Call { pace: Pace::Plain, .. } if CallKind::of(name).is_sync() => (Times(0.0), false),
+                    _ => return None,
+                };
+                Some(effect).filter(|_| match self {
+                    // Findings know a wait by its own thread's phase.
+                    Self::RemoveSyncsIn(phase) if place.is_phase_borrowed => phase.is_none(),
+                    Self::RemoveSyncsIn(phase) => is_in(phase),
+                    _ => matches.text(name) || matches.place(place),
+                })
             }
             (
                 Self::RemoveStallsIn(phase, worst),
@@ -199,7 +206,7 @@ impl Change {
                     None
                 }
                 Pace::Dispatch | Pace::LongDispatch | Pace::DispatchStall(_) => main(Times(0.0)),
-                _ if place.may_clean_up && doubt == Some(Doubt::CleanUp) && !loads_or_saves() => {
+                _ if place.may_be_dispatch && doubt == Some(Doubt::FrameworkCode) && !loads_or_saves() => {
                     Some((Times(0.0), false))
                 }
                 _ => None,

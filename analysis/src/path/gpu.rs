@@ -4,7 +4,7 @@ use cuflow_meaning::CallKind;
 
 use super::events::{Call, Events, STALL, Work};
 use super::graph::NodeId;
-use super::label::{DelayKind, LabelId, Place, WaitKind, What};
+use super::label::{DelayKind, LabelId, Pace, Place, WaitKind, What};
 use super::order::{Link, Order};
 use super::{Model, StreamWait, ranks};
 use crate::idle::blame::QUEUE_LENGTH;
@@ -295,6 +295,8 @@ impl Builder<'_> {
             };
             of_cupti.max(call.in_profiler).clamp(0, own)
         };
+        let is_held = call.kind.is_sync() && own > LONGEST_USUAL;
+        let what = if is_held { What::Call { name: call.name, pace: Pace::UnseenWait } } else { what };
         let label = self.model.labels.id(what, call.place);
         self.causes.push(Cause { from: start, usual: own, label, tracer: tracer(own) });
         for &(_, kind, work) in waits {

@@ -11,7 +11,8 @@ use super::cold_caches::{ColdCaches, Saving};
 use super::events::{Call, Events};
 use super::graph::NodeId;
 use super::label::{DelayKind, LabelId, Labels, Pace, Place, What};
-use super::paces::{Paces, is_capturable};
+use super::paces::{Code, Paces};
+use super::run_starts::{LONG_DISPATCH, Replaced};
 use super::sleeps::{self, Signal, Sleep};
 use super::stretches::StretchPart;
 
@@ -20,8 +21,6 @@ const OVERLAPS_ONE_IN: usize = 50;
 /// CUPTI slows the code between launches by this share, and by at most this much for each. docs/whatif.md has the source.
 const TRACER_SHARE: f64 = 0.08;
 const MAX_TRACER_COST: f64 = 3_500.0;
-/// Frameworks seldom take longer from one launch to the next.
-const LONG_DISPATCH: i64 = 100_000;
 
 /// Threads that take turns, as the main one does with that of a backward pass.
 struct Team {
@@ -66,7 +65,7 @@ impl Marks {
 /// Returns the moments of the team that launches most.
 pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart) -> Marks {
     let (teams, paces) = (teams(events), Paces::new(events, part.steady));
-    let signals = sleeps::signals(events, teams.iter().map(|team| &team.calls[..]));
+    let signals = sleeps::signals(events, &model.labels, teams.iter().map(|team| &team.calls[..]));
     let (mut marks, mut wake_ups) = (Vec::<Marks>::new(), Vec::new());
     for (index, team) in teams.iter().enumerate() {
         let times = Vec::from_iter(team.calls.iter().map(|&call| events.calls[call].time));
@@ -83,10 +82,12 @@ pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart) -> Marks 
         let sleeps =
             if follows { Vec::new() } else { sleeps::find(events, &model.labels, index, &team.calls, &signals) };
         model.evidence.inferred += sleeps.iter().filter(|sleep| sleep.likely_from.is_some()).count() as u64;
-        let wake_ups = &mut wake_ups;
-        let mut chain =
-            Chain { model, team, paces: &paces, last: None, marks: Marks::default(), sleeps: &sleeps, wake_ups };
-        chain.add_calls(events, &cuts, marks.first().filter(|_| follows));
+        // PyTorch has a thread for the backward pass.
+        let training_steps = if model.has_steps && team.threads.len() > 1 { part.steps.len() } else { 0 };
+        let code = paces.of_code(events, &model.labels, &team.calls, &cuts, training_steps);
+        let (paces, sleeps, replaced, wake_ups) = (&paces, &sleeps[..], &code.replaced[..], &mut wake_ups);
+        let mut chain = Chain { model, team, paces, last: None, marks: Marks::default(), sleeps, replaced, wake_ups };
+        chain.add_calls(events, &code, &cuts, marks.first().filter(|_| follows));
         marks.push(chain.marks);
         if index > 0 && !marks_steps(events, &model.labels, team) {
             team.calls.iter().for_each(|&call| events.calls[call].is_aside = true);
@@ -163,7 +164,7 @@ struct Shares {
     tracer: f64,
     cold: Saving<f32>,
     may_sleep: bool,
-    may_clean_up: bool,
+    may_be_dispatch: bool,
 }
 
 struct Chain<'a> {
@@ -174,45 +175,29 @@ struct Chain<'a> {
     marks: Marks,
     /// Those still to come.
     sleeps: &'a [Sleep],
+    replaced: &'a [Replaced],
     /// The nodes that follow signals. They are linked once every team has its own.
     wake_ups: &'a mut Vec<(Signal, NodeId, LabelId)>,
 }
 
 impl Chain<'_> {
     /// `cuts` are moments that need a node, in order.
-    fn add_calls(&mut self, events: &mut Events, cuts: &[i64], leader: Option<&Marks>) {
-        let (team, (paces, last_pace)) =
-            (self.team, self.paces.of_code(events, &self.model.labels, &self.team.calls, cuts));
+    fn add_calls(&mut self, events: &mut Events, code: &Code, cuts: &[i64], leader: Option<&Marks>) {
+        let team = self.team;
         let (mut cuts, mut idle_since) = (cuts.iter().copied().peekable(), None);
-        let (mut follows_launch, mut caches) = (false, ColdCaches::new(&team.calls));
-        for (at, (&index, pace)) in team.calls.iter().zip(paces).enumerate() {
+        let mut caches = ColdCaches::new(&team.calls);
+        for (at, (&index, &pace)) in team.calls.iter().zip(&code.paces).enumerate() {
             let Call { time, thread, name, .. } = events.calls[index];
             let gap = Interval::new(idle_since.or(cuts.peek().copied()).unwrap_or(time.start), time.start);
             let call_pace = self.paces.of_call(events, &events.calls[index], pace);
             leader.inspect(|leader| self.follow(events, leader, at, pace));
-            // A graph of the whole step also replaces the code after its last launch, and that before its first.
-            let at_edge = |is_launch| match pace {
-                Pace::Plain if is_launch => Pace::Dispatch,
-                Pace::DispatchStall(size) if !is_launch => Pace::Stall(size),
-                _ => pace,
-            };
-            let (mut is_first, launches) = (false, is_capturable(events, &events.calls[index]));
             while let Some(cut) = cuts.next_if(|&cut| cut < time.start) {
-                let may_clean_up = !is_first && team.threads.len() > 1 && !matches!(pace, Pace::Stall(_));
-                let shares = Shares { may_clean_up, ..Shares::default() };
-                self.advance(events, team.main, cut, at_edge(follows_launch && !is_first), shares);
-                is_first = true;
+                self.advance(events, team.main, cut, pace, Shares::default());
             }
-            let pace = match () {
-                () if is_first && launches => at_edge(true),
-                () if !is_first && cuts.peek() == Some(&time.start) => at_edge(follows_launch),
-                () => pace,
-            };
-            follows_launch = launches;
             let has_cost = pace == Pace::Dispatch && events.has_known_cost;
             let tracer = if has_cost { TRACER_SHARE.min(MAX_TRACER_COST / gap.duration().max(1) as f64) } else { 0.0 };
-            let code = self.last.map_or(0, |it| time.start - self.model.graph.time(it));
-            let [cold, cold_call] = caches.shares(events, at, code);
+            let in_step = self.last.map_or(0, |it| time.start - self.model.graph.time(it));
+            let [cold, cold_call] = caches.shares(events, at, in_step);
             self.advance(events, thread, time.start, pace, Shares { tracer, cold, ..Shares::default() });
             let start = self.start_at(events, time.start);
             self.push(events, time.end);
@@ -227,7 +212,7 @@ impl Chain<'_> {
                 });
             }
         }
-        cuts.for_each(|cut| self.advance(events, team.main, cut, last_pace, Shares::default()));
+        cuts.for_each(|cut| self.advance(events, team.main, cut, code.last_pace, Shares::default()));
     }
 
     /// The code before one of its calls begins at the leader's last moment in its idle time, if there is one.
@@ -307,7 +292,7 @@ impl Chain<'_> {
             return;
         };
         let gap = Interval::new(self.model.graph.time(last), time);
-        let pace = if pace == Pace::Dispatch && gap.duration() > LONG_DISPATCH { Pace::LongDispatch } else { pace };
+        let pace = if pace == Pace::Dispatch { dispatch(gap) } else { pace };
         for pause in events.pauses.overlapping(gap).filter(|_| gap.duration() > 0) {
             self.add_code(events, thread, pause.start, pace, shares);
             let what = if events.pauses.is_inspection(pause) { What::Inspection } else { What::Pause };
@@ -319,14 +304,36 @@ impl Chain<'_> {
 
     /// The same, for a time with no pause in it either.
     fn add_code(&mut self, events: &Events, thread: i64, time: i64, pace: Pace, shares: Shares) {
+        while let Some(&Replaced { time: part, is_likely }) = self.replaced.first().filter(|it| it.time.start < time) {
+            self.add_edges(events, thread, part.start, pace, shares);
+            let pace = match pace {
+                Pace::Plain if is_likely => dispatch(part),
+                Pace::Stall(size) if is_likely => Pace::DispatchStall(size),
+                _ => pace,
+            };
+            self.add_edges(events, thread, part.end.min(time), pace, Shares { may_be_dispatch: !is_likely, ..shares });
+            if part.end > time {
+                return;
+            }
+            self.replaced = &self.replaced[1..];
+        }
+        self.add_edges(events, thread, time, pace, shares);
+    }
+
+    /// The same, for code of one pace.
+    fn add_edges(&mut self, events: &Events, thread: i64, time: i64, pace: Pace, shares: Shares) {
         let Some(mut last) = self.last.filter(|&last| self.model.graph.time(last) < time) else { return };
         let gap = Interval::new(self.model.graph.time(last), time);
         events.places.during(thread, self.team.main, gap, |part, place| {
-            let place = Place { may_sleep: shares.may_sleep, may_clean_up: shares.may_clean_up, ..place };
+            let place = Place { may_sleep: shares.may_sleep, may_be_dispatch: shares.may_be_dispatch, ..place };
             let (node, label) = (self.push(events, part.end), self.model.labels.id(What::Host(pace), place));
             let edge = self.model.graph.link(std::mem::replace(&mut last, node), node, label);
             edge.tracer = (edge.time as f64 * if place.is_in_profiler { 1.0 } else { shares.tracer }) as i32;
             edge.cold = shares.cold.of(edge.time - i64::from(edge.tracer));
         });
     }
+}
+
+fn dispatch(code: Interval) -> Pace {
+    if code.duration() > LONG_DISPATCH { Pace::LongDispatch } else { Pace::Dispatch }
 }

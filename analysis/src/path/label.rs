@@ -67,12 +67,14 @@ pub enum Pace {
     /// The same, but so long that it may be the program's own work.
     LongDispatch,
     Stall(Size),
-    /// A stall that is brief beside the run of launches that it lies in, so a graph most likely replaces it too.
+    /// A stall, or part of one, that is brief beside a run of launches, so a graph most likely replaces it too.
     DispatchStall(Size),
     /// A call that allocates or frees, and is as long as a stall.
     SlowAllocation(Size),
     /// A large copy holds its thread.
     Copying,
+    /// A synchronise is held by something that the trace does not show.
+    UnseenWait,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -137,8 +139,8 @@ pub struct Place {
     pub is_in_profiler: bool,
     /// What seems host code may be a wait for another thread.
     pub may_sleep: bool,
-    /// It ends a step with a backward pass, and may only free what that used.
-    pub may_clean_up: bool,
+    /// It comes before a run of launches, and may be the framework's rather than the program's own.
+    pub may_be_dispatch: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

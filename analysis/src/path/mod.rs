@@ -19,6 +19,7 @@ mod overlapped_copies;
 mod paces;
 mod places;
 mod ranks;
+mod run_starts;
 mod sample;
 mod sleeps;
 mod steps;

@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use cuflow_format::Interval;
 use cuflow_meaning::CallKind;
+use cuflow_meaning::torch::{clears_gradients, is_fused_kernel};
 
 use super::events::{Call, Events, STALL, Work};
 use super::hidden_waits::phases_in;
-use super::label::{Labels, Pace};
+use super::label::{Labels, Pace, What};
+use super::run_starts::{Replaced, RunStarts};
 use super::sleeps::is_at_work;
 use crate::idle::stalls::Size;
 
@@ -16,6 +18,17 @@ use crate::idle::stalls::Size;
 const DISPATCH_STALLS_ONE_IN: i64 = 5;
 /// A stall has most likely made the data of an upload that is among this many launches after it.
 const LAUNCHES_BEFORE_UPLOAD: usize = 4;
+/// A model is compiled as a whole, and not just in a few operators, if over one operation in this many is Inductor's.
+const FUSED_ONE_IN: usize = 5;
+
+/// The code between a team's calls.
+pub struct Code {
+    /// Of that before each call, and of that after the last.
+    pub paces: Vec<Pace>,
+    pub last_pace: Pace,
+    /// The parts of that before each run of launches that a graph takes with the run.
+    pub replaced: Vec<Replaced>,
+}
 
 pub struct Paces {
     /// For each of [`Events::work`], when it and all that started before it had ended.
@@ -33,11 +46,16 @@ impl Paces {
         Self { busy_until, steady }
     }
 
-    /// The pace of the code before each of `calls`, and of that after the last.
-    ///
     /// A stall lasts from a launch or a wait to the next, whatever other calls lie in it. A graph would replace the code
     /// from after the first launch of a run to its last, but for most stalls. A wait or one of `cuts` ends a run.
-    pub fn of_code(&self, events: &Events, labels: &Labels, own: &[usize], cuts: &[i64]) -> (Vec<Pace>, Pace) {
+    pub fn of_code(
+        &self,
+        events: &Events,
+        labels: &Labels,
+        own: &[usize],
+        cuts: &[i64],
+        training_steps: usize,
+    ) -> Code {
         let calls = || own.iter().map(|&call| &events.calls[call]);
         let code_in = |time: Interval, allocating: i64| {
             time.duration().saturating_sub(allocating).saturating_sub(events.pauses.within(time))
@@ -46,18 +64,29 @@ impl Paces {
         let mut since = cuts.first().copied().or(calls().next().map(|call| call.time.start)).unwrap_or_default();
         let (mut paces, mut later_cuts, mut allocating) = (Vec::new(), cuts.iter().peekable(), 0i64);
         let (mut run, mut follows_launch, mut follows_cut) = (Run::default(), false, false);
+        let (mut starts, mut is_new_step) = (RunStarts::default(), false);
         for (at, call) in calls().enumerate() {
             follows_cut |= std::iter::from_fn(|| later_cuts.next_if(|&&cut| cut <= call.time.start)).count() > 0;
             if !call.work.is_empty() || call.kind == CallKind::GraphLaunch || waits(events, call) {
                 let (time, launches) = (Interval::new(since, call.time.start), is_capturable(events, call));
                 let (code, is_run) = (code_in(time, allocating), launches && follows_launch && !follows_cut);
                 let mut pace = pace_of(time, code);
-                (!is_run).then(|| run.end(&mut paces));
-                if is_run && pace == Pace::Plain {
+                let between = [paces.len().saturating_sub(1), at].map(|at| &events.calls[own[at]]);
+                let unnamed = || unnamed(events, labels, between, time);
+                let makes_data = || code >= STALL && uploads_soon(events, &own[at..]);
+                is_new_step |= follows_cut;
+                if !is_run {
+                    run.end(&mut paces);
+                    if launches && (makes_data() || events.work_of(call).any(Work::is_upload)) {
+                        starts.add(time, Vec::new(), false);
+                    } else if launches {
+                        starts.add(time, unnamed(), std::mem::take(&mut is_new_step));
+                    }
+                } else if pace == Pace::Plain {
                     (pace, run.dispatch) = (Pace::Dispatch, run.dispatch.saturating_add(code));
-                } else if (is_run || launches && follows_cut)
-                    && code >= STALL
-                    && !is_own_work(events, labels, own, paces.len()..at + 1, time)
+                    starts.add_launch(code);
+                } else if !makes_data()
+                    && time.duration() - unnamed().iter().map(|it| it.duration()).sum::<i64>() < STALL
                 {
                     run.stalls.push((code, paces.len()..at + 1));
                 }
@@ -70,9 +99,10 @@ impl Paces {
         run.end(&mut paces);
         let end = cuts.last().copied().max(calls().next_back().map(|call| call.time.end));
         let rest = Interval::new(since, end.unwrap_or(since));
-        let last = pace_of(rest, code_in(rest, allocating));
-        paces.resize(calls().len(), last);
-        (paces, last)
+        let last_pace = pace_of(rest, code_in(rest, allocating));
+        paces.resize(calls().len(), last_pace);
+        let rest = calls().next_back().map_or(Vec::new(), |last| unnamed(events, labels, [last; 2], rest));
+        Code { paces, last_pace, replaced: starts.replaced(&rest, cuts, training_steps, is_compiled(events, labels)) }
     }
 
     /// `code` is the pace of the code before it.
@@ -125,15 +155,24 @@ impl Run {
     }
 }
 
-/// Whether the stall before some of `calls`, of which the last launches, makes data, or is long enough by phases
-/// that hold no call.
-fn is_own_work(events: &Events, labels: &Labels, calls: &[usize], stall: Range<usize>, time: Interval) -> bool {
-    let call = |&at: &usize| &events.calls[at];
-    let mut later = calls[stall.end - 1..].iter().flat_map(|at| events.work_of(call(at))).take(LAUNCHES_BEFORE_UPLOAD);
-    let [last, next] = [stall.start.saturating_sub(1), stall.end - 1].map(|at| call(&calls[at]));
-    let phases = phases_in(events, next.thread, time);
-    let named = phases.iter().filter(|part| is_at_work(events, labels, [last, next], part.start));
-    later.any(Work::is_upload) || named.map(|part| part.duration()).sum::<i64>() >= STALL
+fn is_compiled(events: &Events, labels: &Labels) -> bool {
+    let fused = Vec::from_iter(labels.kernels.iter().map(|(name, _)| is_fused_kernel(&name.short)));
+    let is_fused = |work: &&Work| matches!(work.what, What::Kernel(index) if fused[index as usize]);
+    events.work.iter().filter(is_fused).count() * FUSED_ONE_IN > events.work.len()
+}
+
+fn uploads_soon(events: &Events, calls: &[usize]) -> bool {
+    calls.iter().flat_map(|&at| events.work_of(&events.calls[at])).take(LAUNCHES_BEFORE_UPLOAD).any(Work::is_upload)
+}
+
+/// The parts of the `time` between two calls in which no phase names work of the program's own.
+fn unnamed(events: &Events, labels: &Labels, [last, next]: [&Call; 2], time: Interval) -> Vec<Interval> {
+    let phase_at = |time| labels.phase_name(events.places.at(next.thread, next.thread, Interval::at(time)));
+    let mut parts = phases_in(events, next.thread, time);
+    parts.retain(|part| {
+        !is_at_work(events, labels, [last, next], part.start) || phase_at(part.start).is_some_and(clears_gradients)
+    });
+    parts
 }
 
 fn waits(events: &Events, call: &Call) -> bool {

@@ -9,6 +9,8 @@ use super::label::Labels;
 
 /// A thread that has been woken makes its next call within this part of its pause.
 const WAKE_UP_PART: i64 = 12;
+/// Or within this part, if the other never rests, and so cannot be the one that waits. Its code may be slow or cold.
+const LATE_WAKE_UP_PART: i64 = 4;
 /// Where signals are many, one comes just before any moment. The chance of that must be under one in this many.
 const CHANCE_ONE_IN: i64 = 4;
 
@@ -19,12 +21,14 @@ pub struct Signal {
     pub team: usize,
 }
 
-/// Both are in order.
 #[derive(Default)]
 pub struct Signals {
+    /// These two are in order.
     finished: Vec<Signal>,
     /// A team goes on after a long pause, which began at the given time. Its own code may have held the others up.
     resumed: Vec<(Signal, i64)>,
+    /// For each team, whether calls and named work leave it too little time to wait for another.
+    never_rests: Vec<bool>,
 }
 
 impl Signals {
@@ -53,19 +57,23 @@ fn pauses<'e>(events: &'e Events, calls: &'e [usize]) -> impl Iterator<Item = (&
 }
 
 /// Each team is known by its calls.
-pub fn signals<'e>(events: &'e Events, teams: impl ExactSizeIterator<Item = &'e [usize]>) -> Signals {
+pub fn signals<'e>(events: &'e Events, labels: &Labels, teams: impl ExactSizeIterator<Item = &'e [usize]>) -> Signals {
     let (mut all, has_others) = (Signals::default(), teams.len() > 1);
     for (team, calls) in teams.enumerate().filter(|_| has_others) {
         let mut add = |time| all.finished.push(Signal { time, team });
+        let (mut idle, mut whole) = (0i64, 0i64);
         for (last, next, pause) in pauses(events, calls) {
+            whole = whole.saturating_add(pause.end.saturating_sub(last.time.start));
             (last.time.duration().max(pause.duration()) >= SHORTEST).then(|| add(pause.start));
             if pause.duration() >= SHORTEST {
                 let phases = phases_in(events, next.thread, pause);
                 phases.iter().filter(|it| it.duration() >= SHORTEST && it.end < pause.end).for_each(|it| add(it.end));
                 all.resumed.push((Signal { time: pause.end, team }, pause.start));
+                idle = idle.saturating_add(idle_part(events, labels, [last, next]).duration());
             }
         }
         calls.last().into_iter().for_each(|&last| add(events.calls[last].time.end));
+        all.never_rests.push(idle < whole / WAKE_UP_PART);
     }
     all.finished.sort_unstable();
     all.resumed.sort_unstable();
@@ -125,7 +133,9 @@ pub fn find(events: &Events, labels: &Labels, team: usize, calls: &[usize], all_
         let uploads = events.work_of(next).any(Work::is_upload);
         let from = if uploads && !is_shown { time.start.midpoint(time.end) } else { time.start };
 
-        let seems_to_wait = || is_at_end(signal.time) && !is_at_work(events, labels, [last, next], signal.time - 1);
+        let is_soon = is_at_end(signal.time)
+            || all_signals.never_rests[signal.team] && pause.end - signal.time <= pause.duration() / LATE_WAKE_UP_PART;
+        let seems_to_wait = || is_soon && !is_at_work(events, labels, [last, next], signal.time - 1);
         let likely_from = (blocked.is_some() || seems_to_wait()).then_some(from);
         *fits += u64::from(likely_from.is_some());
         let is_sure = is_at_end(signal.time) && blocked.is_some();
