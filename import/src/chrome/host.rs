@@ -74,8 +74,9 @@ impl Importer {
             return Ok(location);
         }
         let correlation = args.correlation();
-        let [category, name] = [&event.category, &event.name].map(|text| String::from_utf8_lossy(text));
-        let SpanMeaning { role, subject, file, line } = SpanMeaning::of(&category, &name);
+        let name = String::from_utf8_lossy(&event.name);
+        let SpanMeaning { role, subject, file, line } =
+            SpanMeaning::of(str::from_utf8(&event.category).unwrap_or_default(), &name);
         if let Some(row) = dependency(&name, role, time, location, args.all()) {
             self.spool.process(location.process_index)?.push(Dependency { correlation, ..row });
         }

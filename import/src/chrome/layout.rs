@@ -75,6 +75,7 @@ pub struct Layout {
     pid_numbers: HashMap<Id<'static>, usize>,
     tracks: Vec<Track>,
     track_numbers: HashMap<(Id<'static>, Id<'static>), usize>,
+    last_track: usize,
     name_bytes: usize,
     has_host: bool,
     has_first_process: bool,
@@ -84,6 +85,14 @@ pub struct Layout {
 
 impl Layout {
     fn track(&mut self, pid: &Id, tid: &Id) -> Result<usize, Cause> {
+        // Most events are on the track of the one before.
+        if self.tracks.get(self.last_track).is_none_or(|last| last.tid != *tid || self.pids[last.pid].id != *pid) {
+            self.last_track = self.find_track(pid, tid)?;
+        }
+        Ok(self.last_track)
+    }
+
+    fn find_track(&mut self, pid: &Id, tid: &Id) -> Result<usize, Cause> {
         let known: &HashMap<(Id, Id), usize> = &self.track_numbers;
         if let Some(&number) = known.get(&(pid.clone(), tid.clone())) {
             return Ok(number);

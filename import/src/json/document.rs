@@ -1,7 +1,6 @@
 //! The top level: an object with `traceEvents`, or a bare array of events.
 
 use std::fs::File;
-use std::sync::Mutex;
 
 use cuflow_format::NoteKind;
 
@@ -122,10 +121,10 @@ impl Document<'_> {
     fn array(&mut self, window: &mut Window) -> Result<bool, Cause> {
         self.has_array = true;
         window.advance(1);
-        let spares = Mutex::default();
+        let mut spares = Vec::new();
         loop {
             let is_last = window.is_last();
-            let ending = window.read_during(|text| self.items(text, is_last, &spares))?;
+            let ending = window.read_during(|text| self.items(text, is_last, &mut spares))?;
             window.event_bytes = self.event_bytes;
             match ending {
                 Ending::Closed => return Ok(true),
@@ -140,7 +139,7 @@ impl Document<'_> {
         &mut self,
         text: &Text,
         is_last: bool,
-        spares: &Mutex<Vec<Piece<'static>>>,
+        spares: &mut Vec<Piece<'static>>,
     ) -> Result<(usize, Ending), Cause> {
         let syntax = |Fault { at, expected }| Cause::Syntax { position: text.position(at), expected: expected.words() };
         let (mut used, mut ending) = (0, Ending::Starved);

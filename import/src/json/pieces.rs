@@ -60,7 +60,7 @@ impl<'a> Piece<'a> {
     }
 
     /// Keeps only its memory. Getting that anew for each piece costs a fifth of the time in page faults.
-    pub fn into_spare(self) -> Piece<'static> {
+    fn into_spare(self) -> Piece<'static> {
         fn emptied<T, U>(items: Vec<T>) -> Vec<U> {
             items.into_iter().filter_map(|_| None).collect()
         }
@@ -182,7 +182,7 @@ fn next_event(bytes: &[u8], mut from: usize) -> Option<usize> {
 /// has the ending `Reached`.
 pub fn parse<'a, E: Send>(
     bytes: &'a [u8],
-    spares: &Mutex<Vec<Piece<'static>>>,
+    spares: &mut Vec<Piece<'static>>,
     mut take: impl FnMut(&Piece<'a>) -> Result<(), E> + Send,
 ) -> Result<(), E> {
     let (mut bounds, mut start) = (Vec::new(), 0);
@@ -190,10 +190,12 @@ pub fn parse<'a, E: Send>(
         bounds.push((std::mem::replace(&mut start, next), next));
     }
     bounds.push((start, usize::MAX));
-    let spares = || spares.lock().unwrap_or_else(PoisonError::into_inner);
+    // Whoever parses the next piece empties a used one, since `take` is the stage that all wait for.
+    let used = Mutex::new(std::mem::take(spares));
+    let lock = || used.lock().unwrap_or_else(PoisonError::into_inner);
     let guess = |&(start, until): &_| {
-        let spare = spares().pop().unwrap_or_default();
-        (start, until, Piece::parse(bytes, start, until, spare))
+        let spare: Piece<'a> = lock().pop().unwrap_or_default();
+        (start, until, Piece::parse(bytes, start, until, spare.into_spare()))
     };
     let mut end = 0;
     // It stops with no error after the last piece.
@@ -202,9 +204,9 @@ pub fn parse<'a, E: Send>(
         take(&piece).map_err(Some)?;
         let is_last = piece.ending != Ending::Reached;
         end = piece.end;
-        let spare = piece.into_spare();
-        spares().push(spare);
+        lock().push(piece);
         if is_last { Err(None) } else { Ok(()) }
     });
+    spares.extend(lock().drain(..).map(Piece::into_spare));
     stopped.err().flatten().map_or(Ok(()), Err)
 }
