@@ -1,6 +1,8 @@
 """Programs of transformers, torch.compile and Triton before and after a change. predictions.py says what each is."""
 
 import contextlib
+import functools
+import itertools
 import json
 import sys
 from collections.abc import Callable
@@ -174,6 +176,41 @@ def agent_graph(after: bool) -> Step:
     return lambda: (host_work(0.4), work(), torch.cuda.synchronize())
 
 
+def speech_graph(after: bool) -> Step:
+    config = transformers.Wav2Vec2Config(num_hidden_layers=6)
+    model, sound = made(transformers.Wav2Vec2ForCTC, config).eval().requires_grad_(False), on_gpu(1, 32_000)
+    letters, host = model(sound).logits.argmax(dim=2), sound.cpu()
+
+    def recognize() -> object:
+        return letters.copy_(model(sound).logits.argmax(dim=2))
+
+    forward = captured(recognize) if after else recognize
+    return lambda: (sound.copy_(host), forward(), [letter for letter, _ in itertools.groupby(letters[0].tolist())])
+
+
+def unrolled_graph(after: bool) -> Step:
+    cell, sequence = torch.nn.LSTMCell(512, 512, device="cuda", dtype=torch.bfloat16), on_gpu(64, 128, 512)
+
+    def loss() -> Any:
+        return functools.reduce(lambda state, inputs: cell(inputs, state), sequence, None)[0].square().mean()
+
+    return adam_graph(cell, loss, after, foreach=True)
+
+
+def accumulating_graph(after: bool) -> Step:
+    model, images = vision_model("resnet26d"), on_gpu(8, 3, 224, 224)
+    optimizer = torch.optim.SGD(model.parameters(), 0, fused=True)
+
+    def learn() -> None:
+        for half in images.chunk(2):
+            model(half).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    work = captured(learn) if after else learn
+    return lambda: (work(), torch.cuda.synchronize())
+
+
 @triton.jit
 def iterate(values, rounds):  # type: ignore[no-untyped-def]
     places = values + tl.program_id(0) * 1024 + tl.arange(0, 1024)
@@ -213,6 +250,10 @@ PAIRS = {
     "compiled-mixer-graph": compiled_mixer_graph,
     "agent-graph": agent_graph,
     "unmarked-graph": lambda after: vision_graph("regnety_016", after, fused=True),
+    "speech-graph": speech_graph,
+    "unrolled-graph": unrolled_graph,
+    "accumulating-graph": accumulating_graph,
+    "xcit-graph": lambda after: vision_graph("xcit_tiny_12_p16_224", after, fused=True),
     "large-graph": large_graph,
     "triton-kernel": triton_kernel,
 }

@@ -17,8 +17,8 @@ const WAITS: &str = "the trace does not show all that streams, threads and ranks
 const DOUBTS: [(Doubt, &str); 8] = [
     (Doubt::ColdCaches, CACHES),
     (Doubt::WarmCaches, CACHES),
-    (Doubt::OwnCode, "some code between launches is so long that it may be work which a graph leaves"),
-    (Doubt::FrameworkCode, "more of the code before the first launch may be the framework's, which a graph replaces"),
+    (Doubt::OwnCode, "some code before or between launches may be the program's own, which a graph leaves"),
+    (Doubt::FrameworkCode, "more of the code before launches may be the framework's"),
     (Doubt::LoaderPace, "the trace does not show how much faster the loader's workers could go"),
     (Doubt::LoaderStock, "the first steps use up batches that the loader had in stock"),
     (Doubt::HiddenWaits, WAITS),

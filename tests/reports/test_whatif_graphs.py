@@ -120,15 +120,15 @@ def training(cuda, backward_thread=101):
     launches(cuda, 100), cuda.sync()
 
 
-# The code between launches is 25 us each, and 10 ms a step. So 150 us enter a model, and 400 us clean up.
+# The code between launches is 25 us each, and 10 ms a step. So 150 us enter a model, and 500 us clean up.
 @pytest.mark.parametrize("marks", ["", "--exclude nvtx"], ids=["marked", "inferred"])
 @pytest.mark.parametrize(
     ("backward_thread", "head", "tail", "kept", "least_kept"),
     [
         (101, 300, 200, 0, 0),
         (101, 0, 500, 0, 0),
-        (101, 800, 700, 950, 0),
-        (101, 3000, 0, 2450, 1350),
+        (101, 800, 700, 850, 0),
+        (101, 3000, 0, 2350, 1050),
         (None, 100, 0, 0, 0),
         (None, 300, 200, 350, 50),
         (None, 0, 2000, 1850, 1550),
@@ -141,9 +141,9 @@ def test_a_graph_replaces_the_frameworks_share_of_the_code_between_steps(
         cuda.work(head * US), training(cuda, backward_thread), cuda.work(tail * US)
 
     said = whatif(trace(tmp_path, step), f"--fix graph {marks}")
-    expected = [(420 + it) * US for it in (kept, least_kept)]
+    expected = [(420 + it) * US for it in (kept, least_kept, head + tail)]
     # The first inferred step has no code before it.
-    assert [said["predicted_ns"], said["least_ns"]] == pytest.approx(expected, abs=40 * US, rel=0.03)
+    assert [said[f"{it}_ns"] for it in ("predicted", "least", "most")] == pytest.approx(expected, abs=40 * US, rel=0.03)
 
 
 @pytest.mark.parametrize(("name", "kept"), [("log", 300), ("Optimizer.zero_grad#SGD.zero_grad", 0)])
@@ -179,3 +179,29 @@ def test_a_compiled_model_keeps_its_guards(tmp_path, fused, kept):
 
     said = whatif(trace(tmp_path, step), "--fix graph")
     assert [said["predicted_ns"], said["least_ns"]] == pytest.approx([(50 + kept) * US, 50 * US], abs=10 * US)
+
+
+def test_only_a_steps_main_run_enters_a_model(tmp_path):
+    def step(cuda):
+        for _ in range(10):
+            launches(cuda, 48), cuda.sync(), cuda.work(200 * US)
+
+    said = whatif(trace(tmp_path, step), "--fix graph")
+    assert said["most_ns"] - said["predicted_ns"] == pytest.approx(10 * 25 * US, abs=10 * US)
+
+
+def test_own_work_between_launches_is_no_measure_of_the_frameworks(tmp_path):
+    def step(cuda):
+        cuda.launch("first", US), cuda.work(900 * US), launches(cuda, 4), cuda.sync()
+        for _ in range(10):
+            cuda.work(200 * US), cuda.launch("solve", US), cuda.sync()
+
+    assert whatif(trace(tmp_path, step), "--fix graph")["predicted_ns"] > 10 * 175 * US
+
+
+def test_the_clean_up_before_an_upload_stays_but_is_in_the_range(tmp_path):
+    def step(cuda):
+        cuda.upload(US), training(cuda), cuda.work(400 * US)
+
+    said = whatif(trace(tmp_path, step), "--fix graph")
+    assert [said["predicted_ns"], said["least_ns"]] == pytest.approx([820 * US, 420 * US], abs=30 * US)

@@ -124,6 +124,18 @@ def test_a_thread_that_prefetches_keeps_the_work_that_it_names(predict, waking):
     assert abs(predict(program, "--scale host:read=0.5")[0]) < 0.02
 
 
+def test_a_thread_that_is_always_waiting_for_the_gpu_wakes_nobody_late(tmp_path):
+    cuda = Cuda()
+    for step in range(40):
+        cuda.thread, cuda.now = 102, step * 10 * MS
+        cuda.launch("serve", 9950 * US, 20), cuda.sync(20)
+        cuda.thread, cuda.now = None, step * 10 * MS + 11_500 * US
+        cuda.launch("first", 10 * US), cuda.launch("second", 10 * US), cuda.sync(7)
+        cuda.trace.range(cuda.now - 10 * MS + US, cuda.now, f"step {step}")
+    said = whatif(write(tmp_path / "run.cuflow", cuda.trace), "--scale kernel:serve=0.25")
+    assert said["predicted_ns"] == pytest.approx(10 * MS, rel=0.02) and said["least_ns"] < 5 * MS
+
+
 @pytest.mark.parametrize("name", [None, "prepare"])
 def test_among_many_workers_a_pause_ends_with_anothers_wait_by_chance(predict, name):
     def program(after):

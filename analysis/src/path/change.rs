@@ -47,7 +47,7 @@ pub enum Doubt {
     ColdCaches,
     /// With no copies, all of it stays in the caches.
     WarmCaches,
-    /// A graph leaves the long stretches of code between launches.
+    /// A graph leaves the code before its launches, and the long stretches between them.
     OwnCode,
     /// It replaces more of the code before them.
     FrameworkCode,
@@ -202,10 +202,12 @@ impl Change {
                 main(Times(0.0)).filter(|_| CallKind::of(labels.strings.text(name)) == CallKind::Allocation)
             }
             (Self::CaptureGraph, Host(pace) | Call { pace, .. }) => match pace {
-                Pace::LongDispatch | Pace::DispatchStall(_) if doubt == Some(Doubt::OwnCode) || loads_or_saves() => {
+                Pace::DoubtfulDispatch | Pace::DispatchStall(_)
+                    if doubt == Some(Doubt::OwnCode) || loads_or_saves() =>
+                {
                     None
                 }
-                Pace::Dispatch | Pace::LongDispatch | Pace::DispatchStall(_) => main(Times(0.0)),
+                Pace::Dispatch | Pace::DoubtfulDispatch | Pace::DispatchStall(_) => main(Times(0.0)),
                 _ if place.may_be_dispatch && doubt == Some(Doubt::FrameworkCode) && !loads_or_saves() => {
                     Some((Times(0.0), false))
                 }

@@ -12,7 +12,7 @@ use super::events::{Call, Events};
 use super::graph::NodeId;
 use super::label::{DelayKind, LabelId, Labels, Pace, Place, What};
 use super::paces::{Code, Paces};
-use super::run_starts::{LONG_DISPATCH, Replaced};
+use super::run_starts::Replaced;
 use super::sleeps::{self, Signal, Sleep};
 use super::stretches::StretchPart;
 
@@ -21,6 +21,8 @@ const OVERLAPS_ONE_IN: usize = 50;
 /// CUPTI slows the code between launches by this share, and by at most this much for each. docs/whatif.md has the source.
 const TRACER_SHARE: f64 = 0.08;
 const MAX_TRACER_COST: f64 = 3_500.0;
+/// Frameworks seldom take longer from one launch to the next.
+const LONG_DISPATCH: i64 = 100_000;
 
 /// Threads that take turns, as the main one does with that of a backward pass.
 struct Team {
@@ -64,7 +66,7 @@ impl Marks {
 /// Gives calls their nodes. The edge from a call's start to its end depends on the GPU, and is added with that.
 /// Returns the moments of the team that launches most.
 pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart) -> Marks {
-    let (teams, paces) = (teams(events), Paces::new(events, part.steady));
+    let (teams, paces) = (teams(events), Paces::new(events, &model.labels, part.steady));
     let signals = sleeps::signals(events, &model.labels, teams.iter().map(|team| &team.calls[..]));
     let (mut marks, mut wake_ups) = (Vec::<Marks>::new(), Vec::new());
     for (index, team) in teams.iter().enumerate() {
@@ -83,8 +85,8 @@ pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart) -> Marks 
             if follows { Vec::new() } else { sleeps::find(events, &model.labels, index, &team.calls, &signals) };
         model.evidence.inferred += sleeps.iter().filter(|sleep| sleep.likely_from.is_some()).count() as u64;
         // PyTorch has a thread for the backward pass.
-        let training_steps = if model.has_steps && team.threads.len() > 1 { part.steps.len() } else { 0 };
-        let code = paces.of_code(events, &model.labels, &team.calls, &cuts, training_steps);
+        let trains = index == 0 && model.has_steps && team.threads.len() > 1;
+        let code = paces.of_code(events, &model.labels, &team.calls, &cuts, trains);
         let (paces, sleeps, replaced, wake_ups) = (&paces, &sleeps[..], &code.replaced[..], &mut wake_ups);
         let mut chain = Chain { model, team, paces, last: None, marks: Marks::default(), sleeps, replaced, wake_ups };
         chain.add_calls(events, &code, &cuts, marks.first().filter(|_| follows));
@@ -292,7 +294,7 @@ impl Chain<'_> {
             return;
         };
         let gap = Interval::new(self.model.graph.time(last), time);
-        let pace = if pace == Pace::Dispatch { dispatch(gap) } else { pace };
+        let pace = if pace == Pace::Dispatch && gap.duration() > LONG_DISPATCH { Pace::DoubtfulDispatch } else { pace };
         for pause in events.pauses.overlapping(gap).filter(|_| gap.duration() > 0) {
             self.add_code(events, thread, pause.start, pace, shares);
             let what = if events.pauses.is_inspection(pause) { What::Inspection } else { What::Pause };
@@ -307,7 +309,7 @@ impl Chain<'_> {
         while let Some(&Replaced { time: part, is_likely }) = self.replaced.first().filter(|it| it.time.start < time) {
             self.add_edges(events, thread, part.start, pace, shares);
             let pace = match pace {
-                Pace::Plain if is_likely => dispatch(part),
+                Pace::Plain if is_likely => Pace::DoubtfulDispatch,
                 Pace::Stall(size) if is_likely => Pace::DispatchStall(size),
                 _ => pace,
             };
@@ -332,8 +334,4 @@ impl Chain<'_> {
             edge.cold = shares.cold.of(edge.time - i64::from(edge.tracer));
         });
     }
-}
-
-fn dispatch(code: Interval) -> Pace {
-    if code.duration() > LONG_DISPATCH { Pace::LongDispatch } else { Pace::Dispatch }
 }

@@ -64,8 +64,8 @@ pub enum Pace {
     Plain,
     /// A run of launches that a graph could replace.
     Dispatch,
-    /// The same, but so long that it may be the program's own work.
-    LongDispatch,
+    /// The same, but it may be the program's own work, since it is long or comes before the run.
+    DoubtfulDispatch,
     Stall(Size),
     /// A stall, or part of one, that is brief beside a run of launches, so a graph most likely replaces it too.
     DispatchStall(Size),

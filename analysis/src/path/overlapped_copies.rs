@@ -6,17 +6,15 @@ use cuflow_meaning::peaks::pinned_copy_rate;
 
 use super::Model;
 use super::events::{Events, Work};
-use super::gpu::{PLAIN_CALL, median};
+use super::gpu::PLAIN_CALL;
 use super::graph::NodeId;
 use super::label::What;
-use super::paces::is_capturable;
+use super::paces::usual_dispatch;
 use crate::operations::{HostCopy, OperationKind};
 
 /// The two streams wait for each other, and each wait needs an event to be recorded.
 const ORDERING_CALLS: i64 = 4;
 const ORDERING_CALL: i64 = 2_000;
-/// Any more code between launches is the program's own work, and not its framework's.
-const LONGEST_DISPATCH: i64 = 25_000;
 
 /// Returns when each was launched, and the node at which it would end.
 ///
@@ -52,9 +50,7 @@ fn launch_of(events: &Events, work: &Work) -> Option<NodeId> {
 
 /// Copies that leave a stream of kernels must be ordered with them. Each such call comes with as much code as a launch.
 fn add_ordering(model: &mut Model, events: &Events) {
-    let in_a_row = events.calls.windows(2).filter(|pair| pair.iter().all(|call| is_capturable(events, call)));
-    let dispatch = median(in_a_row.map(|pair| pair[1].time.start - pair[0].time.end).collect());
-    let time = PLAIN_CALL + ORDERING_CALLS * (ORDERING_CALL + dispatch.unwrap_or(0).clamp(0, LONGEST_DISPATCH));
+    let time = PLAIN_CALL + ORDERING_CALLS * (ORDERING_CALL + usual_dispatch(events));
     let name = model.labels.strings.intern("the waits for the copies' stream");
     let (label, mut after_kernels) = (model.labels.plain(What::OverlappedCopy(name)), BTreeSet::new());
     for work in &events.work {

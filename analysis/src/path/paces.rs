@@ -7,9 +7,10 @@ use cuflow_meaning::CallKind;
 use cuflow_meaning::torch::{clears_gradients, is_fused_kernel};
 
 use super::events::{Call, Events, STALL, Work};
+use super::gpu::median;
 use super::hidden_waits::phases_in;
 use super::label::{Labels, Pace, What};
-use super::run_starts::{Replaced, RunStarts};
+use super::run_starts::{self, Replaced, RunStart};
 use super::sleeps::is_at_work;
 use crate::idle::stalls::Size;
 
@@ -18,6 +19,8 @@ use crate::idle::stalls::Size;
 const DISPATCH_STALLS_ONE_IN: i64 = 5;
 /// A stall has most likely made the data of an upload that is among this many launches after it.
 const LAUNCHES_BEFORE_UPLOAD: usize = 4;
+/// If the usual code between launches is longer, the rest is the program's own work, and not its framework's.
+const LONGEST_USUAL_DISPATCH: i64 = 25_000;
 /// A model is compiled as a whole, and not just in a few operators, if over one operation in this many is Inductor's.
 const FUSED_ONE_IN: usize = 5;
 
@@ -34,28 +37,25 @@ pub struct Paces {
     /// For each of [`Events::work`], when it and all that started before it had ended.
     busy_until: Vec<i64>,
     steady: Option<Interval>,
+    /// The framework's usual code between two launches.
+    dispatch: i64,
+    is_compiled: bool,
 }
 
 impl Paces {
-    pub fn new(events: &Events, steady: Option<Interval>) -> Self {
+    pub fn new(events: &Events, labels: &Labels, steady: Option<Interval>) -> Self {
         let latest = |latest: &mut i64, end: i64| {
             *latest = end.max(*latest);
             Some(*latest)
         };
         let busy_until = events.work.iter().map(|work| work.time.end).scan(i64::MIN, latest).collect();
-        Self { busy_until, steady }
+        Self { busy_until, steady, dispatch: usual_dispatch(events), is_compiled: is_compiled(events, labels) }
     }
 
     /// A stall lasts from a launch or a wait to the next, whatever other calls lie in it. A graph would replace the code
     /// from after the first launch of a run to its last, but for most stalls. A wait or one of `cuts` ends a run.
-    pub fn of_code(
-        &self,
-        events: &Events,
-        labels: &Labels,
-        own: &[usize],
-        cuts: &[i64],
-        training_steps: usize,
-    ) -> Code {
+    /// If it `trains`, its steps have a backward pass.
+    pub fn of_code(&self, events: &Events, labels: &Labels, own: &[usize], cuts: &[i64], trains: bool) -> Code {
         let calls = || own.iter().map(|&call| &events.calls[call]);
         let code_in = |time: Interval, allocating: i64| {
             time.duration().saturating_sub(allocating).saturating_sub(events.pauses.within(time))
@@ -64,7 +64,7 @@ impl Paces {
         let mut since = cuts.first().copied().or(calls().next().map(|call| call.time.start)).unwrap_or_default();
         let (mut paces, mut later_cuts, mut allocating) = (Vec::new(), cuts.iter().peekable(), 0i64);
         let (mut run, mut follows_launch, mut follows_cut) = (Run::default(), false, false);
-        let (mut starts, mut is_new_step) = (RunStarts::default(), false);
+        let mut starts = Vec::<RunStart>::new();
         for (at, call) in calls().enumerate() {
             follows_cut |= std::iter::from_fn(|| later_cuts.next_if(|&&cut| cut <= call.time.start)).count() > 0;
             if !call.work.is_empty() || call.kind == CallKind::GraphLaunch || waits(events, call) {
@@ -73,20 +73,21 @@ impl Paces {
                 let mut pace = pace_of(time, code);
                 let between = [paces.len().saturating_sub(1), at].map(|at| &events.calls[own[at]]);
                 let unnamed = || unnamed(events, labels, between, time);
-                let makes_data = || code >= STALL && uploads_soon(events, &own[at..]);
-                is_new_step |= follows_cut;
+                let uploads = || uploads_soon(events, &own[at..]);
                 if !is_run {
                     run.end(&mut paces);
-                    if launches && (makes_data() || events.work_of(call).any(Work::is_upload)) {
-                        starts.add(time, Vec::new(), false);
-                    } else if launches {
-                        starts.add(time, unnamed(), std::mem::take(&mut is_new_step));
+                    if launches {
+                        let code = if code >= STALL && uploads() { Vec::new() } else { unnamed() };
+                        // torch.compile's own graphs, which its users will ask for, leave all the code around them.
+                        let (stays, step) = (self.is_compiled || uploads(), later_cuts.len());
+                        starts.push(RunStart { time, code, stays, step, launches: 1, dispatch: 0 });
                     }
                 } else if pace == Pace::Plain {
-                    (pace, run.dispatch) = (Pace::Dispatch, run.dispatch.saturating_add(code));
-                    starts.add_launch(code);
-                } else if !makes_data()
-                    && time.duration() - unnamed().iter().map(|it| it.duration()).sum::<i64>() < STALL
+                    (pace, run.dispatch) = (Pace::Dispatch, run.dispatch.saturating_add(code.max(0)));
+                    if let Some(start) = starts.last_mut() {
+                        (start.launches, start.dispatch) = (start.launches + 1, run.dispatch);
+                    }
+                } else if !uploads() && time.duration() - unnamed().iter().map(|it| it.duration()).sum::<i64>() < STALL
                 {
                     run.stalls.push((code, paces.len()..at + 1));
                 }
@@ -102,7 +103,7 @@ impl Paces {
         let last_pace = pace_of(rest, code_in(rest, allocating));
         paces.resize(calls().len(), last_pace);
         let rest = calls().next_back().map_or(Vec::new(), |last| unnamed(events, labels, [last; 2], rest));
-        Code { paces, last_pace, replaced: starts.replaced(&rest, cuts, training_steps, is_compiled(events, labels)) }
+        Code { paces, last_pace, replaced: run_starts::replaced(&starts, &rest, cuts, self.dispatch, trains) }
     }
 
     /// `code` is the pace of the code before it.
@@ -155,6 +156,12 @@ impl Run {
     }
 }
 
+pub fn usual_dispatch(events: &Events) -> i64 {
+    let in_a_row = events.calls.windows(2).filter(|pair| pair.iter().all(|call| is_capturable(events, call)));
+    let usual = median(in_a_row.map(|pair| pair[1].time.start - pair[0].time.end).collect());
+    usual.unwrap_or(0).clamp(0, LONGEST_USUAL_DISPATCH)
+}
+
 fn is_compiled(events: &Events, labels: &Labels) -> bool {
     let fused = Vec::from_iter(labels.kernels.iter().map(|(name, _)| is_fused_kernel(&name.short)));
     let is_fused = |work: &&Work| matches!(work.what, What::Kernel(index) if fused[index as usize]);
@@ -179,6 +186,6 @@ fn waits(events: &Events, call: &Call) -> bool {
     call.kind.is_sync() || call.is_free || events.blocking_copy(call).is_some() || call.is_batch() || call.mpi.is_some()
 }
 
-pub fn is_capturable(events: &Events, call: &Call) -> bool {
+fn is_capturable(events: &Events, call: &Call) -> bool {
     !call.work.is_empty() && call.kind != CallKind::GraphLaunch && !waits(events, call)
 }

@@ -9,7 +9,7 @@ use super::label::Labels;
 
 /// A thread that has been woken makes its next call within this part of its pause.
 const WAKE_UP_PART: i64 = 12;
-/// Or within this part, if the other never rests, and so cannot be the one that waits. Its code may be slow or cold.
+/// Or within this part, if the other is always at work, and so cannot be the one that waits. Its code may be slow or cold.
 const LATE_WAKE_UP_PART: i64 = 4;
 /// Where signals are many, one comes just before any moment. The chance of that must be under one in this many.
 const CHANCE_ONE_IN: i64 = 4;
@@ -27,8 +27,8 @@ pub struct Signals {
     finished: Vec<Signal>,
     /// A team goes on after a long pause, which began at the given time. Its own code may have held the others up.
     resumed: Vec<(Signal, i64)>,
-    /// For each team, whether calls and named work leave it too little time to wait for another.
-    never_rests: Vec<bool>,
+    /// For each team, whether named work leaves it no time to wait, for a thread or for the GPU.
+    is_always_at_work: Vec<bool>,
 }
 
 impl Signals {
@@ -61,7 +61,7 @@ pub fn signals<'e>(events: &'e Events, labels: &Labels, teams: impl ExactSizeIte
     let (mut all, has_others) = (Signals::default(), teams.len() > 1);
     for (team, calls) in teams.enumerate().filter(|_| has_others) {
         let mut add = |time| all.finished.push(Signal { time, team });
-        let (mut idle, mut whole) = (0i64, 0i64);
+        let (mut at_work, mut whole) = (0i64, 0i64);
         for (last, next, pause) in pauses(events, calls) {
             whole = whole.saturating_add(pause.end.saturating_sub(last.time.start));
             (last.time.duration().max(pause.duration()) >= SHORTEST).then(|| add(pause.start));
@@ -69,11 +69,12 @@ pub fn signals<'e>(events: &'e Events, labels: &Labels, teams: impl ExactSizeIte
                 let phases = phases_in(events, next.thread, pause);
                 phases.iter().filter(|it| it.duration() >= SHORTEST && it.end < pause.end).for_each(|it| add(it.end));
                 all.resumed.push((Signal { time: pause.end, team }, pause.start));
-                idle = idle.saturating_add(idle_part(events, labels, [last, next]).duration());
+                let named = phases.iter().filter(|part| is_at_work(events, labels, [last, next], part.start));
+                at_work = named.map(|part| part.duration()).fold(at_work, i64::saturating_add);
             }
         }
         calls.last().into_iter().for_each(|&last| add(events.calls[last].time.end));
-        all.never_rests.push(idle < whole / WAKE_UP_PART);
+        all.is_always_at_work.push(at_work > whole - whole / WAKE_UP_PART);
     }
     all.finished.sort_unstable();
     all.resumed.sort_unstable();
@@ -134,7 +135,8 @@ pub fn find(events: &Events, labels: &Labels, team: usize, calls: &[usize], all_
         let from = if uploads && !is_shown { time.start.midpoint(time.end) } else { time.start };
 
         let is_soon = is_at_end(signal.time)
-            || all_signals.never_rests[signal.team] && pause.end - signal.time <= pause.duration() / LATE_WAKE_UP_PART;
+            || all_signals.is_always_at_work[signal.team]
+                && pause.end - signal.time <= pause.duration() / LATE_WAKE_UP_PART;
         let seems_to_wait = || is_soon && !is_at_work(events, labels, [last, next], signal.time - 1);
         let likely_from = (blocked.is_some() || seems_to_wait()).then_some(from);
         *fits += u64::from(likely_from.is_some());

@@ -1,7 +1,7 @@
 //! The slowest step, if it is an outlier and the trace says why.
 
 use cuflow_analysis::Facts;
-use cuflow_analysis::gpus::overlap;
+use cuflow_analysis::gpus::{GpuId, overlap};
 use cuflow_analysis::idle::stalls::REPEATS;
 use cuflow_analysis::steps::StepWork;
 use cuflow_analysis::steps::slowest::Loss;
@@ -24,7 +24,7 @@ pub fn find(Evidence { steps, view, usage, threshold, .. }: &Evidence) -> Option
         .slow_step(view)
         .filter(|slow_step| slow_step.is_outlier && (slow_step.is_on_gpu || slow_step.culprit.is_some()))?;
     let median = steps.loops[slow_step.process.0].spread.median;
-    let gpu = *usage.gpus.keys().find(|gpu| gpu.process == slow_step.process)?;
+    let gpu = *usage.gpus.range(GpuId::all_of(slow_step.process)).next()?.0;
     // Other outliers may have other causes.
     let (mut waste, own_excess) = (Waste::default(), slow_step.losses[0].excess);
     let (lost, recorded) = gpu_time(&slow_step.losses, usage);
@@ -67,7 +67,7 @@ pub fn losses<'f>(findings: &[Finding], facts: &'f Facts) -> &'f [Loss] {
 fn gpu_time(losses: &[Loss], usage: &Usage) -> (i64, i64) {
     let (mut lost, mut recorded) = (0i64, 0i64);
     for (at, loss) in losses.iter().enumerate() {
-        let own = usage.gpus.iter().filter(|(id, _)| id.process == loss.process);
+        let own = usage.gpus.range(GpuId::all_of(loss.process));
         let parts = own.map(|(_, gpu)| overlap(gpu.time(), loss.step)).filter(|&it| it > 0);
         let within = parts.clone().map(|part| (loss.excess - (loss.step.duration() - part)).max(0));
         // The other ranks' waits in collectives are for other rules.
