@@ -13,12 +13,13 @@ const PARTS_SHOWN: usize = 8;
 const NOTABLE: f64 = 0.01;
 
 const CACHES: &str = "host code is taken to run faster once no copy empties its caches";
+const CODE: &str = "a graph leaves the program's own code, which looks like the framework's";
 const WAITS: &str = "the trace does not show all that streams, threads and ranks wait for";
 const DOUBTS: [(Doubt, &str); 8] = [
     (Doubt::ColdCaches, CACHES),
     (Doubt::WarmCaches, CACHES),
-    (Doubt::OwnCode, "some code before or between launches may be the program's own, which a graph leaves"),
-    (Doubt::FrameworkCode, "more of the code before launches may be the framework's"),
+    (Doubt::OwnCode, CODE),
+    (Doubt::FrameworkCode, CODE),
     (Doubt::LoaderPace, "the trace does not show how much faster the loader's workers could go"),
     (Doubt::LoaderStock, "the first steps use up batches that the loader had in stock"),
     (Doubt::HiddenWaits, WAITS),
