@@ -23,7 +23,7 @@ pub struct SlowStep {
     pub process: ProcessIndex,
     pub time: Interval,
     pub is_outlier: bool,
-    /// Its own, and then those of the other ranks that were slow at the time.
+    /// Its own, and then those of the other ranks that were slow at the time, in order of process.
     pub losses: Vec<Loss>,
     pub headline: String,
     /// How it differs from the median step.
@@ -48,8 +48,12 @@ pub struct Loss {
 }
 
 impl Loss {
-    pub fn holds(&self, at: Occurrence) -> bool {
-        self.process == at.gpu.process && self.step.overlaps(at.time)
+    /// The one of [`SlowStep::losses`] whose step overlaps it.
+    pub fn holding(losses: &[Self], at: Occurrence) -> Option<&Self> {
+        let (own, others) = losses.split_first()?;
+        let others = &others[others.partition_point(|it| it.process < at.gpu.process)..];
+        let of_process = others.iter().take_while(|it| it.process == at.gpu.process);
+        [own].into_iter().chain(of_process).find(|it| it.process == at.gpu.process && it.step.overlaps(at.time))
     }
 
     fn of(step: MeasuredStep, work: &StepWork) -> Self {

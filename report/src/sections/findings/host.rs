@@ -4,6 +4,7 @@ use cuflow_analysis::idle::Idle;
 use cuflow_analysis::idle::blame::{StallKey, Syncs, WasteKind};
 use cuflow_analysis::idle::stalls::{REPEATS, Size, Stalls};
 use cuflow_analysis::path::Change;
+use cuflow_analysis::steps::slowest::Loss;
 use cuflow_analysis::waste::{Occurrence, Waste};
 use cuflow_meaning::HostWork;
 
@@ -82,7 +83,7 @@ fn stalls_in(
 ) -> Finding {
     let mut waste = stalls.all();
     let counted_by_slow_step = |&(stall, at): &(i64, Occurrence)| {
-        Some(slow_step.iter().find(|loss| loss.holds(at))?.excess.min(stall)).filter(|&time| 2 * time > stall)
+        Some(Loss::holding(slow_step, at)?.excess.min(stall)).filter(|&time| 2 * time > stall)
     };
     let in_slow_step = Vec::from_iter(stalls.worst_of_each.iter().filter_map(counted_by_slow_step));
     let rest = match (in_slow_step.len() as u64, stalls.dominant()) {

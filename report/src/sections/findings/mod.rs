@@ -234,7 +234,7 @@ fn rare_stalls(facts: &Facts, findings: &[Finding]) -> Option<String> {
     let (blame, usage) = (&facts.get::<Idle>().blame, facts.get::<Usage>());
     let (rare, losses) = (blame.rare_stalls, slow_step::losses(findings, facts));
     let listed = losses.iter().map(|loss| loss.idle).fold(0, i64::saturating_add).min(rare.steady_time);
-    let lost = rare.time - if losses.iter().any(|loss| loss.holds(rare.steady_worst)) { listed } else { 0 };
+    let lost = rare.time - if Loss::holding(losses, rare.steady_worst).is_some() { listed } else { 0 };
     let hint = blame.warm_from.map(|end| format!(" Add --from {} to skip the warm-up.", seconds(end / 1000 + 1)));
     let note = format!("Host stalls that did not recur left another {} idle.{}", time(lost), hint.unwrap_or_default());
     // Nothing can recur in one step.
