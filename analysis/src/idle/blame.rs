@@ -4,15 +4,15 @@
 //! would have been that far ahead of the GPU. So the idle time that follows is attributed to the call, up to the call's
 //! own length. The rest of a short gap counts as launch-bound, and the rest of a long gap as a host stall.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use cuflow_format::Interval;
 use cuflow_timeline::{DenseMap, Launch};
 
 use super::runs::Run;
-use super::sites::Site;
 use super::stalls::Stalls;
+use super::waits::{HoldUp, PendingWaits, Wait};
 use super::{Activity, Cause};
 use crate::gpus::GpuId;
 use crate::operations::HostCopy;
@@ -33,29 +33,8 @@ const RUN_IDLE_ONE_IN: i64 = 5;
 const FED_ONE_IN: u64 = 4;
 /// One queued kernel follows another within a few microseconds.
 const LONG_QUEUED: i64 = 50_000;
-/// Limits on memory, for a trace with endless waits or phases.
-const MAX_WAITS: usize = 4096;
+/// A limit on memory, for a trace with endless phases.
 const MAX_SITES: usize = 2000;
-
-/// A call that blocked its thread.
-#[derive(Clone, Copy)]
-pub struct Wait {
-    pub time: Interval,
-    pub activity: Activity,
-    pub is_pageable: bool,
-    /// Where the call was made, if the trace has imported frames.
-    pub site: Option<Site>,
-}
-
-impl Wait {
-    pub fn waste_kind(&self) -> WasteKind {
-        match self.activity.cause() {
-            _ if self.is_pageable => WasteKind::Pageable,
-            Cause::Allocation => WasteKind::Allocation,
-            _ => WasteKind::Wait(self.activity),
-        }
-    }
-}
 
 /// A kind of waste. A finding can list the lines of code that caused each kind.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -137,12 +116,10 @@ pub struct Blame {
     pub profiler: Waste,
     /// The latest end of a warm-up that had stalls.
     pub warm_from: Option<i64>,
-    /// The remaining fields are for the current process. Each thread's waits are kept until work that was launched
-    /// after them runs.
-    waits: DenseMap<i64, VecDeque<Wait>>,
-    waiting: usize,
+    /// The remaining fields are for the current process.
+    pub(super) waits: PendingWaits,
     steady: Interval,
-    repeated: foldhash::HashSet<Activity>,
+    repeated: foldhash::HashSet<(GpuId, Activity)>,
     gpus: DenseMap<GpuId, Gpu>,
 }
 
@@ -156,8 +133,6 @@ struct Gpu {
     allocation: [Waste; 3],
     stalls: BTreeMap<StallKey, Stalls>,
     follows_pageable: bool,
-    /// Of the last operation.
-    last_copy: Option<HostCopy>,
 }
 
 /// The blocking call that a GPU's next idle time is attributed to.
@@ -240,36 +215,23 @@ impl Blame {
         self.steady = steady;
     }
 
-    #[inline]
-    pub(super) fn add_wait(&mut self, thread: i64, wait: Wait) {
-        if self.waits.entries().len() >= MAX_WAITS && self.waits.find(thread).is_none() {
-            (self.waits, self.waiting) = Default::default();
-        }
-        let waits = self.waits.entry(thread, VecDeque::new);
-        if waits.len() < MAX_WAITS {
-            waits.push_back(wait);
-            self.waiting += 1;
-        }
-    }
-
     /// Attributes the gap before one operation. None if there is neither a line of code nor a blocking call to
     /// attribute it to.
     #[inline(always)]
     pub(super) fn add_work(&mut self, id: GpuId, launch: Option<Launch>, gap: &Gap) -> Option<GapBlame> {
-        let wait = launch.filter(|_| self.waiting > 0).and_then(|launch| self.longest_wait(launch, gap.time.start));
+        let hold_up = self.waits.take(id, launch, gap.time, gap.host_copy);
         let index = self.gpus.index_of_repeated(id, Gpu::default);
         let gpu = &mut self.gpus[index];
         gpu.operations += 1;
         let is_pageable = std::mem::replace(&mut gpu.follows_pageable, gap.is_pageable) || gap.is_pageable;
 
-        let copy = std::mem::replace(&mut gpu.last_copy, gap.host_copy);
         let is_stale = gpu.blamed.as_ref().is_some_and(|blamed| blamed.expiry < gpu.operations)
             || gap.breakdown.first().is_some_and(|(activity, _)| activity.cause() == Cause::Unknown);
         // A real wait ends any lead that the thread might have had. An allocation need not.
-        let replaces = |&(wait, busy): &(Wait, i64)| {
+        let replaces = |&HoldUp { wait, busy, .. }: &HoldUp| {
             wait.activity.cause() != Cause::Allocation || gpu.blamed.as_ref().is_none_or(|blamed| blamed.left < busy)
         };
-        let new = wait.filter(replaces).map(|(wait, left)| BlamedWait {
+        let new = hold_up.filter(replaces).map(|HoldUp { wait, copy, busy: left, .. }| BlamedWait {
             wait,
             copy,
             left,
@@ -280,7 +242,7 @@ impl Blame {
         if is_stale || new.is_some() {
             // Only a wait that has been seen before is in a loop.
             let mut is_repeat = |wait: Wait| {
-                let is_new = self.repeated.len() < MAX_SITES && self.repeated.insert(wait.activity);
+                let is_new = self.repeated.len() < MAX_SITES && self.repeated.insert((id, wait.activity));
                 wait.is_pageable || !is_new
             };
             let is_seen = gap.breakdown.first().is_none_or(|(activity, _)| activity.cause() != Cause::Unknown);
@@ -298,17 +260,13 @@ impl Blame {
 
     /// The same as [`Blame::add_work`] for each of its operations. False if a wait may be to blame, and nothing was done.
     pub(super) fn add_run(&mut self, id: GpuId, run: &Run) -> bool {
-        let is_due = |(thread, start)| {
-            self.waits.find(thread).and_then(|it| self.waits[it].front()).is_some_and(|it| it.time.end <= start)
-        };
-        let follows_wait = self.waiting > 0 && run.launcher.is_some_and(is_due);
         let index = self.gpus.index_of_repeated(id, Gpu::default);
         let gpu = &mut self.gpus[index];
         let has_lead = gpu.blamed.as_ref().is_some_and(|blamed| blamed.left > 0 && run.late.gaps > 0);
-        if follows_wait || has_lead || gpu.follows_pageable {
+        if has_lead || gpu.follows_pageable || !self.waits.skip(id, run.launcher) {
             return false;
         }
-        (gpu.operations, gpu.last_copy) = (gpu.operations + run.operations.len() as u64, None);
+        gpu.operations += run.operations.len() as u64;
         let stale = gpu.blamed.take_if(|blamed| blamed.expiry < gpu.operations);
         stale.into_iter().for_each(|blamed| self.finish_wait(id, blamed));
         self.add_late(id, index, run.late);
@@ -321,17 +279,6 @@ impl Blame {
             let ended = std::mem::replace(&mut self.gpus[index].gap_run, late);
             self.end_gap_run(id, ended);
         }
-    }
-
-    /// Among the waits before a launch, finds the one that blocked longest while the GPU was busy. Also returns that
-    /// length.
-    #[inline(always)]
-    fn longest_wait(&mut self, launch: Launch, busy_until: i64) -> Option<(Wait, i64)> {
-        let waits = self.waits.entry_of_repeated(launch.thread, VecDeque::new);
-        waits.front().filter(|wait| wait.time.end <= launch.start)?;
-        let before = std::iter::from_fn(|| waits.pop_front_if(|wait| wait.time.end <= launch.start));
-        let busy = |wait: Wait| (wait, busy_until.clamp(wait.time.start, wait.time.end) - wait.time.start);
-        before.inspect(|_| self.waiting -= 1).map(busy).max_by_key(|(_, busy)| *busy)
     }
 
     #[inline(always)]
@@ -483,7 +430,7 @@ impl Blame {
                 }
             }
         }
-        (self.waits, self.waiting) = Default::default();
+        self.waits = PendingWaits::default();
         self.repeated.clear();
     }
 }

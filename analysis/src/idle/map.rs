@@ -8,8 +8,8 @@ use cuflow_meaning::CallKind;
 use cuflow_timeline::{CallerThreads, DenseMap, EventIndex, Launch, Row, StackFrame, WorkKind};
 
 use super::activity::{IdleGap, TimedActivity};
-use super::blame::Wait;
 use super::runs::Run;
+use super::waits::Wait;
 use crate::SliceFacts;
 use crate::gpus::Pauses;
 use crate::host::{Activity, Cause, Histories, History, Threads};

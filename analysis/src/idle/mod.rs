@@ -12,17 +12,19 @@ mod map;
 mod runs;
 mod sites;
 pub mod stalls;
+mod waits;
 
 use cuflow_format::Interval;
 use cuflow_timeline::{Launch, Process, ProcessIndex};
 
 use self::activity::{IdleGap, TimedActivity};
-use self::blame::{Blame, Gap, Wait};
+use self::blame::{Blame, Gap};
 pub use self::blamed_sites::{BlamedSite, Waits, blamed_sites, blamed_sites_within};
 use self::code::Launcher;
 use self::lines::LineBlame;
 use self::map::{HostEvent, LastLaunch, Partial, Settings};
 use self::sites::LineId;
+use self::waits::Wait;
 use crate::gpus::{ByGpu, GpuId};
 use crate::host::History;
 pub use crate::host::{Activity, Cause};
@@ -176,7 +178,7 @@ impl Idle {
         let LineBlame { code, sites, .. } = &mut self.by_line;
         match *event {
             HostEvent::Wait { thread, moment, wait } => {
-                self.blame.add_wait(thread, Wait { site: code.frame_at(thread, moment), ..wait });
+                self.blame.waits.add(thread, Wait { site: code.frame_at(thread, moment), ..wait });
             }
             HostEvent::Sample(time, sample) => code.add_sample(sites, process, time, &sample),
             HostEvent::Frame { thread, time, frame } => {

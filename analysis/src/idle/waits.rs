@@ -1,0 +1,132 @@
+//! The blocking calls of one process that no GPU, or only some, have been charged for yet.
+
+use std::collections::VecDeque;
+
+use cuflow_format::Interval;
+use cuflow_timeline::{DenseMap, Launch};
+
+use super::blame::WasteKind;
+use super::sites::Site;
+use super::{Activity, Cause};
+use crate::gpus::GpuId;
+use crate::operations::HostCopy;
+
+/// A limit on memory, for a trace with endless waits or threads.
+const MAX_WAITS: usize = 4096;
+
+/// A call that blocked its thread.
+#[derive(Clone, Copy)]
+pub struct Wait {
+    pub time: Interval,
+    pub activity: Activity,
+    pub is_pageable: bool,
+    /// Where the call was made, if the trace has imported frames.
+    pub site: Option<Site>,
+}
+
+impl Wait {
+    pub fn waste_kind(&self) -> WasteKind {
+        match self.activity.cause() {
+            _ if self.is_pageable => WasteKind::Pageable,
+            Cause::Allocation => WasteKind::Allocation,
+            _ => WasteKind::Wait(self.activity),
+        }
+    }
+}
+
+/// The wait that held up a GPU's next operation.
+#[derive(Clone, Copy)]
+pub(super) struct HoldUp {
+    pub wait: Wait,
+    thread: i64,
+    /// The last operation before it returned.
+    pub copy: Option<HostCopy>,
+    /// How long the GPU was busy during it.
+    pub busy: i64,
+}
+
+#[derive(Default)]
+pub(super) struct PendingWaits {
+    /// Each thread's are kept until work that was launched after them runs.
+    by_thread: DenseMap<i64, VecDeque<Wait>>,
+    count: usize,
+    gpus: DenseMap<GpuId, Gpu>,
+}
+
+#[derive(Default)]
+struct Gpu {
+    /// If the last operation was one: that copy, its thread and its start.
+    last_copy: Option<(HostCopy, Option<i64>, i64)>,
+    /// The longest wait since then that was followed by work on another GPU.
+    missed: Option<HoldUp>,
+}
+
+impl PendingWaits {
+    #[inline]
+    pub fn add(&mut self, thread: i64, wait: Wait) {
+        if self.by_thread.entries().len() >= MAX_WAITS && self.by_thread.find(thread).is_none() {
+            (self.by_thread, self.count) = Default::default();
+        }
+        let waits = self.by_thread.entry(thread, VecDeque::new);
+        if waits.len() < MAX_WAITS {
+            waits.push_back(wait);
+            self.count += 1;
+        }
+    }
+
+    /// Takes the waits before an operation's launch, and gives the one that blocked longest while its GPU was busy.
+    /// `gap` is the one before the operation, and `copy` is what the operation is.
+    #[inline(always)]
+    pub fn take(&mut self, id: GpuId, launch: Option<Launch>, gap: Interval, copy: Option<HostCopy>) -> Option<HoldUp> {
+        let index = self.gpus.index_of_repeated(id, Gpu::default);
+        let may_be_held_up = self.count > 0 || self.gpus[index].missed.is_some();
+        let hold_up = launch.filter(|_| may_be_held_up).and_then(|launch| self.take_before(index, launch, gap.start));
+        self.gpus[index].last_copy = copy.map(|copy| (copy, launch.map(|launch| launch.thread), gap.end));
+        hold_up
+    }
+
+    /// The same for operations that are no copies, given their thread and the start of its latest launch. False if a
+    /// wait may have held them up, and nothing was done.
+    pub fn skip(&mut self, id: GpuId, launcher: Option<(i64, i64)>) -> bool {
+        let gpu = self.gpus.entry_of_repeated(id, Gpu::default);
+        let is_due = |(thread, start)| {
+            let own = self.by_thread.find(thread).and_then(|it| self.by_thread[it].front());
+            own.into_iter().chain(gpu.missed.as_ref().map(|it| &it.wait)).any(|it| it.time.end <= start)
+        };
+        if (self.count > 0 || gpu.missed.is_some()) && launcher.is_some_and(is_due) {
+            return false;
+        }
+        gpu.last_copy = None;
+        true
+    }
+
+    #[inline(always)]
+    fn take_before(&mut self, index: usize, launch: Launch, busy_until: i64) -> Option<HoldUp> {
+        let busy_in = |Wait { time, .. }| busy_until.clamp(time.start, time.end) - time.start;
+        let is_before = |wait: &Wait| wait.time.end <= launch.start;
+        let (thread, gpu) = (launch.thread, &mut self.gpus[index]);
+        let copy = gpu.last_copy.map(|(copy, ..)| copy);
+        let missed = gpu.missed.take_if(|it| is_before(&it.wait)).filter(|it| it.thread == thread);
+        // A GPU that was idle all through a wait for another one lost nothing to it.
+        let mut longest = missed.map(|it| HoldUp { busy: busy_in(it.wait), ..it }).filter(|it| it.busy > 0);
+        while let Some(wait) = self.by_thread.entry_of_repeated(thread, VecDeque::new).pop_front_if(|it| is_before(it))
+        {
+            self.count -= 1;
+            let copy = copy.or_else(|| self.copy_during(wait, thread));
+            let hold_up = HoldUp { wait, thread, copy, busy: busy_in(wait) };
+            longest = longest.filter(|it| it.busy > hold_up.busy).or(Some(hold_up));
+            for other in (0..self.gpus.entries().len()).filter(|&other| other != index) {
+                let missed = &mut self.gpus[other].missed;
+                *missed = missed.filter(|it| it.wait.time.duration() > wait.time.duration()).or(Some(hold_up));
+            }
+        }
+        longest
+    }
+
+    /// On any GPU.
+    fn copy_during(&self, wait: Wait, thread: i64) -> Option<HostCopy> {
+        let mut copies = self.gpus.entries().iter().filter_map(|(_, gpu)| gpu.last_copy);
+        let during = wait.time.start..=wait.time.end;
+        copies.find(|(_, by, start)| *by == Some(thread) && during.contains(start)).map(|(copy, ..)| copy)
+    }
+}

@@ -1,0 +1,69 @@
+"""A thread that blocks holds up each GPU that it feeds."""
+
+import pytest
+from simulated import MS, US, Cuda
+from support import report
+from synthetic import MEMCPY, write
+
+GPUS = pytest.mark.parametrize("gpus", [1, 2, 4])
+
+
+def findings(folder, cuda):
+    return {it["rule"]: it for it in report("findings", write(folder / "run.cuflow", cuda.trace))}
+
+
+def feeding(gpus, wait, host=5 * MS):
+    def step(cuda):
+        cuda.work(host)
+        for gpu in range(gpus):
+            cuda.launch_on(gpu, 10 * MS)
+        wait(cuda)
+
+    return Cuda().loop(step)
+
+
+def costs(found):
+    return {rule: it["per_step_ns"] for rule, it in found.items()}
+
+
+@GPUS
+def test_one_wait_costs_each_gpu_as_much(tmp_path, gpus):
+    assert costs(findings(tmp_path, feeding(gpus, Cuda.sync))) == pytest.approx({"sync_in_loop": 5 * MS}, rel=0.06)
+
+
+@GPUS
+def test_so_does_waiting_for_each_in_turn(tmp_path, gpus):
+    cuda = feeding(gpus, lambda cuda: [cuda.sync(20 + gpu) for gpu in range(gpus)])
+    assert costs(findings(tmp_path, cuda)) == pytest.approx({"sync_in_loop": 5 * MS}, rel=0.06)
+
+
+@GPUS
+def test_a_stall_has_what_outlasts_the_wait(tmp_path, gpus):
+    found = findings(tmp_path, feeding(gpus, Cuda.sync, host=30 * MS))
+    assert costs(found) == pytest.approx({"sync_in_loop": 10 * MS, "host_stall": 20 * MS}, rel=0.06)
+
+
+@GPUS
+@pytest.mark.parametrize("read", [0, -1])
+def test_reading_a_result_from_any_gpu_has_the_same_cure(tmp_path, gpus, read):
+    def item(cuda):
+        gpu = range(gpus)[read]
+        cuda.call("cudaMemcpyAsync")
+        cuda.trace.work(MEMCPY, *cuda.queue(20 + gpu, 2 * US), 20 + gpu, {3: gpu, 6: 4, 7: 2, 8: 3, 9: 2})
+        cuda.sync(20 + gpu)
+
+    found = findings(tmp_path, feeding(gpus, item))
+    assert costs(found) == pytest.approx({"sync_in_loop": 5 * MS}, rel=0.06)
+    assert ".item()" in found["sync_in_loop"]["cure"]
+
+
+def test_a_gpu_that_was_idle_anyway_loses_nothing_to_the_waits_for_another(tmp_path):
+    def step(cuda):
+        cuda.work(5 * MS), cuda.launch_on(0, 10 * MS)
+        if next(numbers) % 8 == 0:
+            cuda.launch_on(1, 100 * US)
+        cuda.sync()
+
+    numbers = iter(range(40))
+    wasted = findings(tmp_path, Cuda().loop(step))["sync_in_loop"]["wasted_ns"]
+    assert wasted == pytest.approx(38 * 5 * MS, rel=0.02)
