@@ -57,7 +57,7 @@ def test_reading_a_result_from_any_gpu_has_the_same_cure(tmp_path, gpus, read):
     assert ".item()" in found["sync_in_loop"]["cure"]
 
 
-def test_a_gpu_that_was_idle_anyway_loses_nothing_to_the_waits_for_another(tmp_path):
+def test_a_gpu_with_little_work_loses_nothing_to_the_waits_for_another(tmp_path):
     def step(cuda):
         cuda.work(5 * MS), cuda.launch_on(0, 10 * MS)
         if next(numbers) % 8 == 0:
@@ -66,4 +66,4 @@ def test_a_gpu_that_was_idle_anyway_loses_nothing_to_the_waits_for_another(tmp_p
 
     numbers = iter(range(40))
     wasted = findings(tmp_path, Cuda().loop(step))["sync_in_loop"]["wasted_ns"]
-    assert wasted == pytest.approx(38 * 5 * MS, rel=0.02)
+    assert wasted == pytest.approx(38 * 5 * MS, rel=0.01)

@@ -140,6 +140,8 @@ struct BlamedWait {
     wait: Wait,
     /// The last operation before it returned.
     copy: Option<HostCopy>,
+    /// It counts for another GPU first. If this one ran out of work during it, it had less to do.
+    is_shared: bool,
     /// How much more idle time can be attributed to it. `expiry` is the number of the last operation for which that
     /// holds.
     left: i64,
@@ -231,7 +233,8 @@ impl Blame {
         let replaces = |&HoldUp { wait, busy, .. }: &HoldUp| {
             wait.activity.cause() != Cause::Allocation || gpu.blamed.as_ref().is_none_or(|blamed| blamed.left < busy)
         };
-        let new = hold_up.filter(replaces).map(|HoldUp { wait, copy, busy: left, .. }| BlamedWait {
+        let new = hold_up.filter(replaces).map(|HoldUp { wait, copy, busy: left, is_shared, .. }| BlamedWait {
+            is_shared,
             wait,
             copy,
             left,
@@ -295,7 +298,9 @@ impl Blame {
                 (Cause::Profiler, _) => self.profiler.add(length, at),
                 (Cause::Allocation, _) => allocating += length,
                 (Cause::Copy, _) if is_pageable => copying += length,
-                (Cause::Sync, Some(blamed)) if blamed.wait.activity.cause() != Cause::Allocation => {
+                (Cause::Sync, Some(blamed))
+                    if !blamed.is_shared && blamed.wait.activity.cause() != Cause::Allocation =>
+                {
                     (blamed.charged, blamed.until) = (blamed.charged + length, gap.time.end);
                 }
                 (Cause::Sync, _) => {}

@@ -43,6 +43,8 @@ pub(super) struct HoldUp {
     pub copy: Option<HostCopy>,
     /// How long the GPU was busy during it.
     pub busy: i64,
+    /// The thread's next launch was for another GPU.
+    pub is_shared: bool,
 }
 
 #[derive(Default)]
@@ -108,12 +110,13 @@ impl PendingWaits {
         let copy = gpu.last_copy.map(|(copy, ..)| copy);
         let missed = gpu.missed.take_if(|it| is_before(&it.wait)).filter(|it| it.thread == thread);
         // A GPU that was idle all through a wait for another one lost nothing to it.
-        let mut longest = missed.map(|it| HoldUp { busy: busy_in(it.wait), ..it }).filter(|it| it.busy > 0);
+        let mut longest =
+            missed.map(|it| HoldUp { busy: busy_in(it.wait), is_shared: true, ..it }).filter(|it| it.busy > 0);
         while let Some(wait) = self.by_thread.entry_of_repeated(thread, VecDeque::new).pop_front_if(|it| is_before(it))
         {
             self.count -= 1;
             let copy = copy.or_else(|| self.copy_during(wait, thread));
-            let hold_up = HoldUp { wait, thread, copy, busy: busy_in(wait) };
+            let hold_up = HoldUp { wait, thread, copy, busy: busy_in(wait), is_shared: false };
             longest = longest.filter(|it| it.busy > hold_up.busy).or(Some(hold_up));
             for other in (0..self.gpus.entries().len()).filter(|&other| other != index) {
                 let missed = &mut self.gpus[other].missed;
