@@ -50,7 +50,7 @@ fn outcomes(study: &Study) -> &[Outcome; 5 + DOUBTS.len()] {
     study.outcomes.as_array().expect("there is one for each scenario")
 }
 
-/// What a changed step may take.
+/// What a changed step may take, alone or with the time before it.
 struct Range {
     least: i64,
     most: i64,
@@ -59,27 +59,44 @@ struct Range {
 }
 
 impl Range {
-    fn of(changes: &[Change], [before, after]: [&Outcome; 2], doubted: &[Outcome; DOUBTS.len()]) -> Self {
+    fn of(
+        changes: &[Change],
+        [before, after]: [&Outcome; 2],
+        doubted: &[Outcome; DOUBTS.len()],
+        time: fn(&Outcome) -> i64,
+    ) -> Self {
         // Kernels that overlap share the GPU. More overlap may cost as much as it saves, and less may speed up the rest.
         let more_overlap = after.overlap - before.overlap;
         // Scaling some of a step gains no more than scaling all of it.
         let factor = |change: &Change| if let Change::Scale(_, factor) = change { factor.min(1.0) } else { 0.0 };
         let all_scaled = (before.step as f64 * changes.iter().map(factor).product::<f64>()) as i64;
         let overlap_gain = (-more_overlap).min(after.step / 2).min(after.step - all_scaled).max(0);
-        // A longer wait before a step counts for that step.
-        let losses = doubted.each_ref().map(|it| it.period() - after.period());
-        let least = (after.step - overlap_gain).saturating_add(losses.into_iter().fold(0, i64::min)).max(0);
-        let most = after.step.saturating_add(losses.into_iter().fold(0, i64::max)).saturating_add(more_overlap.max(0));
+        let (gain, after) = (time(before) - time(after), time(after));
+        let losses = doubted.each_ref().map(|it| time(it) - after);
+        let least = (after - overlap_gain).saturating_add(losses.into_iter().fold(0, i64::min)).max(0);
+        let most = after.saturating_add(losses.into_iter().fold(0, i64::max)).saturating_add(more_overlap.max(0));
         // Steps that wait for a loader, or stall, can lose what those before them gain. The loop as a whole cannot.
-        let gain = before.step - after.step;
-        let is_contrary = |change: &Change| matches!(change, Change::Scale(_, factor) if (*factor > 1.0) == (gain > 0));
+        let is_contrary = |change: &Change| match change {
+            Change::Scale(_, factor) => (*factor > 1.0) == (gain > 0),
+            // Their own calls can make them a true loss.
+            Change::OverlapCopies => false,
+            _ => gain < 0,
+        };
         let moved = if !changes.is_empty() && changes.iter().all(is_contrary) { gain } else { 0 };
         let mut doubts = vec![
             (more_overlap.max(overlap_gain), "kernels that overlap compete for the GPU"),
             (moved, "the change moves time between these steps and those before them"),
         ];
         doubts.extend(losses.into_iter().zip(DOUBTS.map(|(_, reason)| reason)));
-        Self { least: least.min(after.step + moved), most: most.max(after.step + moved), doubts }
+        Self { least: least.min(after + moved), most: most.max(after + moved), doubts }
+    }
+
+    /// None if no doubt is notable.
+    fn sentence(&self, subject: &str, is_notable: impl Fn(i64) -> bool) -> Option<String> {
+        let mut doubts = Vec::from_iter(self.doubts.iter().filter(|it| is_notable(it.0)).map(|it| it.1));
+        doubts.dedup();
+        let ([least, most], doubts) = ([self.least, self.most].map(time), doubts.join(", and "));
+        (!doubts.is_empty()).then(|| format!("{subject} may be from {least} to {most}, since {doubts}."))
     }
 }
 
@@ -88,7 +105,8 @@ pub fn report(study: &Study, changes: &[Change], is_brief: bool) -> Report {
     let [replayed, usual, before, with_copies, after, doubted @ ..] = outcomes(study);
     let (measured, has_changes) = (study.measured, !changes.is_empty());
     let is_notable = |part: i64| part.abs() as f64 > measured as f64 * NOTABLE;
-    let Range { least, most, doubts } = Range::of(changes, [before, after], doubted);
+    let [of_step, of_period] =
+        [|it: &Outcome| it.step, Outcome::period].map(|time| Range::of(changes, [before, after], doubted, time));
     let subject =
         if study.has_steps { "A step takes" } else { "From its first call to its last event, the trace takes" };
     let untraced = if is_notable(replayed.step - before.step) || has_changes && time(replayed.step) != time(before.step)
@@ -99,19 +117,15 @@ pub fn report(study: &Study, changes: &[Change], is_brief: bool) -> Report {
     };
     let mut headline = vec![format!("{subject} {}{untraced}.", time(measured))];
     if has_changes {
-        let has_gaps = is_notable(before.between_steps) || is_notable(after.between_steps);
+        let has_gaps = [before, after].into_iter().chain(doubted).any(|it| is_notable(it.between_steps));
         let gain = if has_gaps { String::new() } else { format!(": {}", difference(before.step, after.step)) };
         headline.push(format!("After the change it would take {}{gain}.", time(after.step)));
-        let mut doubts = Vec::from_iter(doubts.into_iter().filter(|it| is_notable(it.0)).map(|it| it.1));
-        doubts.dedup();
-        let doubts = doubts.join(", and ");
-        headline.extend(
-            (!doubts.is_empty()).then(|| format!("It may be from {} to {}, since {doubts}.", time(least), time(most))),
-        );
+        headline.extend(of_step.sentence("It", is_notable));
         if has_gaps {
             let ([from, to], gain) =
                 ([before, after].map(|it| time(it.period())), difference(before.period(), after.period()));
             headline.push(format!("With the time between steps, {from} would become {to}: {gain}."));
+            headline.extend(of_period.sentence("That", is_notable));
         }
         if is_notable((after.step - with_copies.step).max(0)) {
             headline.push(format!("With --fix copies too, it would take {}.", time(with_copies.step)));
@@ -141,8 +155,10 @@ pub fn report(study: &Study, changes: &[Change], is_brief: bool) -> Report {
         ("untraced_ns", before.step),
         ("predicted_ns", after.step),
         ("gain_ns", before.period() - after.period()),
-        ("least_ns", least),
-        ("most_ns", most),
+        ("least_ns", of_step.least),
+        ("most_ns", of_step.most),
+        ("least_gain_ns", before.period() - of_period.most),
+        ("most_gain_ns", before.period() - of_period.least),
         ("inferred_waits", study.evidence.inferred as i64),
         ("dropped_waits", study.evidence.dropped as i64),
     ];

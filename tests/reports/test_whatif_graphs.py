@@ -205,3 +205,69 @@ def test_the_clean_up_before_an_upload_stays_but_is_in_the_range(tmp_path):
 
     said = whatif(trace(tmp_path, step), "--fix graph")
     assert [said["predicted_ns"], said["least_ns"]] == pytest.approx([820 * US, 420 * US], abs=30 * US)
+
+
+def with_work_between_steps(tmp_path, between):
+    cuda = Cuda()
+    for number in range(40):
+        with cuda.phase(f"step {number}"):
+            training(cuda)
+        between(cuda)
+    return whatif(write(tmp_path / "run.cuflow", cuda.trace), "--fix graph")
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda cuda: cuda.work(600 * US),
+        lambda cuda: (cuda.sync(), cuda.work(600 * US)),
+        lambda cuda: (cuda.work(600 * US), cuda.launch("evaluate", US), cuda.sync()),
+    ],
+    ids=["no call", "a wait", "a launch"],
+)
+def test_a_graph_leaves_the_code_between_marked_steps(tmp_path, between):
+    said, alone = (with_work_between_steps(tmp_path, it) for it in (between, lambda cuda: None))
+    assert said["gain_ns"] == pytest.approx(alone["gain_ns"], abs=15 * US)
+
+
+def test_a_doubt_between_steps_is_in_the_range_of_the_gain_and_not_of_the_step(tmp_path):
+    def evaluate(cuda):
+        for _ in range(31):
+            cuda.work(500 * US), cuda.launch("evaluate", US)
+        cuda.sync()
+
+    said = with_work_between_steps(tmp_path, evaluate)
+    assert said["most_ns"] == pytest.approx(said["predicted_ns"], rel=0.02)
+    assert said["most_gain_ns"] == pytest.approx(said["gain_ns"], rel=0.01)
+    # The first step has no time before it.
+    assert said["gain_ns"] - said["least_gain_ns"] == pytest.approx(15 * MS * 39 / 40, rel=0.01)
+    assert said["summary"][-1].startswith("That may be from")
+
+
+@pytest.mark.parametrize("other", ["call", "thread"])
+def test_other_calls_among_the_launches_do_not_hide_the_frameworks_pace(tmp_path, other):
+    def step(cuda):
+        cuda.work(120 * US)
+        for _ in range(100):
+            cuda.launch("solve", US), cuda.work(25 * US)
+            if other == "call":
+                cuda.call("cudaGetLastError")
+            else:
+                cuda.thread, cuda.now = 102, cuda.now - 27 * US
+                cuda.launch_on(1, US)
+                cuda.thread, cuda.now = None, cuda.now + 23 * US
+        cuda.sync(7)
+
+    said = whatif(trace(tmp_path, step, ""), "--fix graph")
+    assert said["most_ns"] - said["predicted_ns"] == pytest.approx(120 * US, abs=10 * US)
+
+
+def test_a_thread_that_only_waits_is_no_backward_pass(tmp_path):
+    def step(cuda, waiter):
+        cuda.work(600 * US), launches(cuda, 400)
+        cuda.thread = waiter
+        cuda.sync()
+        cuda.thread = None
+
+    alone, beside = (whatif(trace(tmp_path, lambda cuda, it=it: step(cuda, it)), "--fix graph") for it in (None, 102))
+    assert beside["predicted_ns"] == alone["predicted_ns"]

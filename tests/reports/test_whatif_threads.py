@@ -105,23 +105,53 @@ def test_a_producer_keeps_its_own_work_or_else_half_of_its_pause(predict):
     assert predict(producing([8, 8], [10, 2], False), options)[1]["predicted_ns"] == pytest.approx(5.3 * MS, rel=0.03)
 
 
+def prefetching(read_time, waking=0, is_named=True, train=100 * US, long_step=None):
+    cuda, read, trained = Cuda(), 0, 0
+    for step in range(40):
+        cuda.thread, cuda.now = 102, read + read_time
+        if is_named:
+            cuda.trace.range(read + 50 * US, cuda.now - 10 * US, "read", thread=102)
+        cuda.upload(50 * US, 20), cuda.sync(20)
+        cuda.thread, read = None, cuda.now
+        cuda.work(waking)
+        for _ in range(80 if step == long_step else 40):
+            cuda.work(train), cuda.launch("train", 10 * US)
+        cuda.sync(7), cuda.trace.range(trained, cuda.now, f"step {step}")
+        trained = cuda.now
+    return cuda
+
+
 @pytest.mark.parametrize("waking", [0, 2 * MS], ids=["at once", "slowly"])
 def test_a_thread_that_prefetches_keeps_the_work_that_it_names(predict, waking):
-    def program(after):
-        cuda, read, trained = Cuda(), 0, 0
-        for step in range(40):
-            cuda.thread, cuda.now = 102, read + (8 if after else 16) * MS
-            cuda.trace.range(read + 50 * US, cuda.now - 10 * US, "read", thread=102)
-            cuda.upload(50 * US, 20), cuda.sync(20)
-            cuda.thread, read = None, cuda.now
-            cuda.work(waking)
-            for _ in range(40):
-                cuda.work(100 * US), cuda.launch("train", 10 * US)
-            cuda.sync(7), cuda.trace.range(trained, cuda.now, f"step {step}")
-            trained = cuda.now
-        return cuda
+    error, _ = predict(lambda after: prefetching((8 if after else 16) * MS, waking), "--scale host:read=0.5")
+    assert abs(error) < 0.02
 
-    assert abs(predict(program, "--scale host:read=0.5")[0]) < 0.02
+
+def test_work_that_it_does_not_name_is_in_the_range(predict):
+    _, said = predict(lambda after: prefetching(16 * MS, is_named=False, train=0 if after else 100 * US), "--fix graph")
+    assert said["most_ns"] == pytest.approx(16 * MS, rel=0.02)
+
+
+def test_a_step_that_waits_longer_after_a_graph_may_lose_nothing(tmp_path):
+    cuda = prefetching(16 * MS, long_step=19)
+    said = whatif(write(tmp_path / "run.cuflow", cuda.trace), "--fix graph --step 20")
+    assert said["least_ns"] <= said["untraced_ns"] < 0.9 * said["predicted_ns"]
+
+
+def test_a_helper_that_wakes_the_main_thread_does_not_follow_it_then(tmp_path):
+    def step(cuda):
+        cuda.thread = 102
+        cuda.work(MS), cuda.launch("first", US, 20), cuda.work(10 * MS), cuda.launch("second", US, 20)
+        cuda.thread, woken = None, cuda.now
+        for _ in range(40):
+            cuda.work(50 * US), cuda.launch("train", 10 * US)
+        cuda.sync(7)
+        cuda.thread, end, cuda.now = 102, cuda.now, woken + 100 * US
+        cuda.launch("third", US, 20)
+        cuda.thread, cuda.now = None, end
+
+    said = whatif(write(tmp_path / "run.cuflow", Cuda().loop(step).trace))
+    assert (said["dropped_waits"], said["replayed_ns"]) == (0, said["measured_ns"])
 
 
 def test_a_thread_that_is_always_waiting_for_the_gpu_wakes_nobody_late(tmp_path):

@@ -8,7 +8,7 @@ use cuflow_meaning::names_a_step;
 
 use super::Model;
 use super::cold_caches::{ColdCaches, Saving};
-use super::events::{Call, Events};
+use super::events::{Call, Events, STALL};
 use super::graph::NodeId;
 use super::label::{DelayKind, LabelId, Labels, Pace, Place, What};
 use super::paces::{Code, Paces};
@@ -29,6 +29,7 @@ struct Team {
     /// It called first.
     main: i64,
     threads: Vec<i64>,
+    launching_threads: usize,
     /// Positions in [`Events::calls`].
     calls: Vec<usize>,
     streams: BTreeSet<(u32, u32)>,
@@ -40,7 +41,7 @@ struct Team {
 #[derive(Default)]
 pub struct Marks {
     nodes: Vec<(i64, NodeId)>,
-    /// Those that it sleeps through, in order. They follow what wakes it, so no other thread may follow them.
+    /// Those that it sleeps through or is woken at, in order. They follow what wakes it, so no other thread may follow them.
     asleep: Vec<NodeId>,
 }
 
@@ -85,8 +86,9 @@ pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart) -> Marks 
             if follows { Vec::new() } else { sleeps::find(events, &model.labels, index, &team.calls, &signals) };
         model.evidence.inferred += sleeps.iter().filter(|sleep| sleep.likely_from.is_some()).count() as u64;
         // PyTorch has a thread for the backward pass.
-        let trains = index == 0 && model.has_steps && team.threads.len() > 1;
-        let code = paces.of_code(events, &model.labels, &team.calls, &cuts, trains);
+        let trains = index == 0 && model.has_steps && team.launching_threads > 1;
+        let is_between_steps = |time| index == 0 && part.is_between_steps(time);
+        let code = paces.of_code(events, &model.labels, &team.calls, &cuts, trains, is_between_steps);
         let (paces, sleeps, replaced, wake_ups) = (&paces, &sleeps[..], &code.replaced[..], &mut wake_ups);
         let mut chain = Chain { model, team, paces, last: None, marks: Marks::default(), sleeps, replaced, wake_ups };
         chain.add_calls(events, &code, &cuts, marks.first().filter(|_| follows));
@@ -115,6 +117,7 @@ fn teams(events: &Events) -> Vec<Team> {
         let own = threads.entry(main).or_insert_with(|| Team {
             main,
             threads: vec![main],
+            launching_threads: 1,
             calls: Vec::new(),
             streams,
             launches: 0,
@@ -135,6 +138,7 @@ fn teams(events: &Events) -> Vec<Team> {
             Some(at) => {
                 teams[at].1.extend(thread.calls);
                 teams[at].0.threads.push(thread.main);
+                teams[at].0.launching_threads += usize::from(thread.launches > 0);
                 teams[at].0.launches += thread.launches;
             }
             None if thread.launches > 0 => {
@@ -234,6 +238,11 @@ impl Chain<'_> {
         for from in [hand_off].into_iter().chain(own) {
             self.model.graph.edge(from, node, LabelId::NOTHING, 0);
         }
+        // Long code after the hand-off may have begun before it.
+        if let Some(own) = own.filter(|_| idle.end - self.model.graph.time(node) >= STALL) {
+            let place = events.places.at(next.thread, self.team.main, idle);
+            self.model.graph.link(own, node, self.model.labels.id(What::Delay(DelayKind::PossibleCode), place));
+        }
     }
 
     fn push(&mut self, events: &Events, time: i64) -> NodeId {
@@ -271,11 +280,13 @@ impl Chain<'_> {
         let Some(from) = sleep.likely_from.filter(|_| sleep.time.start.midpoint(signal.time) <= until) else {
             self.add_time(events, thread, until, pace, Shares { may_sleep: true, ..shares });
             let label = self.model.labels.plain(What::Delay(DelayKind::PossibleSleep));
-            return self.wake_ups.extend(self.last.filter(|_| until == signal.time).map(|end| (signal, end, label)));
+            let end = self.last.filter(|_| until == signal.time);
+            self.marks.asleep.extend(end);
+            return self.wake_ups.extend(end.map(|end| (signal, end, label)));
         };
         let (start, end) = (self.last, self.push(events, until));
         self.wake_ups.push((signal, end, LabelId::NOTHING));
-        self.marks.asleep.extend((until < signal.time).then_some(end));
+        self.marks.asleep.push(end);
         if let Some(start) = start {
             let (place, Model { graph, labels, .. }) =
                 (events.places.at(thread, self.team.main, sleep.time), &mut *self.model);

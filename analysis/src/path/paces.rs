@@ -5,6 +5,7 @@ use std::ops::Range;
 use cuflow_format::Interval;
 use cuflow_meaning::CallKind;
 use cuflow_meaning::torch::{clears_gradients, is_fused_kernel};
+use cuflow_timeline::DenseMap;
 
 use super::events::{Call, Events, STALL, Work};
 use super::gpu::median;
@@ -55,7 +56,15 @@ impl Paces {
     /// A stall lasts from a launch or a wait to the next, whatever other calls lie in it. A graph would replace the code
     /// from after the first launch of a run to its last, but for most stalls. A wait or one of `cuts` ends a run.
     /// If it `trains`, its steps have a backward pass.
-    pub fn of_code(&self, events: &Events, labels: &Labels, own: &[usize], cuts: &[i64], trains: bool) -> Code {
+    pub fn of_code(
+        &self,
+        events: &Events,
+        labels: &Labels,
+        own: &[usize],
+        cuts: &[i64],
+        trains: bool,
+        is_between_steps: impl Fn(i64) -> bool,
+    ) -> Code {
         let calls = || own.iter().map(|&call| &events.calls[call]);
         let code_in = |time: Interval, allocating: i64| {
             time.duration().saturating_sub(allocating).saturating_sub(events.pauses.within(time))
@@ -67,7 +76,7 @@ impl Paces {
         let mut starts = Vec::<RunStart>::new();
         for (at, call) in calls().enumerate() {
             follows_cut |= std::iter::from_fn(|| later_cuts.next_if(|&&cut| cut <= call.time.start)).count() > 0;
-            if !call.work.is_empty() || call.kind == CallKind::GraphLaunch || waits(events, call) {
+            if launches_or_waits(events, call) {
                 let (time, launches) = (Interval::new(since, call.time.start), is_capturable(events, call));
                 let (code, is_run) = (code_in(time, allocating), launches && follows_launch && !follows_cut);
                 let mut pace = pace_of(time, code);
@@ -103,7 +112,11 @@ impl Paces {
         let last_pace = pace_of(rest, code_in(rest, allocating));
         paces.resize(calls().len(), last_pace);
         let rest = calls().next_back().map_or(Vec::new(), |last| unnamed(events, labels, [last; 2], rest));
-        Code { paces, last_pace, replaced: run_starts::replaced(&starts, &rest, cuts, self.dispatch, trains) }
+        Code {
+            paces,
+            last_pace,
+            replaced: run_starts::replaced(&starts, &rest, cuts, self.dispatch, trains, is_between_steps),
+        }
     }
 
     /// `code` is the pace of the code before it.
@@ -156,9 +169,15 @@ impl Run {
     }
 }
 
+/// From one launch of a thread to its next, unless it waits between them.
 pub fn usual_dispatch(events: &Events) -> i64 {
-    let in_a_row = events.calls.windows(2).filter(|pair| pair.iter().all(|call| is_capturable(events, call)));
-    let usual = median(in_a_row.map(|pair| pair[1].time.start - pair[0].time.end).collect());
+    let (mut launched, mut times) = (DenseMap::<i64, Option<i64>>::default(), Vec::new());
+    for call in events.calls.iter().filter(|call| launches_or_waits(events, call)) {
+        let end = is_capturable(events, call).then_some(call.time.end);
+        let last_end = std::mem::replace(launched.entry_of_repeated(call.thread, || None), end);
+        times.extend(last_end.filter(|_| end.is_some()).map(|last_end| call.time.start - last_end));
+    }
+    let usual = median(times);
     usual.unwrap_or(0).clamp(0, LONGEST_USUAL_DISPATCH)
 }
 
@@ -184,6 +203,10 @@ fn unnamed(events: &Events, labels: &Labels, [last, next]: [&Call; 2], time: Int
 
 fn waits(events: &Events, call: &Call) -> bool {
     call.kind.is_sync() || call.is_free || events.blocking_copy(call).is_some() || call.is_batch() || call.mpi.is_some()
+}
+
+fn launches_or_waits(events: &Events, call: &Call) -> bool {
+    !call.work.is_empty() || call.kind == CallKind::GraphLaunch || waits(events, call)
 }
 
 fn is_capturable(events: &Events, call: &Call) -> bool {

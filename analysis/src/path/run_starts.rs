@@ -37,13 +37,23 @@ pub struct RunStart {
 
 /// In order. `rest` is the code after the last launch or wait, and `cuts` are where steps begin or end. `each` is the usual
 /// code between two launches.
-pub fn replaced(runs: &[RunStart], rest: &[Interval], cuts: &[i64], each: i64, trains: bool) -> Vec<Replaced> {
+pub fn replaced(
+    runs: &[RunStart],
+    rest: &[Interval],
+    cuts: &[i64],
+    each: i64,
+    trains: bool,
+    is_between_steps: impl Fn(i64) -> bool,
+) -> Vec<Replaced> {
     let (mut all, mut left_for_an_end) = (Vec::new(), [0; 2]);
     for step in runs.chunk_by(|a, b| a.step == b.step) {
         let sum = |part: fn(&RunStart) -> i64| step.iter().map(part).fold(0, i64::saturating_add);
         let (launches, dispatch) = (sum(|run| run.launches), sum(|run| run.dispatch));
         let main = step.iter().position(|run| run.launches * MAIN_ONE_IN >= launches);
         for (at, RunStart { time, code, stays, launches, .. }) in step.iter().enumerate() {
+            if is_between_steps(time.end) {
+                continue;
+            }
             let entry = each * (1 + launches / ENTRY_ONE_IN).min(MOST_ENTRY);
             let clean_up = if trains { dispatch / CLEAN_UP_ONE_IN } else { 0 };
             let usual = if main == Some(at) { entry + clean_up } else { each };
@@ -53,7 +63,7 @@ pub fn replaced(runs: &[RunStart], rest: &[Interval], cuts: &[i64], each: i64, t
             let within = &within[..within.partition_point(|&cut| cut <= time.end)];
             take(code, Interval::new(*within.last().unwrap_or(&time.start), time.end), &mut left, &mut all);
             // What lies between one step's end and the next one's start belongs to neither.
-            if let Some(&end) = within.first() {
+            if let Some(&end) = within.first().filter(|_| !is_between_steps(time.start)) {
                 left_for_an_end = left;
                 take(code, Interval::new(time.start, end), &mut left, &mut all);
             }

@@ -84,6 +84,15 @@ impl StretchPart {
         cuts.dedup();
         cuts
     }
+
+    /// Whether the host is between the end of one marked step and the start of the next.
+    pub fn is_between_steps(&self, time: i64) -> bool {
+        let next = self.steps.partition_point(|step| step.launches.start <= time);
+        let Some([last, next]) = self.steps.get(next.wrapping_sub(1)..).and_then(<[_]>::first_chunk) else {
+            return false;
+        };
+        !last.is_inferred && last.marks[1].zip(next.marks[0]).is_some_and(|(end, start)| (end..start).contains(&time))
+    }
 }
 
 pub struct Stretch {
