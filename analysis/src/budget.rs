@@ -28,7 +28,7 @@ impl StepTotals {
                 return edge;
             }
             let before = std::mem::replace(&mut self.at_last_edge, unions.map(|union| union.before(edge)));
-            if is_end || step.gap > 0 {
+            if is_end || step.gap > Some(0) {
                 let sums = if is_end { &mut self.within } else { &mut self.between };
                 (0..sums.len()).for_each(|level| sums[level] += self.at_last_edge[level] - before[level]);
             }
@@ -52,6 +52,8 @@ pub struct Budget {
     /// These are in none of the others.
     pub between_steps: i64,
     pub idle_between_steps: i64,
+    /// As `between_steps`, if the first step, and each after a break, had the mean gap before it.
+    gaps: i64,
 }
 
 impl Budget {
@@ -61,7 +63,7 @@ impl Budget {
             true => (steady.steps.iter().map(|step| step.time.duration()).sum(), gpu.step_totals.within),
             false => (gpu.recorded(), gpu.unions().map(|union| union.total)),
         };
-        let between_steps = steady.steps.iter().map(|step| step.gap).sum();
+        let between_steps = steady.steps.iter().filter_map(|step| step.gap).sum();
         Self {
             steps: steady.steps.len().max(1) as i64,
             compute,
@@ -72,6 +74,7 @@ impl Budget {
             exposed_pinned: with_pinned - with_pageable,
             between_steps,
             idle_between_steps: between_steps - gpu.step_totals.between[4],
+            gaps: steady.gaps().sum(),
         }
     }
 
@@ -95,6 +98,7 @@ impl Budget {
                 exposed_pinned: sum(|it| it.exposed_pinned),
                 between_steps: sum(|it| it.between_steps),
                 idle_between_steps: sum(|it| it.idle_between_steps),
+                gaps: sum(|it| it.gaps),
             }
         })
     }
@@ -114,6 +118,11 @@ impl Budget {
 
     pub fn per_step(&self, time: i64) -> i64 {
         time / self.steps.max(1)
+    }
+
+    /// From the end of one step to the start of the next.
+    pub fn mean_gap(&self) -> i64 {
+        self.per_step(self.gaps)
     }
 
     /// Of the mean step: compute, exposed communication, exposed copies and idle time. They add up to it exactly.

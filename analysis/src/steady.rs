@@ -25,8 +25,8 @@ pub struct SteadyStep {
     /// Among all steps of its process.
     pub index: usize,
     pub time: Interval,
-    /// The time since the step before. Zero after a break.
-    pub gap: i64,
+    /// The time since the step before. None for the first, and after a break.
+    pub gap: Option<i64>,
     /// A steady step comes before it, selected or not, with no break between them.
     pub follows: bool,
 }
@@ -71,9 +71,16 @@ impl SteadyState {
                 Some(run) => run.end = time.end,
                 None => state.runs.push(time),
             }
-            state.steps.push(SteadyStep { index, time, gap: gap.map_or(0, |gap| gap.duration()), follows });
+            state.steps.push(SteadyStep { index, time, gap: gap.map(|gap| gap.duration()), follows });
         }
         state
+    }
+
+    /// For each step, the time since the one before. Where that is not known, it is the mean of the others.
+    pub fn gaps(&self) -> impl Iterator<Item = i64> {
+        let known = self.steps.iter().filter_map(|step| step.gap);
+        let mean = known.clone().sum::<i64>() / known.count().max(1) as i64;
+        self.steps.iter().map(move |step| step.gap.unwrap_or(mean))
     }
 
     pub fn has_steps(&self) -> bool {

@@ -173,11 +173,10 @@ fn outside_steps(facts: &Facts, process: ProcessIndex, budget: &Budget) -> Optio
         (&usage.steady[process.0].breaks, |part: i64, all: i64| part as f64 > all as f64 * NOTABLE);
     let in_breaks: i64 = breaks.iter().map(|gap| gap.duration()).sum();
     let busy = usage.gpus.values().map(|gpu| gpu.busy.total).fold(0, i64::saturating_add);
-    let between = budget.per_step(budget.between_steps);
     let pauses = counted(breaks.len() as u64, "break", "breaks");
     let sentences = [
         is_notable(budget.between_steps, budget.total())
-            .then(|| format!("Another {} passes between one step and the next.", time(between))),
+            .then(|| format!("Another {} passes between one step and the next.", time(budget.mean_gap()))),
         (!breaks.is_empty()).then(|| {
             match stall_between_steps(facts.get(), facts.view()).filter(|_| breaks.len() == 1) {
                 Some(sentence) => sentence,

@@ -239,8 +239,7 @@ def test_a_doubt_between_steps_is_in_the_range_of_the_gain_and_not_of_the_step(t
     said = with_work_between_steps(tmp_path, evaluate)
     assert said["most_ns"] == pytest.approx(said["predicted_ns"], rel=0.02)
     assert said["most_gain_ns"] == pytest.approx(said["gain_ns"], rel=0.01)
-    # The first step has no time before it.
-    assert said["gain_ns"] - said["least_gain_ns"] == pytest.approx(15 * MS * 39 / 40, rel=0.01)
+    assert said["gain_ns"] - said["least_gain_ns"] == pytest.approx(15 * MS, rel=0.01)
     assert said["summary"][-1].startswith("That may be from")
 
 

@@ -29,7 +29,10 @@ impl StepTimes {
     pub(super) fn of(facts: &Facts) -> Self {
         let (usage, work) = (facts.get::<Usage>(), facts.get::<StepWork>());
         let periods = |process: usize| {
-            Vec::from_iter(usage.steady[process].steps.iter().map(|step| (step.time.duration() + step.gap) as f64))
+            let steady = &usage.steady[process];
+            Vec::from_iter(
+                steady.steps.iter().zip(steady.gaps()).map(|(step, gap)| (step.time.duration() + gap) as f64),
+            )
         };
         let with_steps = usage.gpus.keys().map(|id| id.process).filter(|it| usage.steady[it.0].has_steps());
         let slowest = with_steps.max_by_key(|process| mean(&periods(process.0)) as i64);

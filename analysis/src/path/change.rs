@@ -364,6 +364,7 @@ impl Model {
         let mut outcome = Outcome {
             step: sum(&mut steps.clone().map(|step| step.duration(&replay.times))),
             between_steps: sum(&mut steps.clone().map(|step| step.gap(&replay.times))),
+            gaps: steps.clone().filter(|step| step.before.is_some()).count() as f64,
             ..Outcome::default()
         };
         if scenario.has_details {

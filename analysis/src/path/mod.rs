@@ -51,6 +51,8 @@ pub struct Outcome {
     pub step: i64,
     /// From the end of a step to the start of the next.
     pub between_steps: i64,
+    /// How many steps have such a time before them. The first has none, nor one after a break.
+    gaps: f64,
     /// Kernel time that runs beside other kernels.
     pub overlap: i64,
     /// It adds up to `step`. Empty unless the scenario wants details.
@@ -159,7 +161,12 @@ impl<'v> Modeller<'v> {
         let whole = if is_sample { time } else { measured };
         let share = |part: f64| if is_sample { part.max(1.0) / time.max(1) as f64 } else { 1.0 };
         let share_modelled = share(measured as f64);
-        let outcomes = sums.into_iter().map(|sum| sum.over(share(weighted) * steps.max(1) as f64)).collect();
+        let mean = |sum: Outcome| {
+            let mean = sum.over(share(weighted) * steps.max(1) as f64);
+            // With no gaps that is NaN, which becomes zero.
+            Outcome { between_steps: (mean.between_steps as f64 / mean.gaps) as i64, ..mean }
+        };
+        let outcomes = sums.into_iter().map(mean).collect();
         Study { has_steps, steps, share_modelled, measured: whole / steps.max(1) as i64, evidence, outcomes }
     }
 
@@ -230,6 +237,7 @@ impl Outcome {
     fn add(&mut self, more: Self) {
         self.step = self.step.saturating_add(more.step);
         self.between_steps = self.between_steps.saturating_add(more.between_steps);
+        self.gaps += more.gaps;
         self.overlap = self.overlap.saturating_add(more.overlap);
         self.changed_path = self.changed_path.saturating_add(more.changed_path);
         for (part, time) in more.path {
@@ -251,6 +259,7 @@ impl Outcome {
         Self {
             step: mean(self.step),
             between_steps: mean(self.between_steps),
+            gaps: self.gaps / steps,
             overlap: mean(self.overlap),
             changed_path: mean(self.changed_path),
             ..self

@@ -179,7 +179,7 @@ impl Stretches {
         let mut periods = vec![0i64; steps().map(|step| step.index).max()? + 1 - first];
         for step in steps() {
             let period = &mut periods[step.index - first];
-            *period = period.saturating_add(step.time.duration()).saturating_add(step.gap);
+            *period = period.saturating_add(step.time.duration()).saturating_add(step.gap.unwrap_or(0));
         }
         let each_step = Some(events / periods.len() as u64).filter(|&each| each <= effort.step)?.max(1);
         let length = (size / each_step).clamp(1, periods.len() as u64) as usize;

@@ -108,11 +108,9 @@ fn parts(budgets: &[Budget; 2], has_steps: bool) -> Vec<Row> {
         times: budgets.each_ref().map(time),
         counts: None,
     };
-    let mut rows = vec![row(if has_steps { "step" } else { "span" }, &|it| {
-        it.per_step(it.total()) + it.per_step(it.between_steps)
-    })];
+    let mut rows = vec![row(if has_steps { "step" } else { "span" }, &|it| it.per_step(it.total()) + it.mean_gap())];
     rows.extend(PARTS.into_iter().enumerate().map(|(part, name)| row(name, &|it| it.parts()[part])));
-    rows.push(row("between steps", &|it| it.per_step(it.between_steps)));
+    rows.push(row("between steps", &Budget::mean_gap));
     rows.retain(|row| row.times != [0; 2]);
     rows
 }

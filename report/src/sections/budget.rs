@@ -33,7 +33,7 @@ fn table(facts: &Facts) -> Table {
     }
     let title = if has_gaps { "between steps" } else { "" };
     table
-        .column("between_steps_ns", title, Unit::Time, |(_, budget)| budget.per_step(budget.between_steps))
+        .column("between_steps_ns", title, Unit::Time, |(_, budget)| budget.mean_gap())
         .notes(covering_kernel(usage))
         .bars(&KEYS)
         .if_empty(NO_WORK)
