@@ -52,7 +52,7 @@ pub struct Budget {
     /// These are in none of the others.
     pub between_steps: i64,
     pub idle_between_steps: i64,
-    /// As `between_steps`, if the first step, and each after a break, had the mean gap before it.
+    /// As `between_steps`, if the first step, and each after a break, had the usual gap before it.
     gaps: i64,
 }
 

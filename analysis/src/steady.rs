@@ -76,11 +76,11 @@ impl SteadyState {
         state
     }
 
-    /// For each step, the time since the one before. Where that is not known, it is the mean of the others.
+    /// For each step, the time since the one before. Where that is not known, it is the median of the others,
+    /// so that a stall counts once.
     pub fn gaps(&self) -> impl Iterator<Item = i64> {
-        let known = self.steps.iter().filter_map(|step| step.gap);
-        let mean = known.clone().sum::<i64>() / known.count().max(1) as i64;
-        self.steps.iter().map(move |step| step.gap.unwrap_or(mean))
+        let usual = Distribution::of(self.steps.iter().filter_map(|step| step.gap)).median().unwrap_or(0);
+        self.steps.iter().map(move |step| step.gap.unwrap_or(usual))
     }
 
     pub fn has_steps(&self) -> bool {

@@ -35,3 +35,16 @@ def test_in_a_prediction(tmp_path, steps, breaks):
 def test_a_longer_run_is_no_slower(tmp_path):
     said = cuflow("diff", loading(tmp_path, 8), loading(tmp_path, 200)).stdout
     assert "+0.0%, which is the same" in said and "6.00 ms 6.00 ms 0 ns between steps" in " ".join(said.split())
+
+
+def test_one_stall_between_steps_is_forgiven_once(tmp_path):
+    def run(stall):
+        cuda = Cuda()
+        for number in range(8):
+            cuda.work(MS // 10 + stall * (number == 5))
+            with cuda.phase(f"step {number}"):
+                cuda.launch("solve", 4 * MS), cuda.sync()
+        return write(tmp_path / f"{stall}.cuflow", cuda.trace)
+
+    said = cuflow("diff", run(0), run(19 * MS), "--fail-above", "5%").stdout
+    assert "+0.0% without a one-off stall" in " ".join(said.split())
