@@ -67,3 +67,34 @@ def test_a_gpu_with_little_work_loses_nothing_to_the_waits_for_another(tmp_path)
     numbers = iter(range(40))
     wasted = findings(tmp_path, Cuda().loop(step))["sync_in_loop"]["wasted_ns"]
     assert wasted == pytest.approx(38 * 5 * MS, rel=0.01)
+
+
+@GPUS
+def test_two_waits_are_no_loop_and_each_counts_once(tmp_path, gpus):
+    numbers = iter(range(40))
+    twice = feeding(gpus, lambda cuda: next(numbers) in (10, 20) and cuda.sync())
+    assert "sync_in_loop" not in findings(tmp_path, twice)
+    assert "queue 38 more times" in findings(tmp_path, feeding(gpus, Cuda.sync))["sync_in_loop"]["evidence"]
+
+
+@pytest.mark.parametrize("lengths", [(2, 10), (10, 2)])
+def test_a_gpu_that_has_less_to_do_loses_no_more_than_it_worked(tmp_path, lengths):
+    def step(cuda):
+        cuda.work(5 * MS), [cuda.launch_on(gpu, length * MS) for gpu, length in enumerate(lengths)], cuda.sync()
+
+    assert costs(findings(tmp_path, Cuda().loop(step)))["sync_in_loop"] == pytest.approx((5 + 2) / 2 * MS, rel=0.06)
+
+
+def test_gpus_that_waits_make_take_turns_lose_each_others_time(tmp_path):
+    cuda = Cuda().loop(lambda cuda: [(cuda.launch_on(gpu, 10 * MS), cuda.sync(20 + gpu)) for gpu in (0, 1)])
+    assert costs(findings(tmp_path, cuda)) == pytest.approx({"sync_in_loop": 10 * MS}, rel=0.06)
+
+
+def test_a_wait_for_a_gpu_that_stays_busy_costs_no_other(tmp_path):
+    def step(cuda):
+        event = next(events)
+        cuda.launch_on(0, 10 * MS), cuda.record(event, 20), cuda.sync(event=event - 1)
+        cuda.launch("side", 10 * US, 30), cuda.work(400 * US), cuda.launch_on(1, 3 * MS)
+
+    events = iter(range(2, 42))
+    assert "sync_in_loop" not in findings(tmp_path, Cuda().loop(step))

@@ -89,7 +89,9 @@ pub type StallKey = (Option<StringId>, bool);
 #[derive(Default)]
 pub struct Syncs {
     pub waste: Waste,
-    /// How many waited for a copy to the host, and how many for one to the GPU.
+    /// Each may be a case of waste on several GPUs.
+    pub calls: u64,
+    /// How many cases waited for a copy to the host, and how many for one to the GPU.
     pub for_downloads: u64,
     pub for_uploads: u64,
 }
@@ -140,8 +142,9 @@ struct BlamedWait {
     wait: Wait,
     /// The last operation before it returned.
     copy: Option<HostCopy>,
-    /// It counts for another GPU first. If this one ran out of work during it, it had less to do.
+    /// As in [`HoldUp`].
     is_shared: bool,
+    starves: bool,
     /// How much more idle time can be attributed to it. `expiry` is the number of the last operation for which that
     /// holds.
     left: i64,
@@ -229,19 +232,22 @@ impl Blame {
 
         let is_stale = gpu.blamed.as_ref().is_some_and(|blamed| blamed.expiry < gpu.operations)
             || gap.breakdown.first().is_some_and(|(activity, _)| activity.cause() == Cause::Unknown);
-        // A real wait ends any lead that the thread might have had. An allocation need not.
-        let replaces = |&HoldUp { wait, busy, .. }: &HoldUp| {
-            wait.activity.cause() != Cause::Allocation || gpu.blamed.as_ref().is_none_or(|blamed| blamed.left < busy)
+        // A real wait ends any lead that the thread might have had. An allocation need not, nor a wait for another GPU.
+        let replaces = |&HoldUp { wait, busy, is_shared, .. }: &HoldUp| {
+            wait.activity.cause() != Cause::Allocation && !is_shared
+                || gpu.blamed.as_ref().is_none_or(|blamed| blamed.left < busy)
         };
-        let new = hold_up.filter(replaces).map(|HoldUp { wait, copy, busy: left, is_shared, .. }| BlamedWait {
-            is_shared,
-            wait,
-            copy,
-            left,
-            expiry: gpu.operations + QUEUE_LENGTH,
-            charged: 0,
-            until: wait.time.end,
-        });
+        let new =
+            hold_up.filter(replaces).map(|HoldUp { wait, copy, busy: left, is_shared, starves, .. }| BlamedWait {
+                is_shared,
+                starves,
+                wait,
+                copy,
+                left,
+                expiry: gpu.operations + QUEUE_LENGTH,
+                charged: 0,
+                until: wait.time.end,
+            });
         if is_stale || new.is_some() {
             // Only a wait that has been seen before is in a loop.
             let mut is_repeat = |wait: Wait| {
@@ -298,9 +304,7 @@ impl Blame {
                 (Cause::Profiler, _) => self.profiler.add(length, at),
                 (Cause::Allocation, _) => allocating += length,
                 (Cause::Copy, _) if is_pageable => copying += length,
-                (Cause::Sync, Some(blamed))
-                    if !blamed.is_shared && blamed.wait.activity.cause() != Cause::Allocation =>
-                {
+                (Cause::Sync, Some(blamed)) if blamed.starves && blamed.wait.activity.cause() != Cause::Allocation => {
                     (blamed.charged, blamed.until) = (blamed.charged + length, gap.time.end);
                 }
                 (Cause::Sync, _) => {}
@@ -374,7 +378,7 @@ impl Blame {
         })
     }
 
-    fn finish_wait(&mut self, gpu: GpuId, BlamedWait { wait, copy, charged, until, .. }: BlamedWait) {
+    fn finish_wait(&mut self, gpu: GpuId, BlamedWait { wait, copy, charged, until, is_shared, .. }: BlamedWait) {
         let waste = match wait.activity.cause() {
             _ if charged == 0 => return,
             _ if wait.is_pageable => &mut self.pageable,
@@ -385,6 +389,7 @@ impl Blame {
             _ if self.syncs.len() >= MAX_SITES && !self.syncs.contains_key(&wait.activity) => return,
             _ => {
                 let syncs = self.syncs.entry(wait.activity).or_default();
+                syncs.calls += u64::from(!is_shared);
                 syncs.for_downloads += u64::from(copy == Some(HostCopy::Download));
                 syncs.for_uploads += u64::from(copy == Some(HostCopy::Upload));
                 &mut syncs.waste

@@ -43,8 +43,10 @@ pub(super) struct HoldUp {
     pub copy: Option<HostCopy>,
     /// How long the GPU was busy during it.
     pub busy: i64,
-    /// The thread's next launch was for another GPU.
+    /// The thread's next launch was for another GPU, which counts the wait too.
     pub is_shared: bool,
+    /// Idle time before the wait ended is its fault. Otherwise this GPU only had less work than another.
+    pub starves: bool,
 }
 
 #[derive(Default)]
@@ -57,9 +59,11 @@ pub(super) struct PendingWaits {
 
 #[derive(Default)]
 struct Gpu {
-    /// If the last operation was one: that copy, its thread and its start.
-    last_copy: Option<(HostCopy, Option<i64>, i64)>,
-    /// The longest wait since then that was followed by work on another GPU.
+    /// The thread that launched the last operation.
+    launcher: Option<i64>,
+    /// If the last operation was one: that copy and its start.
+    last_copy: Option<(HostCopy, i64)>,
+    /// The longest wait since then that was followed by work on another GPU. Those of `launcher` come first.
     missed: Option<HoldUp>,
 }
 
@@ -82,8 +86,9 @@ impl PendingWaits {
     pub fn take(&mut self, id: GpuId, launch: Option<Launch>, gap: Interval, copy: Option<HostCopy>) -> Option<HoldUp> {
         let index = self.gpus.index_of_repeated(id, Gpu::default);
         let may_be_held_up = self.count > 0 || self.gpus[index].missed.is_some();
-        let hold_up = launch.filter(|_| may_be_held_up).and_then(|launch| self.take_before(index, launch, gap.start));
-        self.gpus[index].last_copy = copy.map(|copy| (copy, launch.map(|launch| launch.thread), gap.end));
+        let hold_up = launch.filter(|_| may_be_held_up).and_then(|launch| self.take_before(index, launch, gap));
+        let gpu = &mut self.gpus[index];
+        (gpu.launcher, gpu.last_copy) = (launch.map(|launch| launch.thread), copy.map(|copy| (copy, gap.end)));
         hold_up
     }
 
@@ -98,38 +103,53 @@ impl PendingWaits {
         if (self.count > 0 || gpu.missed.is_some()) && launcher.is_some_and(is_due) {
             return false;
         }
-        gpu.last_copy = None;
+        (gpu.launcher, gpu.last_copy) = (launcher.map(|(thread, _)| thread), None);
         true
     }
 
     #[inline(always)]
-    fn take_before(&mut self, index: usize, launch: Launch, busy_until: i64) -> Option<HoldUp> {
-        let busy_in = |Wait { time, .. }| busy_until.clamp(time.start, time.end) - time.start;
+    fn take_before(&mut self, index: usize, launch: Launch, gap: Interval) -> Option<HoldUp> {
+        let busy_in = |Wait { time, .. }| gap.start.clamp(time.start, time.end) - time.start;
         let is_before = |wait: &Wait| wait.time.end <= launch.start;
         let (thread, gpu) = (launch.thread, &mut self.gpus[index]);
-        let copy = gpu.last_copy.map(|(copy, ..)| copy);
+        let copy = gpu.last_copy.map(|(copy, _)| copy);
         let missed = gpu.missed.take_if(|it| is_before(&it.wait)).filter(|it| it.thread == thread);
         // A GPU that was idle all through a wait for another one lost nothing to it.
-        let mut longest =
-            missed.map(|it| HoldUp { busy: busy_in(it.wait), is_shared: true, ..it }).filter(|it| it.busy > 0);
-        while let Some(wait) = self.by_thread.entry_of_repeated(thread, VecDeque::new).pop_front_if(|it| is_before(it))
-        {
+        let missed = missed
+            .map(|it| HoldUp { busy: busy_in(it.wait), is_shared: true, starves: false, ..it })
+            .filter(|it| it.busy > 0);
+        let waits = self.by_thread.index_of_repeated(thread, VecDeque::new);
+        if !self.by_thread[waits].front().is_some_and(is_before) {
+            return missed;
+        }
+        let others = (0..self.gpus.entries().len()).filter(|&other| other != index);
+        let feeds_others =
+            others.clone().map(|it| &self.gpus[it]).any(|it| it.launcher == Some(thread) && it.missed.is_none());
+        let mut own = None::<HoldUp>;
+        while let Some(wait) = self.by_thread[waits].pop_front_if(|it| is_before(it)) {
             self.count -= 1;
             let copy = copy.or_else(|| self.copy_during(wait, thread));
-            let hold_up = HoldUp { wait, thread, copy, busy: busy_in(wait), is_shared: false };
-            longest = longest.filter(|it| it.busy > hold_up.busy).or(Some(hold_up));
-            for other in (0..self.gpus.entries().len()).filter(|&other| other != index) {
-                let missed = &mut self.gpus[other].missed;
-                *missed = missed.filter(|it| it.wait.time.duration() > wait.time.duration()).or(Some(hold_up));
-            }
+            let hold_up = HoldUp { wait, thread, copy, busy: busy_in(wait), is_shared: false, starves: true };
+            own = own.filter(|it| it.busy > hold_up.busy).or(Some(hold_up));
+            // While this GPU stays busy, the others would gain nothing from getting ahead of it.
+            others.clone().filter(|_| gap.duration() > 0).for_each(|other| self.gpus[other].miss(hold_up));
         }
-        longest
+        let own = own?;
+        let longest = missed.filter(|it| it.busy > own.busy).unwrap_or(own);
+        Some(HoldUp { is_shared: false, starves: own.busy == 0 || !feeds_others, ..longest })
     }
 
     /// On any GPU.
     fn copy_during(&self, wait: Wait, thread: i64) -> Option<HostCopy> {
-        let mut copies = self.gpus.entries().iter().filter_map(|(_, gpu)| gpu.last_copy);
-        let during = wait.time.start..=wait.time.end;
-        copies.find(|(_, by, start)| *by == Some(thread) && during.contains(start)).map(|(copy, ..)| copy)
+        let fed = self.gpus.entries().iter().filter(|(_, gpu)| gpu.launcher == Some(thread));
+        let mut copies = fed.filter_map(|(_, gpu)| gpu.last_copy);
+        copies.find(|(_, start)| (wait.time.start..=wait.time.end).contains(start)).map(|(copy, _)| copy)
+    }
+}
+
+impl Gpu {
+    fn miss(&mut self, hold_up: HoldUp) {
+        let rank = |it: &HoldUp| (Some(it.thread) == self.launcher, it.wait.time.duration());
+        self.missed = self.missed.into_iter().chain([hold_up]).max_by_key(rank);
     }
 }

@@ -37,7 +37,7 @@ pub fn launch_bound(Evidence { idle: idle @ Idle { blame, .. }, .. }: &Evidence)
 }
 
 pub fn sync_in_loop(Evidence { idle, strings, .. }: &Evidence) -> Vec<Finding> {
-    let finding = |(&activity, &Syncs { waste, for_downloads, for_uploads }): (_, &Syncs)| {
+    let finding = |(&activity, &Syncs { waste, calls, for_downloads, for_uploads }): (_, &Syncs)| {
         let (what, cure) = match [for_downloads, for_uploads].map(|copies| 2 * copies > waste.count) {
             _ if 4 * for_downloads.min(for_uploads) > waste.count => (
                 " for a copy to or from the GPU",
@@ -58,7 +58,7 @@ pub fn sync_in_loop(Evidence { idle, strings, .. }: &Evidence) -> Vec<Finding> {
         let title = format!("Synchronisation in a loop: {}", describe(activity, strings));
         let evidence = format!(
             "After its first wait{what}, it emptied the GPU's queue {} more times, and refilling that took {} each time.",
-            count(waste.count),
+            count(calls),
             mean(waste)
         );
         let finding = Finding::new("sync_in_loop", title, waste, evidence, cure)
@@ -69,7 +69,7 @@ pub fn sync_in_loop(Evidence { idle, strings, .. }: &Evidence) -> Vec<Finding> {
         finding
     };
     // The first of each was not charged.
-    idle.blame.syncs.iter().filter(|(_, syncs)| syncs.waste.count + 1 >= REPEATS).map(finding).collect()
+    idle.blame.syncs.iter().filter(|(_, syncs)| syncs.calls + 1 >= REPEATS).map(finding).collect()
 }
 
 pub fn stalls(evidence: &Evidence) -> Vec<Finding> {
