@@ -173,7 +173,12 @@ def agent_graph(after: bool) -> Step:
     """A small policy learns after each move of a simulation on the host."""
     learn, states = trainer(512, layers=6), on_gpu(512, 512)
     work = captured(lambda: learn(states)) if after else lambda: learn(states)
-    return lambda: (host_work(0.4), work(), torch.cuda.synchronize())
+
+    def step() -> None:
+        host_work(0.4)
+        work(), torch.cuda.synchronize()
+
+    return step
 
 
 def speech_graph(after: bool) -> Step:
@@ -192,7 +197,8 @@ def unrolled_graph(after: bool) -> Step:
     cell, sequence = torch.nn.LSTMCell(512, 512, device="cuda", dtype=torch.bfloat16), on_gpu(64, 128, 512)
 
     def loss() -> Any:
-        return functools.reduce(lambda state, inputs: cell(inputs, state), sequence, None)[0].square().mean()
+        last: Any = functools.reduce(lambda state, inputs: cell(inputs, state), sequence, None)
+        return last[0].square().mean()
 
     return adam_graph(cell, loss, after, foreach=True)
 

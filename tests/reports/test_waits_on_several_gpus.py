@@ -44,15 +44,14 @@ def test_a_stall_has_what_outlasts_the_wait(tmp_path, gpus):
 
 
 @GPUS
-@pytest.mark.parametrize("read", [0, -1])
+@pytest.mark.parametrize("read", [slice(1), slice(-1, None), slice(None)], ids=["first", "last", "each"])
 def test_reading_a_result_from_any_gpu_has_the_same_cure(tmp_path, gpus, read):
-    def item(cuda):
-        gpu = range(gpus)[read]
+    def item(cuda, gpu):
         cuda.call("cudaMemcpyAsync")
         cuda.trace.work(MEMCPY, *cuda.queue(20 + gpu, 2 * US), 20 + gpu, {3: gpu, 6: 4, 7: 2, 8: 3, 9: 2})
         cuda.sync(20 + gpu)
 
-    found = findings(tmp_path, feeding(gpus, item))
+    found = findings(tmp_path, feeding(gpus, lambda cuda: [item(cuda, gpu) for gpu in range(gpus)[read]]))
     assert costs(found) == pytest.approx({"sync_in_loop": 5 * MS}, rel=0.06)
     assert ".item()" in found["sync_in_loop"]["cure"]
 
@@ -98,3 +97,15 @@ def test_a_wait_for_a_gpu_that_stays_busy_costs_no_other(tmp_path):
 
     events = iter(range(2, 42))
     assert "sync_in_loop" not in findings(tmp_path, Cuda().loop(step))
+
+
+def test_each_thread_holds_up_its_own_gpus(tmp_path):
+    cuda = Cuda()
+    for cuda.thread, gpus, length in (101, (0, 1), 10 * MS), (102, (2, 3), 13 * MS):
+        cuda.now = 0
+        for _ in range(40):
+            cuda.work(5 * MS)
+            [cuda.launch_on(gpu, length) for gpu in gpus], [cuda.sync(20 + gpu) for gpu in gpus]
+    found = findings(tmp_path, cuda)
+    assert list(found) == ["sync_in_loop"]
+    assert found["sync_in_loop"]["wasted_ns"] == pytest.approx(4 * 38 * 5 * MS, rel=0.02)
