@@ -109,3 +109,11 @@ def test_each_thread_holds_up_its_own_gpus(tmp_path):
     found = findings(tmp_path, cuda)
     assert list(found) == ["sync_in_loop"]
     assert found["sync_in_loop"]["wasted_ns"] == pytest.approx(4 * 38 * 5 * MS, rel=0.02)
+
+
+def test_the_busiest_gpu_loses_the_time_that_it_waits_for_another(tmp_path):
+    def step(cuda):
+        cuda.launch_on(0, 20 * MS), cuda.sync(20)
+        cuda.launch_on(0, 2 * MS), cuda.launch_on(1, 8 * MS), cuda.sync(21)
+
+    assert costs(findings(tmp_path, Cuda().loop(step)))["sync_in_loop"] == pytest.approx(6 / 2 * MS, rel=0.06)

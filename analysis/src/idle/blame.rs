@@ -72,6 +72,8 @@ pub struct WaitShare {
 pub struct Gap<'a> {
     pub time: Interval,
     pub breakdown: &'a [(Activity, i64)],
+    /// What the operation adds to its GPU's busy time.
+    pub busy_after: i64,
     /// The operation is a pageable copy.
     pub is_pageable: bool,
     /// Of the operation.
@@ -224,7 +226,7 @@ impl Blame {
     /// attribute it to.
     #[inline(always)]
     pub(super) fn add_work(&mut self, id: GpuId, launch: Option<Launch>, gap: &Gap) -> Option<GapBlame> {
-        let hold_up = self.waits.take(id, launch, gap.time, gap.host_copy);
+        let hold_up = self.waits.take(id, launch, gap);
         let index = self.gpus.index_of_repeated(id, Gpu::default);
         let gpu = &mut self.gpus[index];
         gpu.operations += 1;
@@ -272,7 +274,7 @@ impl Blame {
         let index = self.gpus.index_of_repeated(id, Gpu::default);
         let gpu = &mut self.gpus[index];
         let has_lead = gpu.blamed.as_ref().is_some_and(|blamed| blamed.left > 0 && run.late.gaps > 0);
-        if has_lead || gpu.follows_pageable || !self.waits.skip(id, run.launcher) {
+        if has_lead || gpu.follows_pageable || !self.waits.skip(id, run) {
             return false;
         }
         gpu.operations += run.operations.len() as u64;

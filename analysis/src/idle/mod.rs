@@ -220,12 +220,13 @@ impl Idle {
                 self.by_line.add_copy(time, Launcher { thread: launch.thread, caller }, is_steady);
             }
         }
+        let busy_after = next.map_or(0, |next| next.added_busy_time().duration());
         let host_copy = next.and_then(|next| next.host_copy);
         let is_before_data = next.is_some_and(|next| next.host_copy == Some(HostCopy::Upload) && !next.is_scalar);
         let blame = self.blame.add_work(
             id,
             launch,
-            &Gap { time: gap, breakdown, is_pageable, host_copy, is_before_data, has_code },
+            &Gap { time: gap, breakdown, busy_after, is_pageable, host_copy, is_before_data, has_code },
         );
         if let Some((blame, launch)) = blame.zip(launch) {
             let launcher = Launcher { thread: launch.thread, caller };

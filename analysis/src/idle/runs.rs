@@ -21,6 +21,8 @@ pub(super) struct Run {
     /// The thread that launched them, and the start of its latest launch.
     pub launcher: Option<(i64, i64)>,
     pub late: GapRun,
+    /// What they add to its busy time.
+    pub busy: i64,
 }
 
 impl Partial {
@@ -74,7 +76,8 @@ impl Partial {
             }
             (end, gaps_end) = (end + 1, later_gaps_end);
         }
-        Run { operations: first..end, gaps_end, launcher, late }
+        let busy = operations[first..end].iter().map(|it| it.added_busy_time().duration()).sum();
+        Run { operations: first..end, gaps_end, launcher, late, busy }
     }
 
     /// The part of [`Partial::breakdown`] of an operation. `gaps_end` counts the gaps before it, and then its own too.

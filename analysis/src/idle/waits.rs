@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use cuflow_format::Interval;
 use cuflow_timeline::{DenseMap, Launch};
 
-use super::blame::WasteKind;
+use super::blame::{Gap, WasteKind};
+use super::runs::Run;
 use super::sites::Site;
 use super::{Activity, Cause};
 use crate::gpus::GpuId;
@@ -45,7 +46,7 @@ pub(super) struct HoldUp {
     pub busy: i64,
     /// The thread's next launch was for another GPU, which counts the wait too.
     pub is_shared: bool,
-    /// Idle time before the wait ended is its fault. Otherwise this GPU only had less work than another.
+    /// Idle time before the wait ended is its fault. Otherwise this GPU only has less work than another.
     pub starves: bool,
 }
 
@@ -59,6 +60,8 @@ pub(super) struct PendingWaits {
 
 #[derive(Default)]
 struct Gpu {
+    /// So far.
+    busy: i64,
     /// The thread that launched the last operation.
     launcher: Option<i64>,
     /// If the last operation was one: that copy and its start.
@@ -81,20 +84,20 @@ impl PendingWaits {
     }
 
     /// Takes the waits before an operation's launch, and gives the one that blocked longest while its GPU was busy.
-    /// `gap` is the one before the operation, and `copy` is what the operation is.
     #[inline(always)]
-    pub fn take(&mut self, id: GpuId, launch: Option<Launch>, gap: Interval, copy: Option<HostCopy>) -> Option<HoldUp> {
+    pub fn take(&mut self, id: GpuId, launch: Option<Launch>, gap: &Gap) -> Option<HoldUp> {
         let index = self.gpus.index_of_repeated(id, Gpu::default);
         let may_be_held_up = self.count > 0 || self.gpus[index].missed.is_some();
-        let hold_up = launch.filter(|_| may_be_held_up).and_then(|launch| self.take_before(index, launch, gap));
+        let hold_up = launch.filter(|_| may_be_held_up).and_then(|launch| self.take_before(index, launch, gap.time));
         let gpu = &mut self.gpus[index];
-        (gpu.launcher, gpu.last_copy) = (launch.map(|launch| launch.thread), copy.map(|copy| (copy, gap.end)));
+        gpu.busy += gap.busy_after;
+        (gpu.launcher, gpu.last_copy) =
+            (launch.map(|launch| launch.thread), gap.host_copy.map(|copy| (copy, gap.time.end)));
         hold_up
     }
 
-    /// The same for operations that are no copies, given their thread and the start of its latest launch. False if a
-    /// wait may have held them up, and nothing was done.
-    pub fn skip(&mut self, id: GpuId, launcher: Option<(i64, i64)>) -> bool {
+    /// The same for each of its operations. False if a wait may have held them up, and nothing was done.
+    pub fn skip(&mut self, id: GpuId, &Run { launcher, busy, .. }: &Run) -> bool {
         let gpu = self.gpus.entry_of_repeated(id, Gpu::default);
         let is_due = |(thread, start)| {
             let own = self.by_thread.find(thread).and_then(|it| self.by_thread[it].front());
@@ -104,6 +107,7 @@ impl PendingWaits {
             return false;
         }
         (gpu.launcher, gpu.last_copy) = (launcher.map(|(thread, _)| thread), None);
+        gpu.busy += busy;
         true
     }
 
@@ -115,16 +119,9 @@ impl PendingWaits {
         let copy = gpu.last_copy.map(|(copy, _)| copy);
         let missed = gpu.missed.take_if(|it| is_before(&it.wait)).filter(|it| it.thread == thread);
         // A GPU that was idle all through a wait for another one lost nothing to it.
-        let missed = missed
-            .map(|it| HoldUp { busy: busy_in(it.wait), is_shared: true, starves: false, ..it })
-            .filter(|it| it.busy > 0);
+        let missed = missed.map(|it| HoldUp { busy: busy_in(it.wait), ..it }).filter(|it| it.busy > 0);
         let waits = self.by_thread.index_of_repeated(thread, VecDeque::new);
-        if !self.by_thread[waits].front().is_some_and(is_before) {
-            return missed;
-        }
         let others = (0..self.gpus.entries().len()).filter(|&other| other != index);
-        let feeds_others =
-            others.clone().map(|it| &self.gpus[it]).any(|it| it.launcher == Some(thread) && it.missed.is_none());
         let mut own = None::<HoldUp>;
         while let Some(wait) = self.by_thread[waits].pop_front_if(|it| is_before(it)) {
             self.count -= 1;
@@ -134,9 +131,10 @@ impl PendingWaits {
             // While this GPU stays busy, the others would gain nothing from getting ahead of it.
             others.clone().filter(|_| gap.duration() > 0).for_each(|other| self.gpus[other].miss(hold_up));
         }
-        let own = own?;
-        let longest = missed.filter(|it| it.busy > own.busy).unwrap_or(own);
-        Some(HoldUp { is_shared: false, starves: own.busy == 0 || !feeds_others, ..longest })
+        let longest = missed.into_iter().chain(own).max_by_key(|it| it.busy)?;
+        let is_busier = |other: &Gpu| other.launcher == Some(thread) && other.busy > self.gpus[index].busy;
+        let starves = own.is_some_and(|it| it.busy == 0) || !self.gpus.entries().iter().any(|(_, it)| is_busier(it));
+        Some(HoldUp { is_shared: own.is_none(), starves, ..longest })
     }
 
     /// On any GPU.
