@@ -141,12 +141,7 @@ struct Gpu {
 
 /// The blocking call that a GPU's next idle time is attributed to.
 struct BlamedWait {
-    wait: Wait,
-    /// The last operation before it returned.
-    copy: Option<HostCopy>,
-    /// As in [`HoldUp`].
-    is_shared: bool,
-    starves: bool,
+    hold_up: HoldUp,
     /// How much more idle time can be attributed to it. `expiry` is the number of the last operation for which that
     /// holds.
     left: i64,
@@ -239,17 +234,13 @@ impl Blame {
             wait.activity.cause() != Cause::Allocation && !is_shared
                 || gpu.blamed.as_ref().is_none_or(|blamed| blamed.left < busy)
         };
-        let new =
-            hold_up.filter(replaces).map(|HoldUp { wait, copy, busy: left, is_shared, starves, .. }| BlamedWait {
-                is_shared,
-                starves,
-                wait,
-                copy,
-                left,
-                expiry: gpu.operations + QUEUE_LENGTH,
-                charged: 0,
-                until: wait.time.end,
-            });
+        let new = hold_up.filter(replaces).map(|hold_up| BlamedWait {
+            hold_up,
+            left: hold_up.busy,
+            expiry: gpu.operations + QUEUE_LENGTH,
+            charged: 0,
+            until: hold_up.wait.time.end,
+        });
         if is_stale || new.is_some() {
             // Only a wait that has been seen before is in a loop.
             let mut is_repeat = |wait: Wait| {
@@ -257,7 +248,8 @@ impl Blame {
                 wait.is_pageable || !is_new
             };
             let is_seen = gap.breakdown.first().is_none_or(|(activity, _)| activity.cause() != Cause::Unknown);
-            let old = std::mem::replace(&mut gpu.blamed, new.filter(|blamed| is_seen && is_repeat(blamed.wait)));
+            let old =
+                std::mem::replace(&mut gpu.blamed, new.filter(|blamed| is_seen && is_repeat(blamed.hold_up.wait)));
             old.into_iter().for_each(|blamed| self.finish_wait(id, blamed));
         }
         if let Some(&(activity, length @ LONG_QUEUED..)) = gap.breakdown.last()
@@ -306,7 +298,9 @@ impl Blame {
                 (Cause::Profiler, _) => self.profiler.add(length, at),
                 (Cause::Allocation, _) => allocating += length,
                 (Cause::Copy, _) if is_pageable => copying += length,
-                (Cause::Sync, Some(blamed)) if blamed.starves && blamed.wait.activity.cause() != Cause::Allocation => {
+                (Cause::Sync, Some(blamed))
+                    if blamed.hold_up.starves && blamed.hold_up.wait.activity.cause() != Cause::Allocation =>
+                {
                     (blamed.charged, blamed.until) = (blamed.charged + length, gap.time.end);
                 }
                 (Cause::Sync, _) => {}
@@ -337,7 +331,7 @@ impl Blame {
         }
         let wait_share = gpu.blamed.as_ref().filter(|blamed| blamed.charged > charged_before).map(|blamed| {
             let within = blamed.charged - charged_before - after_wait;
-            WaitShare { wait: blamed.wait, within, after: after_wait, is_first: charged_before == 0 }
+            WaitShare { wait: blamed.hold_up.wait, within, after: after_wait, is_first: charged_before == 0 }
         });
         let mut kind = WasteKind::LaunchBound;
         let run = GapRun::of(gap.time, if is_stall { launching.min(late) } else { late }, |_| is_steady);
@@ -380,7 +374,8 @@ impl Blame {
         })
     }
 
-    fn finish_wait(&mut self, gpu: GpuId, BlamedWait { wait, copy, charged, until, is_shared, .. }: BlamedWait) {
+    fn finish_wait(&mut self, gpu: GpuId, BlamedWait { hold_up, charged, until, .. }: BlamedWait) {
+        let HoldUp { wait, copy, is_shared, .. } = hold_up;
         let waste = match wait.activity.cause() {
             _ if charged == 0 => return,
             _ if wait.is_pageable => &mut self.pageable,

@@ -39,7 +39,6 @@ impl Wait {
 #[derive(Clone, Copy)]
 pub(super) struct HoldUp {
     pub wait: Wait,
-    thread: i64,
     /// The last operation before it returned.
     pub copy: Option<HostCopy>,
     /// How long the GPU was busy during it.
@@ -48,6 +47,14 @@ pub(super) struct HoldUp {
     pub is_shared: bool,
     /// Idle time before the wait ended is its fault. Otherwise this GPU only has less work than another.
     pub starves: bool,
+}
+
+/// A wait that a launch has followed. `copy` is as in [`HoldUp`].
+#[derive(Clone, Copy)]
+struct Ended {
+    wait: Wait,
+    thread: i64,
+    copy: Option<HostCopy>,
 }
 
 #[derive(Default)]
@@ -67,7 +74,7 @@ struct Gpu {
     /// If the last operation was one: that copy and its start.
     last_copy: Option<(HostCopy, i64)>,
     /// The longest wait since then that was followed by work on another GPU. Those of `launcher` come first.
-    missed: Option<HoldUp>,
+    missed: Option<Ended>,
 }
 
 impl PendingWaits {
@@ -113,28 +120,34 @@ impl PendingWaits {
 
     #[inline(always)]
     fn take_before(&mut self, index: usize, launch: Launch, gap: Interval) -> Option<HoldUp> {
-        let busy_in = |Wait { time, .. }| gap.start.clamp(time.start, time.end) - time.start;
+        let busy_in = |it: &Ended| gap.start.clamp(it.wait.time.start, it.wait.time.end) - it.wait.time.start;
         let is_before = |wait: &Wait| wait.time.end <= launch.start;
         let (thread, gpu) = (launch.thread, &mut self.gpus[index]);
         let copy = gpu.last_copy.map(|(copy, _)| copy);
         let missed = gpu.missed.take_if(|it| is_before(&it.wait)).filter(|it| it.thread == thread);
         // A GPU that was idle all through a wait for another one lost nothing to it.
-        let missed = missed.map(|it| HoldUp { busy: busy_in(it.wait), ..it }).filter(|it| it.busy > 0);
+        let missed = missed.filter(|it| busy_in(it) > 0);
         let waits = self.by_thread.index_of_repeated(thread, VecDeque::new);
         let others = (0..self.gpus.entries().len()).filter(|&other| other != index);
-        let mut own = None::<HoldUp>;
+        let mut own = None;
         while let Some(wait) = self.by_thread[waits].pop_front_if(|it| is_before(it)) {
             self.count -= 1;
-            let copy = copy.or_else(|| self.copy_during(wait, thread));
-            let hold_up = HoldUp { wait, thread, copy, busy: busy_in(wait), is_shared: false, starves: true };
-            own = own.filter(|it| it.busy > hold_up.busy).or(Some(hold_up));
+            let ended = Ended { wait, thread, copy: copy.or_else(|| self.copy_during(wait, thread)) };
+            own = own.into_iter().chain([ended]).max_by_key(busy_in);
             // While this GPU stays busy, the others would gain nothing from getting ahead of it.
-            others.clone().filter(|_| gap.duration() > 0).for_each(|other| self.gpus[other].miss(hold_up));
+            others.clone().filter(|_| gap.duration() > 0).for_each(|other| self.gpus[other].miss(ended));
         }
-        let longest = missed.into_iter().chain(own).max_by_key(|it| it.busy)?;
+        let longest = missed.into_iter().chain(own).max_by_key(busy_in)?;
         let is_busier = |other: &Gpu| other.launcher == Some(thread) && other.busy > self.gpus[index].busy;
-        let starves = own.is_some_and(|it| it.busy == 0) || !self.gpus.entries().iter().any(|(_, it)| is_busier(it));
-        Some(HoldUp { is_shared: own.is_none(), starves, ..longest })
+        let starves =
+            own.is_some_and(|it| busy_in(&it) == 0) || !self.gpus.entries().iter().any(|(_, it)| is_busier(it));
+        Some(HoldUp {
+            wait: longest.wait,
+            copy: longest.copy,
+            busy: busy_in(&longest),
+            is_shared: own.is_none(),
+            starves,
+        })
     }
 
     /// On any GPU.
@@ -146,8 +159,8 @@ impl PendingWaits {
 }
 
 impl Gpu {
-    fn miss(&mut self, hold_up: HoldUp) {
-        let rank = |it: &HoldUp| (Some(it.thread) == self.launcher, it.wait.time.duration());
-        self.missed = self.missed.into_iter().chain([hold_up]).max_by_key(rank);
+    fn miss(&mut self, ended: Ended) {
+        let rank = |it: &Ended| (Some(it.thread) == self.launcher, it.wait.time.duration());
+        self.missed = self.missed.into_iter().chain([ended]).max_by_key(rank);
     }
 }
