@@ -66,8 +66,8 @@ impl Marks {
 
 /// Gives calls their nodes. The edge from a call's start to its end depends on the GPU, and is added with that.
 /// Returns the moments of the team that launches most.
-pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart) -> Marks {
-    let (teams, paces) = (teams(events), Paces::new(events, &model.labels, part.steady));
+pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart, paces: &Paces) -> Marks {
+    let teams = teams(events);
     let signals = sleeps::signals(events, &model.labels, teams.iter().map(|team| &team.calls[..]));
     let (mut marks, mut wake_ups) = (Vec::<Marks>::new(), Vec::new());
     for (index, team) in teams.iter().enumerate() {
@@ -89,7 +89,7 @@ pub fn add(model: &mut Model, events: &mut Events, part: &StretchPart) -> Marks 
         let trains = index == 0 && model.has_steps && team.launching_threads > 1;
         let is_between_steps = |time| index == 0 && part.is_between_steps(time);
         let code = paces.of_code(events, &model.labels, &team.calls, &cuts, trains, is_between_steps);
-        let (paces, sleeps, replaced, wake_ups) = (&paces, &sleeps[..], &code.replaced[..], &mut wake_ups);
+        let (sleeps, replaced, wake_ups) = (&sleeps[..], &code.replaced[..], &mut wake_ups);
         let mut chain = Chain { model, team, paces, last: None, marks: Marks::default(), sleeps, replaced, wake_ups };
         chain.add_calls(events, &code, &cuts, marks.first().filter(|_| follows));
         marks.push(chain.marks);

@@ -201,10 +201,11 @@ impl<'v> Modeller<'v> {
             let mut events = Events::read(self.view, opened, &self.pauses[part.process.0], &mut model.labels, progress);
             let layout = || self.layouts[part.process.0].get_or_init(|| Layout::of(self.view, events.process));
             let order = order::Order::of(&events, &layout, &mut model.evidence);
-            let marks = host::add(&mut model, &mut events, part);
+            let paces = paces::Paces::new(&events, &model.labels, part.steady);
+            let marks = host::add(&mut model, &mut events, part, &paces);
             gpu::add(&mut model, &mut events, order);
             loader::add(&mut model, &events);
-            let engines = overlapped_copies::add(&mut model, &events);
+            let engines = overlapped_copies::add(&mut model, &events, paces.dispatch);
             steps::add(&mut model, &events, part, &marks, &engines);
             model.mpi_calls.extend(mpi::members(&mut events, &mut model.labels));
             Ok::<_, Infallible>(())

@@ -9,7 +9,6 @@ use super::events::{Events, Work};
 use super::gpu::PLAIN_CALL;
 use super::graph::NodeId;
 use super::label::What;
-use super::paces::usual_dispatch;
 use crate::operations::{HostCopy, OperationKind};
 
 /// The two streams wait for each other, and each wait needs an event to be recorded.
@@ -19,7 +18,7 @@ const ORDERING_CALL: i64 = 2_000;
 /// Returns when each was launched, and the node at which it would end.
 ///
 /// A GPU has one engine for each direction. A pageable copy would run at the best rate of any pinned one, or else at the usual.
-pub fn add(model: &mut Model, events: &Events) -> Vec<(i64, NodeId)> {
+pub fn add(model: &mut Model, events: &Events, dispatch: i64) -> Vec<(i64, NodeId)> {
     let large = || events.work.iter().filter_map(|work| Some((work, work.copy.filter(|copy| copy.is_large())?)));
     let pinned = large().filter(|(_, copy)| !copy.is_pageable);
     let best_pace = pinned.map(|(work, copy)| work.time.duration() as f64 / copy.bytes as f64).reduce(f64::min);
@@ -39,7 +38,7 @@ pub fn add(model: &mut Model, events: &Events) -> Vec<(i64, NodeId)> {
         ends.push((work.issued, end));
     }
     if !ends.is_empty() {
-        add_ordering(model, events);
+        add_ordering(model, events, dispatch);
     }
     ends
 }
@@ -49,8 +48,8 @@ fn launch_of(events: &Events, work: &Work) -> Option<NodeId> {
 }
 
 /// Copies that leave a stream of kernels must be ordered with them. Each such call comes with as much code as a launch.
-fn add_ordering(model: &mut Model, events: &Events) {
-    let time = PLAIN_CALL + ORDERING_CALLS * (ORDERING_CALL + usual_dispatch(events));
+fn add_ordering(model: &mut Model, events: &Events, dispatch: i64) {
+    let time = PLAIN_CALL + ORDERING_CALLS * (ORDERING_CALL + dispatch);
     let name = model.labels.strings.intern("the waits for the copies' stream");
     let (label, mut after_kernels) = (model.labels.plain(What::OverlappedCopy(name)), BTreeSet::new());
     for work in &events.work {

@@ -39,7 +39,7 @@ pub struct Paces {
     busy_until: Vec<i64>,
     steady: Option<Interval>,
     /// The framework's usual code between two launches.
-    dispatch: i64,
+    pub dispatch: i64,
     is_compiled: bool,
 }
 
@@ -170,7 +170,7 @@ impl Run {
 }
 
 /// From one launch of a thread to its next, unless it waits between them.
-pub fn usual_dispatch(events: &Events) -> i64 {
+fn usual_dispatch(events: &Events) -> i64 {
     let (mut launched, mut times) = (DenseMap::<i64, Option<i64>>::default(), Vec::new());
     for call in events.calls.iter().filter(|call| launches_or_waits(events, call)) {
         let end = is_capturable(events, call).then_some(call.time.end);

@@ -88,9 +88,7 @@ impl StretchPart {
     /// Whether the host is between the end of one marked step and the start of the next.
     pub fn is_between_steps(&self, time: i64) -> bool {
         let next = self.steps.partition_point(|step| step.launches.start <= time);
-        let Some([last, next]) = self.steps.get(next.wrapping_sub(1)..).and_then(<[_]>::first_chunk) else {
-            return false;
-        };
+        let (Some(last), Some(next)) = (self.steps[..next].last(), self.steps.get(next)) else { return false };
         !last.is_inferred && last.marks[1].zip(next.marks[0]).is_some_and(|(end, start)| (end..start).contains(&time))
     }
 }
