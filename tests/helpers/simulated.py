@@ -114,8 +114,9 @@ class Cuda:
         columns = {3: self.trace.pid, 6: BATCH, 11: self.now - start}
         self.trace.event(DEPENDENCY, self.now, self.now, None, columns)
 
-    def loop(self, step, steps=40):
+    def loop(self, step, steps=40, before=lambda cuda, number: None):
         for number in range(steps):
+            before(self, number)
             with self.phase(f"step {number}"):
                 step(self)
         return self

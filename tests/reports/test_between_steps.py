@@ -4,20 +4,20 @@ import pytest
 from simulated import MS, Cuda
 from support import cuflow, report
 from synthetic import write
-from test_whatif import whatif
+from test_whatif import host_phase, whatif
 
 LOOPS = pytest.mark.parametrize(("steps", "breaks"), [(3, ()), (8, ()), (12, (4, 8)), (200, ())])
 
 
+def solve(cuda):
+    cuda.launch("solve", 4 * MS), cuda.sync()
+
+
 def loading(folder, steps, breaks=()):
-    cuda = Cuda()
-    for number in range(steps):
-        cuda.work(200 * MS * (number in breaks))
-        with cuda.phase("load"):
-            cuda.work(6 * MS)
-        with cuda.phase(f"step {number}"):
-            cuda.launch("solve", 4 * MS), cuda.sync()
-    return write(folder / f"{steps}.cuflow", cuda.trace)
+    def load(cuda, number):
+        cuda.work(200 * MS * (number in breaks)), host_phase(cuda, "load", 6 * MS)
+
+    return write(folder / f"{steps}.cuflow", Cuda().loop(solve, steps, load).trace)
 
 
 @LOOPS
@@ -39,11 +39,7 @@ def test_a_longer_run_is_no_slower(tmp_path):
 
 def test_one_stall_between_steps_is_forgiven_once(tmp_path):
     def run(stall):
-        cuda = Cuda()
-        for number in range(8):
-            cuda.work(MS // 10 + stall * (number == 5))
-            with cuda.phase(f"step {number}"):
-                cuda.launch("solve", 4 * MS), cuda.sync()
+        cuda = Cuda().loop(solve, 8, lambda cuda, number: cuda.work(MS // 10 + stall * (number == 5)))
         return write(tmp_path / f"{stall}.cuflow", cuda.trace)
 
     said = cuflow("diff", run(0), run(19 * MS), "--fail-above", "5%").stdout

@@ -404,12 +404,7 @@ def test_what_a_change_leaves_queued_before_the_steps_does_not_alter_them(save, 
 
 
 def between_steps(before, steps=40):
-    cuda = Cuda()
-    for number in range(steps):
-        before(cuda, number)
-        with cuda.phase(f"step {number}"):
-            cuda.launch("solve", 6 * MS), cuda.sync(7)
-    return cuda
+    return Cuda().loop(lambda cuda: (cuda.launch("solve", 6 * MS), cuda.sync(7)), steps, before)
 
 
 def host_phase(cuda, name, length):

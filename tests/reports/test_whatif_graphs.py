@@ -208,11 +208,7 @@ def test_the_clean_up_before_an_upload_stays_but_is_in_the_range(tmp_path):
 
 
 def with_work_between_steps(tmp_path, between):
-    cuda = Cuda()
-    for number in range(40):
-        with cuda.phase(f"step {number}"):
-            training(cuda)
-        between(cuda)
+    cuda = Cuda().loop(training, before=lambda cuda, number: number and between(cuda))
     return whatif(write(tmp_path / "run.cuflow", cuda.trace), "--fix graph")
 
 
